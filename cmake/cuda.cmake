@@ -1,0 +1,38 @@
+# The cuda provider. The runtime is linked statically and finds the driver when a GPU is first used.
+
+if(NOT RAPT_CUDA_ARCHITECTURES)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  string(REGEX MATCHALL "([89]|[1-9][0-9])\\.[0-9]\n" capabilities "${capabilities}")
+  list(TRANSFORM capabilities REPLACE "[.\n]" "")
+  list(TRANSFORM capabilities REPLACE "^90$" "90a")
+  list(REMOVE_DUPLICATES capabilities)
+  set(RAPT_CUDA_ARCHITECTURES ${capabilities})
+endif()
+if(NOT RAPT_CUDA_ARCHITECTURES)
+  set(RAPT_CUDA_ARCHITECTURES 80 90a)
+endif()
+message(STATUS "Rapt: CUDA architectures ${RAPT_CUDA_ARCHITECTURES}")
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CUDA)
+set_target_properties(rapt PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+
+set(cuda_options -lineinfo -Xcompiler=-Wall,-fno-exceptions)
+foreach(architecture IN LISTS RAPT_CUDA_ARCHITECTURES)
+  list(APPEND cuda_options -gencode=arch=compute_${architecture},code=sm_${architecture})
+  if(architecture MATCHES "^[0-9]+$") # PTX lets later GPUs run the same kernels
+    list(APPEND cuda_options -gencode=arch=compute_${architecture},code=compute_${architecture})
+  endif()
+endforeach()
+if(RAPT_STRICT)
+  list(APPEND cuda_options -Werror=all-warnings -Xptxas=--warn-on-spills)
+endif()
+
+target_sources(rapt PRIVATE
+  src/cuda/context.cu src/cuda/decode.cu src/cuda/merge.cu src/cuda/plain.cu src/cuda/prefill.cu
+  src/cuda/provider.cu src/cuda/store.cu)
+target_compile_options(rapt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+list(TRANSFORM RAPT_CUDA_ARCHITECTURES PREPEND "sm_" OUTPUT_VARIABLE names)
+list(JOIN names " " names)
+set_source_files_properties(src/cuda/context.cu PROPERTIES COMPILE_DEFINITIONS "RAPT_CUDA_ARCHITECTURES=\"${names}\"")

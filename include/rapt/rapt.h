@@ -1,0 +1,235 @@
+/* Rapt: the attention of an LLM inference engine.
+ *
+ * B sequences, H query heads, Hk KV heads, head size D (Dv for values); a sequence has Lq queries and Lk keys.
+ * The caller owns every buffer. Every function may be called from several threads at once.
+ *
+ * The ABI only grows. An argument struct starts with its own size, and a field left zero is off:
+ *
+ *     rapt_kvcache_args args = {.size = sizeof args, .q = q, .k_cache = k, .v_cache = v, .out = out};
+ */
+#ifndef RAPT_RAPT_H
+#define RAPT_RAPT_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define RAPT_API __attribute__((visibility("default")))
+#else
+#define RAPT_API
+#endif
+
+#define RAPT_VERSION "0.1.0"
+
+#define RAPT_MAX_DIMS 4
+#define RAPT_MAX_HEAD_SIZE 256
+/* The limit on each size of a tensor, on a sequence's length, and on query tokens times heads. */
+#define RAPT_MAX_SIZE 1000000000
+
+/* ---- Errors ---- */
+
+typedef enum rapt_status {
+    RAPT_OK = 0,
+    RAPT_ERROR_TYPE = 1,        /* a tensor of the wrong type, or a required one missing */
+    RAPT_ERROR_VALUE = 2,       /* a wrong shape, stride, device, value or combination */
+    RAPT_ERROR_UNSUPPORTED = 3, /* a legal call that the chosen provider cannot run */
+    RAPT_ERROR_RUNTIME = 4      /* the driver or an allocation failed */
+} rapt_status;
+
+/* The message of this thread's last failure. Valid until the thread's next call. */
+RAPT_API const char *rapt_last_error(void);
+
+/* The version of the library that is loaded. */
+RAPT_API const char *rapt_version(void);
+
+/* ---- Tensors ---- */
+
+typedef enum rapt_dtype {
+    RAPT_ABSENT = 0, /* an optional tensor that is not given */
+    RAPT_FLOAT16 = 1,
+    RAPT_BFLOAT16 = 2,
+    RAPT_FLOAT32 = 3,
+    RAPT_INT32 = 4,
+    RAPT_INT64 = 5
+} rapt_dtype;
+
+/* The values are DLPack's. */
+typedef enum rapt_device_type { RAPT_CPU = 1, RAPT_CUDA = 2 } rapt_device_type;
+
+typedef struct rapt_device {
+    int64_t type; /* a rapt_device_type */
+    int64_t index;
+} rapt_device;
+
+typedef struct rapt_tensor {
+    void *data;
+    int64_t dtype; /* a rapt_dtype */
+    rapt_device device;
+    int64_t ndim;
+    int64_t shape[RAPT_MAX_DIMS];
+    int64_t strides[RAPT_MAX_DIMS]; /* in elements; any, except that a head's D elements are contiguous */
+} rapt_tensor;
+
+/* Describes a row-major buffer. */
+RAPT_API rapt_tensor rapt_contiguous(void *data, rapt_dtype dtype, rapt_device device, int64_t ndim,
+                                     const int64_t *shape);
+
+/* ---- Where and how a call runs ---- */
+
+typedef struct rapt_plan {
+    uint64_t size;
+    const char *provider; /* both strings live as long as the library */
+    const char *kernel;
+    int64_t tuned;      /* 0: a slow path that is only there to be right */
+    int64_t capturable; /* the call can be captured in a CUDA graph */
+} rapt_plan;
+
+/* Runs task(data, i) for every i in [0, count), on any threads, and returns when all have returned. */
+typedef void rapt_parallel_for(void *pool, int64_t count, void (*task)(void *data, int64_t i), void *data);
+
+/* On the CPU a null pointer stands for all defaults. */
+typedef struct rapt_exec {
+    uint64_t size;
+    /* A name or a slot ("reference", "1"), and optionally a kernel family ("cpu:portable", "cuda:mma").
+     * Null: the device's own provider. A choice never falls back. */
+    const char *provider;
+    /* If set, the call is validated and described here, and nothing runs. */
+    rapt_plan *query;
+
+    void *stream; /* a cudaStream_t */
+    /* Device memory of rapt_workspace_size() bytes, 16-byte aligned. Calls that may overlap need one each. */
+    void *workspace;
+    int64_t workspace_bytes;
+    /* Set if rapt_workspace_init() ran on the workspace and only Rapt has written it since: saves a memset. */
+    int64_t workspace_ready;
+
+    /* At most this many CPU threads, or GPU multiprocessors for the persistent kernels. 0: all. */
+    int64_t max_workers;
+    rapt_parallel_for *parallel_for; /* the host's thread pool, in place of OpenMP; needs max_workers */
+    void *pool;
+} rapt_exec;
+
+/* The workspace that serves every call on the device: 0 on the CPU, and at most 16 MiB. */
+RAPT_API rapt_status rapt_workspace_size(rapt_device device, int64_t *bytes);
+
+/* Enqueues the clearing of exec->workspace on exec->stream. */
+RAPT_API rapt_status rapt_workspace_init(rapt_device device, const rapt_exec *exec);
+
+/* A number for the graph capture that the stream is in, or 0. Each capture needs its own workspace. */
+RAPT_API rapt_status rapt_capture_id(rapt_device device, void *stream, uint64_t *id);
+
+/* ---- Faults ----
+ * A bad value inside a tensor (a page id, a length, ...) fails a CPU call before anything is written. A GPU
+ * call does not wait to find out: the rows that need the value become NaN, and the device keeps its first
+ * fault.
+ */
+
+/* Returns the device's fault as RAPT_ERROR_VALUE and forgets it. With `wait`, waits for the device first.
+ * An index of -1 stands for every device of that type. */
+RAPT_API rapt_status rapt_check(rapt_device device, int wait);
+
+/* Like rapt_check() without waiting, but the fault is kept. */
+RAPT_API rapt_status rapt_peek(rapt_device device);
+
+/* ---- Softmax attention ---- */
+
+/* Query i stands at p = i + Lk - Lq. Its score for key j is s = scale * q.k, then softcap * tanh(s / softcap),
+ * then s - slope * |p - j|. A null pointer stands for all defaults. */
+typedef struct rapt_softmax {
+    uint64_t size;
+    int64_t has_scale; /* otherwise D^-0.5 */
+    double scale;
+    int64_t causal;     /* sets window_right to 0 */
+    int64_t has_window; /* the query sees keys p - left to p + right; a negative side is unbounded */
+    int64_t window_left, window_right;
+    double softcap;
+    rapt_tensor alibi_slopes; /* float32 [H] or [B, H] */
+} rapt_softmax;
+
+typedef struct rapt_kvcache_args {
+    uint64_t size;
+    rapt_tensor q;           /* [B, Lq, H, D], or with cu_seqlens_q [total_q, H, D] */
+    rapt_tensor k_cache;     /* [rows, capacity, Hk, D], or with block_table [pages, page, Hk, D] */
+    rapt_tensor v_cache;     /* the same, with Dv */
+    rapt_tensor out;         /* as q, with Dv */
+    rapt_tensor softmax_lse; /* optional: float32 [B, H, Lq] or [H, total_q], natural log */
+
+    /* The keys held before the append: [B], or one number for all. Neither: the whole cache.
+     * A negative length marks a padding row. */
+    rapt_tensor cache_seqlens;
+    int64_t has_cache_seqlen, cache_seqlen;
+    rapt_tensor block_table;     /* [rows, columns] */
+    rapt_tensor cache_batch_idx; /* [B]: the row of the cache, or of the table */
+    rapt_tensor cache_leftpad;   /* [B]: hides the keys before it */
+
+    rapt_tensor k, v; /* appended at cache_seqlens: [B, Lnew, Hk, D], or with cu_seqlens_k_new [total, Hk, D] */
+    rapt_tensor rotary_cos, rotary_sin; /* [positions, R/2], in q's type or float32; turn k and q */
+    int64_t rotary_interleaved;         /* pairs are (2i, 2i + 1), otherwise (i, i + R/2) */
+
+    rapt_tensor cu_seqlens_q, cu_seqlens_k_new; /* [B + 1] */
+    int64_t max_seqlen_q;                       /* with cu_seqlens_q: an upper bound */
+} rapt_kvcache_args;
+
+RAPT_API rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *softmax,
+                                  const rapt_exec *exec);
+
+/* rapt_kvcache() over the whole of a dense cache, unmasked. */
+RAPT_API rapt_status rapt_kvcache_basic(const rapt_tensor *q, const rapt_tensor *k_cache,
+                                        const rapt_tensor *v_cache, const rapt_tensor *out,
+                                        const rapt_exec *exec);
+
+typedef struct rapt_varlen_args {
+    uint64_t size;
+    rapt_tensor q;            /* [total_q, H, D] */
+    rapt_tensor k, v;         /* [total_k, Hk, D], or with block_table [pages, page, Hk, D] */
+    rapt_tensor out;          /* [total_q, H, Dv] */
+    rapt_tensor softmax_lse;  /* optional: float32 [H, total_q] */
+    rapt_tensor cu_seqlens_q; /* [B + 1] */
+    rapt_tensor cu_seqlens_k; /* [B + 1]; optional when block_table and seqused_k are given */
+    int64_t max_seqlen_q;     /* an upper bound */
+    rapt_tensor seqused_k;    /* optional [B]: overrides the key lengths; negative marks a padding row */
+    rapt_tensor block_table;  /* optional [B, columns] */
+} rapt_varlen_args;
+
+RAPT_API rapt_status rapt_varlen(const rapt_varlen_args *args, const rapt_softmax *softmax,
+                                 const rapt_exec *exec);
+
+typedef struct rapt_dense_args {
+    uint64_t size;
+    rapt_tensor q;           /* [B, Lq, H, D] */
+    rapt_tensor k, v;        /* [B, Lk, Hk, D] */
+    rapt_tensor out;         /* [B, Lq, H, Dv] */
+    rapt_tensor softmax_lse; /* optional: float32 [B, H, Lq] */
+} rapt_dense_args;
+
+RAPT_API rapt_status rapt_dense(const rapt_dense_args *args, const rapt_softmax *softmax,
+                                const rapt_exec *exec);
+
+/* Joins the results over two disjoint sets of keys. An infinite LSE of either sign means an empty set. */
+typedef struct rapt_merge_args {
+    uint64_t size;
+    rapt_tensor out_a, lse_a; /* [B, Lq, H, Dv] with [B, H, Lq], or [total_q, H, Dv] with [H, total_q] */
+    rapt_tensor out_b, lse_b;
+    rapt_tensor out, lse;
+} rapt_merge_args;
+
+RAPT_API rapt_status rapt_merge(const rapt_merge_args *args, const rapt_exec *exec);
+
+/* Copies token t of k and v to slot slots[t], which is page * page_size + offset. Slot -1 is skipped. */
+typedef struct rapt_write_cache_args {
+    uint64_t size;
+    rapt_tensor k_cache, v_cache; /* [pages, page, Hk, D] */
+    rapt_tensor k, v;             /* [tokens, Hk, D] */
+    rapt_tensor slots;            /* [tokens] */
+} rapt_write_cache_args;
+
+RAPT_API rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec *exec);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,28 @@
+/* Reads a tvm_ffi call's arguments in order. The first failure raises, and the later reads give zeros. */
+#ifndef RAPT_BINDING_ARGUMENTS_H
+#define RAPT_BINDING_ARGUMENTS_H
+
+#include <rapt/rapt.h>
+#include <stdbool.h>
+#include <tvm/ffi/c_api.h>
+
+typedef struct reader {
+    const TVMFFIAny *next, *end;
+    bool failed;
+    char provider[64];
+} reader;
+
+/* Whether the next argument is of this kind. */
+bool next_is_none(const reader *r);
+bool next_is_integer(const reader *r);
+
+/* None is an absent tensor, 0, and the default provider. */
+rapt_tensor read_tensor(reader *r, const char *name);
+int64_t read_integer(reader *r, const char *name);
+double read_float(reader *r, const char *name);
+const char *read_provider(reader *r);
+
+/* Raises the library's last error unless the status is RAPT_OK, and returns what a tvm_ffi function returns. */
+int raise_status(rapt_status status);
+
+#endif

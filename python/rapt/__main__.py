@@ -1,0 +1,3 @@
+from rapt.cli import main
+
+main()

@@ -1,0 +1,132 @@
+"""What differs between the callers' frameworks: allocating, lending a tensor to C, the stream, and gradients."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm_ffi
+
+from rapt import _native
+
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+
+
+class Framework:
+    """Any DLPack producer. Results are allocated through its array namespace, or as NumPy arrays without one."""
+
+    def describe(self, x: Any) -> Any:
+        """An object with x's `shape` and `dtype`."""
+        return x if hasattr(x, "shape") else self.lend(x)
+
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        if hasattr(like, "__array_namespace__"):
+            xp = like.__array_namespace__()
+            return xp.empty(tuple(shape), dtype=xp.float32 if float32 else like.dtype, device=like.device)
+        dtype = "float32" if float32 else str(self.lend(like).dtype)
+        if like.__dlpack_device__()[0] in _DLPACK_CUDA or dtype == "bfloat16":
+            raise TypeError(
+                f"a {type(like).__name__} has no __array_namespace__ to allocate {dtype} with on its device; "
+                "convert it with torch.from_dlpack or cupy.from_dlpack"
+            )
+        import numpy
+
+        return numpy.empty(shape, dtype)
+
+    def workspace(self, like: Any, floats: int) -> Any:
+        return self.lend(self.empty(like, (floats,), float32=True))
+
+    def lend(self, x: Any) -> Any:
+        if not hasattr(x, "__dlpack__"):
+            return x
+        # Only DLPack 1 can carry a read-only array, and older producers do not know the keyword.
+        read_only = getattr(getattr(x, "flags", None), "writeable", True) is False
+        return tvm_ffi.from_dlpack(x.__dlpack__(max_version=(1, 0)) if read_only else x)
+
+    def require_writable(self, written: dict[str, Any]) -> None:
+        for name, x in written.items():
+            read_only = getattr(getattr(x, "flags", None), "writeable", True) is False
+            if read_only or type(x).__module__.startswith("jax"):
+                raise ValueError(f"{name} is read-only, expected an array that this call can write")
+
+    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
+        _native.run(operator, tuple(map(self.lend, arguments)), self.workspace, like)
+        device_type, index = like.__dlpack_device__()
+        if device_type in _DLPACK_CUDA:
+            # There is no way to learn the producer's stream, so the result must be complete on return.
+            _native.check(index)
+
+    def result(self, x: Any, arguments: tuple[Any, ...]) -> Any:
+        return x
+
+
+class NumPy(Framework):
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        return sys.modules["numpy"].empty(shape, "float32" if float32 else like.dtype)
+
+
+class CuPy(Framework):
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(shape, "float32" if float32 else like.dtype)
+
+    def lend(self, x: Any) -> Any:
+        if not isinstance(x, sys.modules["cupy"].ndarray):
+            return super().lend(x)
+        return tvm_ffi.from_dlpack(x.__dlpack__(stream=sys.modules["cupy"].cuda.get_current_stream().ptr or None))
+
+    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
+        with like.device:
+            stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+            with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", like.device.id), stream):
+                _native.run(operator, tuple(map(self.lend, arguments)), self.workspace, like)
+
+
+class Torch(Framework):
+    """tvm_ffi takes torch's tensors and current stream directly."""
+
+    def __init__(self) -> None:
+        import torch
+
+        class NoBackward(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, result: Any, *inputs: Any) -> Any:
+                ctx.mark_dirty(result)
+                return result
+
+            @staticmethod
+            def backward(ctx: Any, *gradients: Any) -> Any:
+                raise NotImplementedError("Rapt is for inference: its attention has no backward pass")
+
+        self.torch = torch
+        self.no_backward: Callable[..., Any] = NoBackward.apply
+
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        return like.new_empty(shape, dtype=self.torch.float32) if float32 else like.new_empty(shape)
+
+    def workspace(self, like: Any, floats: int) -> Any:
+        return self.empty(like, (floats,), float32=True)
+
+    def require_writable(self, written: dict[str, Any]) -> None:
+        """Torch has no read-only tensors."""
+
+    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
+        _native.run(operator, arguments, self.workspace, like)
+
+    def result(self, x: Any, arguments: tuple[Any, ...]) -> Any:
+        if not self.torch.is_grad_enabled():
+            return x
+        trained = [a for a in arguments if a is not None and getattr(a, "requires_grad", False)]
+        return self.no_backward(x, *trained) if trained else x
+
+
+@functools.cache
+def framework_for(kind: type) -> Framework | None:
+    """None for a type that is no tensor."""
+    if not hasattr(kind, "__dlpack__"):
+        return None
+    for base in kind.__mro__:
+        known = {"torch": Torch, "numpy": NumPy, "cupy": CuPy}.get(base.__module__.partition(".")[0])
+        if known:
+            return known()
+    return Framework()

@@ -1,0 +1,123 @@
+"""Loads the binding, and keeps each thread's workspaces. python/binding/functions.c has the protocol."""
+
+import ctypes
+import re
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, ParamSpec
+
+import tvm_ffi
+
+tvm_ffi.register_error("NotImplementedError", NotImplementedError)
+
+LIB = files("rapt") / "lib"
+_module = tvm_ffi.load_module(str(LIB / "librapt_binding.so"))
+kvcache, varlen, dense = _module["kvcache"], _module["varlen"], _module["dense"]
+merge, write_cache, version = _module["merge"], _module["write_cache"], _module["version"]
+
+_MAX_WORKSPACES = 64  # for each thread; past it the oldest goes back to its framework
+
+_P = ParamSpec("_P")
+
+
+class _Lane(ctypes.Structure):
+    _fields_ = (
+        ("device", ctypes.c_int64),
+        ("stream", ctypes.c_void_p),
+        ("capture", ctypes.c_uint64),
+        ("workspace", ctypes.c_void_p),
+        ("workspace_bytes", ctypes.c_int64),
+        ("querying", ctypes.c_int64),
+        ("plan_size", ctypes.c_uint64),
+        ("provider", ctypes.c_char_p),
+        ("kernel", ctypes.c_char_p),
+        ("tuned", ctypes.c_int64),
+        ("capturable", ctypes.c_int64),
+    )
+
+
+@dataclass(frozen=True)
+class _Workspace:
+    capture: int
+    buffer: object  # keeps the memory
+    address: int
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.lane = _Lane()
+        self.address = ctypes.addressof(self.lane)
+        self.workspaces: dict[tuple[int, int | None, bool], _Workspace] = {}
+
+
+_thread = _Thread()
+_warned: set[str] = set()
+
+
+def _find_workspace(allocate: Callable[[Any, int], Any], like: Any) -> None:
+    """A capture gets a new one, from its graph's pool, so that two graphs can be replayed at once."""
+    lane, known = _thread.lane, _thread.workspaces
+    key = (lane.device, lane.stream, bool(lane.capture))
+    if key not in known or known[key].capture != lane.capture:
+        known.pop(key, None)
+        if len(known) >= _MAX_WORKSPACES:
+            del known[next(iter(known))]
+        buffer = allocate(like, lane.workspace_bytes // 4)
+        known[key] = _Workspace(lane.capture, buffer, _module["init_workspace"](_thread.address, None, buffer))
+    lane.workspace = known[key].address
+
+
+def run(
+    operator: Callable[..., Any], arguments: tuple[Any, ...], allocate: Callable[[Any, int], Any], like: Any
+) -> None:
+    """`allocate(like, n)` gives n floats on the call's device."""
+    answer = operator(_thread.address, *arguments)
+    if answer is True:
+        _find_workspace(allocate, like)
+        answer = operator(_thread.address, *arguments)
+    if answer is not None and answer not in _warned:
+        _warned.add(answer)
+        message = f"an earlier Rapt call left NaN rows, and rapt.check() has not been called since: {answer}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def check(device: object = None, wait: bool = True) -> None:
+    """Raise, once, the first bad index value that a GPU kernel has found, as a ValueError.
+
+    `device` is an index, "cuda:1" or a torch device; None and "cuda" mean every GPU. With `wait`, all the work
+    on the device finishes first.
+    """
+    name = "cuda" if device is None else str(device)
+    if re.fullmatch(r"cpu(:\d+)?", name):
+        return
+    match = re.fullmatch(r"cuda|(?:cuda:)?(\d+)", name)
+    if not match:
+        raise ValueError(f"device is {device!r}, expected None, an index, 'cpu', 'cuda' or 'cuda:N'")
+    _warned.clear()
+    _module["check"](int(match[1] or -1), bool(wait))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a call would run."""
+
+    provider: str
+    kernel: str
+    tuned: bool
+    capturable: bool
+
+
+def explain(function: Callable[_P, object], *args: _P.args, **kwargs: _P.kwargs) -> Plan:
+    """Validate a call of one of Rapt's functions and say which kernel it would get, without running it."""
+    lane = _thread.lane
+    lane.querying, lane.provider = 1, None
+    try:
+        function(*args, **kwargs)
+    finally:
+        lane.querying = 0
+    if lane.provider is None:
+        raise TypeError(f"function is {function!r}, expected one of Rapt's operators")
+    return Plan(lane.provider.decode(), lane.kernel.decode(), bool(lane.tuned), bool(lane.capturable))

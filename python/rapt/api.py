@@ -1,0 +1,238 @@
+"""The operators, with flash-attn's signatures. The C library does the checking; this only allocates results."""
+
+import operator
+from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
+
+from rapt import _native
+from rapt._frameworks import Framework, framework_for
+
+# A torch tensor, a NumPy array, or anything else with __dlpack__.
+Tensor: TypeAlias = Any
+# Any pair of integers, a tensor of two included.
+Window: TypeAlias = Any
+Provider: TypeAlias = str | SupportsIndex | None
+
+_NO_WINDOW = (-1, -1)
+
+
+def _framework(name: str, x: Tensor) -> Framework:
+    framework = framework_for(type(x))  # type: ignore[arg-type]
+    if framework is None:
+        raise TypeError(f"{name} is of type {type(x).__name__}, expected a tensor (an object with __dlpack__)")
+    return framework
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r:.80}, expected an integer") from None
+
+
+def _real(name: str, value: SupportsFloat | None) -> float | None:
+    if value is None or type(value) is float:
+        return value
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} is {value!r:.80}, expected a number")
+    return float(value)
+
+
+def _provider(provider: Provider) -> str | int | None:
+    return provider if provider is None or isinstance(provider, str) else _integer("provider", provider)
+
+
+def _softmax(
+    scale: SupportsFloat | None, causal: bool, window: Window, softcap: SupportsFloat, slopes: Tensor
+) -> tuple[Any, ...]:
+    left = right = -1
+    if window is not _NO_WINDOW:
+        try:
+            left, right = map(operator.index, window)
+        except (TypeError, ValueError):
+            raise TypeError(f"window_size is {window!r:.80}, expected a pair of integers") from None
+    return _real("softmax_scale", scale), bool(causal), left, right, _real("softcap", softcap), slopes
+
+
+def _lse_shape(rows: Any) -> tuple[int, ...]:
+    """[..., tokens, H, D] gives [..., H, tokens]. A wrong shape gives one that C will never get to see."""
+    return (*rows[:-3], rows[-2], rows[-3]) if len(rows) >= 3 else (0,)
+
+
+def _outputs(
+    framework: Framework, q: Tensor, v: Tensor, out: Tensor, lse: Tensor, wants_lse: bool
+) -> tuple[Tensor, Tensor]:
+    if lse is not None and not wants_lse:
+        raise ValueError("softmax_lse is given, expected return_softmax_lse=True with it")
+    if out is not None:
+        if wants_lse and lse is None:
+            raise ValueError("out is given with return_softmax_lse=True, expected softmax_lse as well")
+        framework.require_writable({"out": out, "softmax_lse": lse})
+        return out, lse
+    shape = framework.describe(q).shape
+    value_shape = getattr(framework.describe(v), "shape", ())
+    if shape and value_shape and shape[-1] != value_shape[-1]:
+        shape = (*shape[:-1], value_shape[-1])
+    if lse is not None:
+        framework.require_writable({"softmax_lse": lse})
+    elif wants_lse:
+        lse = framework.empty(q, _lse_shape(shape), float32=True)
+    return framework.empty(q, shape), lse
+
+
+def _results(framework: Framework, out: Tensor, lse: Tensor, inputs: tuple[Tensor, ...], probs: bool = False) -> Any:
+    out = framework.result(out, inputs)
+    if lse is None:
+        return out
+    lse = framework.result(lse, inputs)
+    return (out, lse, None) if probs else (out, lse)
+
+
+def _refuse_dropout(dropout_p: SupportsFloat) -> None:
+    if _real("dropout_p", dropout_p):
+        raise NotImplementedError(
+            f"dropout_p is {dropout_p}, expected 0: Rapt is for inference, no provider has dropout"
+        )
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | SupportsIndex | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: SupportsFloat | None = None,
+    causal: bool = False,
+    window_size: Window = _NO_WINDOW,
+    softcap: SupportsFloat = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: SupportsIndex = 0,
+    return_softmax_lse: bool = False,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: SupportsIndex | None = None,
+    out: Tensor | None = None,
+    softmax_lse: Tensor | None = None,
+    provider: Provider = None,
+) -> Any:
+    """Append `k` and `v` to the cache at `cache_seqlens`, if they are given, and attend over it.
+
+    q is [B, Lq, H, D]. The caches are [rows, capacity, Hk, D], or with `block_table` [pages, page, Hk, D].
+    `cu_seqlens_q` and `cu_seqlens_k_new` make q, and k with v, packed. `num_splits` is a hint that Rapt does not
+    need. Returns out, or with `return_softmax_lse` (out, lse).
+    """
+    framework = _framework("q", q)
+    if cache_seqlens is not None and not (hasattr(cache_seqlens, "__dlpack__") and getattr(cache_seqlens, "ndim", 1)):
+        cache_seqlens = _integer("cache_seqlens", cache_seqlens)
+    if _integer("num_splits", num_splits) < 0:
+        raise ValueError(f"num_splits is {num_splits}, expected 0 or more")
+    if max_seqlen_q is not None:
+        max_seqlen_q = _integer("max_seqlen_q", max_seqlen_q)
+    if k is not None:
+        framework.require_writable({"k_cache": k_cache, "v_cache": v_cache})
+    out, lse = _outputs(framework, q, v_cache, out, softmax_lse, return_softmax_lse)
+    arguments = (
+        _provider(provider), q, k_cache, v_cache, out, lse, k, v, rotary_cos, rotary_sin, bool(rotary_interleaved),
+        cache_seqlens, cache_batch_idx, cache_leftpad, block_table, cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q,
+        *_softmax(softmax_scale, causal, window_size, softcap, alibi_slopes),
+    )  # fmt: skip
+    framework.call(_native.kvcache, q, arguments)
+    return _results(framework, out, lse, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: SupportsIndex,
+    max_seqlen_k: SupportsIndex | None,
+    dropout_p: SupportsFloat = 0.0,
+    softmax_scale: SupportsFloat | None = None,
+    causal: bool = False,
+    window_size: Window = _NO_WINDOW,
+    softcap: SupportsFloat = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    seqused_k: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    out: Tensor | None = None,
+    softmax_lse: Tensor | None = None,
+    provider: Provider = None,
+) -> Any:
+    """Attend over a packed batch.
+
+    q is [total_q, H, D]. k and v are [total_k, Hk, D], or with `block_table` [pages, page, Hk, D]. `max_seqlen_k`
+    is a hint that Rapt does not need, and every call is deterministic. Returns out, with `return_softmax_lse`
+    (out, lse), or with `return_attn_probs` (out, lse, None).
+    """
+    framework = _framework("q", q)
+    _refuse_dropout(dropout_p)
+    out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
+    arguments = (
+        _provider(provider), q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, _integer("max_seqlen_q", max_seqlen_q),
+        seqused_k, block_table, *_softmax(softmax_scale, causal, window_size, softcap, alibi_slopes),
+    )  # fmt: skip
+    framework.call(_native.varlen, q, arguments)
+    return _results(framework, out, lse, (q, k, v, alibi_slopes), return_attn_probs)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: SupportsFloat = 0.0,
+    softmax_scale: SupportsFloat | None = None,
+    causal: bool = False,
+    window_size: Window = _NO_WINDOW,
+    softcap: SupportsFloat = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_softmax_lse: bool = False,
+    out: Tensor | None = None,
+    softmax_lse: Tensor | None = None,
+    provider: Provider = None,
+) -> Any:
+    """Attend over a batch of equal lengths: q is [B, Lq, H, D], and k and v are [B, Lk, Hk, D].
+
+    Returns what `flash_attn_varlen_func` does.
+    """
+    framework = _framework("q", q)
+    _refuse_dropout(dropout_p)
+    out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
+    softmax = _softmax(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    framework.call(_native.dense, q, (_provider(provider), q, k, v, out, lse, *softmax))
+    return _results(framework, out, lse, (q, k, v, alibi_slopes), return_attn_probs)
+
+
+def merge_states(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, provider: Provider = None
+) -> tuple[Tensor, Tensor]:
+    """Join the results over two disjoint sets of keys. An infinite LSE of either sign means an empty set."""
+    framework = _framework("out_a", out_a)
+    out, lse = _outputs(framework, out_a, out_a, None, None, True)
+    inputs = (out_a, lse_a, out_b, lse_b)
+    framework.call(_native.merge, out_a, (_provider(provider), *inputs, out, lse))
+    return framework.result(out, inputs), framework.result(lse, inputs)
+
+
+def write_cache(
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor, *, provider: Provider = None
+) -> None:
+    """Copy token t of k and v, [tokens, Hk, D], to slot `slots[t]` = page * page_size + offset. -1 is skipped."""
+    framework = _framework("k_cache", k_cache)
+    framework.require_writable({"k_cache": k_cache, "v_cache": v_cache})
+    framework.call(_native.write_cache, k_cache, (_provider(provider), k_cache, v_cache, k, v, slots))

@@ -1,0 +1,113 @@
+"""Chooses the workloads, lets the contenders take turns on each, and reports."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import rapt
+from rapt._native import LIB
+from rapt.bench import contenders, report, timing, workloads
+from rapt.bench.inputs import Inputs
+from rapt.bench.workloads import Workload
+
+MAX_COPIES = 64
+
+
+def _choose(available: list[Workload], names: list[str]) -> list[Workload]:
+    def is_named(w: Workload, name: str) -> bool:
+        return name in (w.suite, f"{w.suite}/{w.name}")
+
+    if not names:
+        return [w for w in available if w.device == "cpu" or torch.cuda.is_available()]
+    for name in names:
+        if name != "host" and not any(is_named(w, name) for w in available):
+            suites = ", ".join(dict.fromkeys(w.suite for w in available))
+            raise ValueError(f"there is no workload {name!r}; the suites are {suites} and host")
+    chosen = [w for w in available if any(is_named(w, name) for name in names)]
+    if not torch.cuda.is_available() and ("host" in names or any(w.device == "cuda" for w in chosen)):
+        raise ValueError("torch finds no GPU, and only suites whose names start with cpu_ run without one")
+    return chosen
+
+
+def _recorded(w: Workload) -> dict[str, float]:
+    """Only for a built-in shape, on the GPU that the times come from."""
+    times = json.loads((LIB / "recorded-h100.json").read_text())
+    if w.device != "cuda" or torch.cuda.get_device_name() != times["gpu"] or w not in workloads.load(None):
+        return {}
+    return dict(times.get(f"{w.suite}/{w.name}", {}))
+
+
+def _measure(w: Workload, args: argparse.Namespace) -> report.Result:
+    peers = {
+        name: peer
+        for name, peer in contenders.installed_peers(w.device).items()
+        if args.peers is None or name in args.peers
+    }
+    entrants: dict[str, contenders.Contender] = {
+        "rapt": functools.partial(contenders.rapt_paged, provider=args.provider),
+        **peers,
+    }
+    count = 1 if w.device == "cpu" else min(-(-timing.COLD_BYTES // w.bytes_moved), MAX_COPIES)
+    copies = [Inputs(w, seed) for seed in range(count)]
+    clocks = {}
+    for name, prepare in entrants.items():
+        calls = [call for call in map(prepare, copies) if call]
+        if not calls:
+            continue
+        if name != "floor":
+            copies[0].check(name, calls[0]())
+        clocks[name] = (timing.cpu_clock if w.device == "cpu" else timing.graph_clock)(calls)
+    rounds = [{name: clock() for name, clock in clocks.items()} for _ in range(args.rounds)]
+    rapt.check()
+    times = {name: statistics.median(r[name] for r in rounds) for name in clocks}
+    return report.Result(w.suite, w.name, w.dtype, w.bytes_moved, w.flops, times, _recorded(w))
+
+
+def run(args: argparse.Namespace) -> None:
+    for peer in args.peers or ():
+        if peer not in contenders.NAMES:
+            raise ValueError(f"there is no peer {peer!r}; the peers are {', '.join(contenders.NAMES)}")
+    for path in (args.chart, args.json and Path(args.json)):
+        if path and not path.parent.is_dir():
+            raise ValueError(f"{path} cannot be written: there is no folder {path.parent}")
+    if args.chart and args.chart.suffix not in (".svg", ".png"):
+        raise ValueError(f"--chart is {args.chart}, expected a name that ends in .svg or .png")
+    chosen = _choose(workloads.load(args.workloads), args.names)
+    wants_host = "host" in args.names or (not args.names and not args.workloads and torch.cuda.is_available())
+    if not chosen and not wants_host:
+        raise ValueError("no workload runs on this machine; without a GPU, a suite's name must start with cpu_")
+
+    results = []
+    with tqdm(chosen, unit="shape", leave=False, disable=None) as progress:
+        for w in progress:
+            progress.set_description(f"{w.suite}/{w.name}")
+            results.append(_measure(w, args))
+    on_gpu = wants_host or any(w.device == "cuda" for w in chosen)
+    machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    document: dict[str, Any] = {
+        "rapt": rapt.__version__,
+        "torch": torch.__version__,
+        "machine": machine,
+        "threads": torch.get_num_threads(),
+        "results": [dataclasses.asdict(r) for r in results],
+    }
+    if wants_host:
+        document["host_microseconds"] = timing.host_microseconds(args.provider)
+
+    if args.json == "-":
+        print(json.dumps(document, indent=1))
+    else:
+        print(f"Rapt {rapt.__version__}, torch {torch.__version__}, {machine}\n\n{report.table(results)}")
+        for name, us in document.get("host_microseconds", {}).items():
+            print(f"host time of a decode call, {name}: {us:.1f} us")
+        if args.json:
+            Path(args.json).write_text(json.dumps(document, indent=1))
+    if args.chart and results:
+        report.chart(results, args.chart, machine)

@@ -1,0 +1,84 @@
+"""Results as a table and as a chart."""
+
+import itertools
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Result:
+    suite: str
+    name: str
+    dtype: str
+    bytes_moved: int
+    flops: int
+    microseconds: dict[str, float]  # measured in this run
+    recorded: dict[str, float]  # measured earlier, on the same kind of GPU
+
+    @property
+    def times(self) -> dict[str, float]:
+        """Rapt's first. Recorded peers that did not run are starred; FA3 is the faster of its paged forms."""
+        times = dict(self.microseconds)
+        if "fa3_paged" in self.recorded:
+            times["fa3*"] = min(self.recorded["fa3_paged"], self.recorded["fa3_planned"])
+            times["fa3_unpaged*"] = self.recorded["fa3_dense"]
+        return times
+
+
+def _suites(results: list[Result]) -> dict[str, list[Result]]:
+    return {suite: list(rows) for suite, rows in itertools.groupby(results, lambda r: r.suite)}
+
+
+def _label(result: Result, rows: list[Result]) -> str:
+    return result.name if len({r.dtype for r in rows}) == 1 else f"{result.name} {result.dtype}"
+
+
+def _contenders(rows: list[Result]) -> list[str]:
+    return list(dict.fromkeys(name for r in rows for name in r.times))
+
+
+def table(results: list[Result]) -> str:
+    """Markdown, one table for each suite."""
+    tables = []
+    for suite, rows in _suites(results).items():
+        names = _contenders(rows)
+        cells = [[f"{suite} (us)", *names, "rapt GB/s", "rapt TFLOP/s"]]
+        for r in rows:
+            us = r.times["rapt"]
+            times = [f"{r.times[name]:.1f}" if name in r.times else "-" for name in names]
+            cells.append([_label(r, rows), *times, f"{r.bytes_moved / us / 1e3:.0f}", f"{r.flops / us / 1e6:.3g}"])
+        means = [statistics.geometric_mean(r.times[n] / r.times["rapt"] for r in rows if n in r.times) for n in names]
+        cells.append(["Rapt's speed, geometric mean", *(f"{mean:.2f}x" for mean in means), "", ""])
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+        lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells]
+        tables.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    if any(r.recorded for r in results):
+        tables.append("* recorded on the same kind of GPU, not run now")
+    return "\n\n".join(tables)
+
+
+def chart(results: list[Result], path: Path, machine: str) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    suites = _suites(results)
+    colours = {name: f"C{i}" for i, name in enumerate(_contenders(results))}
+    figure = Figure(figsize=(11, 3.6 * len(suites)), layout="constrained")
+    for i, (suite, rows) in enumerate(suites.items()):
+        axes, by_bytes = figure.add_subplot(len(suites), 1, i + 1), "prefill" not in suite
+        names = [name for name in _contenders(rows) if by_bytes or name != "floor"]
+        width = 0.8 / len(names)
+        for j, name in enumerate(names):
+            rates = [
+                (r.bytes_moved / 1e3 if by_bytes else r.flops / 1e6) / r.times.get(name, float("inf")) for r in rows
+            ]
+            places = [x - 0.4 + (j + 0.5) * width for x in range(len(rows))]
+            axes.bar(places, rates, width, label=name.replace("*", " (recorded)"), color=colours[name])
+        axes.set_xticks(range(len(rows)), [_label(r, rows) for r in rows], fontsize=8, rotation=15)
+        axes.set(title=f"{suite}, {machine}", ylabel="GB/s" if by_bytes else "TFLOP/s")
+        axes.margins(x=0.01, y=0.16)
+        axes.legend(ncols=len(names), loc="upper left", frameon=False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "rapt"}):
+        figure.savefig(path, facecolor="white")

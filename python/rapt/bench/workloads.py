@@ -1,0 +1,106 @@
+"""The benchmark's shapes, read from TOML."""
+
+import sys
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from rapt._native import LIB
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class Workload:
+    suite: str
+    name: str
+    dtype: str
+    seqs: list[list[int]]
+    heads: list[int]
+    dim: int
+    page: int
+    causal: bool = True
+    window: int = 0
+    padding: int = 0
+    capacity: int = 0
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.suite.startswith("cpu_") else "cuda"
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        """Queries and keys of each sequence."""
+        return [(q_len, k_len) for count, q_len, k_len in self.seqs for _ in range(count)]
+
+    @property
+    def window_size(self) -> tuple[int, int]:
+        return (self.window - 1, 0) if self.window else (-1, -1)
+
+    def visible(self, query: int, q_len: int, k_len: int) -> range:
+        end = query + k_len - q_len + 1 if self.causal or self.window else k_len
+        return range(max(end - self.window, 0) if self.window else 0, end)
+
+    @property
+    def bytes_moved(self) -> int:
+        """Q, the output and the visible K and V, once each."""
+        rows = sum(
+            count * (q_len * self.heads[0] + (k_len - self.visible(0, q_len, k_len).start) * self.heads[1])
+            for count, q_len, k_len in self.seqs
+        )
+        return 2 * rows * self.dim * BYTES[self.dtype]
+
+    @property
+    def flops(self) -> int:
+        pairs = sum(
+            count * len(self.visible(i, q_len, k_len)) for count, q_len, k_len in self.seqs for i in range(q_len)
+        )
+        return 4 * pairs * self.heads[0] * self.dim
+
+
+def _whole(values: Any, count: int, least: int = 1) -> bool:
+    return isinstance(values, list) and len(values) == count and all(type(n) is int and n >= least for n in values)
+
+
+def _parse(suite: str, name: str, table: Any) -> list[Workload]:
+    def require(condition: object, expected: str) -> None:
+        if not condition:
+            raise ValueError(f"{suite}/{name} is {table!r:.200}, expected {expected}")
+
+    keys = fields(Workload)[3:]
+    needed, known = {f.name for f in keys if f.default is MISSING}, {"dtypes", *(f.name for f in keys)}
+    require(
+        isinstance(table, dict) and needed <= table.keys() <= known,
+        f"the keys {sorted(needed)}, and perhaps {sorted(known - needed)}",
+    )
+    dtypes = table.get("dtypes", ["bfloat16", "float32"] if suite.startswith("cpu_") else ["bfloat16"])
+    require(isinstance(dtypes, list) and dtypes and all(str(d) in BYTES for d in dtypes), f"dtypes among {list(BYTES)}")
+    shapes = [Workload(suite, name, dtype, **{k: v for k, v in table.items() if k != "dtypes"}) for dtype in dtypes]
+    w = shapes[0]
+    require(
+        isinstance(w.seqs, list) and w.seqs and all(_whole(s, 3) and s[1] <= s[2] for s in w.seqs),
+        "seqs as a list of [count, queries, keys] with 1 <= queries <= keys",
+    )
+    require(
+        _whole(w.heads, 2) and w.heads[0] % w.heads[1] == 0, "heads as [query, kv], the first a multiple of the second"
+    )
+    require(_whole([w.dim, w.page], 2) and _whole([w.window, w.padding, w.capacity], 3, least=0), "positive integers")
+    require(isinstance(w.causal, bool), "causal as true or false")
+    return shapes
+
+
+def load(path: Path | None) -> list[Workload]:
+    """The built-in workloads if `path` is None."""
+    try:
+        suites = tomllib.loads((path or LIB / "workloads.toml").read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not TOML in UTF-8: {error}") from None
+    for suite, shapes in suites.items():
+        if not isinstance(shapes, dict):
+            raise ValueError(f"{path}: {suite} is {shapes!r:.80}, expected a [suite] of shapes")
+    return [w for suite, shapes in suites.items() for name, table in shapes.items() for w in _parse(suite, name, table)]

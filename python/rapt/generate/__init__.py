@@ -1,0 +1,1 @@
+"""`rapt generate`."""

@@ -1,0 +1,77 @@
+/* Checks a call's arguments one by one. The first failure sticks and makes the later checks do nothing, so
+ * that a lowering reads straight down and tests the status only before it computes with a size. */
+#ifndef RAPT_CORE_CHECKER_H
+#define RAPT_CORE_CHECKER_H
+
+#include "core/overlap.h"
+
+#define RAPT_TYPE(dtype) (1u << (dtype))
+#define RAPT_FLOAT_TYPES (RAPT_TYPE(RAPT_FLOAT16) | RAPT_TYPE(RAPT_BFLOAT16) | RAPT_TYPE(RAPT_FLOAT32))
+#define RAPT_INDEX_TYPES (RAPT_TYPE(RAPT_INT32) | RAPT_TYPE(RAPT_INT64))
+
+enum { RAPT_ANY = -1, RAPT_MAX_OPERANDS = 24 };
+
+enum {
+    RAPT_VECTORS = 1, /* the last dimension is contiguous */
+    RAPT_WRITTEN = 2
+};
+
+typedef struct rapt_shape {
+    const char *layout; /* as the manual writes it: "[B, Lq, H, D]" */
+    int ndim;
+    int64_t sizes[RAPT_MAX_DIMS]; /* or RAPT_ANY */
+} rapt_shape;
+
+typedef struct rapt_operand {
+    const char *name;
+    const rapt_tensor *tensor;
+    rapt_extent extent;
+    bool written;
+} rapt_operand;
+
+typedef struct rapt_checker {
+    rapt_status status;
+    const char *first; /* the first tensor, whose device all the others share */
+    rapt_device device;
+    int count;
+    rapt_operand operands[RAPT_MAX_OPERANDS];
+} rapt_checker;
+
+static inline bool rapt_given(const rapt_tensor *t) {
+    return t->dtype != RAPT_ABSENT;
+}
+
+/* Each returns whether every check so far has passed. */
+
+/* Fails with RAPT_ERROR_VALUE unless the condition holds. */
+bool rapt_require(rapt_checker *c, bool condition, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/* Copies a caller's struct, which may be older and shorter or newer and longer than `size`. Null is zeros. */
+bool rapt_take_struct(rapt_checker *c, const char *name, void *ours, size_t size, const void *theirs);
+
+/* The tensor must outlive the checker. */
+bool rapt_expect(rapt_checker *c, const char *name, const rapt_tensor *t, unsigned types, rapt_shape shape,
+                 unsigned flags);
+
+/* The last dimension is a legal head size. */
+bool rapt_expect_head_size(rapt_checker *c, const char *name, const rapt_tensor *t);
+
+/* No written tensor shares memory with itself or with another. */
+bool rapt_expect_apart(rapt_checker *c);
+
+/* The view of a checked tensor, given which dimension is which; -1 where there is none. */
+rapt_view rapt_view_of(const rapt_tensor *t, int outer, int token, int head);
+
+/* The view of [outer, token, head, D] or [token, head, D]. */
+rapt_view rapt_vectors_of(const rapt_tensor *t);
+
+rapt_indices rapt_indices_of(const rapt_tensor *t);
+
+/* The device as torch prints it. */
+typedef struct rapt_device_name {
+    char text[64];
+} rapt_device_name;
+rapt_device_name rapt_name_device(rapt_device device);
+
+#endif

@@ -1,0 +1,55 @@
+#include "core/error.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local char message[768];
+
+const char *rapt_last_error(void) {
+    return message;
+}
+
+rapt_status rapt_vfail(rapt_status status, const char *format, va_list args) {
+    vsnprintf(message, sizeof message, format, args);
+    return status;
+}
+
+rapt_status rapt_fail(rapt_status status, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    rapt_vfail(status, format, args);
+    va_end(args);
+    return status;
+}
+
+void rapt_fail_more(const char *format, ...) {
+    const size_t used = strlen(message);
+    va_list args;
+    va_start(args, format);
+    vsnprintf(message + used, sizeof message - used, format, args);
+    va_end(args);
+}
+
+rapt_status rapt_fail_fault(const rapt_fault *fault) {
+    static const struct {
+        const char *argument, *owner, *what;
+    } words[RAPT_FAULT_KINDS] = {
+        [RAPT_FAULT_QUERY_OFFSETS] = {"cu_seqlens_q", "sequence", "has offset"},
+        [RAPT_FAULT_QUERY_LENGTH] = {"max_seqlen_q", "sequence", "has query length"},
+        [RAPT_FAULT_KEY_OFFSETS] = {"cu_seqlens_k", "sequence", "has offset"},
+        [RAPT_FAULT_APPEND_OFFSETS] = {"cu_seqlens_k_new", "sequence", "has offset"},
+        [RAPT_FAULT_CACHE_LENGTH] = {"cache_seqlens", "sequence", "has length"},
+        [RAPT_FAULT_USED_LENGTH] = {"seqused_k", "sequence", "has length"},
+        [RAPT_FAULT_OFFSET_LENGTH] = {"cu_seqlens_k", "sequence", "has length"},
+        [RAPT_FAULT_APPEND] = {"cache_seqlens", "sequence", "appends past the cache's capacity, to length"},
+        [RAPT_FAULT_ROW] = {"cache_batch_idx", "sequence", "has row"},
+        [RAPT_FAULT_LEFTPAD] = {"cache_leftpad", "sequence", "has padding"},
+        [RAPT_FAULT_ROTARY] = {"rotary_cos", "sequence", "needs position"},
+        [RAPT_FAULT_PAGE] = {"block_table", "sequence", "has page id"},
+        [RAPT_FAULT_SLOT] = {"slots", "token", "has slot"},
+    };
+    return rapt_fail(RAPT_ERROR_VALUE, "%s: %s %d %s %" PRId64 ", expected %" PRId64 " to %" PRId64,
+                     words[fault->kind].argument, words[fault->kind].owner, fault->sequence,
+                     words[fault->kind].what, fault->value, fault->low, fault->high);
+}

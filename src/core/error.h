@@ -1,0 +1,25 @@
+/* The calling thread's error message. */
+#ifndef RAPT_CORE_ERROR_H
+#define RAPT_CORE_ERROR_H
+
+#include "plan/fault.h"
+
+#include <stdarg.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Each sets the message and returns the status. */
+rapt_status rapt_fail(rapt_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+rapt_status rapt_vfail(rapt_status status, const char *format, va_list args);
+rapt_status rapt_fail_fault(const rapt_fault *fault);
+
+/* Adds to the message. */
+void rapt_fail_more(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,35 @@
+/* Takes the place of src/cuda in a build without nvcc: every use of a GPU is refused with the remedy. */
+#include "core/device.h"
+#include "core/error.h"
+#include "core/provider.h"
+
+static rapt_status refuse(void) {
+    return rapt_fail(RAPT_ERROR_UNSUPPORTED,
+                     "Rapt was built without CUDA; put the CUDA toolkit's nvcc on PATH and install it again");
+}
+
+static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
+    (void)call, (void)plan;
+    return refuse();
+}
+
+const rapt_provider rapt_cuda_provider = {.name = "cuda",
+                                          .device_type = RAPT_CUDA,
+                                          .families = (const char *const[]){"", NULL},
+                                          .supports = supports};
+
+rapt_status rapt_cuda_workspace_init(int64_t index, const rapt_exec *exec) {
+    (void)index, (void)exec;
+    return refuse();
+}
+
+rapt_status rapt_cuda_capture_id(int64_t index, void *stream, uint64_t *id) {
+    (void)index, (void)stream, (void)id;
+    return refuse();
+}
+
+/* Nothing has run, so nothing has faulted. */
+rapt_status rapt_cuda_fault(int64_t index, bool wait, bool forget) {
+    (void)index, (void)wait, (void)forget;
+    return RAPT_OK;
+}

@@ -1,0 +1,34 @@
+/* Operands that several operators take. */
+#ifndef RAPT_CORE_OPERANDS_H
+#define RAPT_CORE_OPERANDS_H
+
+#include "core/checker.h"
+
+/* A tensor with the caller's name for it. */
+typedef struct rapt_named {
+    const char *name;
+    const rapt_tensor *tensor;
+} rapt_named;
+
+/* Checks k against `shape` and v against k, and describes them as a cache. Three dimensions are one page. */
+bool rapt_expect_cache(rapt_checker *c, rapt_named k, rapt_named v, unsigned types, rapt_shape shape,
+                       unsigned flags, rapt_cache *cache);
+
+/* The shape of a checked tensor, with another last size. */
+rapt_shape rapt_shape_like(const rapt_tensor *t, const char *layout, int64_t last);
+
+/* Checks the LSE that belongs to the checked rows [B, Lq, H, D] or [total_q, H, D], and gives its view. */
+rapt_view rapt_expect_lse(rapt_checker *c, const char *name, const rapt_tensor *lse, const rapt_tensor *rows,
+                          unsigned flags);
+
+/* An optional index tensor [size]. */
+rapt_indices rapt_optional_indices(rapt_checker *c, const char *name, const rapt_tensor *t, const char *layout,
+                                   int64_t size);
+
+/* Checks offsets [B + 1] and returns B. */
+int32_t rapt_expect_offsets(rapt_checker *c, const char *name, const rapt_tensor *t);
+
+/* The product of all sizes but the last is within RAPT_MAX_SIZE. */
+bool rapt_expect_row_count(rapt_checker *c, const char *name, const rapt_tensor *t);
+
+#endif

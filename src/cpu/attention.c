@@ -1,0 +1,164 @@
+/* Cuts a problem into items, runs them on the workers, and joins the items whose keys were split. */
+#include "cpu/attention.h"
+
+#include "core/error.h"
+#include "cpu/threads.h"
+
+#include <stdlib.h>
+
+enum {
+    ITEMS_PER_WORKER = 8, /* an item that costs more than this share of a worker's load is split */
+    MIN_SPLIT_KEYS = 128,
+    READ_COST = 4 /* reading a key costs about as much as this many rows' arithmetic on it */
+};
+
+typedef struct job {
+    const rapt_attention *p;
+    const rapt_simd *simd;
+    double item_cost; /* the most that an item should cost; 0 splits nothing */
+
+    /* A pass over the batch counts these. With `items` set it fills them in too. */
+    double cost;
+    int64_t count, partial_floats;
+    rapt_cpu_item *items;
+    float *partials;
+
+    float *scratch;
+} job;
+
+static bool is_streamed(const rapt_attention *p, const rapt_sequence *s) {
+    return s->q_len * p->group <= RAPT_CPU_STREAM_ROWS;
+}
+
+static int partial_size(const rapt_attention *p, const rapt_cpu_item *item) {
+    return rapt_length(item->kv_heads) * rapt_length(item->rows) * (p->cache.dim_v + 2);
+}
+
+static void add_parts(job *j, rapt_cpu_item whole) {
+    const int keys = rapt_length(whole.keys);
+    const double cost = (double)rapt_length(whole.kv_heads) * (rapt_length(whole.rows) + READ_COST) * keys;
+    const int wanted = j->item_cost > 0 ? (int)ceil(cost / j->item_cost) : 1;
+    const int step =
+        rapt_round_up(rapt_max(rapt_ceil_div(keys, rapt_max(wanted, 1)), MIN_SPLIT_KEYS), RAPT_STREAM_KEYS);
+    const int parts = rapt_max(rapt_ceil_div(keys, step), 1);
+    j->cost += cost;
+    for (int i = 0; i < parts; i++, j->count++) {
+        if (j->items) {
+            rapt_cpu_item *item = &j->items[j->count];
+            *item = whole;
+            item->keys.begin += i * step;
+            item->keys.end = rapt_min(item->keys.begin + step, whole.keys.end);
+            item->partial = parts > 1 ? j->partials + j->partial_floats : NULL;
+            item->parts = parts > 1 && i == 0 ? parts : 0;
+        }
+        j->partial_floats += parts > 1 ? partial_size(j->p, &whole) : 0;
+    }
+}
+
+static void add_items(job *j) {
+    const rapt_attention *p = j->p;
+    j->cost = 0;
+    j->count = j->partial_floats = 0;
+    for (int b = 0; b < p->batch; b++) {
+        rapt_cpu_item item = {.sequence = rapt_sequence_at(p, b)};
+        const int rows = item.sequence.q_len * p->group;
+        const int heads = is_streamed(p, &item.sequence) ? RAPT_CPU_STREAM_HEADS : 1;
+        for (int head = 0; rows && head < p->cache.kv_heads; head += heads) {
+            item.kv_heads = (rapt_range){head, rapt_min(head + heads, p->cache.kv_heads)};
+            /* Last rows first: under a causal mask they cost the most. */
+            for (int row = (rows - 1) / RAPT_CPU_ROWS * RAPT_CPU_ROWS; row >= 0; row -= RAPT_CPU_ROWS) {
+                item.rows = (rapt_range){row, rapt_min(row + RAPT_CPU_ROWS, rows)};
+                item.keys = rapt_visible(p, &item.sequence, row / p->group, (item.rows.end - 1) / p->group);
+                add_parts(j, item);
+            }
+        }
+    }
+}
+
+/* Where each array of a worker's scratch starts, and the size of the whole, in floats. */
+typedef struct scratch_layout {
+    int q, o, k, v, size;
+} scratch_layout;
+
+static scratch_layout lay_out_scratch(const rapt_attention *p) {
+    const int dim = rapt_round_up(p->cache.dim, RAPT_MAX_PANEL);
+    const int dim_v = rapt_round_up(p->cache.dim_v, RAPT_MAX_PANEL);
+    scratch_layout at = {.q = RAPT_CPU_TILE_KEYS * RAPT_MAX_PANEL};
+    at.o = at.q + RAPT_CPU_ROWS * dim;
+    at.k = at.o + RAPT_CPU_ROWS * dim_v;
+    at.v = at.k + RAPT_CPU_TILE_KEYS * (dim + RAPT_CPU_TILE_SKEW);
+    at.size = at.v + RAPT_CPU_TILE_KEYS * (dim_v + RAPT_CPU_TILE_SKEW);
+    return at;
+}
+
+static void run_item(const void *data, int64_t index, int worker) {
+    const job *j = data;
+    const rapt_cpu_item *item = &j->items[index];
+    const scratch_layout at = lay_out_scratch(j->p);
+    float *mine = j->scratch + (int64_t)worker * at.size;
+    const rapt_cpu_scratch scratch = {
+        .weights = mine, .q = mine + at.q, .o = mine + at.o, .k = mine + at.k, .v = mine + at.v};
+    (is_streamed(j->p, &item->sequence) ? rapt_cpu_stream : rapt_cpu_panels)(j->p, j->simd, item, &scratch);
+}
+
+static void join_parts(const void *data, int64_t index, int worker) {
+    const job *j = data;
+    const rapt_cpu_item *first = &j->items[index];
+    const int dim = j->p->cache.dim_v, rows = rapt_length(first->rows);
+    rapt_cpu_item whole = *first;
+    whole.partial = NULL;
+    (void)worker;
+    for (int r = 0; first->parts && r < rapt_length(first->kv_heads) * rows; r++) {
+        float o[RAPT_MAX_HEAD_SIZE] = {0}, top = -INFINITY, sum = 0;
+        for (int i = 0; i < first->parts; i++)
+            top = fmaxf(top, first[i].partial[r * (dim + 2) + dim]);
+        for (int i = 0; i < first->parts; i++) {
+            const float *part = first[i].partial + r * (dim + 2);
+            const float weight = top == -INFINITY ? 0 : expf(part[dim] - top);
+            sum += weight * part[dim + 1];
+            for (int d = 0; d < dim; d++)
+                o[d] += weight * part[d];
+        }
+        rapt_cpu_emit(j->p, &whole, first->kv_heads.begin + r / rows, first->rows.begin + r % rows, o, 1, top,
+                      sum);
+    }
+}
+
+static void append_head(const void *p, int64_t kv_head, int worker) {
+    (void)worker;
+    rapt_append_head(p, (int)kv_head);
+}
+
+rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_simd *simd, const rapt_exec *exec) {
+    const int workers = rapt_worker_count(exec);
+    job j = {.p = p, .simd = simd};
+    add_items(&j);
+    if (workers > 1) {
+        j.item_cost = j.cost / (workers * ITEMS_PER_WORKER);
+        add_items(&j);
+    }
+
+    /* Everything is allocated before anything is written. */
+    const size_t scratch_floats = (size_t)workers * (size_t)lay_out_scratch(p).size;
+    const size_t float_bytes = (scratch_floats + (size_t)j.partial_floats) * sizeof(float);
+    const size_t item_bytes = ((size_t)j.count + 1) * sizeof(rapt_cpu_item);
+    j.scratch = aligned_alloc(64, (float_bytes + 63) / 64 * 64);
+    j.items = malloc(item_bytes);
+    rapt_status status = RAPT_OK;
+    if (j.scratch && j.items) {
+        j.partials = j.scratch + scratch_floats;
+        add_items(&j);
+        if (p->append)
+            rapt_run_tasks(exec, workers, p->cache.kv_heads, append_head, p);
+        rapt_clear_unowned(p);
+        rapt_run_tasks(exec, workers, j.count, run_item, &j);
+        if (j.partial_floats)
+            rapt_run_tasks(exec, workers, j.count, join_parts, &j);
+    } else {
+        status = rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate %zu bytes of scratch memory",
+                           float_bytes + item_bytes);
+    }
+    free(j.scratch);
+    free(j.items);
+    return status;
+}

@@ -1,0 +1,57 @@
+#include "cpu/attention.h"
+
+void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
+                         int row, float *to, int stride) {
+    const int i = row / p->group;
+    const char *q = rapt_at(&p->q, s->index, s->q_start + i, kv_head * p->group + row % p->group);
+    const float scale = (float)p->scale;
+    float wide[RAPT_MAX_HEAD_SIZE];
+    simd->widen(wide, q, p->dtype, p->cache.dim);
+    for (int d = 0; d < 2 * p->rotary.pairs; d++)
+        wide[d] = rapt_query_element(p, rapt_query_turn(p, s, i), q, d);
+    for (int d = 0; d < p->cache.dim; d++)
+        to[d * stride] = wide[d] * scale;
+}
+
+void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range keys,
+                   float *scores, int stride) {
+    const int i = row / p->group, count = rapt_length(keys);
+    if (p->slopes.data) {
+        const float slope = *rapt_float_at(&p->slopes, s->index, 0, kv_head * p->group + row % p->group);
+        const int standing = rapt_standing(s, i) - keys.begin;
+        for (int j = 0; j < count; j++)
+            scores[j * stride] -= slope * fabsf((float)(standing - j));
+    }
+    const rapt_range seen = rapt_visible(p, s, i, i);
+    for (int j = 0; j < rapt_min(seen.begin - keys.begin, count); j++)
+        scores[j * stride] = -INFINITY;
+    for (int j = rapt_max(seen.end - keys.begin, 0); j < count; j++)
+        scores[j * stride] = -INFINITY;
+}
+
+static inline void store_scaled(void *out, int dtype, const float *o, int stride, int dim, float factor) {
+    for (int d = 0; d < dim; d++)
+        rapt_store(out, dtype, d, o[d * stride] * factor);
+}
+
+void rapt_cpu_emit(const rapt_attention *p, const rapt_cpu_item *item, int kv_head, int row, const float *o,
+                   int stride, float row_max, float row_sum) {
+    const int dim = p->cache.dim_v;
+    if (item->partial) {
+        const int at = (kv_head - item->kv_heads.begin) * rapt_length(item->rows) + row - item->rows.begin;
+        float *to = item->partial + at * (dim + 2);
+        store_scaled(to, RAPT_FLOAT32, o, stride, dim, 1);
+        to[dim] = row_max;
+        to[dim + 1] = row_sum;
+        return;
+    }
+    const int b = item->sequence.index, token = item->sequence.q_start + row / p->group;
+    const int head = kv_head * p->group + row % p->group;
+    char *out = rapt_at(&p->out, b, token, head);
+    if (row_sum == 0)
+        memset(out, 0, (size_t)dim * (size_t)rapt_dtype_bytes(p->dtype));
+    else
+        store_scaled(out, p->dtype, o, stride, dim, 1 / row_sum);
+    if (p->lse.data)
+        *rapt_float_at(&p->lse, b, token, head) = row_max + logf(row_sum);
+}

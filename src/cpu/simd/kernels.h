@@ -1,0 +1,271 @@
+/* The kernels of simd.h, written once. An instruction set's file first defines LANES, the vector types `vec`
+ * and `ivec`, and splat, madd, vmax, load_half, load_bfloat and sum8; then it includes this. */
+#ifndef RAPT_CPU_SIMD_KERNELS_H
+#define RAPT_CPU_SIMD_KERNELS_H
+
+#include "cpu/simd/simd.h"
+#include "plan/element.h"
+
+/* For functions whose integer arguments are constants at every call, so that their arrays are registers. */
+#define SPECIALISED static inline __attribute__((always_inline))
+#define unrolled_for _Pragma("GCC unroll 8") for
+
+enum { PANEL = 2 * LANES, KEYS = RAPT_STREAM_KEYS, CACHE_LINE = 64 };
+
+SPECIALISED vec load(const float *from) {
+    vec x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+SPECIALISED void store(float *to, vec x) {
+    memcpy(to, &x, sizeof x);
+}
+
+SPECIALISED vec load_as(int dtype, const void *row, int i) {
+    if (dtype == RAPT_FLOAT32)
+        return load((const float *)row + i);
+    const uint16_t *from = (const uint16_t *)row + i;
+    return dtype == RAPT_BFLOAT16 ? load_bfloat(from) : load_half(from);
+}
+
+SPECIALISED vec pick(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+/* e^x for x <= 0, within 2e-7; NaN stays NaN. Below 2^-100 it is 0, which keeps subnormals out of the sums. */
+SPECIALISED vec exp_negative(vec x) {
+    const vec rounder = splat(0x1.8p23f), t = x * splat(1.44269504f);
+    const vec shifted = t + rounder, f = t - (shifted - rounder);
+    vec y = madd(splat(1.32764720e-3f), f, splat(9.67554133e-3f));
+    y = madd(y, f, splat(5.55071327e-2f));
+    y = madd(y, f, splat(2.40221197e-1f));
+    y = madd(y, f, splat(6.93146967e-1f));
+    y = madd(y, f, splat(1.0f));
+    const vec power = (vec)((((ivec)shifted + 127) & 0xff) << 23);
+    return (vec)((ivec)(y * power) & ~(t < splat(-100.0f)));
+}
+
+/* A maximum that is safe to subtract: a row that has seen no key has -inf. */
+SPECIALISED vec finite_top(vec top) {
+    return (vec)((ivec)top & (top != splat(-INFINITY)));
+}
+
+SPECIALISED void widen_as(int dtype, float *to, const void *from, int count) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES)
+        store(to + i, load_as(dtype, from, i));
+    for (; i < count; i++)
+        to[i] = rapt_load(from, dtype, i);
+}
+
+static void widen(float *to, const void *from, int dtype, int count) {
+    if (dtype == RAPT_FLOAT32)
+        widen_as(RAPT_FLOAT32, to, from, count);
+    else if (dtype == RAPT_BFLOAT16)
+        widen_as(RAPT_BFLOAT16, to, from, count);
+    else
+        widen_as(RAPT_FLOAT16, to, from, count);
+}
+
+static void softcap(float *s, int count, float cap) {
+    const ivec sign_bit = (ivec)splat(-0.0f);
+    for (int i = 0; i < count; i += LANES) {
+        const vec score = load(s + i), x = score * splat(1 / cap), size = (vec)((ivec)x & ~sign_bit);
+        const vec e = exp_negative(size * splat(-2.0f)), far = splat(cap) * (1.0f - e) / (1.0f + e);
+        /* Near 0 that quotient cancels, so Taylor's series takes over. */
+        const vec x2 = x * x;
+        vec series = madd(splat(21844.0f / 6081075), x2, splat(-1382.0f / 155925));
+        series = madd(series, x2, splat(62.0f / 2835));
+        series = madd(series, x2, splat(-17.0f / 315));
+        series = madd(series, x2, splat(2.0f / 15));
+        series = madd(series, x2, splat(-1.0f / 3));
+        store(s + i, pick(size < splat(0.45f), madd(series * x2, score, score),
+                          (vec)((ivec)far | ((ivec)x & sign_bit))));
+    }
+}
+
+SPECIALISED void product_rows(int rows, float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step,
+                              const float *b, int depth, const float *keep) {
+    vec sum[6][2];
+    unrolled_for (int i = 0; i < rows; i++)
+        sum[i][0] = sum[i][1] = splat(0);
+    unrolled_for (int k = 0; k < depth; k++, a += a_step, b += PANEL) {
+        const vec low = load(b), high = load(b + LANES);
+        unrolled_for (int i = 0; i < rows; i++) {
+            const vec x = splat(a[i * a_row]);
+            sum[i][0] = madd(x, low, sum[i][0]);
+            sum[i][1] = madd(x, high, sum[i][1]);
+        }
+    }
+    unrolled_for (int i = 0; i < rows; i++, c += PANEL) {
+        store(c, keep ? madd(load(c), load(keep), sum[i][0]) : sum[i][0]);
+        store(c + LANES, keep ? madd(load(c + LANES), load(keep + LANES), sum[i][1]) : sum[i][1]);
+    }
+}
+
+static void product(float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step, int rows, const float *b,
+                    int depth, const float *keep) {
+    while (rows > 0) {
+        /* Two rows have too few sums to hide the latency of a multiply-add, so 8 is 4 + 4. */
+        const int step = rows == 8 ? 4 : rapt_min(rows, 6);
+        if (step == 6)
+            product_rows(6, c, a, a_row, a_step, b, depth, keep);
+        else if (step == 4)
+            product_rows(4, c, a, a_row, a_step, b, depth, keep);
+        else
+            product_rows(2, c, a, a_row, a_step, b, depth, keep);
+        rows -= step;
+        c += step * PANEL;
+        a += step * a_row;
+    }
+}
+
+static void softmax_panel(float *s, int keys, float *row_max, float *row_sum, float *keep) {
+    vec top[2] = {load(row_max), load(row_max + LANES)}, base[2], sum[2] = {splat(0), splat(0)};
+    for (int j = 0; j < keys; j++)
+        unrolled_for (int h = 0; h < 2; h++)
+            top[h] = vmax(load(s + j * PANEL + h * LANES), top[h]);
+    unrolled_for (int h = 0; h < 2; h++)
+        base[h] = finite_top(top[h]);
+    for (int j = 0; j < keys; j++, s += PANEL) {
+        unrolled_for (int h = 0; h < 2; h++) {
+            const vec weight = exp_negative(load(s + h * LANES) - base[h]);
+            store(s + h * LANES, weight);
+            sum[h] += weight;
+        }
+    }
+    unrolled_for (int h = 0; h < 2; h++) {
+        const vec shrink = exp_negative(load(row_max + h * LANES) - base[h]);
+        store(keep + h * LANES, shrink);
+        store(row_sum + h * LANES, madd(load(row_sum + h * LANES), shrink, sum[h]));
+        store(row_max + h * LANES, top[h]);
+    }
+}
+
+static void softmax_rows(float *s, int rows, float *row_max, float *row_sum, float *keep) {
+    for (int r = 0; r < rows; r++, s += KEYS) {
+        vec tops = splat(row_max[r]), sums = splat(0);
+        unrolled_for (int j = 0; j < KEYS; j += LANES)
+            tops = vmax(load(s + j), tops);
+        float top = tops[0], sum = 0;
+        unrolled_for (int i = 1; i < LANES; i++)
+            top = tops[i] > top ? tops[i] : top;
+        const vec base = finite_top(splat(top));
+        unrolled_for (int j = 0; j < KEYS; j += LANES) {
+            const vec weight = exp_negative(load(s + j) - base);
+            store(s + j, weight);
+            sums += weight;
+        }
+        unrolled_for (int i = 0; i < LANES; i++)
+            sum += sums[i];
+        keep[r] = exp_negative(splat(row_max[r]) - base)[0];
+        row_sum[r] = row_sum[r] * keep[r] + sum;
+        row_max[r] = top;
+    }
+}
+
+/* Eight dot products at a time: `rows` queries by 8 / rows keys. */
+SPECIALISED void score_rows(int dtype, int rows, bool prefetch, float *s, const float *q,
+                            const rapt_stream *k) {
+    const int keys = 8 / rows, dim = k->dim, bytes = dim * rapt_dtype_bytes(dtype);
+    for (int first = 0; first < KEYS; first += keys) {
+        for (int j = 0; prefetch && j < keys; j++)
+            for (int at = 0; at < bytes; at += CACHE_LINE)
+                __builtin_prefetch(k->ahead[first + j] + at, 0, 2);
+        vec sum[8];
+        unrolled_for (int i = 0; i < 8; i++)
+            sum[i] = splat(0);
+        for (int d = 0; d < dim; d += LANES) {
+            unrolled_for (int j = 0; j < keys; j++) {
+                const vec key = load_as(dtype, k->rows[first + j], d);
+                unrolled_for (int r = 0; r < rows; r++)
+                    sum[r * keys + j] = madd(load(q + r * dim + d), key, sum[r * keys + j]);
+            }
+        }
+        float totals[8];
+        sum8(totals, sum);
+        unrolled_for (int r = 0; r < rows; r++)
+            memcpy(s + r * KEYS + first, totals + r * keys, (size_t)keys * sizeof(float));
+    }
+}
+
+SPECIALISED void score_as(int dtype, float *s, const float *q, int rows, const rapt_stream *k) {
+    int r = 0;
+    for (; r + 4 <= rows; r += 4)
+        score_rows(dtype, 4, r == 0, s + r * KEYS, q + r * k->dim, k);
+    for (; r + 2 <= rows; r += 2)
+        score_rows(dtype, 2, r == 0, s + r * KEYS, q + r * k->dim, k);
+    if (r < rows)
+        score_rows(dtype, 1, r == 0, s + r * KEYS, q + r * k->dim, k);
+}
+
+static void stream_scores(float *s, const float *q, int rows, const rapt_stream *k) {
+    if (k->dtype == RAPT_FLOAT32)
+        score_as(RAPT_FLOAT32, s, q, rows, k);
+    else if (k->dtype == RAPT_BFLOAT16)
+        score_as(RAPT_BFLOAT16, s, q, rows, k);
+    else
+        score_as(RAPT_FLOAT16, s, q, rows, k);
+}
+
+/* `width` vectors of `rows` outputs, from column d. */
+SPECIALISED void value_block(int dtype, int rows, int width, bool prefetch, float *o, const float *s,
+                             const float *keep, const rapt_stream *v, int d) {
+    const int bytes = rapt_dtype_bytes(dtype);
+    vec sum[4][4];
+    unrolled_for (int r = 0; r < rows; r++)
+        unrolled_for (int c = 0; c < width; c++)
+            sum[r][c] = splat(0);
+    for (int j = 0; j < KEYS; j++) {
+        for (int at = 0; prefetch && at < width * LANES * bytes; at += CACHE_LINE)
+            __builtin_prefetch(v->ahead[j] + d * bytes + at, 0, 2);
+        unrolled_for (int c = 0; c < width; c++) {
+            const vec value = load_as(dtype, v->rows[j], d + c * LANES);
+            unrolled_for (int r = 0; r < rows; r++)
+                sum[r][c] = madd(splat(s[r * KEYS + j]), value, sum[r][c]);
+        }
+    }
+    unrolled_for (int r = 0; r < rows; r++) {
+        unrolled_for (int c = 0; c < width; c++) {
+            float *at = o + r * v->dim + d + c * LANES;
+            store(at, madd(load(at), splat(keep[r]), sum[r][c]));
+        }
+    }
+}
+
+SPECIALISED void value_rows(int dtype, int rows, bool prefetch, float *o, const float *s, const float *keep,
+                            const rapt_stream *v) {
+    int d = 0;
+    for (; rows < 4 && d + 4 * LANES <= v->dim; d += 4 * LANES)
+        value_block(dtype, rows, 4, prefetch, o, s, keep, v, d);
+    for (; d < v->dim; d += 2 * LANES)
+        value_block(dtype, rows, 2, prefetch, o, s, keep, v, d);
+}
+
+SPECIALISED void values_as(int dtype, float *o, const float *s, const float *keep, int rows,
+                           const rapt_stream *v) {
+    int r = 0;
+    for (; r + 4 <= rows; r += 4)
+        value_rows(dtype, 4, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
+    for (; r + 2 <= rows; r += 2)
+        value_rows(dtype, 2, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
+    if (r < rows)
+        value_rows(dtype, 1, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
+}
+
+static void stream_values(float *o, const float *s, const float *keep, int rows, const rapt_stream *v) {
+    if (v->dtype == RAPT_FLOAT32)
+        values_as(RAPT_FLOAT32, o, s, keep, rows, v);
+    else if (v->dtype == RAPT_BFLOAT16)
+        values_as(RAPT_BFLOAT16, o, s, keep, rows, v);
+    else
+        values_as(RAPT_FLOAT16, o, s, keep, rows, v);
+}
+
+/* The rest of a rapt_simd's initialiser. */
+#define KERNELS                                                                                                \
+    .panel = PANEL, .widen = widen, .softcap = softcap, .product = product, .softmax_panel = softmax_panel,    \
+    .stream_scores = stream_scores, .softmax_rows = softmax_rows, .stream_values = stream_values
+
+#endif

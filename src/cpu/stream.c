@@ -1,0 +1,122 @@
+/* A few rows for each of several KV heads: decode.
+ *
+ * K and V are read once, where they lie. All heads take a tile of keys before the next tile starts, because a
+ * token's heads are neighbours in the usual cache; meanwhile the next tile is prefetched in the order of
+ * memory. */
+#include "cpu/attention.h"
+
+#include <stdlib.h>
+
+enum { KEYS = RAPT_STREAM_KEYS };
+
+/* K or V. */
+typedef struct side {
+    const rapt_view *view;
+    int dim, padded_dim;
+    float *spare;              /* for rows that must be copied to be padded */
+    const char *tile[2][KEYS]; /* this tile's tokens and the next one's, at the item's first head */
+    const char *ahead[RAPT_CPU_STREAM_HEADS * KEYS];
+} side;
+
+static void locate(const rapt_attention *p, const rapt_cpu_item *item, side *x, int which, int key) {
+    const rapt_sequence *s = &item->sequence;
+    const int page_size = p->cache.page_size;
+    int offset = page_size;
+    for (int j = 0; j < KEYS; j++, offset++) {
+        if (j && key + j >= item->keys.end) {
+            x->tile[which][j] = x->tile[which][j - 1];
+        } else if (offset < page_size) {
+            x->tile[which][j] = x->tile[which][j - 1] + x->view->token;
+        } else {
+            x->tile[which][j] = rapt_cached(p, x->view, s, s->k_start + key + j, item->kv_heads.begin);
+            offset = (s->k_start + key + j) % page_size;
+        }
+    }
+}
+
+static void order_prefetches(side *x, int which, int heads) {
+    const bool head_major = llabs(x->view->head) > llabs(x->view->token);
+    const int per_key = head_major ? 1 : heads, per_head = head_major ? KEYS : 1;
+    for (int j = 0; j < KEYS; j++)
+        for (int h = 0; h < heads; h++)
+            x->ahead[j * per_key + h * per_head] = x->tile[which][j] + h * x->view->head;
+}
+
+/* One head of the tile. Rows past `count` are zeros. */
+static void open_stream(const rapt_attention *p, const rapt_simd *simd, const side *x, int which, int h,
+                        int count, rapt_stream *stream) {
+    static const float zeros[RAPT_MAX_HEAD_SIZE];
+    const bool padded = x->dim != x->padded_dim;
+    stream->ahead = x->ahead + h * KEYS;
+    stream->dtype = padded ? RAPT_FLOAT32 : p->dtype;
+    stream->dim = x->padded_dim;
+    for (int j = 0; j < KEYS; j++)
+        stream->rows[j] = j < count ? x->tile[which][j] + h * x->view->head : (const char *)zeros;
+    for (int j = 0; padded && j < count; j++) {
+        float *copy = x->spare + j * x->padded_dim;
+        simd->widen(copy, stream->rows[j], p->dtype, x->dim);
+        memset(copy + x->dim, 0, (size_t)(x->padded_dim - x->dim) * sizeof(float));
+        stream->rows[j] = (const char *)copy;
+    }
+}
+
+static void init_side(side *x, const rapt_view *view, int dim, const rapt_simd *simd, float *spare) {
+    x->view = view;
+    x->dim = dim;
+    x->padded_dim = rapt_round_up(dim, simd->panel);
+    x->spare = spare;
+}
+
+void rapt_cpu_stream(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item,
+                     const rapt_cpu_scratch *scratch) {
+    const rapt_sequence *s = &item->sequence;
+    const int rows = rapt_length(item->rows), heads = rapt_length(item->kv_heads), first = item->kv_heads.begin;
+    side k, v;
+    init_side(&k, &p->cache.k, p->cache.dim, simd, scratch->k);
+    init_side(&v, &p->cache.v, p->cache.dim_v, simd, scratch->v);
+    float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS] = {0}, *weights = scratch->weights;
+
+    memset(scratch->q, 0, (size_t)(heads * rows * k.padded_dim) * sizeof(float));
+    memset(scratch->o, 0, (size_t)(heads * rows * v.padded_dim) * sizeof(float));
+    for (int r = 0; r < RAPT_CPU_ROWS; r++)
+        row_max[r] = -INFINITY;
+    if (item->keys.begin < item->keys.end) {
+        for (int r = 0; r < heads * rows; r++)
+            rapt_cpu_load_query(p, simd, s, first + r / rows, r % rows, scratch->q + r * k.padded_dim, 1);
+        locate(p, item, &k, 0, item->keys.begin);
+        locate(p, item, &v, 0, item->keys.begin);
+    }
+
+    /* Only tiles that reach outside the keys that every row sees need the mask. */
+    const rapt_range common = {rapt_visible(p, s, s->q_len - 1, s->q_len - 1).begin,
+                               rapt_visible(p, s, 0, 0).end};
+    for (int key = item->keys.begin, which = 0; key < item->keys.end; key += KEYS, which ^= 1) {
+        const int count = rapt_min(KEYS, item->keys.end - key),
+                  next = key + count < item->keys.end ? key + count : key;
+        const bool masked = p->slopes.data || key < common.begin || key + count > common.end;
+        locate(p, item, &k, !which, next);
+        locate(p, item, &v, !which, next);
+        order_prefetches(&k, !which, heads);
+        order_prefetches(&v, !which, heads);
+        for (int h = 0; h < heads; h++) {
+            rapt_stream stream;
+            float keep[RAPT_CPU_STREAM_ROWS];
+            open_stream(p, simd, &k, which, h, count, &stream);
+            simd->stream_scores(weights, scratch->q + h * rows * k.padded_dim, rows, &stream);
+            if (p->softcap > 0)
+                simd->softcap(weights, rows * KEYS, (float)p->softcap);
+            for (int r = 0; r < rows; r++) {
+                if (masked)
+                    rapt_cpu_mask(p, s, first + h, r, (rapt_range){key, key + count}, weights + r * KEYS, 1);
+                for (int j = count; j < KEYS; j++)
+                    weights[r * KEYS + j] = -INFINITY;
+            }
+            simd->softmax_rows(weights, rows, row_max + h * rows, row_sum + h * rows, keep);
+            open_stream(p, simd, &v, which, h, count, &stream);
+            simd->stream_values(scratch->o + h * rows * v.padded_dim, weights, keep, rows, &stream);
+        }
+    }
+    for (int r = 0; r < heads * rows; r++)
+        rapt_cpu_emit(p, item, first + r / rows, r % rows, scratch->o + r * v.padded_dim, 1, row_max[r],
+                      row_sum[r]);
+}

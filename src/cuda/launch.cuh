@@ -1,0 +1,104 @@
+// The host's side of the kernels: their arguments, the workspace's layout, and the launchers.
+#pragma once
+
+#include "core/device.h"
+#include "cuda/context.cuh"
+#include "plan/divide.h"
+
+constexpr int MAX_BLOCKS = 256; // of a persistent kernel
+
+// Every counter is 0 between calls.
+struct workspace_counters {
+    unsigned decode[MAX_BLOCKS];
+};
+
+constexpr int DECODE_PARTIAL_BYTES = 5 << 20;
+
+struct workspace {
+    workspace_counters counters;
+    alignas(16) char decode_partials[DECODE_PARTIAL_BYTES];
+};
+static_assert(sizeof(workspace) <= RAPT_CUDA_WORKSPACE_BYTES);
+
+struct attention_params {
+    rapt_attention p;
+    fault_sink faults;
+    workspace *scratch;
+    rapt_divisor page_size, group;
+    int short_len; // sequences with at most this many queries are the decode kernel's
+    bool sweeps;   // this is the call's first attention kernel; see sweep.cuh
+
+    // A weight is exp2(factor * (s - max s)). The scale is folded into `factor` unless the scores are `shaped`:
+    // scaled first, for softcap, ALiBi, or a scale that is not positive.
+    bool shaped;
+    float factor, scale, softcap;
+};
+
+struct launch_site {
+    const device_context *device;
+    cudaStream_t stream;
+    int multiprocessors; // that a persistent kernel may take
+};
+
+cudaError_t launch_append(const attention_params &a, bool turn_queries, const launch_site &site);
+cudaError_t launch_decode(const attention_params &a, const launch_site &site);
+cudaError_t launch_prefill(const attention_params &a, const launch_site &site);
+cudaError_t launch_plain(const attention_params &a, const launch_site &site);
+cudaError_t launch_merge(const rapt_merging &p, const launch_site &site);
+cudaError_t launch_write(const rapt_writing &p, const launch_site &site);
+
+constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
+constexpr int STATIC_SHARED_BYTES = 2 << 10; // left over for a kernel's own variables
+
+// A kernel's `shared_bytes` must be the same in every launch on a device.
+template <auto KERNEL, typename... Arguments>
+static cudaError_t launch(const launch_site &site, int64_t blocks, int threads, int shared_bytes,
+                          const Arguments &...arguments) {
+    static bool allowed[MAX_DEVICES];
+    bool *is_allowed = &allowed[site.device->index];
+    if (shared_bytes + STATIC_SHARED_BYTES > DEFAULT_SHARED_BYTES &&
+        !__atomic_load_n(is_allowed, __ATOMIC_ACQUIRE)) {
+        const cudaError_t error =
+            cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+        if (error)
+            return error;
+        __atomic_store_n(is_allowed, true, __ATOMIC_RELEASE);
+    }
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {dim3((unsigned)blocks),
+                                       dim3((unsigned)threads),
+                                       (size_t)shared_bytes,
+                                       site.stream,
+                                       &early,
+                                       site.device->early_launch ? 1u : 0u};
+    return cudaLaunchKernelEx(&config, KERNEL, arguments...);
+}
+
+// For kernels in which each warp takes rows in a grid-stride loop.
+constexpr int ROW_WARPS = 4;
+
+template <auto KERNEL, typename... Arguments>
+static cudaError_t launch_rows(const launch_site &site, int64_t rows, const Arguments &...arguments) {
+    const int64_t blocks = rows / ROW_WARPS + 1, most = 64 * (int64_t)site.multiprocessors;
+    return launch<KERNEL>(site, blocks < most ? blocks : most, 32 * ROW_WARPS, 0, arguments...);
+}
+
+DEVICE int first_row_of_warp() {
+    return (int)blockIdx.x * ROW_WARPS + warp_id();
+}
+DEVICE int row_stride() {
+    return (int)gridDim.x * ROW_WARPS;
+}
+
+// Calls Launcher<T, D>::run for the problem's type and the first of the head sizes that holds its own.
+template <template <typename, int> class Launcher, int D, int... LARGER>
+static cudaError_t specialise(const attention_params &a, const launch_site &site) {
+    if constexpr (sizeof...(LARGER) > 0) {
+        if (a.p.cache.dim > D)
+            return specialise<Launcher, LARGER...>(a, site);
+    }
+    return a.p.dtype == RAPT_FLOAT16 ? Launcher<__half, D>::run(a, site)
+                                     : Launcher<__nv_bfloat16, D>::run(a, site);
+}

@@ -1,0 +1,174 @@
+// Attention for sequences with many queries, with mma.sync: a block takes one tile of a KV head's rows through
+// the keys that they see. K and V have one buffer each, and each is refilled while the other is in use.
+#include "cuda/pages.cuh"
+#include "cuda/products.cuh"
+#include "cuda/sweep.cuh"
+#include "plan/split.h"
+
+constexpr int WARPS = 4, KEYS = 64, WARP_KEYS = KEYS / WARPS;
+
+// Two tiles of 16 rows for each warp halve the reads of shared memory, where the registers allow it.
+template <int D>
+constexpr int WARP_TILES = D <= 128 ? 2 : 1;
+
+template <int D>
+constexpr int ROWS = 16 * WARP_TILES<D> * WARPS;
+
+struct tile_work {
+    rapt_sequence s;
+    int kv_head, first_row;
+    rapt_range keys, common; // that any of its rows sees, and that all of them see
+    bool exists;
+};
+
+// Last tiles first: under a causal mask they take the longest.
+DEVICE tile_work find_work(const attention_params &a, int rows) {
+    const rapt_attention &p = a.p;
+    const int tile = (int)(gridDim.x - 1 - blockIdx.x) / p.cache.kv_heads, b = rapt_tile_owner(&p, tile, rows);
+    tile_work w = {};
+    rapt_fault unused;
+    rapt_resolve(&p, b, &w.s, &unused);
+    const int64_t first_row = (tile - rapt_first_tile(&p, b, rows)) * rows;
+    w.exists = w.s.k_len && w.s.q_len > a.short_len && first_row >= 0 && first_row < w.s.q_len * p.group;
+    if (!w.exists)
+        return w;
+    w.kv_head = (int)blockIdx.x % p.cache.kv_heads;
+    w.first_row = (int)first_row;
+    const int first = rapt_divide(w.first_row, a.group);
+    const int last = rapt_min(rapt_divide(w.first_row + rows - 1, a.group), w.s.q_len - 1);
+    w.keys = rapt_visible(&p, &w.s, first, last);
+    w.common = {rapt_visible(&p, &w.s, last, last).begin, rapt_visible(&p, &w.s, first, first).end};
+    return w;
+}
+
+// Null past the sequence's last row.
+DEVICE char *row_address(const attention_params &a, const rapt_view &view, const rapt_sequence &s, int kv_head,
+                         int r) {
+    const query_row row = query_of_row(a, kv_head, r);
+    return row.query < s.q_len ? rapt_at(&view, s.index, s.q_start + row.query, row.head) : nullptr;
+}
+
+// Through the warp's own rows of Q's tile, so that global memory gets whole rows.
+template <typename T, int D, int M>
+DEVICE void write_rows(const attention_params &a, const rapt_sequence &s, int kv_head, int tile_row,
+                       const float (&o)[M][D / 8][4], const softmax_state (&state)[M], bool poisoned,
+                       uint32_t q_tile) {
+    const int first = 16 * M * warp_id();
+#pragma unroll
+    for (int i = 0; i < 2 * M; i++) {
+        const int m = i / 2, half = i % 2, r = first + 16 * m + lane_row(half);
+        const float sum = poisoned ? NAN : quad_sum(state[m].sum[half]);
+#pragma unroll
+        for (int n = 0; n < D / 8; n++)
+            store_shared(q_tile + chunk_offset<ROWS<D>>(r, n) + 2 * lane_column(),
+                         pack<T>(normalised(o[m][n][2 * half], sum), normalised(o[m][n][2 * half + 1], sum)));
+        float *lse = a.p.lse.data ? (float *)row_address(a, a.p.lse, s, kv_head, tile_row + r) : nullptr;
+        if (lse && lane_column() == 0)
+            *lse = log_sum_exp(state[m].top[half], sum, a.factor);
+    }
+    __syncwarp(); // each lane waits for the others' columns
+    scatter_rows<ROWS<D>, D, 16 * M>(
+        q_tile, first, row_address(a, a.p.out, s, kv_head, tile_row + first + lane_id()), a.p.cache.dim);
+}
+
+template <typename T, int D>
+static __global__ void __launch_bounds__(32 * WARPS, 2)
+    rapt_prefill_kernel(const __grid_constant__ attention_params a) {
+    constexpr int M = WARP_TILES<D>;
+    extern __shared__ __align__(128) char tiles[];
+    const uint32_t q_tile = shared_address(tiles), k_tile = q_tile + TILE_BYTES<ROWS<D>, D>;
+    const uint32_t v_tile = k_tile + TILE_BYTES<KEYS, D>;
+    const rapt_attention &p = a.p;
+    const int warp = warp_id(), warp_row = 16 * M * warp;
+
+    take_turn();
+    if (warp == 0)
+        sweep(a, (int)blockIdx.x, (int)gridDim.x);
+
+    __shared__ tile_work work; // the loop has no registers to spare for it
+    if (threadIdx.x == 32)
+        work = find_work(a, ROWS<D>);
+    __syncthreads(); // all wait for the work
+    if (!work.exists)
+        return;
+    const rapt_sequence &s = work.s;
+    const rapt_range &keys = work.keys, &common = work.common;
+    const int &kv_head = work.kv_head, &tile_row = work.first_row;
+
+    const auto find = [&](int first_key) {
+        const int key = first_key + warp * WARP_KEYS + lane_id();
+        return find_slot(a, s.row, s.k_start + key, lane_id() < WARP_KEYS && key < keys.end);
+    };
+    const auto load = [&](uint32_t to, const rapt_view &side, cache_slot slot) {
+        gather_rows<KEYS, D, WARP_KEYS>(to, warp * WARP_KEYS, slot_address(side, slot, kv_head), p.cache.dim);
+        commit_copies();
+    };
+    cache_slot slot = find(keys.begin);
+    gather_rows<ROWS<D>, D, 16 * M>(
+        q_tile, warp_row, row_address(a, p.q, s, kv_head, tile_row + warp_row + lane_id()), p.cache.dim);
+    bool legal = check_slot(a, s.index, slot);
+    load(k_tile, p.cache.k, slot);
+
+    float o[M][D / 8][4];
+    softmax_state state[M];
+#pragma unroll
+    for (int m = 0; m < M; m++)
+        clear(o[m]);
+    const tile_cursor<ROWS<D>> q_cursor(q_tile, warp_row + lane_id() % 16, lane_id() / 16);
+
+#pragma unroll 1
+    for (int key = keys.begin; key < keys.end; key += KEYS) {
+        wait_for_copies<0>();
+        __syncthreads(); // all wait for K's copies, and V's copies for the readers of the last V
+        load(v_tile, p.cache.v, slot);
+        slot = find(key + KEYS);
+
+        float scores[M][KEYS / 8][4];
+#pragma unroll
+        for (int m = 0; m < M; m++)
+            clear(scores[m]);
+#pragma unroll
+        for (int step = 0; step < D / 16; step++) {
+            uint32_t q[M][4];
+#pragma unroll
+            for (int m = 0; m < M; m++)
+                load_matrices(q[m], q_cursor.at(16 * m, 2 * step));
+            add_scores<T>(scores, q, k_tile, step);
+        }
+
+        wait_for_copies<0>();
+        __syncthreads(); // all wait for V's copies, and K's copies for the readers of this K
+        if (key + KEYS < keys.end) {
+            legal &= check_slot(a, s.index, slot);
+            load(k_tile, p.cache.k, slot);
+        }
+        if (a.shaped || key < common.begin || key + KEYS > common.end) {
+#pragma unroll
+            for (int m = 0; m < M; m++)
+                finish_scores(scores[m], a, s, kv_head, tile_row + warp_row + 16 * m, key);
+        }
+#pragma unroll
+        for (int m = 0; m < M; m++)
+            softmax_step(scores[m], o[m], state[m], a.factor);
+        add_values<T>(o, scores, v_tile);
+    }
+
+    wait_for_copies<0>();                           // Q's, if there was no key
+    const bool poisoned = __syncthreads_or(!legal); // all learn of any warp's bad page
+    write_rows<T, D>(a, s, kv_head, tile_row, o, state, poisoned, q_tile);
+}
+
+template <typename T, int D>
+struct prefill_launcher {
+    static cudaError_t run(const attention_params &a, const launch_site &site) {
+        const int64_t blocks = rapt_tile_count(&a.p, ROWS<D>) * a.p.cache.kv_heads;
+        if (blocks > INT32_MAX)
+            return cudaErrorInvalidConfiguration;
+        return launch<rapt_prefill_kernel<T, D>>(site, blocks, 32 * WARPS,
+                                                 TILE_BYTES<ROWS<D>, D> + 2 * TILE_BYTES<KEYS, D>, a);
+    }
+};
+
+cudaError_t launch_prefill(const attention_params &a, const launch_site &site) {
+    return specialise<prefill_launcher, 64, 96, 128, 192, 256>(a, site);
+}

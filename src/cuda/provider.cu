@@ -1,0 +1,137 @@
+// The `cuda` provider: chooses the kernels for a problem and launches them in order.
+#include "core/provider.h"
+
+#include "core/error.h"
+#include "cuda/softmax.cuh"
+
+#include <inttypes.h>
+
+enum family { BEST, MMA, PLAIN };
+static const char *const families[] = {"", "mma", "plain", nullptr};
+
+// Up to this many rows for each KV head, a sequence goes to the decode kernel.
+constexpr int SHORT_ROWS = 64;
+
+// Below this the scale cannot be folded into the exponent: -inf times a flushed factor would be NaN.
+constexpr double MIN_FOLDED_SCALE = 1e-30;
+
+struct route {
+    bool plain, decode, prefill;
+    int short_len;
+};
+
+static bool is_aligned(const rapt_view &view) {
+    return ((uintptr_t)view.data | (uint64_t)(view.outer | view.token | view.head)) % 16 == 0;
+}
+
+static route route_of(const rapt_attention &p, int family) {
+    route r = {};
+    r.plain = family == PLAIN || p.dtype == RAPT_FLOAT32 || p.cache.dim % 8 || p.cache.dim != p.cache.dim_v ||
+              !is_aligned(p.q) || !is_aligned(p.out) || !is_aligned(p.cache.k) || !is_aligned(p.cache.v);
+    if (r.plain)
+        return r;
+    // The lengths are on the device, so a batch that may be mixed gets both kernels, and each skips the other's
+    // sequences. The prefill kernel alone would be right too.
+    const int short_len = rapt_max(SHORT_ROWS / p.group, 1);
+    const bool ragged =
+        p.queries.offsets.width && p.batch > 1 && (int64_t)p.batch * p.max_q_len > p.queries.count;
+    r.prefill = p.batch && p.max_q_len > short_len;
+    r.decode = !r.prefill || ragged;
+    r.short_len = r.decode ? short_len : 0;
+    return r;
+}
+
+static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
+    const device_scope scope(call->problem->device.index);
+    if (scope.status)
+        return scope.status;
+    plan->capturable = plan->tuned = 1;
+    if (call->problem->op != RAPT_OP_ATTENTION) {
+        plan->kernel = call->problem->op == RAPT_OP_MERGE ? "merge" : "write";
+        return RAPT_OK;
+    }
+    const route r = route_of(call->problem->attention, call->family);
+    plan->kernel = r.plain ? "plain" : !r.prefill ? "decode" : r.decode ? "decode+prefill" : "prefill";
+    plan->tuned = !r.plain;
+    return RAPT_OK;
+}
+
+static attention_params params_of(const rapt_attention &p, const rapt_exec &exec,
+                                  const device_context &device) {
+    attention_params a = {};
+    a.p = p;
+    a.faults = device.faults;
+    a.scratch = (workspace *)exec.workspace;
+    a.page_size = rapt_divisor_of(rapt_max(p.cache.page_size, 1));
+    a.group = rapt_divisor_of(p.group);
+    a.sweeps = true;
+    a.scale = (float)p.scale;
+    a.softcap = (float)p.softcap;
+    a.shaped = p.softcap > 0 || p.slopes.data || p.scale < MIN_FOLDED_SCALE;
+    a.factor = a.shaped ? LOG2_E : (float)(p.scale * LOG2_E);
+    return a;
+}
+
+static cudaError_t attend(attention_params a, route r, const launch_site &site) {
+    cudaError_t error = cudaSuccess;
+    const bool turn_queries = a.p.rotary.pairs && !r.plain;
+    if (a.p.append && a.p.batch)
+        error = launch_append(a, turn_queries, site);
+    if (turn_queries)
+        a.p.q = a.p.out;
+    a.short_len = r.short_len;
+    if (!error && r.plain)
+        error = launch_plain(a, site);
+    if (!error && r.decode)
+        error = launch_decode(a, site);
+    a.sweeps = !r.decode;
+    if (!error && r.prefill)
+        error = launch_prefill(a, site);
+    return error;
+}
+
+static rapt_status clear_counters(const rapt_exec &exec, bool needed) {
+    if (!exec.workspace || (uintptr_t)exec.workspace % 16 || exec.workspace_bytes < RAPT_CUDA_WORKSPACE_BYTES)
+        return rapt_fail(RAPT_ERROR_VALUE,
+                         "exec.workspace is %" PRId64 " bytes at %p, expected %d bytes at a multiple of 16",
+                         exec.workspace_bytes, exec.workspace, RAPT_CUDA_WORKSPACE_BYTES);
+    if (!needed)
+        return RAPT_OK;
+    return cuda_status(
+        cudaMemsetAsync(exec.workspace, 0, sizeof(workspace_counters), (cudaStream_t)exec.stream),
+        "clearing the workspace");
+}
+
+rapt_status rapt_cuda_workspace_init(int64_t index, const rapt_exec *exec) {
+    const device_scope scope(index);
+    return scope.status ? scope.status : clear_counters(*exec, true);
+}
+
+static rapt_status run(const rapt_call *call) {
+    const rapt_problem &problem = *call->problem;
+    const rapt_exec &exec = call->exec;
+    const device_scope scope(problem.device.index);
+    if (scope.status)
+        return scope.status;
+    launch_site site = {scope.context, (cudaStream_t)exec.stream,
+                        rapt_min(scope.context->multiprocessors, MAX_BLOCKS)};
+    if (exec.max_workers && exec.max_workers < site.multiprocessors)
+        site.multiprocessors = (int)exec.max_workers;
+
+    switch (problem.op) {
+    case RAPT_OP_MERGE:
+        return cuda_status(launch_merge(problem.merging, site), "launching the merge");
+    case RAPT_OP_WRITE:
+        return cuda_status(launch_write(problem.writing, site), "launching the cache write");
+    case RAPT_OP_ATTENTION:
+        break;
+    }
+    const rapt_status status = clear_counters(exec, !exec.workspace_ready);
+    if (status)
+        return status;
+    const rapt_attention &p = problem.attention;
+    return cuda_status(attend(params_of(p, exec, *scope.context), route_of(p, call->family), site),
+                       "launching attention");
+}
+
+const rapt_provider rapt_cuda_provider = {"cuda", RAPT_CUDA, 0, families, supports, run};

@@ -1,0 +1,43 @@
+/* A bad value found inside a tensor. */
+#ifndef RAPT_PLAN_FAULT_H
+#define RAPT_PLAN_FAULT_H
+
+#include "plan/problem.h"
+
+typedef enum rapt_fault_kind {
+    RAPT_FAULT_NONE,
+    RAPT_FAULT_QUERY_OFFSETS,
+    RAPT_FAULT_QUERY_LENGTH,
+    RAPT_FAULT_KEY_OFFSETS,
+    RAPT_FAULT_APPEND_OFFSETS,
+    RAPT_FAULT_CACHE_LENGTH,
+    RAPT_FAULT_USED_LENGTH,
+    RAPT_FAULT_OFFSET_LENGTH,
+    RAPT_FAULT_APPEND,
+    RAPT_FAULT_ROW,
+    RAPT_FAULT_LEFTPAD,
+    RAPT_FAULT_ROTARY,
+    RAPT_FAULT_PAGE,
+    RAPT_FAULT_SLOT,
+    RAPT_FAULT_KINDS
+} rapt_fault_kind;
+
+/* `value` should have been in [low, high]. */
+typedef struct rapt_fault {
+    int32_t kind, sequence;
+    int64_t value, low, high;
+} rapt_fault;
+
+/* Whether the value is in [low, high]. If it is not, fills in the fault's kind and numbers. */
+RAPT_SHARED bool rapt_within(rapt_fault *fault, rapt_fault_kind kind, int64_t value, int64_t low,
+                             int64_t high) {
+    if (value >= low && value <= high)
+        return true;
+    fault->kind = kind;
+    fault->value = value;
+    fault->low = low;
+    fault->high = high;
+    return false;
+}
+
+#endif

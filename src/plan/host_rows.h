@@ -1,0 +1,75 @@
+/* Rows in host memory, for problems whose values have been checked. */
+#ifndef RAPT_PLAN_HOST_ROWS_H
+#define RAPT_PLAN_HOST_ROWS_H
+
+#include "plan/element.h"
+#include "plan/mask.h"
+
+static inline rapt_sequence rapt_sequence_at(const rapt_attention *p, int b) {
+    rapt_sequence s;
+    rapt_fault unused;
+    rapt_resolve(p, b, &s, &unused);
+    return s;
+}
+
+/* Where a position of the sequence's row lives in `side`, the cache's k or v. */
+static inline char *rapt_cached(const rapt_attention *p, const rapt_view *side, const rapt_sequence *s,
+                                int position, int kv_head) {
+    const int page_size = p->cache.page_size;
+    return rapt_at(side, rapt_page_of(p, s->row, position / page_size), position % page_size, kv_head);
+}
+
+static inline void rapt_append_token(const rapt_attention *p, const rapt_sequence *s, int t, int kv_head) {
+    const size_t bytes = (size_t)rapt_dtype_bytes(p->dtype);
+    const int position = s->new_position + t;
+    const char *k = rapt_at(&p->new_k, s->index, s->new_start + t, kv_head);
+    char *stored = rapt_cached(p, &p->cache.k, s, position, kv_head);
+    memcpy(stored, k, bytes * (size_t)p->cache.dim);
+    for (int i = 0; i < 2 * p->rotary.pairs; i++)
+        rapt_store(stored, p->dtype, i, rapt_turned(&p->rotary, position, k, p->dtype, i));
+    memcpy(rapt_cached(p, &p->cache.v, s, position, kv_head),
+           rapt_at(&p->new_v, s->index, s->new_start + t, kv_head), bytes * (size_t)p->cache.dim_v);
+}
+
+/* One KV head of every appended token. Heads never share memory, so they can run at once. */
+static inline void rapt_append_head(const rapt_attention *p, int kv_head) {
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_sequence s = rapt_sequence_at(p, b);
+        for (int t = 0; t < s.new_len; t++)
+            rapt_append_token(p, &s, t, kv_head);
+    }
+}
+
+static inline void rapt_write_head(const rapt_writing *p, int kv_head) {
+    const rapt_cache *cache = &p->cache;
+    const size_t bytes = (size_t)rapt_dtype_bytes(p->dtype);
+    for (int t = 0; t < p->tokens; t++) {
+        const int64_t slot = rapt_index(&p->slots, t, 0);
+        if (slot < 0)
+            continue;
+        const int64_t page = slot / cache->page_size, offset = slot % cache->page_size;
+        memcpy(rapt_at(&cache->k, page, offset, kv_head), rapt_at(&p->k, 0, t, kv_head),
+               bytes * (size_t)cache->dim);
+        memcpy(rapt_at(&cache->v, page, offset, kv_head), rapt_at(&p->v, 0, t, kv_head),
+               bytes * (size_t)cache->dim_v);
+    }
+}
+
+/* Writes the result of tokens that see no key: output 0 and LSE -inf. */
+static inline void rapt_clear_tokens(const rapt_attention *p, int b, int begin, int end) {
+    for (int t = begin; t < end; t++) {
+        for (int h = 0; h < p->heads; h++) {
+            memset(rapt_at(&p->out, b, t, h), 0, (size_t)rapt_dtype_bytes(p->dtype) * (size_t)p->cache.dim_v);
+            if (p->lse.data)
+                *rapt_float_at(&p->lse, b, t, h) = -INFINITY;
+        }
+    }
+}
+
+static inline void rapt_clear_unowned(const rapt_attention *p) {
+    const rapt_range owned = rapt_owned_queries(p);
+    rapt_clear_tokens(p, 0, 0, owned.begin);
+    rapt_clear_tokens(p, 0, owned.end, p->queries.count);
+}
+
+#endif

@@ -1,0 +1,134 @@
+/* What a provider sees: a call after validation, whichever entry point it came through. */
+#ifndef RAPT_PLAN_PROBLEM_H
+#define RAPT_PLAN_PROBLEM_H
+
+#include <rapt/rapt.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+/* The functions of src/plan run on the CPU and in CUDA kernels alike. */
+#ifdef __CUDACC__
+#define RAPT_SHARED static __host__ __device__ __forceinline__
+#else
+#define RAPT_SHARED static inline
+#endif
+
+/* Vectors of contiguous elements, indexed [outer, token, head]. Strides are in bytes. `outer` is the sequence
+ * or the page; its stride is 0 where all sequences are packed along `token`. */
+typedef struct rapt_view {
+    char *data;
+    int64_t outer, token, head;
+} rapt_view;
+
+/* Integers of `width` bytes (0: absent), indexed [row, column]. Strides are in bytes. */
+typedef struct rapt_indices {
+    const char *data;
+    int64_t row, column;
+    int32_t width;
+} rapt_indices;
+
+/* Tokens of a batch: `count` for each sequence, or with offsets `count` in all. */
+typedef struct rapt_tokens {
+    rapt_indices offsets;
+    int32_t count;
+} rapt_tokens;
+
+/* A dense cache has one page for each sequence, and packed keys are one page that all sequences share. */
+typedef struct rapt_cache {
+    rapt_view k, v;
+    int32_t pages, page_size;
+    int32_t kv_heads, dim, dim_v;
+} rapt_cache;
+
+typedef struct rapt_rotary {
+    rapt_view cos, sin; /* `token` is the position */
+    int32_t dtype, positions;
+    int32_t pairs; /* R / 2; 0 is off */
+    bool interleaved;
+    bool queries_advance; /* query i turns by its own position, not by the first one's */
+} rapt_rotary;
+
+/* The sides of the window; RAPT_MAX_SIZE is unbounded. */
+typedef struct rapt_mask {
+    int32_t left, right;
+} rapt_mask;
+
+typedef struct rapt_attention {
+    int32_t dtype, batch, heads;
+    int32_t group; /* query heads for each KV head */
+    rapt_view q, out, lse;
+    rapt_tokens queries;
+    int32_t max_q_len;
+
+    rapt_cache cache;
+    rapt_indices table, row_of, leftpad;
+    int32_t rows;     /* of the table, or of a dense cache */
+    int32_t capacity; /* keys that a row can hold */
+    rapt_indices lengths, key_offsets;
+    int32_t length; /* of every sequence, when both of the above are absent */
+    bool varlen;    /* `lengths` goes by the name seqused_k */
+
+    bool append;
+    rapt_view new_k, new_v;
+    rapt_tokens appended;
+    rapt_rotary rotary;
+
+    rapt_mask mask;
+    double scale, softcap;
+    rapt_view slopes;
+} rapt_attention;
+
+typedef struct rapt_merging {
+    int32_t dtype, batch, tokens, heads, dim;
+    rapt_view out_a, lse_a, out_b, lse_b, out, lse;
+} rapt_merging;
+
+typedef struct rapt_writing {
+    int32_t dtype, tokens;
+    rapt_cache cache;
+    rapt_view k, v;
+    rapt_indices slots;
+} rapt_writing;
+
+typedef enum rapt_operator { RAPT_OP_ATTENTION, RAPT_OP_MERGE, RAPT_OP_WRITE } rapt_operator;
+
+typedef struct rapt_problem {
+    rapt_operator op;
+    rapt_device device;
+    union {
+        rapt_attention attention;
+        rapt_merging merging;
+        rapt_writing writing;
+    };
+} rapt_problem;
+
+RAPT_SHARED int rapt_min(int a, int b) {
+    return a < b ? a : b;
+}
+RAPT_SHARED int rapt_max(int a, int b) {
+    return a > b ? a : b;
+}
+RAPT_SHARED int rapt_ceil_div(int a, int b) {
+    return (a + b - 1) / b;
+}
+
+RAPT_SHARED int rapt_dtype_bytes(int64_t dtype) {
+    if (dtype == RAPT_INT64)
+        return 8;
+    return dtype == RAPT_FLOAT16 || dtype == RAPT_BFLOAT16 ? 2 : 4;
+}
+
+RAPT_SHARED char *rapt_at(const rapt_view *view, int64_t outer, int64_t token, int64_t head) {
+    return view->data + (outer * view->outer + token * view->token + head * view->head);
+}
+
+RAPT_SHARED float *rapt_float_at(const rapt_view *view, int64_t outer, int64_t token, int64_t head) {
+    return (float *)rapt_at(view, outer, token, head);
+}
+
+RAPT_SHARED int64_t rapt_index(const rapt_indices *indices, int64_t row, int64_t column) {
+    const char *at = indices->data + (row * indices->row + column * indices->column);
+    return indices->width == 8 ? *(const int64_t *)at : *(const int32_t *)at;
+}
+
+#endif

@@ -1,0 +1,236 @@
+"""Lays a described batch out in memory as awkwardly as the contract allows, runs it, and checks everything."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import oracle
+import rapt
+import torch
+
+CANARY = 7.0
+
+
+@dataclass(frozen=True)
+class Sequence:
+    q_len: int
+    stored: int  # keys held before the append, left padding included; negative marks a padding row
+    new: int = 0
+    leftpad: int = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    entry: str  # kvcache, ragged (kvcache with offsets), varlen or dense
+    sequences: tuple
+    dtype: torch.dtype = torch.bfloat16
+    kv_heads: int = 2
+    group: int = 2
+    dim: int = 64
+    dim_v: int = 0  # 0: as dim
+    page: int = 0  # 0: not paged
+    layout: str = "plain"
+    index_dtype: torch.dtype = torch.int32
+    causal: bool = False
+    window: tuple = (-1, -1)
+    scale: float | None = None
+    softcap: float = 0.0
+    alibi: str = ""  # "", "heads" or "batch"
+    append: bool = False
+    rotary_pairs: int = 0
+    rotary_interleaved: bool = True
+    rotary_fp32: bool = False
+    remap: bool = False
+    seqused: bool = False
+    spare_queries: int = 0
+    seed: int = 0
+
+
+class Memory:
+    """Views into buffers that are larger than the views, so that a stray write or read shows."""
+
+    def __init__(self, case, device):
+        self.case, self.device, self.buffers = case, device, []
+
+    def place(self, x, fill=math.nan, layout=None):
+        """x is [..., token, head, D]."""
+        layout = layout or self.case.layout
+        order = list(range(x.ndim))
+        if layout == "head_major":
+            order[-3], order[-2] = order[-2], order[-3]
+        shape = [x.shape[i] for i in order]
+        shape[-1] += {"interleaved": x.shape[-1], "padded": 8, "unaligned": 3}.get(layout, 0)
+        margin = 61 if layout == "unaligned" else 64
+        flat = torch.full((math.prod(shape) + 2 * margin,), fill, dtype=x.dtype, device=self.device)
+        view = flat[margin:-margin].view(shape).permute(order)[..., -x.shape[-1] :]
+        view.copy_(x)
+        self.buffers.append((flat, view, flat.clone()))
+        return view
+
+    def indices(self, values):
+        x = torch.as_tensor(values, dtype=self.case.index_dtype)
+        if self.case.layout == "plain":
+            return x.to(self.device)
+        return torch.stack([x, torch.full_like(x, -77)], -1).to(self.device)[..., 0]
+
+    def assert_only_written(self, *written):
+        for flat, view, before in self.buffers:
+            after = flat.clone()
+            if any(view is w for w in written):
+                for x in (after, before):
+                    x.as_strided(view.shape, view.stride(), view.storage_offset()).zero_()
+            assert oracle.same_bits(after, before), "memory outside the outputs changed"
+
+
+def offsets(lengths):
+    return [0, *itertools.accumulate(lengths)]
+
+
+class Batch:
+    def __init__(self, case):
+        self.case = case
+        self.random = torch.Generator().manual_seed(case.seed)
+        self.heads, self.dims = case.kv_heads * case.group, (case.dim, case.dim_v or case.dim)
+        self.totals = [s.stored + s.new if s.stored >= 0 else 0 for s in case.sequences]
+        self.q = [self.randn(s.q_len, self.heads, case.dim) for s in case.sequences]
+        self.new = [[self.randn(s.new, case.kv_heads, d) for s in case.sequences] for d in self.dims]
+        self.rows = [[self.randn(n, case.kv_heads, d) for n in self.totals] for d in self.dims]
+        self.slopes = torch.rand(len(self.q) if case.alibi == "batch" else 1, self.heads, generator=self.random) / 4
+        # Table values fit q's type, so that every provider's fp32 products are exact and round alike.
+        reach = max((max(s.stored, 0) + max(s.q_len, s.new) for s in case.sequences), default=0)
+        angles = torch.rand(reach + 1, case.rotary_pairs, generator=self.random) * 7
+        self.cos, self.sin = angles.cos().to(case.dtype), angles.sin().to(case.dtype)
+        for b, s in enumerate(case.sequences):
+            if s.stored >= 0:
+                self.rows[0][b][s.stored :] = self.turn(self.new[0][b], s.stored + torch.arange(s.new))
+                self.rows[1][b][s.stored :] = self.new[1][b]
+
+    def randn(self, *shape):
+        return torch.randn(*shape, generator=self.random).to(self.case.dtype)
+
+    def turn(self, x, positions):
+        return oracle.turn(x, self.cos, self.sin, positions, self.case.rotary_interleaved)
+
+    def expected(self, b, dtype):
+        case, s = self.case, self.case.sequences[b]
+        advance = case.causal or max(case.window) >= 0
+        q = self.turn(self.q[b], max(s.stored, 0) + torch.arange(s.q_len) * advance)
+        return oracle.attend(
+            q, self.rows[0][b][s.leftpad :], self.rows[1][b][s.leftpad :], dtype,
+            scale=case.scale, causal=case.causal, window=case.window, softcap=case.softcap,
+            slopes=self.slopes[b % len(self.slopes)] if case.alibi else None,
+        )  # fmt: skip
+
+    def lay_out_cache(self):
+        """The caches before and after the append, with NaN in every slot and -1 in every table entry not needed."""
+        case, count = self.case, len(self.q)
+        slack = 0 if case.entry == "dense" else 2
+        capacity = max(self.totals, default=0) + slack
+        self.row_of = torch.randperm(count + 2, generator=self.random)[:count] if case.remap else torch.arange(count)
+        rows = count + 2 * case.remap
+        self.key_offsets = offsets(n + slack * case.seqused for n in self.totals)
+        if case.page:
+            columns = -(-capacity // case.page)
+            pages = torch.randperm(rows * columns + 1, generator=self.random)[1:].view(rows, columns)
+            self.table = torch.full((rows, columns), -1)
+            shape = (rows * columns + 1, case.page)
+        else:
+            shape = (1, self.key_offsets[-1] + slack) if case.entry == "varlen" else (rows, capacity)
+        before = [torch.full((*shape, case.kv_heads, d), math.nan, dtype=case.dtype) for d in self.dims]
+        after = [x.clone() for x in before]
+        for b, s in enumerate(case.sequences):
+            position, row = torch.arange(self.totals[b]), int(self.row_of[b])
+            needed = position >= s.stored
+            needed[s.leftpad :] |= oracle.visible(s.q_len, len(needed[s.leftpad :]), case.causal, case.window)[0].any(0)
+            position = position[needed]
+            if case.page:
+                self.table[row, position // case.page] = pages[row, position // case.page]
+                page, slot = pages[row, position // case.page], position % case.page
+            elif case.entry == "varlen":
+                page, slot = torch.zeros_like(position), position + self.key_offsets[b]
+            else:
+                page, slot = torch.full_like(position, row), position
+            old = position < s.stored
+            for side in range(2):
+                before[side][page[old], slot[old]] = self.rows[side][b][position[old]]
+                after[side][page, slot] = self.rows[side][b][position]
+        return before, after
+
+    def join(self, parts, heads, dim, spare=0):
+        """Packed or stacked, as the entry point takes them."""
+        if self.case.entry in ("varlen", "ragged"):
+            return torch.cat([*parts, torch.full((spare, heads, dim), math.nan, dtype=self.case.dtype)])
+        return torch.stack(parts) if parts else torch.zeros(0, 1, heads, dim, dtype=self.case.dtype)
+
+    def kvcache_arguments(self, memory):
+        case, sequences = self.case, self.case.sequences
+        arguments = {"cache_seqlens": memory.indices([s.stored for s in sequences])}
+        if len({s.stored for s in sequences}) == 1 and case.seed % 2:
+            arguments["cache_seqlens"] = sequences[0].stored
+        if case.remap:
+            arguments["cache_batch_idx"] = memory.indices(self.row_of)
+        if any(s.leftpad for s in sequences):
+            arguments["cache_leftpad"] = memory.indices([s.leftpad for s in sequences])
+        if case.append:
+            for name, parts, dim in zip("kv", self.new, self.dims, strict=True):
+                arguments[name] = memory.place(self.join(parts, case.kv_heads, dim))
+        if case.rotary_pairs:
+            dtype = torch.float32 if case.rotary_fp32 else case.dtype
+            arguments["rotary_cos"] = memory.place(self.cos.to(dtype)[:, None])[:, 0]
+            arguments["rotary_sin"] = memory.place(self.sin.to(dtype)[:, None])[:, 0]
+            arguments["rotary_interleaved"] = case.rotary_interleaved
+        if case.entry == "ragged" and case.append:
+            arguments["cu_seqlens_k_new"] = memory.indices(offsets(s.new for s in sequences))
+        return arguments
+
+    def varlen_arguments(self, memory):
+        case = self.case
+        arguments = {"cu_seqlens_k": memory.indices(self.key_offsets), "max_seqlen_k": 0}
+        if case.seqused:
+            arguments["seqused_k"] = memory.indices([s.stored for s in case.sequences])
+            if case.page and case.seed % 2:
+                arguments["cu_seqlens_k"] = None
+        return arguments
+
+
+def check_case(case, target):
+    batch, memory = Batch(case), Memory(case, target.device)
+    before, after = batch.lay_out_cache()
+    caches = [memory.place(x) for x in before]
+    q = memory.place(batch.join(batch.q, batch.heads, case.dim, case.spare_queries))
+    out = memory.place(torch.full((*q.shape[:-1], batch.dims[1]), CANARY, dtype=case.dtype), CANARY)
+    lse_memory = memory.place(torch.full((*q.shape[:-1], 1), CANARY), CANARY)
+    lse = lse_memory[..., 0].transpose(-1, -2)
+    arguments = {
+        "softmax_scale": case.scale, "causal": case.causal, "window_size": case.window, "softcap": case.softcap,
+        "return_softmax_lse": True, "out": out, "softmax_lse": lse, "provider": target.provider,
+    }  # fmt: skip
+    if case.alibi:
+        arguments["alibi_slopes"] = target.to(batch.slopes if case.alibi == "batch" else batch.slopes[0])
+    if case.page:
+        arguments["block_table"] = memory.indices(batch.table)
+    if q.ndim == 3:
+        arguments["cu_seqlens_q"] = memory.indices(offsets(s.q_len for s in case.sequences))
+        arguments["max_seqlen_q"] = max((s.q_len for s in case.sequences), default=0) + case.seed % 3 * 50
+    if case.entry == "dense":
+        rapt.flash_attn_func(q, *caches, **arguments)
+    elif case.entry == "varlen":
+        keys = caches if case.page else [x[0] for x in caches]
+        rapt.flash_attn_varlen_func(q, *keys, **arguments, **batch.varlen_arguments(memory))
+    else:
+        rapt.flash_attn_with_kvcache(q, *caches, **arguments, **batch.kvcache_arguments(memory))
+    rapt.check()
+
+    memory.assert_only_written(out, lse_memory, *(caches if case.append else ()))
+    for cache, expected in zip(caches, after, strict=True):
+        tolerance = 1e-6 if case.rotary_pairs and case.dtype == torch.float32 else 0
+        torch.testing.assert_close(cache.cpu(), expected, rtol=0, atol=tolerance, equal_nan=True)
+    out, lse = out.cpu().flatten(0, -3), lse.cpu().transpose(-1, -2).flatten(0, -2)
+    owned = len(out) - (case.spare_queries if q.ndim == 3 else 0)
+    assert (out[owned:] == 0).all() and (lse[owned:] == -math.inf).all()
+    if case.sequences:
+        exact = [batch.expected(b, torch.float64) for b in range(len(batch.q))]
+        plain = torch.cat([batch.expected(b, case.dtype)[0] for b in range(len(batch.q))])
+        oracle.assert_accurate(out[:owned], torch.cat([x for x, _ in exact]), plain)
+        torch.testing.assert_close(lse[:owned].double(), torch.cat([x for _, x in exact]), rtol=0, atol=1e-3)
+        assert (out[lse == -math.inf] == 0).all()

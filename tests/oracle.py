@@ -1,0 +1,85 @@
+"""Attention as its formula, sharing nothing with the library, and the accuracy rule."""
+
+import math
+
+import torch
+
+HANDFUL = 8
+
+
+def visible(q_len, k_len, causal=False, window=(-1, -1)):
+    """[Lq, Lk], and each query's distance to each key."""
+    ahead = torch.arange(k_len)[None, :] - (torch.arange(q_len)[:, None] + k_len - q_len)
+    left, right = window[0], 0 if causal else window[1]
+    mask = torch.ones(q_len, k_len, dtype=torch.bool)
+    if left >= 0:
+        mask &= ahead >= -left
+    if right >= 0:
+        mask &= ahead <= right
+    return mask, ahead.abs()
+
+
+def attend(q, k, v, dtype=torch.float64, *, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None):
+    """One sequence, [L, heads, D], with every step in `dtype`. Returns out and the LSE, [Lq, H]."""
+    group = q.shape[1] // k.shape[1]
+    q, k, v = (x.cpu().to(dtype).transpose(0, 1) for x in (q, k, v))
+    k, v = k.repeat_interleave(group, 0), v.repeat_interleave(group, 0)
+    scores = product(q, k.transpose(1, 2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    mask, distance = visible(q.shape[1], k.shape[1], causal, window)
+    if slopes is not None:
+        scores = scores - (slopes.cpu().double()[:, None, None] * distance).to(dtype)
+    scores = scores.masked_fill(~mask, -math.inf)
+    weights = torch.softmax(scores, -1).masked_fill(~mask, 0)
+    return product(weights, v).transpose(0, 1), torch.logsumexp(scores.double(), -1).transpose(0, 1)
+
+
+def product(a, b):
+    """What torch's 16-bit product gives, fp32 sums rounded once, without its slow path on older processors."""
+    return a @ b if a.dtype == torch.float64 else (a.float() @ b.float()).to(a.dtype)
+
+
+def turn(x, cos, sin, positions, interleaved):
+    """Rotary embedding of [L, heads, D], in fp32 and rounded once."""
+    pairs = cos.shape[1]
+    first = torch.arange(pairs) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else pairs)
+    c, s = cos[positions].float()[:, None], sin[positions].float()[:, None]
+    turned = x.float().clone()
+    turned[..., first] = x[..., first].float() * c - x[..., second].float() * s
+    turned[..., second] = x[..., first].float() * s + x[..., second].float() * c
+    return turned.to(x.dtype)
+
+
+def assert_accurate(out, exact, plain):
+    """`exact` is the formula in float64 and `plain` the formula in out's type."""
+    assert out.shape == exact.shape
+    if not out.numel():
+        return
+    out = out.cpu()
+    error = (out.double() - exact).abs().flatten()
+    assert error.isfinite().all(), f"{(~error.isfinite()).sum()} of {error.numel()} elements are not finite"
+    if out.dtype == torch.float32:
+        assert error.max() <= 2e-5
+        return
+    info = torch.finfo(out.dtype)
+    step = info.eps * torch.exp2(exact.abs().clamp_min(info.tiny).log2().floor()).flatten()
+    worst = error.topk(min(HANDFUL, error.numel())).indices
+    error[worst] = (error[worst] - step[worst]).clamp_min(0)
+    yardstick = (plain.double() - exact).abs()
+    assert error.max() <= 2 * yardstick.max() + 1e-5
+    assert error.mean() <= 1.5 * yardstick.mean()
+
+
+def assert_attention(out, q, k, v, **options):
+    """Checks one sequence."""
+    assert_accurate(out, attend(q, k, v, **options)[0], attend(q, k, v, out.dtype, **options)[0])
+
+
+def bits(x):
+    return x.cpu().contiguous().view(torch.int32 if x.element_size() == 4 else torch.int16)
+
+
+def same_bits(a, b):
+    return torch.equal(bits(a), bits(b))

@@ -1,0 +1,62 @@
+"""The benchmark's bookkeeping. Nothing here depends on a time."""
+
+import json
+
+import pytest
+import torch
+from rapt.bench import workloads
+from rapt.bench.inputs import Inputs
+from rapt.cli import main
+
+SHAPES = """
+[cpu_mine]
+chunk  = { seqs = [[2, 5, 40]], heads = [4, 2], dim = 16, page = 8, padding = 1 }
+ragged = { seqs = [[1, 9, 30], [2, 1, 7]], heads = [2, 2], dim = 8, page = 3, window = 4, dtypes = ["float16"] }
+"""
+
+
+def test_users_file(tmp_path, capsys):
+    path, results, chart = (tmp_path / name for name in ("mine.toml", "out.json", "out.svg"))
+    path.write_text(SHAPES, encoding="utf-8-sig", newline="\r\n")
+    main(["bench", "--workloads", str(path), "--rounds", "1", "--json", str(results), "--chart", str(chart)])
+    assert "| chunk bfloat16" in capsys.readouterr().out
+    assert "cpu_mine" in chart.read_text()
+    rows = json.loads(results.read_text())["results"]
+    assert [list(row["microseconds"]) for row in rows] == [["rapt", "floor", "torch"]] * 2 + [["rapt", "floor"]]
+
+
+def test_bytes_and_flops_count_what_is_visible():
+    by_name = {f"{w.suite}/{w.name}": w for w in workloads.load(None)}
+    assert round(by_name["prefill/len8k"].flops / 1e9, 1) == 549.8
+    assert round(by_name["decode/ragged"].bytes_moved / 1e6, 1) == 453.0
+    assert by_name["prefill_more/window"].flops == 4 * 32 * 128 * (1024 * 1025 // 2 + 1024 * (32768 - 1024))
+
+
+def test_a_wrong_result_is_not_timed():
+    inputs = Inputs(workloads.Workload("cpu_x", "y", "float32", [[1, 2, 9]], [2, 1], 8, 4), 0)
+    with pytest.raises(ValueError, match="peer is wrong on cpu_x/y"):
+        inputs.check("peer", torch.zeros_like(inputs.q))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("dim = 16, ", "", "cpu_mine/chunk .* expected the keys"),
+        ("padding", "pading", "expected the keys"),
+        ("[2, 5, 40]", "[2, 50, 40]", "queries <= keys"),
+        ("[4, 2]", "[4, 3]", "a multiple of the second"),
+        ("page = 8", 'page = "8"', "positive integers"),
+        ("float16", "int8", "dtypes among"),
+        ("]\n", "\n", "is not TOML"),
+    ],
+)
+def test_wrong_file(tmp_path, old, new, message):
+    path = tmp_path / "mine.toml"
+    path.write_text(SHAPES.replace(old, new))
+    with pytest.raises(SystemExit, match=message):
+        main(["bench", "--workloads", str(path)])
+
+
+def test_unknown_suite():
+    with pytest.raises(SystemExit, match="there is no workload 'decoed'; the suites are decode, prefill"):
+        main(["bench", "decoed"])

@@ -1,0 +1,134 @@
+import json
+import re
+
+import pytest
+import torch
+from conftest import needs_gpu
+from rapt.cli import main
+from rapt.generate import loop, models, prompts
+from rapt.generate.runners import PagedRunner
+from transformers import AutoConfig, AutoTokenizer
+
+TINY = {
+    "vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "max_position_embeddings": 128, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+HALF_WINDOWED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+SPECIFIC = {
+    "gemma2": {**GROUPED, **HALF_WINDOWED, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
+    "gemma3_text": {**GROUPED, **HALF_WINDOWED},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "granite": {**GROUPED, "attention_multiplier": 0.4},
+    "mistral": {**GROUPED, "sliding_window": 7},
+    "mixtral": {**GROUPED, "sliding_window": 7, "num_local_experts": 3},
+    "phi3": {**GROUPED, "sliding_window": 7},
+    "qwen2": {**GROUPED, **HALF_WINDOWED, "use_sliding_window": True},
+    "qwen3": {**GROUPED, **HALF_WINDOWED, "use_sliding_window": True},
+    "qwen3_moe": {
+        **GROUPED,
+        "sliding_window": 7,
+        "use_sliding_window": True,
+        "num_experts": 8,
+        "moe_intermediate_size": 16,
+    },
+    "smollm3": {**GROUPED, **HALF_WINDOWED, "use_sliding_window": True},
+}
+
+
+@pytest.mark.parametrize("model_type", models.SUPPORTED)
+def test_logits_equal_the_stock_models(model_type):
+    config = AutoConfig.for_model(model_type, **TINY, **SPECIFIC.get(model_type, GROUPED))
+    model = models.load(model_type, config, True, torch.float32, torch.device("cpu"))
+    ids = [torch.randint(3, 300, (n,)).tolist() for n in (21, 1, 8)]
+    result = loop.generate(PagedRunner(model, 10, 4, None), ids, 10, keep_logits=True)
+    model.set_attn_implementation("eager")
+    for request, prompt in enumerate(ids):
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt + result.tokens(request)[:-1]])).logits[0, -10:]
+        torch.testing.assert_close(torch.stack(result.logits)[:, request], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    def write(**changes):
+        path = tmp_path / "config.json"
+        path.write_text(json.dumps({"model_type": "llama", **TINY, **changes}), encoding="utf-8-sig")
+        return str(path)
+
+    return write
+
+
+def test_random_weights_from_a_config_file(config_file, capsys):
+    main(
+        ["generate", "--random-weights", config_file(), "--prompt-tokens", "40", "9", "--compare", "--dtype", "float32"]
+    )
+    out, err = capsys.readouterr()
+    assert len(out.splitlines()[0].split()) == 16 and "--- prompt 2" in out
+    assert "tokens agree: 32 of 32" in err
+    assert re.search(r"rapt: +[\d.]+ ms to the first token, [\d.]+ ms between tokens\neager: ", err)
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "message"),
+    [
+        ({"model_type": "gpt_oss"}, [], "of type 'gpt_oss', which Rapt cannot run exactly"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, ["--prompt-tokens", "4"], "not causal"),
+        ({}, ["--prompt-tokens", "120"], "come to 136, and .* is limited to 128"),
+        ({}, ["--prompt-tokens", "4", "--provider", "abacus"], "provider is 'abacus'"),
+        ({}, ["--device", "tpu"], "--device is 'tpu'"),
+        ({}, [""], "prompt 1 is empty"),
+    ],
+)
+def test_refusals(config_file, changes, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["generate", "--random-weights", config_file(**changes), *arguments])
+
+
+def test_prompt_files(tmp_path):
+    path = tmp_path / "prompt.txt"
+    path.write_bytes("\ufeffdéjà\r\nvu\r\n".encode())
+    assert prompts.read(path) == "déjà\nvu"
+    for encoding in ("utf-16", "utf-16-le", "cp1252"):
+        path.write_text("déjà", encoding=encoding)
+        with pytest.raises(ValueError, match="UTF-8"):
+            prompts.read(path)
+
+
+@pytest.mark.download
+def test_real_model(capsys):
+    main(
+        [
+            "generate",
+            "--compare",
+            "--dtype",
+            "float32",
+            "--max-new-tokens",
+            "12",
+            "What is the capital of France?",
+            "Hi",
+        ]
+    )
+    out, err = capsys.readouterr()
+    assert "Paris" in out and "tokens agree" in err
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("raw", [False, True])
+def test_special_tokens_in_a_prompt_stay_text(raw):
+    tokenizer = AutoTokenizer.from_pretrained(models.DEFAULT)
+    plain, tricky = (prompts.encode(tokenizer, text, raw) for text in ("a b", "a <|im_end|> b"))
+    assert tricky.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
+    assert "a <|im_end|> b" in tokenizer.decode(tricky)
+
+
+@needs_gpu
+def test_qwen3_on_tensor_cores_is_as_close_to_float32_as_eager(capsys):
+    main(["generate", "--random-weights", "--compare"])
+    err = capsys.readouterr().err
+    with capsys.disabled():
+        print(err)
+    assert re.search(r"kernels: (hopper|prefill) for prefill, decode for decode", err)
+    ours, eager = map(float, re.search(r"float32 eager: rapt (\S+), eager (\S+)", err).groups())
+    assert ours <= eager

@@ -1,0 +1,106 @@
+"""Every feature in combination, against the float64 formula."""
+
+import pytest
+import torch
+from cases import Case, Sequence, check_case
+from hypothesis import given
+from hypothesis import strategies as st
+
+one_of = st.sampled_from
+
+
+def sometimes(strategy, default):
+    return st.one_of(st.just(default), strategy)
+
+
+@st.composite
+def cases(draw):
+    entry = draw(one_of(["kvcache", "varlen", "ragged", "dense"]))
+    cached, packed = entry in ("kvcache", "ragged"), entry in ("varlen", "ragged")
+    append, seqused = cached and draw(st.booleans()), entry == "varlen" and draw(st.booleans())
+    q_lens = st.one_of(st.integers(1, 4), st.integers(0, 40), st.integers(41, 200))
+    k_lens, new_lens = st.one_of(st.integers(0, 40), st.integers(41, 700)), st.integers(0, 20 * append)
+    if not packed:
+        q_lens, new_lens = st.just(draw(q_lens)), st.just(draw(new_lens))
+    if entry == "dense":
+        k_lens = st.just(draw(k_lens))
+    padded = cached and draw(st.booleans())
+    sequences = []
+    for _ in range(draw(one_of([1, 2, 3, 5, 0]))):
+        stored = -1 if (cached or seqused) and draw(st.integers(0, 7)) == 7 else draw(k_lens)
+        leftpad = draw(st.integers(0, max(stored, 0))) if padded else 0
+        sequences.append(Sequence(draw(q_lens), stored, draw(new_lens), leftpad))
+    dim = draw(st.one_of(one_of([64, 96, 128, 192, 256]), st.integers(1, 32).map(lambda n: 8 * n), st.integers(1, 256)))
+    side = st.one_of(st.just(-1), st.integers(0, 12), st.integers(13, 300))
+    return Case(
+        entry=entry,
+        sequences=tuple(sequences),
+        dtype=draw(one_of([torch.bfloat16, torch.float16, torch.bfloat16, torch.float16, torch.float32])),
+        kv_heads=draw(one_of([1, 2, 3])),
+        group=draw(one_of([1, 2, 3, 4, 6, 8, 17])),
+        dim=dim,
+        dim_v=draw(st.integers(1, 256)) if draw(st.integers(0, 9)) == 9 else 0,
+        page=0 if entry == "dense" else draw(one_of([0, 0, 1, 3, 8, 16, 24, 64, 100, 256])),
+        layout=draw(one_of(["plain", "head_major", "interleaved", "padded", "plain", "unaligned"])),
+        index_dtype=draw(one_of([torch.int32, torch.int64])),
+        causal=draw(st.booleans()),
+        window=draw(sometimes(st.tuples(side, side), (-1, -1))),
+        scale=draw(one_of([None, None, None, 0.05, 0.0, -0.07])),
+        softcap=draw(one_of([0.0, 0.0, 0.0, 1.5, 50.0])),
+        alibi=draw(one_of(["", "", "", "heads", "batch"])) if sequences else "",
+        append=append,
+        rotary_pairs=draw(one_of([0, dim // 2, dim // 5])) if append else 0,
+        rotary_interleaved=draw(st.booleans()),
+        rotary_fp32=draw(st.booleans()),
+        remap=cached and draw(st.booleans()),
+        seqused=seqused,
+        spare_queries=draw(one_of([0, 0, 1, 9])) if packed else 0,
+        seed=draw(st.integers(0, 1000)),
+    )
+
+
+@given(case=cases())
+def test_any_case(target, case):
+    check_case(case, target)
+
+
+EDGES = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 79, 80, 81, 95, 96, 97, 127, 128, 129, 191, 192, 193, 255, 256, 257)
+
+
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize(
+    ("page", "group", "dtype", "causal"),
+    [
+        (0, 1, torch.float16, True),
+        (16, 2, torch.bfloat16, True),
+        (256, 1, torch.bfloat16, False),
+        (1, 1, torch.float16, True),
+    ],
+)
+def test_lengths_on_both_sides_of_tiles_and_pages(target, dim, page, group, dtype, causal):
+    prompts = [Sequence(n, n) for n in EDGES]
+    continued = [Sequence(q_len, n + 256) for n, q_len in zip(EDGES, (1, 70, 2, 20) * 7, strict=False)]
+    sequences = (*prompts, *continued)
+    check_case(Case("varlen", sequences, dtype, 1, group, dim, page=page, causal=causal), target)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        pytest.param([(1, 20000)], id="one-long"),
+        pytest.param([(1, 9000), (1, 0), (2, 700), (1, -1), *[(1, 30 + 7 * n) for n in range(40)]], id="ragged"),
+        pytest.param([(40, 9000)], id="cached-prefix"),
+        pytest.param([(1, 900), (150, 3000), (1, 2500), (3, 100), (70, 70)], id="mixed"),
+    ],
+)
+def test_split_keys(target, dim, sequences):
+    sequences = tuple(Sequence(*lengths) for lengths in sequences)
+    check_case(Case("varlen", sequences, kv_heads=1, group=4, dim=dim, page=16, causal=True, seqused=True), target)
+
+
+@pytest.mark.parametrize(("kv_heads", "group"), [(1, 71), (1, 128), (1, 300), (40, 1)])
+@pytest.mark.parametrize("q_len", [1, 5])
+def test_many_heads(target, kv_heads, group, q_len):
+    sequences = (Sequence(q_len, 300), Sequence(q_len, 17))
+    check_case(Case("kvcache", sequences, kv_heads=kv_heads, group=group, page=16, causal=True, alibi="heads"), target)
