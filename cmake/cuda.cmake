@@ -20,18 +20,28 @@ set_target_properties(rapt PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CU
 
 set(cuda_options -lineinfo -Xcompiler=-Wall,-fno-exceptions)
 foreach(architecture IN LISTS RAPT_CUDA_ARCHITECTURES)
-  list(APPEND cuda_options -gencode=arch=compute_${architecture},code=sm_${architecture})
+  list(APPEND targets -gencode=arch=compute_${architecture},code=sm_${architecture})
   if(architecture MATCHES "^[0-9]+$") # PTX lets later GPUs run the same kernels
-    list(APPEND cuda_options -gencode=arch=compute_${architecture},code=compute_${architecture})
+    list(APPEND targets -gencode=arch=compute_${architecture},code=compute_${architecture})
   endif()
 endforeach()
 if(RAPT_STRICT)
-  list(APPEND cuda_options -Werror=all-warnings -Xptxas=--warn-on-spills)
+  list(APPEND cuda_options -Werror=all-warnings)
 endif()
 
-target_sources(rapt PRIVATE
+set(sources
   src/cuda/context.cu src/cuda/decode.cu src/cuda/merge.cu src/cuda/plain.cu src/cuda/prefill.cu
   src/cuda/provider.cu src/cuda/store.cu)
+target_sources(rapt PRIVATE ${sources})
+set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${targets}")
+if("90a" IN_LIST RAPT_CUDA_ARCHITECTURES)
+  target_sources(rapt PRIVATE src/cuda/hopper/prefill.cu)
+  set_source_files_properties(src/cuda/hopper/prefill.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+endif()
+if(RAPT_STRICT) # prefill.cu is left out: at D = 128 it keeps ten values on the stack to have tiles of 64 keys
+  set_property(SOURCE src/cuda/decode.cu src/cuda/hopper/prefill.cu APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
+endif()
+target_compile_definitions(rapt PRIVATE "RAPT_HOPPER=$<IN_LIST:90a,${RAPT_CUDA_ARCHITECTURES}>")
 target_compile_options(rapt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 list(TRANSFORM RAPT_CUDA_ARCHITECTURES PREPEND "sm_" OUTPUT_VARIABLE names)
 list(JOIN names " " names)

@@ -1,31 +1,51 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU, on the installed package:
+# Everything that needs a GPU, on the installed package and the C test that `make c` builds:
 #   scripts/gpu-check.sh [tests] [memcheck] [racecheck] [bench]     (default: all four)
 # PYTHON names the interpreter, JOBS the number of test processes, and RESULTS the folder for logs and figures.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 results=${RESULTS:-build/gpu-check}
+c_test=${C_TEST:-build/c/tests/c/test_providers_cuda}
 mkdir -p "$results"
 
-pytest=("$python" -m pytest -q --tb=short --maxfail=20 -m "not download" -n "${JOBS:-8}" -p no:cacheprovider)
+pytest=("$python" -m pytest -q --tb=short --maxfail=20 -m "not download" -p no:cacheprovider)
+export OMP_NUM_THREADS=1
 
 tests() {
     "$python" -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'" &&
-        OMP_NUM_THREADS=1 "${pytest[@]}" -rP -k "not reference and not portable and not cpu"
+        "${pytest[@]}" -n "${JOBS:-8}" -k "not reference and not portable and not cpu" && "$c_test" 300
 }
 
+# The C test and slices of the suite, each under a sanitizer of its own: one sanitizer runs its processes in turn.
 # Without torch's caching allocator every tensor is an allocation of its own, so that an overrun shows.
 sanitize() {
-    OMP_NUM_THREADS=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 RAPT_TEST_EXAMPLES=40 \
-        compute-sanitizer --tool "$1" --target-processes all --kernel-name kns=rapt_ --error-exitcode 1 \
-        --print-limit 10 "${pytest[@]}" -k "cuda and not every_time and $2" \
-        tests/test_{property,known_traps,bad_values,merge_and_write}.py
+    local tool=$1 calls=$2 failed=0 jobs=()
+    local sanitizer=(compute-sanitizer --tool "$tool" --kernel-name kns=rapt_ --error-exitcode 1 --print-limit 10)
+    shift 2
+    "${sanitizer[@]}" "$c_test" "$calls" &
+    jobs+=($!)
+    for slice in "$@"; do
+        PYTORCH_NO_CUDA_MEMORY_CACHING=1 RAPT_TEST_EXAMPLES=40 "${sanitizer[@]}" "${pytest[@]}" \
+            -k "cuda and $slice" tests/test_{property,known_traps,bad_values,merge_and_write}.py &
+        jobs+=($!)
+    done
+    for job in "${jobs[@]}"; do wait "$job" || failed=1; done
+    return $failed
 }
-memcheck() { sanitize memcheck cuda; }
-racecheck() { sanitize racecheck "not 65536 and not plain"; }
+
+memcheck() {
+    sanitize memcheck 200 "test_any_case" "both_sides and not plain" "(split_keys or many_heads) and not plain" \
+        "known_traps and not every_time" "bad_values" "merge_and_write"
+}
+
+racecheck() {
+    sanitize racecheck 100 "test_any_case and not plain and not mma" "test_any_case and mma" \
+        "split_keys and not plain and not mma" "bad_values and not plain"
+}
 
 bench() {
+    unset OMP_NUM_THREADS
     "$python" -m rapt bench decode decode_bounds prefill prefill_more host --json "$results/bench.json"
 }
 

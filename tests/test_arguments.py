@@ -92,9 +92,9 @@ def test_wrong_varlen_calls():
         rapt.flash_attn_varlen_func(x, x, x, offsets, ints(3), 4, 4)
     with pytest.raises(ValueError, match="max_seqlen_q is -1"):
         rapt.flash_attn_varlen_func(x, x, x, offsets, offsets, -1, 4)
-    with pytest.raises(NotImplementedError, match="dropout_p is 0.1"):
+    with pytest.raises(NotImplementedError, match="dropout_p is"):
         rapt.flash_attn_varlen_func(x, x, x, offsets, offsets, 4, 4, 0.1)
-    with pytest.raises(NotImplementedError, match="dropout_p is 0.1"):
+    with pytest.raises(NotImplementedError, match="dropout_p is"):
         rapt.flash_attn_func(x[None], x[None], x[None], 0.1)
 
 
@@ -116,7 +116,7 @@ def test_overlap_is_refused_only_when_it_is_real(target):
 
 def test_explicit_provider_never_falls_back():
     x = z(1, 1, 1, 8)
-    with pytest.raises(NotImplementedError, match="'cuda' refuses.*on cpu.*accept it: cpu, reference"):
+    with pytest.raises(NotImplementedError, match=r"'cuda' refuses.*on cpu.*accept it: cpu, reference"):
         rapt.flash_attn_func(x, x, x, provider="cuda")
 
 

@@ -127,8 +127,7 @@ def test_special_tokens_in_a_prompt_stay_text(raw):
 def test_qwen3_on_tensor_cores_is_as_close_to_float32_as_eager(capsys):
     main(["generate", "--random-weights", "--compare"])
     err = capsys.readouterr().err
-    with capsys.disabled():
-        print(err)
+
     assert re.search(r"kernels: (hopper|prefill) for prefill, decode for decode", err)
     ours, eager = map(float, re.search(r"float32 eager: rapt (\S+), eager (\S+)", err).groups())
     assert ours <= eager

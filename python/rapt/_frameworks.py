@@ -12,12 +12,16 @@ from rapt import _native
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
+def _is_read_only(x: Any) -> bool:
+    return getattr(getattr(x, "flags", None), "writeable", True) is False
+
+
 class Framework:
     """Any DLPack producer. Results are allocated through its array namespace, or as NumPy arrays without one."""
 
-    def describe(self, x: Any) -> Any:
-        """An object with x's `shape` and `dtype`."""
-        return x if hasattr(x, "shape") else self.lend(x)
+    def shape(self, x: Any) -> Sequence[int]:
+        """Empty for what is no tensor, which C then refuses by name."""
+        return getattr(x if hasattr(x, "shape") else self.lend(x), "shape", ())
 
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
         if hasattr(like, "__array_namespace__"):
@@ -33,6 +37,9 @@ class Framework:
 
         return numpy.empty(shape, dtype)
 
+    def empty_output(self, q: Any, v: Any) -> Any:
+        return self.empty(q, (*self.shape(q)[:-1], *self.shape(v)[-1:]))
+
     def workspace(self, like: Any, floats: int) -> Any:
         return self.lend(self.empty(like, (floats,), float32=True))
 
@@ -40,14 +47,11 @@ class Framework:
         if not hasattr(x, "__dlpack__"):
             return x
         # Only DLPack 1 can carry a read-only array, and older producers do not know the keyword.
-        read_only = getattr(getattr(x, "flags", None), "writeable", True) is False
-        return tvm_ffi.from_dlpack(x.__dlpack__(max_version=(1, 0)) if read_only else x)
+        return tvm_ffi.from_dlpack(x.__dlpack__(max_version=(1, 0)) if _is_read_only(x) else x)
 
-    def require_writable(self, written: dict[str, Any]) -> None:
-        for name, x in written.items():
-            read_only = getattr(getattr(x, "flags", None), "writeable", True) is False
-            if read_only or type(x).__module__.startswith("jax"):
-                raise ValueError(f"{name} is read-only, expected an array that this call can write")
+    def require_writable(self, name: str, x: Any) -> None:
+        if _is_read_only(x) or type(x).__module__.startswith("jax"):
+            raise ValueError(f"{name} is read-only, expected an array that this call can write")
 
     def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
         _native.run(operator, tuple(map(self.lend, arguments)), self.workspace, like)
@@ -104,10 +108,18 @@ class Torch(Framework):
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
         return like.new_empty(shape, dtype=self.torch.float32) if float32 else like.new_empty(shape)
 
+    def empty_output(self, q: Any, v: Any) -> Any:
+        try:
+            if q.shape[-1] == v.shape[-1] and q.is_contiguous():
+                return self.torch.empty_like(q)  # far quicker than parsing a shape
+        except (AttributeError, IndexError):
+            pass
+        return super().empty_output(q, v)
+
     def workspace(self, like: Any, floats: int) -> Any:
         return self.empty(like, (floats,), float32=True)
 
-    def require_writable(self, written: dict[str, Any]) -> None:
+    def require_writable(self, name: str, x: Any) -> None:
         """Torch has no read-only tensors."""
 
     def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:

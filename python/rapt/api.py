@@ -29,9 +29,7 @@ def _integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} is {value!r:.80}, expected an integer") from None
 
 
-def _real(name: str, value: SupportsFloat | None) -> float | None:
-    if value is None or type(value) is float:
-        return value
+def _real(name: str, value: SupportsFloat) -> float:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} is {value!r:.80}, expected a number")
     return float(value)
@@ -50,7 +48,11 @@ def _softmax(
             left, right = map(operator.index, window)
         except (TypeError, ValueError):
             raise TypeError(f"window_size is {window!r:.80}, expected a pair of integers") from None
-    return _real("softmax_scale", scale), bool(causal), left, right, _real("softcap", softcap), slopes
+    if scale is not None and type(scale) is not float:
+        scale = _real("softmax_scale", scale)
+    if type(softcap) is not float:
+        softcap = _real("softcap", softcap)
+    return scale, bool(causal), left, right, softcap, slopes
 
 
 def _lse_shape(rows: Any) -> tuple[int, ...]:
@@ -61,22 +63,18 @@ def _lse_shape(rows: Any) -> tuple[int, ...]:
 def _outputs(
     framework: Framework, q: Tensor, v: Tensor, out: Tensor, lse: Tensor, wants_lse: bool
 ) -> tuple[Tensor, Tensor]:
-    if lse is not None and not wants_lse:
-        raise ValueError("softmax_lse is given, expected return_softmax_lse=True with it")
-    if out is not None:
-        if wants_lse and lse is None:
-            raise ValueError("out is given with return_softmax_lse=True, expected softmax_lse as well")
-        framework.require_writable({"out": out, "softmax_lse": lse})
-        return out, lse
-    shape = framework.describe(q).shape
-    value_shape = getattr(framework.describe(v), "shape", ())
-    if shape and value_shape and shape[-1] != value_shape[-1]:
-        shape = (*shape[:-1], value_shape[-1])
     if lse is not None:
-        framework.require_writable({"softmax_lse": lse})
+        if not wants_lse:
+            raise ValueError("softmax_lse is given, expected return_softmax_lse=True with it")
+        framework.require_writable("softmax_lse", lse)
     elif wants_lse:
-        lse = framework.empty(q, _lse_shape(shape), float32=True)
-    return framework.empty(q, shape), lse
+        if out is not None:
+            raise ValueError("out is given with return_softmax_lse=True, expected softmax_lse as well")
+        lse = framework.empty(q, _lse_shape(framework.shape(q)), float32=True)
+    if out is None:
+        return framework.empty_output(q, v), lse
+    framework.require_writable("out", out)
+    return out, lse
 
 
 def _results(framework: Framework, out: Tensor, lse: Tensor, inputs: tuple[Tensor, ...], probs: bool = False) -> Any:
@@ -131,12 +129,13 @@ def flash_attn_with_kvcache(
     framework = _framework("q", q)
     if cache_seqlens is not None and not (hasattr(cache_seqlens, "__dlpack__") and getattr(cache_seqlens, "ndim", 1)):
         cache_seqlens = _integer("cache_seqlens", cache_seqlens)
-    if _integer("num_splits", num_splits) < 0:
+    if num_splits != 0 and _integer("num_splits", num_splits) < 0:
         raise ValueError(f"num_splits is {num_splits}, expected 0 or more")
     if max_seqlen_q is not None:
         max_seqlen_q = _integer("max_seqlen_q", max_seqlen_q)
     if k is not None:
-        framework.require_writable({"k_cache": k_cache, "v_cache": v_cache})
+        framework.require_writable("k_cache", k_cache)
+        framework.require_writable("v_cache", v_cache)
     out, lse = _outputs(framework, q, v_cache, out, softmax_lse, return_softmax_lse)
     arguments = (
         _provider(provider), q, k_cache, v_cache, out, lse, k, v, rotary_cos, rotary_sin, bool(rotary_interleaved),
@@ -234,5 +233,6 @@ def write_cache(
 ) -> None:
     """Copy token t of k and v, [tokens, Hk, D], to slot `slots[t]` = page * page_size + offset. -1 is skipped."""
     framework = _framework("k_cache", k_cache)
-    framework.require_writable({"k_cache": k_cache, "v_cache": v_cache})
+    framework.require_writable("k_cache", k_cache)
+    framework.require_writable("v_cache", v_cache)
     framework.call(_native.write_cache, k_cache, (_provider(provider), k_cache, v_cache, k, v, slots))

@@ -11,14 +11,14 @@ enum { MAX_STRUCT_BYTES = 1 << 16 };
 static const char *const type_names[] = {"absent", "float16", "bfloat16", "float32", "int32", "int64"};
 enum { TYPE_COUNT = sizeof type_names / sizeof *type_names };
 
-bool rapt_require(rapt_checker *c, bool condition, const char *format, ...) {
-    if (!c->status && !condition) {
+bool rapt_refuse(rapt_checker *c, const char *format, ...) {
+    if (!c->status) {
         va_list args;
         va_start(args, format);
         c->status = rapt_vfail(RAPT_ERROR_VALUE, format, args);
         va_end(args);
     }
-    return !c->status;
+    return false;
 }
 
 bool rapt_take_struct(rapt_checker *c, const char *name, void *ours, size_t size, const void *theirs) {
@@ -127,8 +127,8 @@ bool rapt_expect(rapt_checker *c, const char *name, const rapt_tensor *t, unsign
         c->device = t->device;
     }
     if (t->device.type != c->device.type || (t->device.type != RAPT_CPU && t->device.index != c->device.index))
-        return rapt_require(c, false, "%s is on %s, expected the device of %s, %s", name,
-                            rapt_name_device(t->device).text, c->first, rapt_name_device(c->device).text);
+        return rapt_refuse(c, "%s is on %s, expected the device of %s, %s", name,
+                           rapt_name_device(t->device).text, c->first, rapt_name_device(c->device).text);
     if (has_elements(t))
         check_memory(c, name, t, flags);
     return !c->status;
@@ -157,14 +157,14 @@ bool rapt_expect_apart(rapt_checker *c) {
 }
 
 /* A stride that is never stepped over can hold anything; as 0 it passes every test of alignment. */
-static int64_t byte_stride(const rapt_tensor *t, int dim) {
-    if (dim < 0 || dim >= t->ndim || t->shape[dim] < 2 || !has_elements(t))
+static inline int64_t byte_stride(const rapt_tensor *t, int dim) {
+    if (dim < 0 || dim >= t->ndim || t->shape[dim] < 2)
         return 0;
     return t->strides[dim] * rapt_dtype_bytes(t->dtype);
 }
 
 rapt_view rapt_view_of(const rapt_tensor *t, int outer, int token, int head) {
-    if (!rapt_given(t))
+    if (!rapt_given(t) || !has_elements(t))
         return (rapt_view){0};
     return (rapt_view){t->data, byte_stride(t, outer), byte_stride(t, token), byte_stride(t, head)};
 }
@@ -176,5 +176,7 @@ rapt_view rapt_vectors_of(const rapt_tensor *t) {
 rapt_indices rapt_indices_of(const rapt_tensor *t) {
     if (!rapt_given(t))
         return (rapt_indices){0};
+    if (!has_elements(t))
+        return (rapt_indices){.width = rapt_dtype_bytes(t->dtype)};
     return (rapt_indices){t->data, byte_stride(t, 0), byte_stride(t, 1), rapt_dtype_bytes(t->dtype)};
 }

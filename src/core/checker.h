@@ -43,9 +43,12 @@ static inline bool rapt_given(const rapt_tensor *t) {
 
 /* Each returns whether every check so far has passed. */
 
-/* Fails with RAPT_ERROR_VALUE unless the condition holds. */
-bool rapt_require(rapt_checker *c, bool condition, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
+/* Fails with RAPT_ERROR_VALUE. */
+bool rapt_refuse(rapt_checker *c, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Refuses unless the condition holds. A macro, so that a right call does not pay for the message's arguments.
+ */
+#define rapt_require(c, condition, ...) ((condition) ? !(c)->status : rapt_refuse(c, __VA_ARGS__))
 
 /* Copies a caller's struct, which may be older and shorter or newer and longer than `size`. Null is zeros. */
 bool rapt_take_struct(rapt_checker *c, const char *name, void *ours, size_t size, const void *theirs);

@@ -81,6 +81,12 @@ bool rapt_overlap(const rapt_tensor *a, const rapt_tensor *b) {
 
 /* Two elements that collide first differ in some dimension; there, one of them can be taken to have index 0. */
 bool rapt_overlaps_itself(const rapt_tensor *t) {
+    int64_t reach = 1; /* the usual case: each stride steps over all the later dimensions */
+    for (int64_t i = t->ndim - 1; i >= 0 && reach; i--)
+        if (t->shape[i] > 1)
+            reach = t->strides[i] >= reach ? reach + t->strides[i] * (t->shape[i] - 1) : 0;
+    if (reach)
+        return false;
     rapt_tensor head = *t;
     for (int i = 0; i < t->ndim; i++) {
         if (t->shape[i] == 1)

@@ -47,12 +47,15 @@ static rapt_status load_driver(int64_t) {
     cudaError_t error = find_in_driver("cuCtxGetCurrent", &driver.get_context);
     if (!error)
         error = find_in_driver("cuCtxSetCurrent", &driver.set_context);
+    if (!error)
+        error = find_in_driver("cuTensorMapEncodeTiled", &driver.encode_tensor_map);
     return cuda_status(error, "loading the driver");
 }
 
 static rapt_status create_context(int64_t index) {
     device_context &c = contexts[index];
     c.index = (int)index;
+    c.driver = &driver;
     c.record = &records[index].record;
     int major = 0, minor = 0;
     cudaError_t error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, c.index);

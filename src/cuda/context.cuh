@@ -7,6 +7,13 @@
 
 constexpr int MAX_DEVICES = 64;
 
+// The driver's functions that have no twin in the runtime. Rapt does not link to the driver.
+struct driver_functions {
+    decltype(&cuCtxGetCurrent) get_context;
+    decltype(&cuCtxSetCurrent) set_context;
+    decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+};
+
 struct device_context {
     int index;
     int capability; // 90 for an H100
@@ -15,12 +22,7 @@ struct device_context {
     bool early_launch; // the loaded kernels wait for their predecessors themselves
     fault_sink faults; // with the device's addresses
     fault_record *record;
-};
-
-// The driver's functions that have no twin in the runtime. Rapt does not link to the driver.
-struct driver_functions {
-    decltype(&cuCtxGetCurrent) get_context;
-    decltype(&cuCtxSetCurrent) set_context;
+    const driver_functions *driver;
 };
 
 // Makes a device current for a scope, setting up its context on first use.

@@ -1,16 +1,18 @@
 // Attention for sequences with few queries, where the time is that of reading K and V.
 //
-// One block on each multiprocessor takes an equal run of the batch's steps (plan/split.h), found from the
-// lengths on the device. In a step every warp takes its own keys through its own ring of copies, so the warps
-// meet only at the end of a unit, to join their results. Where blocks share a unit, the last to finish joins
-// their results too, always in the same order.
+// A team of blocks takes an equal run of the batch's steps (plan/split.h), found from the lengths on the
+// device. Its members walk the same keys for neighbouring KV heads, so that together they read whole tokens. In
+// a step every warp takes its own keys through its own ring of copies, so the warps meet only at the ends of a
+// unit. Where teams share a unit, the last to finish joins their results, always in the same order.
 #include "cuda/pages.cuh"
 #include "cuda/products.cuh"
 #include "cuda/sweep.cuh"
 #include "plan/split.h"
 
-constexpr int STAGES = 3, MAX_WARPS = 8, ROWS = RAPT_DECODE_ROWS;
-constexpr int JOIN_BATCH = 16; // partial results that a thread loads at once
+constexpr int STAGES = 2, MAX_WARPS = 8, ROWS = RAPT_DECODE_ROWS;
+constexpr int MAX_TEAM_LOG2 = 3, MIN_TEAMS = 4;
+constexpr int SIDE_BY_SIDE_PERCENT = 60; // of the blocks, which is enough to keep memory busy
+constexpr int JOIN_BATCH = 16;           // partial results that a thread loads at once
 
 template <int D>
 constexpr int WARP_KEYS = D <= 64 ? 32 : 16;
@@ -18,6 +20,9 @@ constexpr int WARP_KEYS = D <= 64 ? 32 : 16;
 // K's tile, then V's. Between units it holds the warp's output, as floats.
 template <int D>
 constexpr int STAGE_BYTES = 2 * TILE_BYTES<WARP_KEYS<D>, D>;
+
+template <int D>
+constexpr int Q_BYTES = TILE_BYTES<ROWS, D>;
 
 template <int D>
 struct partial_result {
@@ -38,7 +43,7 @@ struct run_plan {
 };
 
 DEVICE rapt_decode_work work_of(const attention_params &a, int b, int step_keys) {
-    return rapt_decode_work_of(&a.p, b, a.short_len, step_keys);
+    return rapt_decode_work_of(&a.p, b, a.short_len, step_keys, a.p.cache.kv_heads >> a.team_log2);
 }
 
 // There must be a next step.
@@ -60,19 +65,16 @@ DEVICE run_plan plan_run(const attention_params &a, int step_keys) {
     __shared__ int start[3];
     const int stretch = rapt_ceil_div(a.p.batch, (int)blockDim.x), first = (int)threadIdx.x * stretch;
     int64_t mine = 0;
+    bool has_long = false;
     for (int b = first; b < rapt_min(first + stretch, a.p.batch); b++) {
         const rapt_decode_work w = work_of(a, b, step_keys);
         mine += (int64_t)w.units * w.steps;
+        has_long |= w.s.k_len && w.s.q_len > a.short_len;
     }
-    int64_t through = mine;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const int64_t other = __shfl_up_sync(FULL_WARP, through, distance);
-        through += lane_id() >= distance ? other : 0;
-    }
+    const int64_t through = running_sum(mine);
     if (lane_id() == 31)
         warp_totals[threadIdx.x / 32] = through;
-    __syncthreads(); // all wait for every warp's total
+    has_long = __syncthreads_or(has_long); // all wait for every warp's total
     int64_t total = 0, before = through - mine;
 #pragma unroll
     for (int w = 0; w < MAX_WARPS; w++) {
@@ -82,8 +84,11 @@ DEVICE run_plan plan_run(const attention_params &a, int step_keys) {
     }
 
     run_plan run;
-    run.length = (total + gridDim.x - 1) / gridDim.x;
-    run.first_step = run.length * blockIdx.x;
+    const int blocks =
+        has_long && a.side_by_side ? (int)gridDim.x * SIDE_BY_SIDE_PERCENT / 100 : (int)gridDim.x;
+    const int teams = rapt_ceil_div(rapt_max(blocks, 1), 1 << a.team_log2);
+    run.length = (total + teams - 1) / teams;
+    run.first_step = run.length * (blockIdx.x >> a.team_log2);
     run.steps = (int)max(min(run.length, total - run.first_step), (int64_t)0);
     int64_t skip = run.first_step - before;
     for (int b = first; skip >= 0 && skip < mine; b++) {
@@ -100,6 +105,10 @@ DEVICE run_plan plan_run(const attention_params &a, int step_keys) {
     return run;
 }
 
+DEVICE int member(const attention_params &a) {
+    return (int)blockIdx.x & ((1 << a.team_log2) - 1);
+}
+
 // A cursor's unit.
 struct unit_rows {
     int kv_head, first, count;
@@ -108,16 +117,14 @@ struct unit_rows {
 DEVICE unit_rows rows_of(const attention_params &a, const cursor &c) {
     const int kv_head = c.work.row_tiles == 1 ? c.unit : c.unit / c.work.row_tiles;
     const int first = (c.unit - kv_head * c.work.row_tiles) * ROWS;
-    return {kv_head, first, rapt_min(c.work.s.q_len * a.p.group - first, ROWS)};
+    return {(kv_head << a.team_log2) + member(a), first, rapt_min(c.work.s.q_len * a.p.group - first, ROWS)};
 }
 
 // Starts the copies of this warp's keys of a step. Returns false if one of their pages is bad.
 template <int D>
-DEVICE bool load_step(const attention_params &a, const cursor &c, int first_key, uint32_t stage) {
+DEVICE bool load_step(const attention_params &a, const cursor &c, cache_slot slot, uint32_t stage) {
     constexpr int KEYS = WARP_KEYS<D>;
-    const int key = first_key + lane_id(), kv_head = rows_of(a, c).kv_head;
-    cache_slot slot =
-        find_slot(a, c.work.s.row, c.work.s.k_start + key, lane_id() < KEYS && key < c.work.keys.end);
+    const int kv_head = rows_of(a, c).kv_head;
     const bool legal = __all_sync(FULL_WARP, check_slot(a, c.work.s.index, slot));
     gather_rows<KEYS, D, KEYS>(stage, 0, slot_address(a.p.cache.k, slot, kv_head), a.p.cache.dim);
     gather_rows<KEYS, D, KEYS>(stage + STAGE_BYTES<D> / 2, 0, slot_address(a.p.cache.v, slot, kv_head),
@@ -125,14 +132,15 @@ DEVICE bool load_step(const attention_params &a, const cursor &c, int first_key,
     return legal;
 }
 
+// Starts the copies of this thread's share of a unit's queries.
 template <int D>
-DEVICE void load_queries(char *tile, const attention_params &a, const rapt_sequence &s, unit_rows rows) {
+DEVICE void load_queries(uint32_t tile, const attention_params &a, const rapt_sequence &s, unit_rows rows) {
     for (int i = (int)threadIdx.x; i < ROWS * (D / 8); i += (int)blockDim.x) {
         const int r = i / (D / 8), chunk = i % (D / 8);
         const query_row row = query_of_row(a, rows.kv_head, rows.first + r);
-        const uint4 *from = (const uint4 *)rapt_at(&a.p.q, s.index, s.q_start + row.query, row.head);
-        *(uint4 *)(tile + chunk_offset<ROWS>(r, chunk)) =
-            r < rows.count && 8 * chunk < a.p.cache.dim ? from[chunk] : uint4{};
+        copy_async(tile + chunk_offset<ROWS>(r, chunk),
+                   rapt_at(&a.p.q, s.index, s.q_start + row.query, row.head) + 16 * chunk,
+                   r < rows.count && 8 * chunk < a.p.cache.dim);
     }
 }
 
@@ -203,7 +211,7 @@ DEVICE void finish_unit(const attention_params &a, const rapt_sequence &s, unit_
     }
     __syncthreads(); // all wait for every warp's output
 
-    partial_result<D> *partials = (partial_result<D> *)a.scratch->decode_partials;
+    partial_result<D> *partials = (partial_result<D> *)a.scratch->decode_partials + member(a);
     for (int i = (int)threadIdx.x; i < rows.count * (D / 4); i += (int)blockDim.x) {
         const int r = i / (D / 4), quad = i % (D / 4);
         piece x, of_warp[MAX_WARPS];
@@ -213,7 +221,8 @@ DEVICE void finish_unit(const attention_params &a, const rapt_sequence &s, unit_
                 of_warp[w] = {*(float4 *)&staged(w)[staged_float<D>(r, 4 * quad)], top_and_sum[w][r].x,
                               top_and_sum[w][r].y};
         join(x, of_warp, a.factor);
-        partial_result<D> &mine = partials[rapt_partial_slot(sharers, (int)blockIdx.x)];
+        partial_result<D> &mine =
+            partials[rapt_partial_slot(sharers, (int)blockIdx.x >> a.team_log2) << a.team_log2];
         if (sharers.count == 1) {
             write_piece<T>(a, s, rows, r, quad, x);
         } else {
@@ -226,7 +235,8 @@ DEVICE void finish_unit(const attention_params &a, const rapt_sequence &s, unit_
     if (sharers.count == 1)
         return;
     if (threadIdx.x == 0)
-        is_last = arrive_last(&a.scratch->counters.decode[sharers.first], sharers.count);
+        is_last =
+            arrive_last(&a.scratch->counters.decode[(sharers.first << a.team_log2) + member(a)], sharers.count);
     __syncthreads(); // all wait for thread 0's answer
 
     for (int i = (int)threadIdx.x; is_last && i < rows.count * (D / 4); i += (int)blockDim.x) {
@@ -236,7 +246,8 @@ DEVICE void finish_unit(const attention_params &a, const rapt_sequence &s, unit_
             piece of_block[JOIN_BATCH];
 #pragma unroll
             for (int j = 0; j < JOIN_BATCH; j++) {
-                const partial_result<D> &from = partials[rapt_partial_slot(sharers, sharers.first + done + j)];
+                const partial_result<D> &from =
+                    partials[rapt_partial_slot(sharers, sharers.first + done + j) << a.team_log2];
                 if (done + j < sharers.count) {
                     const float2 stats = __ldcg(&from.top_and_sum[r]);
                     of_block[j] = {__ldcg(&from.o[r][quad]), stats.x, stats.y};
@@ -252,9 +263,10 @@ template <typename T, int D>
 static __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
     rapt_decode_kernel(const __grid_constant__ attention_params a) {
     constexpr int KEYS = WARP_KEYS<D>;
-    extern __shared__ __align__(128) char q_tile[];
-    char *rings = q_tile + TILE_BYTES<ROWS, D>; // [warp][STAGES][STAGE_BYTES]
-    const tile_cursor<ROWS> q_cursor(shared_address(q_tile), lane_id() % 16, lane_id() / 16);
+    // A unit may have a single step, so Q needs as many buffers as K and V.
+    extern __shared__ __align__(128) char q_tiles[];
+    char *rings = q_tiles + STAGES * Q_BYTES<D>; // [warp][STAGES][STAGE_BYTES]
+    const auto q_tile = [&](int unit) { return shared_address(q_tiles) + unit % STAGES * Q_BYTES<D>; };
     const int warp = warp_id(), warps = (int)blockDim.x / 32, step_keys = warps * KEYS;
     const uint32_t ring = shared_address(rings) + warp * STAGES * STAGE_BYTES<D>;
     const auto first_key = [&](const cursor &c, int step) {
@@ -267,37 +279,45 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
     if (run.steps)
         math = {work_of(a, run.sequence, step_keys), run.unit, run.step};
 
-    // The loader runs STAGES - 1 steps ahead of the math, across units and sequences.
+    // The copies run STAGES - 1 steps ahead of the math, across units and sequences, and the page ids one more.
     cursor loader = math;
-    int loaded = 0;
+    int loaded = 0, units_loaded = 0;
     unsigned bad_pages = 0; // a bit for each stage
+    const auto find_keys = [&] {
+        const int key = first_key(loader, loader.step) + lane_id();
+        return find_slot(a, loader.work.s.row, loader.work.s.k_start + key,
+                         lane_id() < KEYS && key < loader.work.keys.end);
+    };
+    cache_slot slot = find_keys();
     const auto load_next = [&] {
         const int stage = loaded % STAGES;
         if (loaded < run.steps) {
-            if (loaded)
-                advance(a, loader, 1, step_keys);
-            const bool legal =
-                load_step<D>(a, loader, first_key(loader, loader.step), ring + stage * STAGE_BYTES<D>);
+            if (!loaded || !loader.step)
+                load_queries<D>(q_tile(units_loaded++), a, loader.work.s, rows_of(a, loader));
+            const bool legal = first_key(loader, loader.step) >= loader.work.keys.end ||
+                               load_step<D>(a, loader, slot, ring + stage * STAGE_BYTES<D>);
             bad_pages = (bad_pages & ~(1u << stage)) | (unsigned)!legal << stage;
         }
         commit_copies();
-        loaded++;
+        if (++loaded < run.steps) {
+            advance(a, loader, 1, step_keys);
+            slot = find_keys();
+        }
     };
 #pragma unroll 1
     for (int i = 0; i < STAGES - 1; i++)
         load_next();
     sweep(a, (warps - 1 - warp) * (int)gridDim.x + (int)(gridDim.x - 1 - blockIdx.x), warps * (int)gridDim.x);
 
-    for (int done = 0; done < run.steps;) {
+    for (int done = 0, units_done = 0; done < run.steps; units_done++) {
         const unit_rows rows = rows_of(a, math);
         const int steps = rapt_min(math.work.steps - math.step, run.steps - done);
-        load_queries<D>(q_tile, a, math.work.s, rows);
+        const tile_cursor<ROWS> q_cursor(q_tile(units_done), lane_id() % 16, lane_id() / 16);
         const rapt_sharers sharers =
             rapt_sharers_of(run.first_step + done - math.step, math.work.steps, run.length);
         float o[1][D / 8][4];
         clear(o[0]);
         softmax_state state;
-        __syncthreads(); // all wait for Q
 
 #pragma unroll 1
         for (int step = math.step; step < math.step + steps; step++, done++) {
@@ -305,6 +325,10 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
             load_next();
             wait_for_copies<STAGES - 1>();
             __syncwarp(); // each lane waits for the others' copies
+            if (step == math.step)
+                __syncthreads(); // and each warp for the others' shares of Q
+            if (first_key(math, step) >= math.work.keys.end)
+                continue;
             float s[1][KEYS / 8][4];
             clear(s[0]);
 #pragma unroll
@@ -329,13 +353,18 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
 
 template <typename T, int D>
 struct decode_launcher {
-    static cudaError_t run(const attention_params &a, const launch_site &site) {
+    static cudaError_t run(attention_params a, const launch_site &site) {
+
         constexpr int RING_BYTES = STAGES * STAGE_BYTES<D>;
         constexpr int MOST = DECODE_PARTIAL_BYTES / (2 * sizeof(partial_result<D>));
         const int warps = rapt_min(
-            (site.device->shared_bytes - STATIC_SHARED_BYTES - TILE_BYTES<ROWS, D>) / RING_BYTES, MAX_WARPS);
-        return launch<rapt_decode_kernel<T, D>>(site, rapt_min(site.multiprocessors, MOST), 32 * warps,
-                                                TILE_BYTES<ROWS, D> + warps * RING_BYTES, a);
+            (site.device->shared_bytes - STATIC_SHARED_BYTES - STAGES * Q_BYTES<D>) / RING_BYTES, MAX_WARPS);
+        const int blocks = rapt_min(site.multiprocessors, MOST);
+        a.team_log2 = MAX_TEAM_LOG2;
+        while (a.team_log2 && (a.p.cache.kv_heads % (1 << a.team_log2) || blocks >> a.team_log2 < MIN_TEAMS))
+            a.team_log2--;
+        return launch<rapt_decode_kernel<T, D>>(site, blocks >> a.team_log2 << a.team_log2, 32 * warps,
+                                                STAGES * Q_BYTES<D> + warps * RING_BYTES, a);
     }
 };
 

@@ -7,16 +7,21 @@
 
 constexpr int MAX_BLOCKS = 256; // of a persistent kernel
 
+constexpr int MAX_MATH_WARPS = 12;
+
 // Every counter is 0 between calls.
 struct workspace_counters {
+    unsigned long long tickets;
     unsigned decode[MAX_BLOCKS];
+    unsigned prefill[MAX_BLOCKS][MAX_MATH_WARPS];
 };
 
-constexpr int DECODE_PARTIAL_BYTES = 5 << 20;
+constexpr int DECODE_PARTIAL_BYTES = 9 << 19, PREFILL_PARTIAL_BYTES = 11 << 20;
 
 struct workspace {
     workspace_counters counters;
     alignas(16) char decode_partials[DECODE_PARTIAL_BYTES];
+    alignas(16) char prefill_partials[PREFILL_PARTIAL_BYTES];
 };
 static_assert(sizeof(workspace) <= RAPT_CUDA_WORKSPACE_BYTES);
 
@@ -25,8 +30,10 @@ struct attention_params {
     fault_sink faults;
     workspace *scratch;
     rapt_divisor page_size, group;
-    int short_len; // sequences with at most this many queries are the decode kernel's
-    bool sweeps;   // this is the call's first attention kernel; see sweep.cuh
+    int team_log2;     // of the decode blocks that walk the same keys, each for another KV head
+    int short_len;     // sequences with at most this many queries are the decode kernel's
+    bool sweeps;       // this is the call's first attention kernel; see sweep.cuh
+    bool side_by_side; // the decode kernel leaves multiprocessors to the Hopper kernel, and both run at once
 
     // A weight is exp2(factor * (s - max s)). The scale is folded into `factor` unless the scores are `shaped`:
     // scaled first, for softcap, ALiBi, or a scale that is not positive.
@@ -43,6 +50,7 @@ struct launch_site {
 cudaError_t launch_append(const attention_params &a, bool turn_queries, const launch_site &site);
 cudaError_t launch_decode(const attention_params &a, const launch_site &site);
 cudaError_t launch_prefill(const attention_params &a, const launch_site &site);
+cudaError_t launch_hopper(const attention_params &a, const launch_site &site);
 cudaError_t launch_plain(const attention_params &a, const launch_site &site);
 cudaError_t launch_merge(const rapt_merging &p, const launch_site &site);
 cudaError_t launch_write(const rapt_writing &p, const launch_site &site);

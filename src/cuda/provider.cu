@@ -9,14 +9,18 @@
 enum family { BEST, MMA, PLAIN };
 static const char *const families[] = {"", "mma", "plain", nullptr};
 
-// Up to this many rows for each KV head, a sequence goes to the decode kernel.
-constexpr int SHORT_ROWS = 64;
+// Up to this many rows for each KV head, a sequence goes to the decode kernel. The mma.sync prefill kernel
+// cannot split keys, so beside it the decode kernel takes more.
+constexpr int SHORT_ROWS = 64, HOPPER_SHORT_ROWS = 16;
+
+constexpr int64_t MAX_TMA_STRIDE = (INT64_C(1) << 40) - 1;
 
 // Below this the scale cannot be folded into the exponent: -inf times a flushed factor would be NaN.
 constexpr double MIN_FOLDED_SCALE = 1e-30;
 
 struct route {
     bool plain, decode, prefill;
+    bool hopper; // which prefill kernel
     int short_len;
 };
 
@@ -24,15 +28,21 @@ static bool is_aligned(const rapt_view &view) {
     return ((uintptr_t)view.data | (uint64_t)(view.outer | view.token | view.head)) % 16 == 0;
 }
 
-static route route_of(const rapt_attention &p, int family) {
+static bool suits_tma(const rapt_view &view) {
+    return view.data && (uint64_t)(view.outer | view.token | view.head) <= MAX_TMA_STRIDE;
+}
+
+static route route_of(const rapt_attention &p, int family, const device_context &device) {
     route r = {};
     r.plain = family == PLAIN || p.dtype == RAPT_FLOAT32 || p.cache.dim % 8 || p.cache.dim != p.cache.dim_v ||
               !is_aligned(p.q) || !is_aligned(p.out) || !is_aligned(p.cache.k) || !is_aligned(p.cache.v);
     if (r.plain)
         return r;
+    r.hopper = RAPT_HOPPER && device.capability == 90 && family != MMA && suits_tma(p.q) && suits_tma(p.out) &&
+               suits_tma(p.cache.k) && suits_tma(p.cache.v);
     // The lengths are on the device, so a batch that may be mixed gets both kernels, and each skips the other's
     // sequences. The prefill kernel alone would be right too.
-    const int short_len = rapt_max(SHORT_ROWS / p.group, 1);
+    const int short_len = rapt_max((r.hopper ? HOPPER_SHORT_ROWS : SHORT_ROWS) / p.group, 1);
     const bool ragged =
         p.queries.offsets.width && p.batch > 1 && (int64_t)p.batch * p.max_q_len > p.queries.count;
     r.prefill = p.batch && p.max_q_len > short_len;
@@ -50,8 +60,9 @@ static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
         plan->kernel = call->problem->op == RAPT_OP_MERGE ? "merge" : "write";
         return RAPT_OK;
     }
-    const route r = route_of(call->problem->attention, call->family);
-    plan->kernel = r.plain ? "plain" : !r.prefill ? "decode" : r.decode ? "decode+prefill" : "prefill";
+    const route r = route_of(call->problem->attention, call->family, *scope.context);
+    const char *with_prefill[2][2] = {{"prefill", "decode+prefill"}, {"hopper", "decode+hopper"}};
+    plan->kernel = r.plain ? "plain" : r.prefill ? with_prefill[r.hopper][r.decode] : "decode";
     plan->tuned = !r.plain;
     return RAPT_OK;
 }
@@ -80,14 +91,19 @@ static cudaError_t attend(attention_params a, route r, const launch_site &site) 
     if (turn_queries)
         a.p.q = a.p.out;
     a.short_len = r.short_len;
+    a.side_by_side = r.decode && r.prefill && r.hopper && site.multiprocessors == site.device->multiprocessors;
     if (!error && r.plain)
         error = launch_plain(a, site);
     if (!error && r.decode)
         error = launch_decode(a, site);
     a.sweeps = !r.decode;
-    if (!error && r.prefill)
-        error = launch_prefill(a, site);
-    return error;
+    if (error || !r.prefill)
+        return error;
+    if constexpr (RAPT_HOPPER) {
+        if (r.hopper)
+            return launch_hopper(a, site);
+    }
+    return launch_prefill(a, site);
 }
 
 static rapt_status clear_counters(const rapt_exec &exec, bool needed) {
@@ -130,8 +146,9 @@ static rapt_status run(const rapt_call *call) {
     if (status)
         return status;
     const rapt_attention &p = problem.attention;
-    return cuda_status(attend(params_of(p, exec, *scope.context), route_of(p, call->family), site),
-                       "launching attention");
+    return cuda_status(
+        attend(params_of(p, exec, *scope.context), route_of(p, call->family, *scope.context), site),
+        "launching attention");
 }
 
 const rapt_provider rapt_cuda_provider = {"cuda", RAPT_CUDA, 0, families, supports, run};

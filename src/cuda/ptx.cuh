@@ -29,6 +29,22 @@ DEVICE int recomputed(int x) {
     return __shfl_sync(FULL_WARP, x, lane_id());
 }
 
+// The same for a value that the whole warp shares.
+DEVICE int recomputed_uniform(int x) {
+    return __shfl_sync(FULL_WARP, x, 0);
+}
+
+// The sum over this lane and the lower ones.
+template <typename Integer>
+DEVICE Integer running_sum(Integer x) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const Integer other = __shfl_up_sync(FULL_WARP, x, distance);
+        x += lane_id() >= distance ? other : 0;
+    }
+    return x;
+}
+
 DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
@@ -83,10 +99,12 @@ DEVICE bool arrive_last(unsigned *counter, int expected) {
 
 // ---- Asynchronous copies ----
 
-// 16 bytes, or 16 zeros without touching `from`.
+// 16 bytes; or, at once, 16 zeros without touching `from`.
 DEVICE void copy_async(uint32_t to, const void *from, bool read) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(read ? 16 : 0)
+    asm volatile("{\n.reg .pred read;\nsetp.ne.u32 read, %2, 0;\n"
+                 "@read cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n"
+                 "@!read st.shared.v4.b32 [%0], {0, 0, 0, 0};\n}" ::"r"(to),
+                 "l"(from), "r"((int)read)
                  : "memory");
 }
 
@@ -144,3 +162,153 @@ DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
         RAPT_MMA("bf16");
 #undef RAPT_MMA
 }
+
+// ---- Hopper: barriers in shared memory ----
+
+DEVICE void init_barrier(uint64_t *barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+                 : "memory");
+}
+
+DEVICE void arrive(uint64_t *barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// The phase also waits for this many bytes of bulk copies.
+DEVICE void arrive_expecting(uint64_t *barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+                 "r"(bytes)
+                 : "memory");
+}
+
+// The phase also waits for this thread's copy_async() calls so far.
+DEVICE void expect_copies(uint64_t *barrier) {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Until the phase of this parity has ended. On a new barrier, parity 1 passes at once.
+DEVICE void wait(uint64_t *barrier, unsigned parity) {
+    asm volatile("{\n.reg .pred done;\nagain:\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again;\n}" ::"r"(shared_address(barrier)),
+                 "r"(parity)
+                 : "memory");
+}
+
+// Numbered barriers, for some of a block's warps; 0 is __syncthreads().
+DEVICE void sync_named(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+DEVICE void arrive_named(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Orders the ordinary accesses to shared memory that this thread made or waited for before later ones by TMA or
+// wgmma.
+DEVICE void fence_async_proxy() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+template <int COUNT>
+DEVICE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// ---- Hopper: TMA ----
+
+DEVICE void prefetch_tensor_map(const void *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+// One box of a tensor of four dimensions, innermost first. What lies outside the tensor arrives as zeros.
+DEVICE void copy_box(uint32_t to, const void *map, uint64_t *barrier, int x, int y, int z, int w) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, "
+                 "%4, %5, %6}], [%2];" ::"r"(to),
+                 "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
+// ---- Hopper: tensor cores, one warpgroup ----
+
+// An operand in tile.cuh's layout, 1024-aligned. `panel_bytes` matters only to a transposed one.
+struct matrix {
+    uint32_t low;
+
+    __device__ matrix(uint32_t address, int panel_bytes = 0)
+        : low((address & 0x3ffff) >> 4 | (uint32_t)panel_bytes << 12) {}
+
+    // Groups of 8 rows are 1024 bytes apart, and the swizzle is of 128 bytes.
+    __device__ uint64_t at(int bytes) const {
+        return (uint64_t)(1u << 30 | 1024 >> 4) << 32 | (low + (bytes >> 4));
+    }
+};
+
+DEVICE void begin_products() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+DEVICE void commit_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING>
+DEVICE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// The compiler does not know that wgmma uses its registers until the wait. This keeps it from moving their
+// other uses across this point.
+template <int N>
+DEVICE void pin(float (&x)[N][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++)
+        asm volatile("" : "+f"(x[i / 4][i % 4])::"memory");
+}
+
+template <int N>
+DEVICE void pin(uint32_t (&x)[N][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++)
+        asm volatile("" : "+r"(x[i / 4][i % 4])::"memory");
+}
+
+// clang-format off
+#define RAPT_C8(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+#define RAPT_C16(n) RAPT_C8(n), RAPT_C8((n) + 1)
+#define RAPT_C64 RAPT_C16(0), RAPT_C16(2), RAPT_C16(4), RAPT_C16(6)
+#define RAPT_C80 RAPT_C64, RAPT_C16(8)
+#define RAPT_C128 RAPT_C80, RAPT_C16(10), RAPT_C16(12), RAPT_C16(14)
+#define RAPT_R64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define RAPT_R80 RAPT_R64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define RAPT_R128 RAPT_R80 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
+                  "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define RAPT_WGMMA_AS(type, n, operands, ...)                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" RAPT_R##n "}, " operands ";" \
+                 : RAPT_C##n : __VA_ARGS__)
+#define RAPT_WGMMA(n, ...)                                                                               \
+    if constexpr (N == (n) && is_half<T>) RAPT_WGMMA_AS("f16", n, __VA_ARGS__);                          \
+    if constexpr (N == (n) && !is_half<T>) RAPT_WGMMA_AS("bf16", n, __VA_ARGS__)
+
+// c[64 x N] = a[64 x 16] b[N x 16]^T, plus c if ADD. Each warp holds 16 rows of c, as mma() lays them out.
+template <typename T, int N, bool ADD>
+DEVICE void wgmma(float (*c)[4], uint64_t a, uint64_t b) {
+    static_assert(N == 64 || N == 80 || N == 128);
+    RAPT_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"((int)ADD));
+    RAPT_WGMMA(80, "%40, %41, %42, 1, 1, 0, 0", "l"(a), "l"(b), "n"((int)ADD));
+    RAPT_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"((int)ADD));
+}
+
+// The same with a in registers. If TRANSPOSED, b is stored as [16 x N].
+template <typename T, int N, bool ADD, bool TRANSPOSED>
+DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
+    static_assert(N == 64 || N == 128);
+#define RAPT_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADD), "n"((int)TRANSPOSED)
+    RAPT_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", RAPT_INPUTS);
+    RAPT_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", RAPT_INPUTS);
+}
+// clang-format on

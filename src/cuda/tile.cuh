@@ -42,10 +42,10 @@ DEVICE Pointer pointer_of_lane(Pointer pointer, int lane) {
 
 // A warp starts copying COUNT rows into the tile, from its row `first`, a multiple of 8. Lane l gives the
 // address of row l. A null row, and the columns from `dim` on, become zeros.
-template <int ROWS, int D, int COUNT>
+template <int ROWS, int D, int COUNT, int UNROLL = COUNT>
 DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
     const int lane = recomputed(lane_id()) & 31, chunk = lane % 8;
-#pragma unroll
+#pragma unroll UNROLL
     for (int i = 0; i < COUNT; i += 4) {
         const int row = i + lane / 8;
         const char *from = pointer_of_lane(mine, row);

@@ -34,6 +34,10 @@ RAPT_SHARED float rapt_widen_half(uint16_t half) {
 #endif
 }
 
+RAPT_SHARED float rapt_widen_bfloat(uint16_t bits) {
+    return rapt_from_bits((uint32_t)bits << 16);
+}
+
 /* Both narrowings round to nearest, ties to even. */
 RAPT_SHARED uint16_t rapt_narrow_half(float x) {
 #ifdef __CUDA_ARCH__
@@ -57,7 +61,7 @@ RAPT_SHARED float rapt_load(const void *row, int dtype, int i) {
     if (dtype == RAPT_FLOAT32)
         return ((const float *)row)[i];
     const uint16_t bits = ((const uint16_t *)row)[i];
-    return dtype == RAPT_BFLOAT16 ? rapt_from_bits((uint32_t)bits << 16) : rapt_widen_half(bits);
+    return dtype == RAPT_BFLOAT16 ? rapt_widen_bfloat(bits) : rapt_widen_half(bits);
 }
 
 RAPT_SHARED void rapt_store(void *row, int dtype, int i, float x) {
@@ -85,9 +89,8 @@ RAPT_SHARED float rapt_query_element(const rapt_attention *p, int position, cons
     const float x = rapt_turned(&p->rotary, position, row, p->dtype, i);
     if (p->dtype == RAPT_FLOAT32)
         return x;
-    uint16_t rounded;
-    rapt_store(&rounded, p->dtype, 0, x);
-    return rapt_load(&rounded, p->dtype, 0);
+    return p->dtype == RAPT_BFLOAT16 ? rapt_widen_bfloat(rapt_narrow_bfloat(x))
+                                     : rapt_widen_half(rapt_narrow_half(x));
 }
 
 /* Merges elements first, first + step, ... of one row; the caller with first = 0 writes the LSE too.

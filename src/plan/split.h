@@ -6,8 +6,9 @@
 #include "plan/mask.h"
 
 /* ---- Decode ----
- * A unit is one tile of rows of one KV head, and takes its sequence's visible keys in steps. The steps of the
- * whole batch, in the order sequence, KV head, row tile, are cut into equal runs, one for each block. */
+ * A unit is one tile of rows of one KV head, and takes its sequence's visible keys in steps. Blocks work in
+ * teams, each member on its own `team_heads` of the KV heads. The steps of the whole batch, in the order
+ * sequence, head, row tile, are cut into equal runs, one for each team. */
 
 enum { RAPT_DECODE_ROWS = 16 };
 
@@ -19,18 +20,19 @@ typedef struct rapt_decode_work {
     int32_t steps; /* of each unit */
 } rapt_decode_work;
 
-RAPT_SHARED rapt_decode_work rapt_decode_work_of(const rapt_attention *p, int b, int short_len, int step_keys) {
+RAPT_SHARED rapt_decode_work rapt_decode_work_of(const rapt_attention *p, int b, int short_len, int step_keys,
+                                                 int team_heads) {
     rapt_decode_work w;
     rapt_fault unused;
     rapt_resolve(p, b, &w.s, &unused);
     w.keys = rapt_visible(p, &w.s, 0, w.s.q_len - 1);
     w.row_tiles = rapt_ceil_div(w.s.q_len * p->group, RAPT_DECODE_ROWS);
-    w.units = w.s.k_len && w.s.q_len <= short_len ? w.row_tiles * p->cache.kv_heads : 0;
+    w.units = w.s.k_len && w.s.q_len <= short_len ? w.row_tiles * team_heads : 0;
     w.steps = rapt_ceil_div(w.keys.end - w.keys.begin, step_keys);
     return w;
 }
 
-/* The blocks that share a unit. */
+/* The teams that share a unit. */
 typedef struct rapt_sharers {
     int32_t first, count;
 } rapt_sharers;
@@ -43,8 +45,8 @@ RAPT_SHARED rapt_sharers rapt_sharers_of(int64_t first_step, int steps, int64_t 
 }
 
 /* A run shares at most two units: one that it starts inside, and one that it ends inside. */
-RAPT_SHARED int rapt_partial_slot(rapt_sharers sharers, int block) {
-    return 2 * block + (block == sharers.first);
+RAPT_SHARED int rapt_partial_slot(rapt_sharers sharers, int team) {
+    return 2 * team + (team == sharers.first);
 }
 
 /* ---- Prefill, one block for each tile of rows ----

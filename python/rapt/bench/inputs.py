@@ -63,6 +63,5 @@ class Inputs:
                 exact = torch.einsum("hgl,lhd->hgd", weights, v).flatten(0, 1)
                 error = float((out[self.q_offsets[b] + i] - exact).norm() / exact.norm())
                 if not error < TOLERANCE[w.dtype]:
-                    raise ValueError(
-                        f"{contender} is wrong on {w.suite}/{w.name}: relative error {error:.2g} in sequence {b}, query {i}"
-                    )
+                    where = f"{w.suite}/{w.name}, sequence {b}, query {i}"
+                    raise ValueError(f"{contender} is wrong on {where}: relative error {error:.2g}")

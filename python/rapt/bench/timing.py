@@ -13,7 +13,7 @@ import rapt
 COLD_BYTES = 256 << 20  # several times any last-level cache
 GRAPH_CALLS = 16
 LONG_CALL_US = 2000  # a graph of one such call is enough
-REPLAYS = 7
+REPLAYS = 15
 PAUSE_S = 0.25  # lets the GPU's clock recover from the last contender
 CPU_CALLS = 3
 

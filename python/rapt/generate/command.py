@@ -91,13 +91,11 @@ def _compare(model: Any, ids: list[list[int]], ours: loop.Generation) -> None:
     ]
     _note(f"tokens {'agree' if all(same) else 'differ'}: {sum(same)} of {len(same)} are the same")
     if model.dtype == torch.float32:
-        _note(f"relative error of the logits against eager: {error(ours, stock)}")
+        _note(f"error of the logits against eager: {error(ours, stock)}")
     else:
         model.float()
         exact = eager()
-        _note(
-            f"relative error of the logits against float32 eager: rapt {error(ours, exact)}, eager {error(stock, exact)}"
-        )
+        _note(f"error of the logits against float32 eager: rapt {error(ours, exact)}, eager {error(stock, exact)}")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -121,9 +119,8 @@ def run(args: argparse.Namespace) -> None:
     runner = PagedRunner(model, limit, args.page_size, args.provider)
     loop.warm_up(runner, ids, device.type == "cuda")
     prefill, decode = runner.plans
-    _note(
-        f"{name}{' with random weights' * random_weights}, {dtype} on {device}; prompt tokens: {', '.join(str(len(p)) for p in ids)}"
-    )
+    lengths = ", ".join(str(len(prompt)) for prompt in ids)
+    _note(f"{name}{' with random weights' * random_weights}, {dtype} on {device}; prompt tokens: {lengths}")
     _note(f"provider {prefill.provider}, kernels: {prefill.kernel} for prefill, {decode.kernel} for decode")
 
     ends = None if random_weights else model.generation_config.eos_token_id

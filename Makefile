@@ -1,0 +1,53 @@
+# The front door. Everything is installed in .venv and built in build/.
+PYTHON ?= python3
+PROMPT ?= Why is the sky blue?
+JOBS ?= 2
+BIN := .venv/bin
+SOURCES := CMakeLists.txt pyproject.toml $(shell find include src python cmake bench -type f -not -name '*.pyc')
+C_FILES := $(shell find include src python tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: run test c sanitized lint format gpu-check
+
+run: .venv/installed
+	$(BIN)/rapt generate --compare "$$PROMPT"
+export PROMPT
+
+test: .venv/installed sanitized
+	$(BIN)/ctest --test-dir build/sanitized --output-on-failure
+	$(BIN)/pytest -q
+
+gpu-check: .venv/installed c
+	PYTHON=$(BIN)/python scripts/gpu-check.sh
+
+.venv/tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q cmake ninja scikit-build-core "apache-tvm-ffi>=0.1.16,<0.2"
+	touch $@
+
+.venv/installed: .venv/tools $(SOURCES)
+	@echo "Building Rapt and installing what it needs; the first time takes some minutes."
+	$(BIN)/pip install -q --no-build-isolation -C build-dir=build/python ".[test,lint]"
+	touch $@
+
+# librapt, the C tests and the example, without Python.
+c: .venv/tools
+	$(BIN)/cmake -S . -B build/c -G Ninja -DRAPT_TESTS=ON $(CMAKE_ARGS)
+	$(BIN)/cmake --build build/c
+
+sanitized: .venv/tools
+	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DRAPT_TESTS=ON -DRAPT_SANITIZE=ON -DRAPT_CUDA=OFF \
+		-DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -DCMAKE_BUILD_TYPE=RelWithDebInfo
+	$(BIN)/cmake --build build/sanitized
+
+lint: .venv/installed sanitized
+	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
+	scripts/tidy.sh
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+format: .venv/installed
+	$(BIN)/clang-format -i $(C_FILES)
+	$(BIN)/ruff format

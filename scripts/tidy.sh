@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# clang-tidy on the C sources and tests, and on the CUDA sources where there is a toolkit. `make lint` runs this.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+find src python tests examples -name '*.c' -print0 |
+    xargs -0 -n 4 -P "${JOBS:-2}" clang-tidy --quiet -p build/sanitized --extra-arg=-fno-openmp
+
+if nvcc=$(command -v nvcc); then
+    find src -name '*.cu' -print0 | xargs -0 -P "${JOBS:-2}" -I FILE clang-tidy --quiet FILE -- -x cuda -std=c++17 \
+        --cuda-path="$(dirname "$(dirname "$(realpath "$nvcc")")")" --cuda-host-only -nocudalib \
+        -Wno-unknown-cuda-version -Iinclude -Isrc -DRAPT_HOPPER=1 -DRAPT_CUDA_ARCHITECTURES='"sm_90a"'
+fi

@@ -1,0 +1,115 @@
+// What the roles of the Hopper kernel share: its constants, its arguments and its shared memory.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/tile.cuh"
+#include "plan/items.h"
+
+constexpr int WARPGROUP = 128; // threads
+constexpr int SLAB_ROWS = 64;  // the query rows of one math warpgroup
+constexpr int ITEM_SLOTS = 4;  // math holds two items at a change, and the loaders run ahead
+
+template <int D>
+struct shape {
+    // Small heads are bound by the exponentials, and a third warpgroup keeps that unit busy.
+    static constexpr int GROUPS = D == 64 ? 3 : 2;
+    // Two warpgroups fall into alternation by themselves; three must be made to take turns.
+    static constexpr bool TAKES_TURNS = GROUPS > 2;
+    static constexpr int KEYS = D == 256 ? 80 : 128;
+    // Q in registers takes a third off the first product's reads of shared memory.
+    static constexpr bool Q_IN_REGISTERS = D == 128;
+    static constexpr int Q_STAGES = D == 64 ? 2 : 1;
+    static constexpr int STAGES = D == 256 ? 2 : 3; // of K, and of V
+    static constexpr int MATH_REGISTERS = GROUPS == 2 ? 232 : 160, LOADER_REGISTERS = GROUPS == 2 ? 40 : 32;
+
+    static constexpr int MATH_WARPS = 4 * GROUPS, THREADS = WARPGROUP * (1 + GROUPS);
+    static constexpr int SLAB_BYTES = TILE_BYTES<SLAB_ROWS, D>, KV_BYTES = TILE_BYTES<KEYS, D>;
+};
+
+// A row's reference maximum moves only when a weight would pass 2 to this power, so the output is seldom
+// rescaled.
+constexpr float RESCALE_LOG2 = 8;
+
+struct hopper_params {
+    CUtensorMap q, k, v;
+    attention_params a;
+    rapt_tiling tiling;
+    rapt_divisor pack_heads;
+    float headroom;   // RESCALE_LOG2 as a difference of scores
+    int slab_queries; // row r of a slab is its query r / pack_heads; the rows left over hold nothing
+    int box_keys;     // of one TMA copy; 0 if the pages are too small or odd for TMA
+};
+
+// An item as the scheduler hands it out.
+struct job {
+    rapt_sequence s;
+    rapt_item item;
+    int parts;      // 0: there are no more items
+    int first_slot; // of the partial results of the item's parts
+    int poisoned;   // set by K's loader, before the tile with the bad page is full
+};
+
+// A ring of buffers. Use number n has buffer n % SIZE; `full` is the writer's signal, and `empty` the readers'.
+template <int SIZE>
+struct ring {
+    uint64_t full[SIZE], empty[SIZE];
+
+    __device__ void init(int readers) {
+        for (int i = 0; i < SIZE; i++) {
+            init_barrier(&full[i], 1);
+            init_barrier(&empty[i], readers);
+        }
+    }
+};
+
+template <int SIZE>
+struct ring_position {
+    int index = 0;
+    unsigned lap = 0; // its parity
+
+    __device__ void advance() {
+        const bool wraps = index == SIZE - 1;
+        index = wraps ? 0 : index + 1;
+        lap ^= wraps;
+    }
+    __device__ void wait_until_full(ring<SIZE> &r) const { wait(&r.full[index], lap); }
+    __device__ void wait_until_empty(ring<SIZE> &r) const { wait(&r.empty[index], lap ^ 1); }
+
+    // For the whole warp.
+    __device__ void release(ring<SIZE> &r) {
+        if (lane_id() == 0)
+            arrive(&r.empty[index]);
+        advance();
+    }
+};
+
+// 32 consecutive sequences, as the scheduler sees them.
+struct sequence_window {
+    rapt_sequence s[32];
+    int parts[32], first_slot[32];
+    int64_t first_item[32];
+};
+
+template <int D>
+struct shared_memory {
+    using S = shape<D>;
+    char q[S::Q_STAGES][S::GROUPS][S::SLAB_BYTES];
+    char k[S::STAGES][S::KV_BYTES], v[S::STAGES][S::KV_BYTES];
+
+    ring<S::Q_STAGES> q_ring[S::GROUPS];
+    ring<S::STAGES> k_ring, v_ring;
+    ring<ITEM_SLOTS> job_ring;
+    uint64_t job_wanted; // the scheduler waits for K's loader to near the end of an item
+    uint64_t v_landed;   // V's loader waits for its own copy of a tile that it must clean
+
+    job jobs[ITEM_SLOTS];
+    sequence_window window;
+    int64_t warp_burden[S::THREADS / 32];
+};
+
+// One part's result for the 16 rows of a warp, in the layout of its registers.
+template <int D>
+struct warp_partial {
+    float4 o[D / 8][32];
+    float4 tops_and_sums[32];
+};

@@ -1,0 +1,150 @@
+// The three loader warps: one each for Q, K and V, so that none waits for another's buffers.
+#pragma once
+
+#include "cuda/hopper/layout.cuh"
+#include "cuda/pages.cuh"
+
+// The next ticket is drawn when K's loader has this many tiles left to start. Any earlier, and blocks would
+// take items before it is known which of them will be free first.
+constexpr int TICKET_LEAD = 2;
+
+template <int D, typename Load>
+DEVICE void for_each_job(shared_memory<D> &shared, Load load) {
+    for (ring_position<ITEM_SLOTS> at;; at.release(shared.job_ring)) {
+        at.wait_until_full(shared.job_ring);
+        job &j = shared.jobs[at.index];
+        if (!j.parts)
+            return;
+        load(j);
+        __syncwarp(); // the release waits for every lane's reads of the job
+    }
+}
+
+// Rows past the sequence get its neighbour's queries, or zeros; their results are dropped.
+template <int D>
+DEVICE void load_queries(const hopper_params &h, shared_memory<D> &shared) {
+    using S = shape<D>;
+    ring_position<S::Q_STAGES> at;
+    for_each_job(shared, [&](const job &j) {
+#pragma unroll 1
+        for (int group = 0; group < S::GROUPS; group++) {
+            at.wait_until_empty(shared.q_ring[group]);
+            if (lane_id() != 0)
+                continue;
+            uint64_t *full = &shared.q_ring[group].full[at.index];
+            arrive_expecting(full, h.slab_queries * h.tiling.pack_heads * PANELS<D> * PANEL_ROW_BYTES);
+#pragma unroll
+            for (int panel = 0; panel < PANELS<D>; panel++)
+                copy_box(shared_address(shared.q[at.index][group]) + panel * SLAB_ROWS * PANEL_ROW_BYTES, &h.q,
+                         full, panel * PANEL_COLUMNS, j.item.first_head,
+                         j.s.q_start + j.item.first_query + group * h.slab_queries,
+                         h.a.p.queries.offsets.width ? 0 : j.s.index);
+        }
+        at.advance();
+    });
+}
+
+// K's loader reports a bad page for both.
+DEVICE void check_page(const attention_params &a, job &j, cache_slot &slot, bool is_k) {
+    if (!is_k)
+        slot.offset = slot.page >= 0 && slot.page < a.p.cache.pages ? slot.offset : -1;
+    else if (__any_sync(FULL_WARP, !check_slot(a, j.s.index, slot)) && lane_id() == 0)
+        j.poisoned = 1;
+}
+
+// A weight of 0 does not hide a NaN, so rows of V that no query of the sequence sees must be zeros.
+template <int D>
+DEVICE void clear_rows(char *tile, int begin, int end) {
+#pragma unroll 1
+    for (int i = 8 * begin + lane_id(); i < 8 * end; i += 32)
+#pragma unroll
+        for (int panel = 0; panel < PANELS<D>; panel++)
+            ((uint4 *)(tile + panel * shape<D>::KEYS * PANEL_ROW_BYTES))[i] = {};
+}
+
+template <int D>
+struct key_loader {
+    using S = shape<D>;
+    const hopper_params &h;
+    shared_memory<D> &shared;
+    const bool is_k;
+    ring_position<S::STAGES> at;
+    unsigned landed_parity = 0;
+
+    __device__ ring<S::STAGES> &stages() const { return is_k ? shared.k_ring : shared.v_ring; }
+    __device__ char *tile() const { return is_k ? shared.k[at.index] : shared.v[at.index]; }
+
+    // Lane i copies the tile's i-th box. One that the item does not see is asked of page -1, and so is zeros.
+    __device__ void copy_boxes(job &j, int first_key) {
+        const int key = first_key + lane_id() * h.box_keys;
+        const bool exists = lane_id() * h.box_keys < S::KEYS;
+        cache_slot slot = find_slot(h.a, j.s.row, j.s.k_start + key,
+                                    exists && key < j.item.keys.end && key + h.box_keys > j.item.keys.begin);
+        check_page(h.a, j, slot, is_k);
+        const rapt_range seen = rapt_visible(&h.a.p, &j.s, 0, j.s.q_len - 1);
+        const bool dirty = __any_sync(FULL_WARP, !is_k && slot.offset >= 0 &&
+                                                     (key < seen.begin || key + h.box_keys > seen.end));
+
+        at.wait_until_empty(stages());
+        uint64_t *full = &stages().full[at.index], *landed = dirty ? &shared.v_landed : full;
+        if (lane_id() == 0)
+            arrive_expecting(landed, S::KV_BYTES);
+        __syncwarp(); // the copies wait until their bytes are expected
+        if (exists) {
+#pragma unroll
+            for (int panel = 0; panel < PANELS<D>; panel++)
+                copy_box(shared_address(tile()) + (panel * S::KEYS + lane_id() * h.box_keys) * PANEL_ROW_BYTES,
+                         is_k ? &h.k : &h.v, landed, panel * PANEL_COLUMNS, rapt_max(slot.offset, 0),
+                         j.item.kv_head, slot.offset < 0 ? -1 : (int)slot.page);
+        }
+        if (dirty) {
+            wait(landed, landed_parity);
+            landed_parity ^= 1;
+            clear_rows<D>(tile(), 0, rapt_max(seen.begin - first_key, 0));
+            clear_rows<D>(tile(), rapt_min(seen.end - first_key, S::KEYS), S::KEYS);
+            fence_async_proxy();
+            publish();
+        }
+    }
+
+    // Row by row, for pages that are not a multiple of 8 keys.
+    __device__ void gather(job &j, int first_key) {
+        constexpr int COUNT = S::KEYS % 32 ? 16 : 32;
+        const auto find = [&](int first) {
+            const int key = first_key + first + lane_id();
+            return find_slot(h.a, j.s.row, j.s.k_start + key, lane_id() < COUNT && key < j.item.keys.end);
+        };
+        cache_slot slot = find(0);
+        at.wait_until_empty(stages());
+#pragma unroll 1
+        for (int first = 0; first < S::KEYS; first += COUNT) {
+            check_page(h.a, j, slot, is_k);
+            const char *row = slot_address(is_k ? h.a.p.cache.k : h.a.p.cache.v, slot, j.item.kv_head);
+            slot = find(first + COUNT); // at the end, this brings the next tile's page ids into L1
+            gather_rows<S::KEYS, D, COUNT, S::GROUPS == 2 ? 4 : 2>(shared_address(tile()), first, row,
+                                                                   h.a.p.cache.dim);
+        }
+        expect_copies(&stages().full[at.index]);
+        publish();
+    }
+
+    __device__ void publish() {
+        __syncwarp(); // lane 0 waits for every lane's share of the tile
+        if (lane_id() == 0)
+            arrive(&stages().full[at.index]);
+    }
+
+    __device__ void run() {
+        for_each_job(shared, [&](job &j) {
+#pragma unroll 1
+            for (int t = 0; t < j.item.tiles; t++, at.advance()) {
+                if (is_k && lane_id() == 0 && t == rapt_max(j.item.tiles - TICKET_LEAD, 0))
+                    arrive(&shared.job_wanted);
+                if (h.box_keys)
+                    copy_boxes(j, j.item.first_key + t * S::KEYS);
+                else
+                    gather(j, j.item.first_key + t * S::KEYS);
+            }
+        });
+    }
+};

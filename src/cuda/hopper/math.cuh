@@ -1,0 +1,313 @@
+// A math warpgroup: one slab of an item's rows, through the item's tiles.
+//
+// A step starts two products, this tile's scores and the last tile's weights times V, and runs softmax under
+// the second. The warpgroups start theirs in turn, so each one's softmax also lies under the others' products.
+// The pipeline does not drain between items: an item's first step finishes the item before it.
+#pragma once
+
+#include "cuda/hopper/results.cuh"
+
+// Up to this size, rounding the scaled maximum changes a weight by under 2^-15, and one multiply-add gives its
+// exponent. Beyond it the maximum is subtracted first.
+constexpr float MAX_FOLDED_TOP = 512;
+
+template <typename T, int D, bool SHAPED>
+struct math_warp {
+    using S = shape<D>;
+    static constexpr int KEYS = S::KEYS;
+
+    const hopper_params &h;
+    shared_memory<D> &shared;
+    const int warp; // among the math warps
+
+    ring_position<ITEM_SLOTS> next_job, last_job; // to take, and to give back
+    ring_position<S::Q_STAGES> q_at;
+    ring_position<S::STAGES> k_at, v_at;
+
+    uint32_t q[S::Q_IN_REGISTERS ? D / 16 : 1][4];
+    float s[KEYS / 8][4];
+    uint32_t p[KEYS / 16][4];
+    float o[D / 8][4];
+    softmax_state state;
+    float offset[2]; // the scaled maximum
+    bool is_settled; // in every row of the warp the limit is positive and the maximum is folded
+
+    __device__ math_warp(const hopper_params &params, shared_memory<D> &memory, int index)
+        : h(params), shared(memory), warp(index) {}
+
+    __device__ int group() const { return warp / 4; }
+
+    // Warpgroup g waits at barrier 1 + g until the one before it has started its products.
+    __device__ void wait_for_turn() const {
+        if constexpr (S::TAKES_TURNS)
+            sync_named(1 + group(), 2 * WARPGROUP);
+    }
+    __device__ void pass_turn() const {
+        if constexpr (S::TAKES_TURNS)
+            arrive_named(1 + (group() + 1) % S::GROUPS, 2 * WARPGROUP);
+    }
+
+    // Null at the end.
+    __device__ const job *take_job() {
+        next_job.wait_until_full(shared.job_ring);
+        const job *j = &shared.jobs[next_job.index];
+        next_job.advance();
+        return __any_sync(FULL_WARP, j->parts) ? j : nullptr;
+    }
+
+    __device__ void give_back_job() {
+        __syncwarp(); // the release waits for every lane's reads of the job
+        last_job.release(shared.job_ring);
+    }
+
+    __device__ uint32_t q_slab() const { return shared_address(shared.q[q_at.index][group()]); }
+
+    __device__ void begin_item() {
+        state = {};
+        q_at.wait_until_full(shared.q_ring[group()]);
+        if constexpr (S::Q_IN_REGISTERS) {
+            const tile_cursor<SLAB_ROWS> cursor(q_slab(), warp % 4 * 16 + lane_id() % 16, lane_id() / 16);
+#pragma unroll
+            for (int i = 0; i < D / 16; i++)
+                load_matrices(q[i], cursor.at(0, 2 * i));
+        }
+    }
+
+    // Once a product has used Q for the last time, or Q's registers for the first.
+    __device__ void release_queries() { q_at.release(shared.q_ring[group()]); }
+
+    template <int I = 0>
+    __device__ void multiply_keys(matrix queries, matrix keys) {
+        constexpr int PANEL = I / 4, WITHIN = I % 4 * 32;
+        if constexpr (S::Q_IN_REGISTERS)
+            wgmma<T, KEYS, (I > 0), false>(s, q[I], keys.at(PANEL * KEYS * PANEL_ROW_BYTES + WITHIN));
+        else
+            wgmma<T, KEYS, (I > 0)>(s, queries.at(PANEL * SLAB_ROWS * PANEL_ROW_BYTES + WITHIN),
+                                    keys.at(PANEL * KEYS * PANEL_ROW_BYTES + WITHIN));
+        if constexpr (I + 1 < D / 16)
+            multiply_keys<I + 1>(queries, keys);
+    }
+
+    __device__ void wait_for_tile(const ring_position<S::STAGES> &at, ring<S::STAGES> &stages) const {
+        at.wait_until_full(stages);
+        if (!h.box_keys)
+            fence_async_proxy(); // the loader does not wait for its rows to land, so it cannot do this
+    }
+
+    __device__ void start_scores() {
+        wait_for_tile(k_at, shared.k_ring);
+        wait_for_turn();
+        pin(s);
+        begin_products();
+        multiply_keys(matrix(D == 256 ? recomputed_uniform(q_slab()) : q_slab()),
+                      matrix(shared_address(shared.k[k_at.index])));
+        commit_products();
+    }
+
+    __device__ void start_values() {
+        constexpr int WIDTH = D < 128 ? D : 128, PANEL_BYTES = KEYS * PANEL_ROW_BYTES;
+        wait_for_tile(v_at, shared.v_ring);
+        const matrix values(shared_address(shared.v[v_at.index]), PANEL_BYTES);
+        pin(o);
+        pin(p);
+        begin_products();
+#pragma unroll
+        for (int k = 0; k < KEYS / 16; k++)
+#pragma unroll
+            for (int column = 0; column < D; column += WIDTH)
+                wgmma<T, WIDTH, true, true>(
+                    o + column / 8, p[k],
+                    values.at(16 * k * PANEL_ROW_BYTES + column / PANEL_COLUMNS * PANEL_BYTES));
+        commit_products();
+    }
+
+    template <int PENDING>
+    __device__ void await_scores() {
+        wait_for_products<PENDING>();
+        pin(s);
+        k_at.release(shared.k_ring);
+    }
+
+    __device__ void await_values() {
+        // This passes at once, but it is a loop, and ptxas would otherwise move the wait up, above the softmax.
+        v_at.wait_until_full(shared.v_ring);
+        wait_for_products<0>();
+        pin(o);
+        pin(p);
+        v_at.release(shared.v_ring);
+    }
+
+    __device__ void finish_scores(const job &j, int first_key) {
+        const bool before = first_key<j.item.common.begin, after = first_key + KEYS> j.item.common.end;
+        if (!SHAPED && !__any_sync(FULL_WARP, before || after))
+            return;
+        rapt_range keys[2];
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const slab_row row = row_of(h, j, recomputed_uniform(warp), half);
+            const int standing = rapt_standing(&j.s, row.query);
+            if constexpr (SHAPED)
+                shape_scores(s, half, h.a, j.s.index, row.head, standing - first_key);
+            keys[half] = rapt_window(h.a.p.mask, j.item.keys.end, standing, standing);
+        }
+        if (__any_sync(FULL_WARP, before)) {
+            hide_before(s, 0, keys[0].begin - first_key);
+            hide_before(s, 1, keys[1].begin - first_key);
+        }
+        if (__any_sync(FULL_WARP, after)) {
+            hide_from(s, 0, rapt_min(keys[0].end, j.item.keys.end) - first_key);
+            hide_from(s, 1, rapt_min(keys[1].end, j.item.keys.end) - first_key);
+        }
+    }
+
+    // Moves the reference maximum of the rows that need it, and gives the factors by which their sums and
+    // outputs shrink. Each row decides for itself, so that its bits do not depend on its neighbours.
+    __device__ void move_tops(float (&shrink)[2]) {
+        const float factor = h.a.factor;
+        bool large[2];
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float top = row_top(s, half), rise = (top - state.top[half]) * factor;
+            const bool moves = top > state.top[half] + h.headroom;
+            shrink[half] = moves ? fast_exp2(-rise) : 1;
+            state.top[half] = moves ? top : state.top[half];
+            state.sum[half] *= shrink[half];
+            offset[half] = finite_top(state.top[half]) * factor;
+            large[half] = fabsf(offset[half]) > MAX_FOLDED_TOP;
+        }
+        const float lowest = fminf(state.top[0], state.top[1]) + h.headroom;
+        is_settled = __all_sync(FULL_WARP, lowest > 0 && !large[0] && !large[1]);
+        if (!__any_sync(FULL_WARP, large[0] || large[1]))
+            return;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float base = large[half] ? state.top[half] : 0;
+            offset[half] = large[half] ? 0 : offset[half];
+#pragma unroll
+            for (int i = 0; i < KEYS / 4; i++)
+                s[i / 2][2 * half + i % 2] -= base;
+        }
+    }
+
+    // Whether any score passes its row's limit. Against a positive limit floats compare as integers do, and an
+    // integer maximum takes three operands.
+    __device__ bool outgrows_tops() const {
+        bool outgrows = false;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int limit = __float_as_int(state.top[half] + h.headroom);
+            int top[2] = {0, 0};
+#pragma unroll
+            for (int n = 0; n < KEYS / 8; n++)
+                top[n % 2] = __vimax3_s32(top[n % 2], __float_as_int(s[n][2 * half]),
+                                          __float_as_int(s[n][2 * half + 1]));
+            outgrows |= max(top[0], top[1]) > limit;
+        }
+        return __any_sync(FULL_WARP, outgrows);
+    }
+
+    __device__ void exponentiate() {
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++) {
+            float &x = s[i / 4][i % 4];
+            x = fast_exp2(fmaf(x, h.a.factor, -offset[i % 4 / 2]));
+            state.sum[i % 4 / 2] += x;
+        }
+    }
+
+    __device__ void keep_weights() {
+#pragma unroll
+        for (int k = 0; k < KEYS / 16; k++)
+            pack_weights<T>(p[k], s, k);
+    }
+
+    // An item's first step, which also finishes the item `before`, if FOLLOWS.
+    template <bool FOLLOWS>
+    __device__ void first_step(const job &j, const job &before) {
+        const float sums_before[2] = {state.sum[0], state.sum[1]};
+        float unused[2];
+        begin_item();
+        start_scores();
+        if constexpr (FOLLOWS)
+            start_values();
+        pass_turn();
+        await_scores<FOLLOWS>();
+        if (S::Q_IN_REGISTERS || j.item.tiles == 1)
+            release_queries();
+        finish_scores(j, j.item.first_key);
+        move_tops(unused);
+        exponentiate();
+        if constexpr (FOLLOWS) {
+            await_values();
+            keep_weights();
+            write_output<T>(h, before, recomputed_uniform(warp), o, sums_before);
+            give_back_job();
+        } else {
+            keep_weights();
+        }
+        clear(o);
+    }
+
+    // The item's other steps. Its last weights are then still to be multiplied, and its sums are whole.
+    __device__ void later_steps(const job &j) {
+        const int tiles = __shfl_sync(FULL_WARP, j.item.tiles, 0);
+#pragma unroll 1
+        for (int t = 1; t < tiles; t++) {
+            float shrink[2];
+            start_scores();
+            start_values();
+            pass_turn();
+            await_scores<1>();
+            if (!S::Q_IN_REGISTERS && t == tiles - 1)
+                release_queries();
+            finish_scores(j, j.item.first_key + t * KEYS);
+            const bool moved = SHAPED || !is_settled || outgrows_tops();
+            if (moved)
+                move_tops(shrink);
+            exponentiate();
+            await_values();
+            if (moved) {
+                scale_rows(o, 0, shrink[0]);
+                scale_rows(o, 1, shrink[1]);
+            }
+            keep_weights();
+        }
+#pragma unroll
+        for (float &sum : state.sum)
+            sum = quad_sum(j.poisoned ? NAN : sum);
+    }
+
+    __device__ void run() {
+        if (group() == S::GROUPS - 1)
+            pass_turn();
+        for (const job *j = take_job(); j; j = take_job()) {
+            first_step<false>(*j, *j);
+            // Items follow each other in the pipeline up to a split one, whose join needs the registers.
+            bool is_split = false;
+            for (;;) {
+                later_steps(*j);
+                is_split = __any_sync(FULL_WARP, j->parts > 1);
+                if (is_split)
+                    break;
+                write_lse(h, *j, recomputed_uniform(warp), state);
+                const job *next = take_job();
+                if (!next)
+                    break;
+                first_step<true>(*next, *j);
+                j = next;
+            }
+            start_values();
+            await_values();
+            if (!is_split || join_parts<D>(h, *j, recomputed_uniform(warp), o, state)) {
+                if (is_split)
+                    write_lse(h, *j, recomputed_uniform(warp), state);
+                write_output<T>(h, *j, recomputed_uniform(warp), o, state.sum);
+            }
+            if (!is_split)
+                break;
+            give_back_job();
+        }
+        if (group() == 0)
+            wait_for_turn(); // takes up the last warpgroup's last pass
+    }
+};

@@ -1,0 +1,114 @@
+// How a math warp's 16 rows leave its registers: to the output, or through the workspace if the item was split.
+#pragma once
+
+#include "cuda/hopper/layout.cuh"
+#include "cuda/softmax.cuh"
+
+// One of a lane's two rows. `warp` counts the math warps.
+struct slab_row {
+    int query, head;
+    bool exists;
+};
+
+DEVICE slab_row row_of(const hopper_params &h, const job &j, int warp, int half) {
+    const int row = warp % 4 * 16 + lane_row(half), in_slab = rapt_divide(row, h.pack_heads);
+    const int query = j.item.first_query + warp / 4 * h.slab_queries + in_slab;
+    return {query, j.item.first_head + row - in_slab * h.tiling.pack_heads,
+            in_slab < h.slab_queries && query < j.s.q_len};
+}
+
+// `state.sum` is the whole row's here and below.
+DEVICE void write_lse(const hopper_params &h, const job &j, int warp, const softmax_state &state) {
+    if (!h.a.p.lse.data)
+        return;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const slab_row row = row_of(h, j, warp, half);
+        if (row.exists && lane_column() == 0)
+            *rapt_float_at(&h.a.p.lse, j.s.index, j.s.q_start + row.query, row.head) =
+                log_sum_exp(state.top[half], state.sum[half], h.a.factor);
+    }
+}
+
+// Swaps with the lane `apart` away: the lower lane keeps both a's, and the upper both b's.
+DEVICE void exchange(uint32_t &a, uint32_t &b, int apart) {
+    const bool upper = lane_id() & apart;
+    const uint32_t other = __shfl_xor_sync(FULL_WARP, upper ? a : b, apart);
+    a = upper ? other : a;
+    b = upper ? b : other;
+}
+
+// A quad transposes each 32 columns, so that every lane stores 16 bytes and no shared memory is needed.
+template <typename T, int N>
+DEVICE void write_output(const hopper_params &h, const job &j, int warp, const float (&o)[N][4],
+                         const float (&sum)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const slab_row row = row_of(h, j, warp, half);
+        uint4 *to = (uint4 *)rapt_at(&h.a.p.out, j.s.index, j.s.q_start + row.query, row.head) + lane_id() % 4;
+        const int chunks = row.exists ? h.a.p.cache.dim / 8 - lane_id() % 4 : 0;
+        const float inverse = __fdividef(1, sum[half]);
+#pragma unroll
+        for (int n = 0; n < N; n += 4) {
+            uint32_t x[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                x[i] = sum[half] == 0 ? 0
+                                      : pack<T>(o[n + i][2 * half] * inverse, o[n + i][2 * half + 1] * inverse);
+            exchange(x[0], x[1], 1);
+            exchange(x[2], x[3], 1);
+            exchange(x[0], x[2], 2);
+            exchange(x[1], x[3], 2);
+            if (n < chunks)
+                __stwb(to + n, make_uint4(x[0], x[1], x[2], x[3]));
+        }
+    }
+}
+
+// Leaves this part's result in the workspace. The last warp to do so for its rows gets true, and in `o` and
+// `state` the join of all parts, in their order.
+template <int D>
+DEVICE bool join_parts(const hopper_params &h, const job &j, int warp, float (&o)[D / 8][4],
+                       softmax_state &state) {
+    constexpr int WARPS = shape<D>::MATH_WARPS;
+    if (!__any_sync(FULL_WARP, row_of(h, j, warp, 0).exists))
+        return false;
+    const int lane = lane_id(), parts = j.parts;
+    warp_partial<D> *first = (warp_partial<D> *)h.a.scratch->prefill_partials + j.first_slot * WARPS + warp;
+    warp_partial<D> &mine = first[j.item.part * WARPS];
+#pragma unroll
+    for (int n = 0; n < D / 8; n++)
+        mine.o[n][lane] = {o[n][0], o[n][1], o[n][2], o[n][3]};
+    mine.tops_and_sums[lane] = {state.top[0], state.top[1], state.sum[0], state.sum[1]};
+    __syncwarp(); // lane 0's arrival waits for every lane's stores
+    const bool is_last = lane == 0 && arrive_last(&h.a.scratch->counters.prefill[j.first_slot][warp], parts);
+    __syncwarp(); // and every lane's loads for the arrival
+    if (!__any_sync(FULL_WARP, is_last))
+        return false;
+
+    state = {};
+#pragma unroll 8
+    for (int i = 0; i < parts; i++) {
+        const float4 x = __ldcg(&first[i * WARPS].tops_and_sums[lane]);
+        state.top[0] = fmaxf(state.top[0], x.x);
+        state.top[1] = fmaxf(state.top[1], x.y);
+    }
+    clear(o);
+#pragma unroll 1
+    for (int i = 0; i < parts; i++) {
+        const float4 x = __ldcg(&first[i * WARPS].tops_and_sums[lane]);
+        const float weight[2] = {fast_exp2((x.x - finite_top(state.top[0])) * h.a.factor),
+                                 fast_exp2((x.y - finite_top(state.top[1])) * h.a.factor)};
+        state.sum[0] += weight[0] * x.z;
+        state.sum[1] += weight[1] * x.w;
+#pragma unroll
+        for (int n = 0; n < D / 8; n++) {
+            const float4 part = __ldcg(&first[i * WARPS].o[n][lane]);
+            o[n][0] += weight[0] * part.x;
+            o[n][1] += weight[0] * part.y;
+            o[n][2] += weight[1] * part.z;
+            o[n][3] += weight[1] * part.w;
+        }
+    }
+    return true;
+}

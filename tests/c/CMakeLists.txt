@@ -1,0 +1,22 @@
+function(rapt_test name)
+  add_executable(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${name} PRIVATE rapt m)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+rapt_test(test_api test_api.c)
+rapt_test(test_element test_element.c)
+rapt_test(test_overlap test_overlap.c ${PROJECT_SOURCE_DIR}/src/core/overlap.c)
+rapt_test(test_plan test_plan.c)
+rapt_test(test_providers test_providers.c buffer.c)
+rapt_test(example_paged ${PROJECT_SOURCE_DIR}/examples/paged.c)
+
+# The same comparison on a GPU; it skips itself where there is none.
+if(RAPT_CUDA AND CMAKE_CUDA_COMPILER)
+  find_package(CUDAToolkit REQUIRED)
+  rapt_test(test_providers_cuda test_providers.c buffer.c)
+  target_compile_definitions(test_providers_cuda PRIVATE TEST_CUDA)
+  target_link_libraries(test_providers_cuda PRIVATE CUDA::cudart_static)
+  set_tests_properties(test_providers_cuda PROPERTIES SKIP_RETURN_CODE 77)
+endif()

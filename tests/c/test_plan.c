@@ -1,0 +1,168 @@
+/* The logic that the GPU kernels share with the CPU, tested where there is no GPU. */
+#include "check.h"
+#include "plan/divide.h"
+#include "plan/items.h"
+#include "plan/split.h"
+
+#include <string.h>
+
+enum { MAX_BATCH = 6, MAX_QUERIES = 70, MAX_KEYS = 300, MAX_HEADS = 18 };
+
+static int32_t offsets[MAX_BATCH + 1], lengths[MAX_BATCH], leftpads[MAX_BATCH];
+
+static rapt_indices indices(const int32_t *values) {
+    return (rapt_indices){(const char *)values, 4, 0, 4};
+}
+
+static rapt_attention random_problem(void) {
+    rapt_attention p = {.batch = random_int(1, MAX_BATCH),
+                        .group = ONE_OF(1, 4, 6),
+                        .max_q_len = MAX_QUERIES,
+                        .rows = MAX_BATCH,
+                        .capacity = MAX_KEYS,
+                        .lengths = indices(lengths),
+                        .leftpad = indices(leftpads)};
+    p.cache.kv_heads = random_int(1, 3);
+    p.heads = p.group * p.cache.kv_heads;
+    p.mask = (rapt_mask){ONE_OF(RAPT_MAX_SIZE, random_int(0, 50)), ONE_OF(RAPT_MAX_SIZE, 0, random_int(0, 50))};
+    for (int b = 0; b < p.batch; b++) {
+        offsets[b + 1] = offsets[b] + random_int(0, ONE_OF(2, MAX_QUERIES));
+        lengths[b] = random_int(0, ONE_OF(9, MAX_KEYS));
+        leftpads[b] = random_int(0, lengths[b] / 3);
+    }
+    p.queries = (rapt_tokens){indices(offsets), offsets[p.batch]};
+    return p;
+}
+
+static rapt_sequence sequence(const rapt_attention *p, int b) {
+    rapt_sequence s;
+    rapt_fault fault;
+    CHECK(rapt_resolve(p, b, &s, &fault));
+    return s;
+}
+
+static bool sees(const rapt_attention *p, const rapt_sequence *s, int i, int j) {
+    const int ahead = j - (i + s->k_len - s->q_len);
+    return j >= 0 && j < s->k_len && ahead >= -p->mask.left && ahead <= p->mask.right;
+}
+
+static bool holds(rapt_range range, int j) {
+    return j >= range.begin && j < range.end;
+}
+
+static void division(void) {
+    const int d = random_int(1, ONE_OF(300, 70000, INT32_MAX)), whole = random_int(0, INT32_MAX / d) * d;
+    const int numbers[] = {0, whole, rapt_max(whole - 1, 0), INT32_MAX, INT32_MAX / d * d - 1};
+    for (int i = 0; i < 5; i++)
+        CHECK(rapt_divide(numbers[i], rapt_divisor_of(d)) == numbers[i] / d);
+}
+
+static void masks(const rapt_attention *p) {
+    const rapt_sequence s = sequence(p, 0);
+    for (int j = -2; s.q_len && j < s.k_len + 2; j++) {
+        bool any = false;
+        for (int i = 0; i < s.q_len; i++) {
+            CHECK(holds(rapt_visible(p, &s, i, i), j) == sees(p, &s, i, j));
+            any |= sees(p, &s, i, j);
+        }
+        CHECK(holds(rapt_visible(p, &s, 0, s.q_len - 1), j) == any);
+    }
+}
+
+/* No two shared units of a batch use the same partial slot or counter. */
+static void decode_runs(const rapt_attention *p) {
+    enum { RUNS = 13 };
+    int64_t total = 0, first = 0;
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_decode_work w = rapt_decode_work_of(p, b, 8, 16, p->cache.kv_heads);
+        total += (int64_t)w.units * w.steps;
+    }
+    const int64_t length = (total + RUNS - 1) / RUNS;
+    int slots[2 * RUNS] = {0}, counters[RUNS] = {0};
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_decode_work w = rapt_decode_work_of(p, b, 8, 16, p->cache.kv_heads);
+        for (int unit = 0; unit < w.units; unit++, first += w.steps) {
+            const rapt_sharers sharers = rapt_sharers_of(first, w.steps, length);
+            CHECK(w.steps > 0 && sharers.count > 0 && sharers.first + sharers.count <= RUNS);
+            CHECK(sharers.count == 1 || !counters[sharers.first]++);
+            for (int i = 0; sharers.count > 1 && i < sharers.count; i++)
+                CHECK(!slots[rapt_partial_slot(sharers, sharers.first + i)]++);
+        }
+    }
+}
+
+static void prefill_tiles(const rapt_attention *p) {
+    enum { ROWS = 32 };
+    for (int b = 0; b < p->batch; b++) {
+        for (int row = 0; row < sequence(p, b).q_len * p->group; row += ROWS) {
+            const int64_t tile = rapt_first_tile(p, b, ROWS) + row / ROWS;
+            CHECK(tile < rapt_tile_count(p, ROWS) && rapt_tile_owner(p, tile, ROWS) == b);
+        }
+    }
+}
+
+static unsigned char covered[MAX_QUERIES][MAX_HEADS][MAX_KEYS];
+
+static void cover(const rapt_attention *p, const rapt_tiling *t, const rapt_sequence *s,
+                  const rapt_item *item) {
+    CHECK(item->tiles > 0 && (s->k_start + item->first_key) % t->key_alignment == 0);
+    for (int i = item->first_query; i < rapt_min(item->first_query + t->queries, s->q_len); i++) {
+        for (int j = item->first_key; j < item->first_key + item->tiles * t->keys; j++) {
+            const bool counts = holds(item->keys, j) && sees(p, s, i, j);
+            CHECK(counts || !holds(item->common, j));
+            for (int h = item->first_head; counts && h < item->first_head + t->pack_heads; h++) {
+                CHECK(h / p->group == item->kv_head);
+                covered[i][h][j]++;
+            }
+        }
+    }
+}
+
+/* Every visible pair of a query head and a key is in exactly one item, and the parts fit the workspace. */
+static void persistent_items(const rapt_attention *p) {
+    const int pack = rapt_pack_heads(p->group, random_int(1, MAX_QUERIES), 16, 2);
+    const rapt_tiling t = {.pack_heads = pack,
+                           .packs = p->heads / pack,
+                           .queries = 16 / pack * 2,
+                           .keys = 16,
+                           .key_alignment = ONE_OF(1, 8, 16),
+                           .cached_keys = ONE_OF(100, 500),
+                           .most_parts = ONE_OF(7, 130, 900)};
+    int64_t total = 0, slots = 0;
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_sequence s = sequence(p, b);
+        const rapt_burden burden = rapt_burden_of(p, &t, &s, 0);
+        total += (int64_t)burden.items * burden.key_tiles;
+    }
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_sequence s = sequence(p, b);
+        const rapt_burden burden = rapt_burden_of(p, &t, &s, 0);
+        const int parts = rapt_parts_of(&t, burden, total);
+        slots += parts > 1 ? burden.items * parts : 0;
+        memset(covered, 0, sizeof covered);
+        for (int index = 0; index < burden.items * parts; index++) {
+            rapt_item item;
+            rapt_place_item(p, &t, &s, parts, index, &item);
+            rapt_bound_item(p, &t, &s, parts, &item);
+            cover(p, &t, &s, &item);
+        }
+        for (int i = 0; i < s.q_len; i++)
+            for (int h = 0; h < p->heads; h++)
+                for (int j = 0; j < s.k_len; j++)
+                    CHECK(covered[i][h][j] == sees(p, &s, i, j));
+    }
+    CHECK(slots <= t.most_parts);
+}
+
+int main(void) {
+    for (int round = 0; round < 500; round++) {
+        const rapt_attention p = random_problem();
+        for (int i = 0; i < 100; i++)
+            division();
+        masks(&p);
+        decode_runs(&p);
+        prefill_tiles(&p);
+        persistent_items(&p);
+    }
+    return 0;
+}

@@ -1,0 +1,124 @@
+/* Random calls, some with a bad index value, on every kernel family of a device against `reference`. This is
+ * what the sanitizers run; the Python tests hold the accuracy rule. Usage: test_providers [calls] */
+#include "buffer.h"
+#include "check.h"
+
+enum { SKIPPED = 77, CALLS = 60 };
+
+static int32_t *ints(const rapt_tensor *t) {
+    return t->data;
+}
+
+static rapt_tensor random_offsets(int batch, int longest) {
+    const rapt_tensor t = new_tensor(RAPT_INT32, SHAPE(batch + 1));
+    for (int b = 0; b < batch; b++)
+        ints(&t)[b + 1] = ints(&t)[b] + random_int(0, ONE_OF(2, longest, longest));
+    return t;
+}
+
+static rapt_kvcache_args random_call(int dtype) {
+    const int batch = random_int(1, 4), kv_heads = ONE_OF(1, 2), heads = kv_heads * ONE_OF(1, 3, 4);
+    const int dim = ONE_OF(64, 96, 128, 128, 192, 256, 40, 7), page = ONE_OF(0, 1, 5, 16, 256);
+    const int longest = ONE_OF(1, 20, 150), capacity = longest == 20 ? 1300 : 400, appended = ONE_OF(0, 3);
+    const int columns = page ? rapt_ceil_div(capacity, page) : 1, pages = batch * columns;
+    rapt_kvcache_args a = {.size = sizeof a, .max_seqlen_q = longest + 2};
+    a.cu_seqlens_q = random_offsets(batch, longest);
+    const int tokens = ints(&a.cu_seqlens_q)[batch] + ONE_OF(0, 0, 2);
+    a.q = new_tensor(dtype, SHAPE(tokens, heads, dim));
+    a.out = new_tensor(dtype, SHAPE(tokens, heads, dim));
+    a.softmax_lse = new_tensor(RAPT_FLOAT32, SHAPE(heads, tokens));
+    a.k_cache = new_tensor(dtype, SHAPE(pages, page ? page : capacity, kv_heads, dim));
+    a.v_cache = new_tensor(dtype, SHAPE(pages, page ? page : capacity, kv_heads, dim));
+    a.cache_seqlens = new_tensor(RAPT_INT32, SHAPE(batch));
+    a.cache_leftpad = new_tensor(RAPT_INT32, SHAPE(batch));
+    for (int b = 0; b < batch; b++) {
+        ints(&a.cache_seqlens)[b] = ONE_OF(capacity - appended, random_int(-1, capacity - appended));
+        ints(&a.cache_leftpad)[b] = ONE_OF(0, ints(&a.cache_seqlens)[b] / 3);
+    }
+    if (page) {
+        a.block_table = new_tensor(RAPT_INT32, SHAPE(batch, columns));
+        for (int i = 0; i < pages; i++)
+            ints(&a.block_table)[i] = pages - 1 - i;
+    }
+    if (appended) {
+        a.k = new_tensor(dtype, SHAPE(batch, appended, kv_heads, dim));
+        a.v = new_tensor(dtype, SHAPE(batch, appended, kv_heads, dim));
+        a.rotary_cos = a.rotary_sin = new_tensor(dtype, SHAPE(capacity + longest + 2, dim / 4));
+    }
+    return a;
+}
+
+static void spoil(const rapt_kvcache_args *a) {
+    const rapt_tensor *victims[] = {&a->cu_seqlens_q, &a->cache_seqlens, &a->cache_leftpad, &a->block_table};
+    const rapt_tensor *t = victims[random_int(0, a->block_table.dtype ? 3 : 2)];
+    ints(t)[random_int(0, (int)element_count(t) - 1)] = ONE_OF(-1, INT32_MIN, INT32_MAX, 100000);
+}
+
+static rapt_kvcache_args moved(rapt_kvcache_args a, rapt_tensor (*move)(const rapt_tensor *)) {
+    rapt_tensor *all[] = {
+        &a.q,           &a.k_cache,       &a.v_cache, &a.out, &a.softmax_lse, &a.cache_seqlens,
+        &a.block_table, &a.cache_leftpad, &a.k,       &a.v,   &a.rotary_cos,  &a.rotary_sin,
+        &a.cu_seqlens_q};
+    for (size_t i = 0; i < sizeof all / sizeof all[0]; i++)
+        *all[i] = move(all[i]);
+    return a;
+}
+
+static void check_close(const rapt_tensor *got, const rapt_tensor *wanted, float tolerance) {
+    const rapt_tensor host = to_host(got);
+    for (int i = 0; i < element_count(&host); i++) {
+        const float x = rapt_load(host.data, (int)host.dtype, i),
+                    y = rapt_load(wanted->data, (int)host.dtype, i);
+        CHECK(x == y || fabsf(x - y) <= tolerance);
+    }
+}
+
+int main(int argc, char **argv) {
+    const bool on_gpu = test_device.type == RAPT_CUDA;
+    const char *const cpu[] = {"cpu", "cpu:portable", NULL}, *const gpu[] = {"cuda", "cuda:mma", NULL};
+    if (!test_device_exists())
+        return SKIPPED;
+    const long calls = argc > 1 ? strtol(argv[1], NULL, 10) : CALLS;
+    for (int call = 0; call < calls; call++) {
+        const int dtype = ONE_OF(RAPT_FLOAT16, RAPT_BFLOAT16, RAPT_FLOAT16, RAPT_BFLOAT16, RAPT_FLOAT32);
+        const rapt_kvcache_args original = random_call(dtype);
+        if (call % 4 == 3)
+            spoil(&original);
+        const rapt_softmax softmax = {.size = sizeof softmax,
+                                      .causal = ONE_OF(0, 1),
+                                      .has_window = ONE_OF(0, 0, 1),
+                                      .window_left = random_int(0, 200),
+                                      .window_right = 9,
+                                      .softcap = ONE_OF(0, 0, 3)};
+        const rapt_kvcache_args wanted = moved(original, to_host);
+        const rapt_status verdict =
+            rapt_kvcache(&wanted, &softmax, &(rapt_exec){.size = sizeof(rapt_exec), .provider = "reference"});
+        CHECK(verdict == RAPT_OK || (call % 4 == 3 && verdict == RAPT_ERROR_VALUE));
+
+        /* The workspace starts as garbage, and the second family finds it as the first left it. */
+        rapt_exec exec = {.size = sizeof exec, .max_workers = ONE_OF(0, 0, 1, 5)};
+        CHECK(rapt_workspace_size(test_device, &exec.workspace_bytes) == RAPT_OK);
+        const rapt_tensor garbage = new_tensor(RAPT_INT32, SHAPE(exec.workspace_bytes / 4));
+        memset(garbage.data, 0xff, (size_t)exec.workspace_bytes);
+        exec.workspace = to_device(&garbage).data;
+        for (const char *const *provider = on_gpu ? gpu : cpu; *provider;
+             provider++, exec.workspace_ready = 1) {
+            const rapt_kvcache_args got = moved(original, to_device);
+            exec.provider = *provider;
+            CHECK(rapt_kvcache(&got, &softmax, &exec) == (on_gpu ? RAPT_OK : verdict));
+            CHECK(rapt_check(test_device, 1) == (on_gpu ? verdict : RAPT_OK));
+            if (verdict && on_gpu)
+                continue;
+            check_close(&got.out, &wanted.out,
+                        dtype == RAPT_FLOAT32   ? 2e-5f
+                        : dtype == RAPT_FLOAT16 ? 2e-3f
+                                                : 1.6e-2f);
+            check_close(&got.softmax_lse, &wanted.softmax_lse, 1e-3f);
+            check_close(&got.k_cache, &wanted.k_cache, 0);
+            check_close(&got.v_cache, &wanted.v_cache, 0);
+        }
+        free_tensors();
+    }
+    printf("%ld calls agree with reference\n", calls);
+    return 0;
+}
