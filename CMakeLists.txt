@@ -29,9 +29,9 @@ endif()
 add_library(rapt SHARED
   src/core/attention.c src/core/checker.c src/core/device.c src/core/dispatch.c src/core/error.c
   src/core/merge.c src/core/operands.c src/core/overlap.c src/core/values.c src/core/write_cache.c
-  src/reference/reference.c
+  src/core/lightning.c src/reference/lightning.c src/reference/reference.c
   src/cpu/attention.c src/cpu/panels.c src/cpu/provider.c src/cpu/rows.c src/cpu/stream.c src/cpu/threads.c
-  src/cpu/simd/portable.c)
+  src/cpu/lightning.c src/cpu/simd/portable.c)
 target_include_directories(rapt PUBLIC include PRIVATE src)
 target_link_libraries(rapt PRIVATE m)
 if(NOT APPLE)

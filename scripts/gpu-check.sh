@@ -27,7 +27,7 @@ sanitize() {
     jobs+=($!)
     for slice in "$@"; do
         PYTORCH_NO_CUDA_MEMORY_CACHING=1 RAPT_TEST_EXAMPLES=40 "${sanitizer[@]}" "${pytest[@]}" \
-            -k "cuda and $slice" tests/test_{property,known_traps,bad_values,merge_and_write}.py &
+            -k "cuda and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning}.py &
         jobs+=($!)
     done
     for job in "${jobs[@]}"; do wait "$job" || failed=1; done
@@ -36,17 +36,17 @@ sanitize() {
 
 memcheck() {
     sanitize memcheck 200 "test_any_case" "both_sides and not plain" "(split_keys or many_heads) and not plain" \
-        "known_traps and not every_time" "bad_values" "merge_and_write"
+        "known_traps and not every_time" "bad_values" "merge_and_write" "lightning and not slow_decay"
 }
 
 racecheck() {
     sanitize racecheck 100 "test_any_case and not plain and not mma" "test_any_case and mma" \
-        "split_keys and not plain and not mma" "bad_values and not plain"
+        "split_keys and not plain and not mma" "bad_values and not plain" "any_requests and not plain"
 }
 
 bench() {
     unset OMP_NUM_THREADS
-    "$python" -m rapt bench decode decode_bounds prefill prefill_more host --json "$results/bench.json"
+    "$python" -m rapt bench decode decode_bounds prefill prefill_more lightning host --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- tests memcheck racecheck bench

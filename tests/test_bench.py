@@ -12,6 +12,7 @@ SHAPES = """
 [cpu_mine]
 chunk  = { seqs = [[2, 5, 40]], heads = [4, 2], dim = 16, page = 8, padding = 1 }
 ragged = { seqs = [[1, 9, 30], [2, 1, 7]], heads = [2, 2], dim = 8, page = 3, window = 4, dtypes = ["float16"] }
+states = { batch = 2, tokens = 70, heads = 3, dim = 8, dtypes = ["float32"] }
 """
 
 
@@ -22,7 +23,10 @@ def test_users_file(tmp_path, capsys):
     assert "| chunk bfloat16" in capsys.readouterr().out
     assert "cpu_mine" in chart.read_text()
     rows = json.loads(results.read_text())["results"]
-    assert [list(row["microseconds"]) for row in rows] == [["rapt", "floor", "torch"]] * 2 + [["rapt", "floor"]]
+    assert [list(row["microseconds"]) for row in rows] == [["rapt", "floor", "torch"]] * 2 + [
+        ["rapt", "floor"],
+        ["rapt", "floor", "torch"],
+    ]
 
 
 def test_bytes_and_flops_count_what_is_visible():

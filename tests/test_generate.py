@@ -21,6 +21,12 @@ SPECIFIC = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
     "granite": {**GROUPED, "attention_multiplier": 0.4},
+    "minimax": {
+        **GROUPED,
+        "num_local_experts": 3,
+        "block_size": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
     "mistral": {**GROUPED, "sliding_window": 7},
     "mixtral": {**GROUPED, "sliding_window": 7, "num_local_experts": 3},
     "phi3": {**GROUPED, "sliding_window": 7},
@@ -42,11 +48,11 @@ def test_logits_equal_the_stock_models(model_type):
     config = AutoConfig.for_model(model_type, **TINY, **SPECIFIC.get(model_type, GROUPED))
     model = models.load(model_type, config, True, torch.float32, torch.device("cpu"))
     ids = [torch.randint(3, 300, (n,)).tolist() for n in (21, 1, 8)]
-    result = loop.generate(PagedRunner(model, 10, 4, None), ids, 10, keep_logits=True)
+    result = loop.generate(PagedRunner(model, 33, 4, None), ids, 33, keep_logits=True)
     model.set_attn_implementation("eager")
     for request, prompt in enumerate(ids):
         with torch.no_grad():
-            expected = model(torch.tensor([prompt + result.tokens(request)[:-1]])).logits[0, -10:]
+            expected = model(torch.tensor([prompt + result.tokens(request)[:-1]])).logits[0, -33:]
         torch.testing.assert_close(torch.stack(result.logits)[:, request], expected, rtol=1e-4, atol=1e-4)
 
 
@@ -60,10 +66,10 @@ def config_file(tmp_path):
     return write
 
 
-def test_random_weights_from_a_config_file(config_file, capsys):
-    main(
-        ["generate", "--random-weights", config_file(), "--prompt-tokens", "40", "9", "--compare", "--dtype", "float32"]
-    )
+@pytest.mark.parametrize("model_type", ["llama", "minimax"])
+def test_random_weights_from_a_config_file(config_file, capsys, model_type):
+    path = config_file(model_type=model_type, **SPECIFIC.get(model_type, {}))
+    main(["generate", "--random-weights", path, "--prompt-tokens", "40", "9", "--compare", "--dtype", "float32"])
     out, err = capsys.readouterr()
     assert len(out.splitlines()[0].split()) == 16 and "--- prompt 2" in out
     assert "tokens agree: 32 of 32" in err

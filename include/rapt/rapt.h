@@ -228,6 +228,26 @@ typedef struct rapt_write_cache_args {
 
 RAPT_API rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec *exec);
 
+/* ---- Lightning attention ----
+ * For each request b, with S = state[initial_state_indices[b]], and for each of its tokens t:
+ *     S = exp(-slope[h]) * S + outer(k[t], v[t]);   out[t] = scale * q[t] @ S
+ * and then state[final_state_indices[b]] = S. A source of -1 is zeros, and a destination of -1 stores nothing.
+ * A destination may be its own request's source, but no other request may name it.
+ */
+typedef struct rapt_lightning_args {
+    uint64_t size;
+    rapt_tensor q, k;   /* [B, T, H, Dk], or with cu_seqlens [total, H, Dk] */
+    rapt_tensor v, out; /* the same, with Dv */
+    rapt_tensor slope;  /* float32 [H], at least 0 */
+    rapt_tensor state;  /* [slots, H, Dk, Dv], in float32 or q's type */
+    rapt_tensor initial_state_indices, final_state_indices; /* [B] */
+    rapt_tensor cu_seqlens;                                 /* optional [B + 1] */
+    int64_t has_scale;                                      /* otherwise 1 */
+    double scale;
+} rapt_lightning_args;
+
+RAPT_API rapt_status rapt_lightning(const rapt_lightning_args *args, const rapt_exec *exec);
+
 #ifdef __cplusplus
 }
 #endif

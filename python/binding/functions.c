@@ -41,8 +41,7 @@ static int return_string(call *c, const char *text) {
 }
 
 static reader *begin_operator(call *c) {
-    c->lane =
-        (lane *)(intptr_t)read_integer(&c->r, "lane"); // NOLINT(performance-no-int-to-ptr): a ctypes address
+    c->lane = (lane *)(intptr_t)read_integer(&c->r, "lane"); // a ctypes address
     c->exec.provider = read_provider(&c->r);
     return &c->r;
 }
@@ -182,6 +181,23 @@ FUNCTION(write_cache) {
     a.slots = read_tensor(r, "slots");
     int code;
     return prepare(c, a.k_cache.device, false, &code) ? finish(c, rapt_write_cache(&a, &c->exec)) : code;
+}
+
+FUNCTION(lightning) {
+    reader *r = begin_operator(c);
+    rapt_lightning_args a = {.size = sizeof a, .has_scale = 1};
+    a.q = read_tensor(r, "q");
+    a.k = read_tensor(r, "k");
+    a.v = read_tensor(r, "v");
+    a.out = read_tensor(r, "out");
+    a.slope = read_tensor(r, "slope");
+    a.state = read_tensor(r, "state");
+    a.initial_state_indices = read_tensor(r, "initial_state_indices");
+    a.final_state_indices = read_tensor(r, "final_state_indices");
+    a.cu_seqlens = read_tensor(r, "cu_seqlens");
+    a.scale = read_float(r, "scale");
+    int code;
+    return prepare(c, a.q.device, true, &code) ? finish(c, rapt_lightning(&a, &c->exec)) : code;
 }
 
 /* Clears a buffer for use as the lane's workspace, and returns its address. */

@@ -1,7 +1,14 @@
 """Rapt: attention over paged KV caches, on CPUs and NVIDIA GPUs."""
 
 from rapt._native import Plan, check, explain, version
-from rapt.api import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, merge_states, write_cache
+from rapt.api import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    lightning_attn,
+    merge_states,
+    write_cache,
+)
 
 __version__: str = version()
 
@@ -12,6 +19,7 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "lightning_attn",
     "merge_states",
     "write_cache",
 ]

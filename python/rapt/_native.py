@@ -18,6 +18,8 @@ _module = tvm_ffi.load_module(str(LIB / "librapt_binding.so"))
 kvcache, varlen, dense = _module["kvcache"], _module["varlen"], _module["dense"]
 merge, write_cache, version = _module["merge"], _module["write_cache"], _module["version"]
 
+lightning = _module["lightning"]
+
 _MAX_WORKSPACES = 64  # for each thread; past it the oldest goes back to its framework
 
 _P = ParamSpec("_P")

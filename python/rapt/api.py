@@ -127,7 +127,9 @@ def flash_attn_with_kvcache(
     need. Returns out, or with `return_softmax_lse` (out, lse).
     """
     framework = _framework("q", q)
-    if cache_seqlens is not None and not (hasattr(cache_seqlens, "__dlpack__") and getattr(cache_seqlens, "ndim", 1)):
+    if cache_seqlens is not None and not (
+        hasattr(cache_seqlens, "__dlpack__") and getattr(cache_seqlens, "ndim", True)
+    ):
         cache_seqlens = _integer("cache_seqlens", cache_seqlens)
     if num_splits != 0 and _integer("num_splits", num_splits) < 0:
         raise ValueError(f"num_splits is {num_splits}, expected 0 or more")
@@ -236,3 +238,30 @@ def write_cache(
     framework.require_writable("k_cache", k_cache)
     framework.require_writable("v_cache", v_cache)
     framework.call(_native.write_cache, k_cache, (_provider(provider), k_cache, v_cache, k, v, slots))
+
+
+def lightning_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slope: Tensor,
+    state: Tensor,
+    initial_state_indices: Tensor,
+    final_state_indices: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    scale: SupportsFloat = 1.0,
+    out: Tensor | None = None,
+    provider: Provider = None,
+) -> Tensor:
+    """MiniMax lightning attention over a pool of states, [slots, H, Dk, Dv].
+
+    q and k are [B, T, H, Dk] and v is [B, T, H, Dv]; with `cu_seqlens` they are packed. Request b starts from slot
+    `initial_state_indices[b]` (-1: zeros) and leaves its state in slot `final_state_indices[b]` (-1: nowhere).
+    """
+    framework = _framework("q", q)
+    framework.require_writable("state", state)
+    out, _ = _outputs(framework, q, v, out, None, False)
+    arguments = (q, k, v, out, slope, state, initial_state_indices, final_state_indices, cu_seqlens)
+    framework.call(_native.lightning, q, (_provider(provider), *arguments, _real("scale", scale)))
+    return framework.result(out, (q, k, v, slope, state))

@@ -106,8 +106,8 @@ rapt_status rapt_dispatch(rapt_checker *c, rapt_problem *problem, const rapt_exe
         return status == RAPT_ERROR_UNSUPPORTED ? explain_refusal(provider, call) : status;
     if (call.exec.query)
         return answer(c, call.exec.query, plan);
-    rapt_fault fault;
-    if (problem->device.type == RAPT_CPU && !rapt_values_are_legal(problem, &fault))
-        return rapt_fail_fault(&fault);
+    status = problem->device.type == RAPT_CPU ? rapt_check_values(problem) : RAPT_OK;
+    if (status)
+        return status;
     return provider->run(&call);
 }

@@ -1,5 +1,7 @@
 #include "core/error.h"
 
+#include "plan/element.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -48,7 +50,18 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
         [RAPT_FAULT_ROTARY] = {"rotary_cos", "sequence", "needs position"},
         [RAPT_FAULT_PAGE] = {"block_table", "sequence", "has page id"},
         [RAPT_FAULT_SLOT] = {"slots", "token", "has slot"},
+        [RAPT_FAULT_TOKEN_OFFSETS] = {"cu_seqlens", "request", "has offset"},
+        [RAPT_FAULT_SOURCE] = {"initial_state_indices", "request", "has slot"},
+        [RAPT_FAULT_DESTINATION] = {"final_state_indices", "request", "has slot"},
     };
+    if (fault->kind == RAPT_FAULT_SHARED_SLOT)
+        return rapt_fail(RAPT_ERROR_VALUE,
+                         "final_state_indices: request %d has slot %" PRId64 ", which request %" PRId64
+                         " also names, expected a slot of its own",
+                         fault->sequence, fault->value, fault->low);
+    if (fault->kind == RAPT_FAULT_SLOPE)
+        return rapt_fail(RAPT_ERROR_VALUE, "slope: head %d has %g, expected 0 or more", fault->sequence,
+                         rapt_from_bits((uint32_t)fault->value));
     return rapt_fail(RAPT_ERROR_VALUE, "%s: %s %d %s %" PRId64 ", expected %" PRId64 " to %" PRId64,
                      words[fault->kind].argument, words[fault->kind].owner, fault->sequence,
                      words[fault->kind].what, fault->value, fault->low, fault->high);

@@ -1,6 +1,10 @@
 #include "core/values.h"
 
+#include "core/error.h"
 #include "plan/mask.h"
+#include "plan/request.h"
+
+#include <stdlib.h>
 
 static bool pages_exist(const rapt_attention *p, const rapt_sequence *s, int begin, int end,
                         rapt_fault *fault) {
@@ -34,14 +38,53 @@ static bool slots_exist(const rapt_writing *p, rapt_fault *fault) {
     return true;
 }
 
-bool rapt_values_are_legal(const rapt_problem *problem, rapt_fault *fault) {
-    switch (problem->op) {
-    case RAPT_OP_ATTENTION:
-        return sequences_are_legal(&problem->attention, fault);
-    case RAPT_OP_WRITE:
-        return slots_exist(&problem->writing, fault);
-    case RAPT_OP_MERGE:
-        break;
+typedef struct writer {
+    int32_t slot, request;
+} writer;
+
+static int by_slot(const void *a, const void *b) {
+    return ((const writer *)a)->slot - ((const writer *)b)->slot;
+}
+
+/* `writers` has room for the batch. Sorting them spares a comparison of every pair of requests. */
+static bool requests_are_legal(const rapt_lightning_problem *p, writer *writers, rapt_fault *fault) {
+    rapt_request r;
+    float slope;
+    for (int h = 0; h < p->heads; h++)
+        if (!rapt_read_slope(p, h, &slope, fault))
+            return false;
+    for (int b = 0; b < p->batch; b++) {
+        if (!rapt_resolve_request(p, b, &r, fault))
+            return false;
+        writers[b] = (writer){r.destination, b};
+    }
+    qsort(writers, (size_t)p->batch, sizeof *writers, by_slot);
+    for (int b = 0; b < p->batch; b++) {
+        rapt_resolve_request(p, b, &r, fault);
+        const writer named[] = {{r.destination, b}, {r.source, b}};
+        for (int i = 0; i < 2; i++) {
+            const writer *other = bsearch(&named[i], writers, (size_t)p->batch, sizeof *writers, by_slot);
+            if (other && !rapt_slots_are_apart(p, &r, other->request, fault))
+                return false;
+        }
     }
     return true;
+}
+
+rapt_status rapt_check_values(const rapt_problem *problem) {
+    rapt_fault fault;
+    bool legal = true;
+    if (problem->op == RAPT_OP_ATTENTION)
+        legal = sequences_are_legal(&problem->attention, &fault);
+    if (problem->op == RAPT_OP_WRITE)
+        legal = slots_exist(&problem->writing, &fault);
+    if (problem->op == RAPT_OP_LIGHTNING) {
+        writer *writers = malloc(((size_t)problem->lightning.batch + 1) * sizeof *writers);
+        if (!writers)
+            return rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate memory to check %d requests",
+                             problem->lightning.batch);
+        legal = requests_are_legal(&problem->lightning, writers, &fault);
+        free(writers);
+    }
+    return legal ? RAPT_OK : rapt_fail_fault(&fault);
 }

@@ -4,6 +4,6 @@
 #include "plan/fault.h"
 
 /* Checks every index value that a problem in host memory will use. */
-bool rapt_values_are_legal(const rapt_problem *problem, rapt_fault *fault);
+rapt_status rapt_check_values(const rapt_problem *problem);
 
 #endif

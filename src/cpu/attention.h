@@ -33,9 +33,6 @@ typedef struct rapt_cpu_scratch {
     float *weights; /* RAPT_CPU_TILE_KEYS * RAPT_MAX_PANEL */
 } rapt_cpu_scratch;
 
-static inline int rapt_round_up(int n, int step) {
-    return rapt_ceil_div(n, step) * step;
-}
 static inline int rapt_length(rapt_range range) {
     return range.end - range.begin;
 }

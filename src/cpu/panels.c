@@ -16,11 +16,6 @@ typedef struct panels {
     float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS];
 } panels;
 
-static void prefetch_row(const char *row, int bytes) {
-    for (int at = 0; at < bytes; at += 64)
-        __builtin_prefetch(row + at, 0, 2);
-}
-
 static void widen_tile(const panels *w, rapt_range tile) {
     enum { AHEAD = 8 };
     const rapt_attention *p = w->p;
@@ -31,8 +26,8 @@ static void widen_tile(const panels *w, rapt_range tile) {
         if (j < count) {
             k[j] = rapt_cached(p, &p->cache.k, s, s->k_start + tile.begin + j, head);
             v[j] = rapt_cached(p, &p->cache.v, s, s->k_start + tile.begin + j, head);
-            prefetch_row(k[j], p->cache.dim * bytes);
-            prefetch_row(v[j], p->cache.dim_v * bytes);
+            rapt_prefetch_row(k[j], p->cache.dim * bytes);
+            rapt_prefetch_row(v[j], p->cache.dim_v * bytes);
         }
         if (j >= AHEAD) {
             const int i = j - AHEAD;

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "cpu/attention.h"
+#include "cpu/lightning.h"
 #include "cpu/threads.h"
 
 enum { BEST, PORTABLE, AVX2 };
@@ -51,6 +52,8 @@ static rapt_status run(const rapt_call *call) {
     switch (problem->op) {
     case RAPT_OP_ATTENTION:
         return rapt_cpu_attention(&problem->attention, choose_simd(call->family), &call->exec);
+    case RAPT_OP_LIGHTNING:
+        return rapt_cpu_lightning(&problem->lightning, choose_simd(call->family), &call->exec);
     case RAPT_OP_MERGE:
         rapt_run_tasks(&call->exec, workers, rapt_ceil_div(merged_rows(&problem->merging), MERGE_ROWS),
                        merge_rows, &problem->merging);

@@ -211,7 +211,7 @@ DEVICE void finish_unit(const attention_params &a, const rapt_sequence &s, unit_
     }
     __syncthreads(); // all wait for every warp's output
 
-    partial_result<D> *partials = (partial_result<D> *)a.scratch->decode_partials + member(a);
+    partial_result<D> *partials = (partial_result<D> *)a.scratch->softmax.decode_partials + member(a);
     for (int i = (int)threadIdx.x; i < rows.count * (D / 4); i += (int)blockDim.x) {
         const int r = i / (D / 4), quad = i % (D / 4);
         piece x, of_warp[MAX_WARPS];
@@ -357,8 +357,8 @@ struct decode_launcher {
 
         constexpr int RING_BYTES = STAGES * STAGE_BYTES<D>;
         constexpr int MOST = DECODE_PARTIAL_BYTES / (2 * sizeof(partial_result<D>));
-        const int warps = rapt_min(
-            (site.device->shared_bytes - STATIC_SHARED_BYTES - STAGES * Q_BYTES<D>) / RING_BYTES, MAX_WARPS);
+        const int warps =
+            rapt_min((site.shared_bytes - STATIC_SHARED_BYTES - STAGES * Q_BYTES<D>) / RING_BYTES, MAX_WARPS);
         const int blocks = rapt_min(site.multiprocessors, MOST);
         a.team_log2 = MAX_TEAM_LOG2;
         while (a.team_log2 && (a.p.cache.kv_heads % (1 << a.team_log2) || blocks >> a.team_log2 < MIN_TEAMS))
@@ -369,5 +369,5 @@ struct decode_launcher {
 };
 
 cudaError_t launch_decode(const attention_params &a, const launch_site &site) {
-    return specialise<decode_launcher, 64, 96, 128, 192, 256>(a, site);
+    return specialise<decode_launcher, 64, 96, 128, 192, 256>(a.p.dtype, a.p.cache.dim, a, site);
 }

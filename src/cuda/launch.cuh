@@ -5,6 +5,8 @@
 #include "cuda/context.cuh"
 #include "plan/divide.h"
 
+#include <pthread.h>
+
 constexpr int MAX_BLOCKS = 256; // of a persistent kernel
 
 constexpr int MAX_MATH_WARPS = 12;
@@ -20,8 +22,13 @@ constexpr int DECODE_PARTIAL_BYTES = 9 << 19, PREFILL_PARTIAL_BYTES = 11 << 20;
 
 struct workspace {
     workspace_counters counters;
-    alignas(16) char decode_partials[DECODE_PARTIAL_BYTES];
-    alignas(16) char prefill_partials[PREFILL_PARTIAL_BYTES];
+    union {
+        struct {
+            alignas(16) char decode_partials[DECODE_PARTIAL_BYTES];
+            alignas(16) char prefill_partials[PREFILL_PARTIAL_BYTES];
+        } softmax;
+        alignas(16) char lightning_states[DECODE_PARTIAL_BYTES + PREFILL_PARTIAL_BYTES];
+    };
 };
 static_assert(sizeof(workspace) <= RAPT_CUDA_WORKSPACE_BYTES);
 
@@ -45,6 +52,7 @@ struct launch_site {
     const device_context *device;
     cudaStream_t stream;
     int multiprocessors; // that a persistent kernel may take
+    int shared_bytes;    // that a kernel which can do with less may take
 };
 
 cudaError_t launch_append(const attention_params &a, bool turn_queries, const launch_site &site);
@@ -55,23 +63,27 @@ cudaError_t launch_plain(const attention_params &a, const launch_site &site);
 cudaError_t launch_merge(const rapt_merging &p, const launch_site &site);
 cudaError_t launch_write(const rapt_writing &p, const launch_site &site);
 
-constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
 constexpr int STATIC_SHARED_BYTES = 2 << 10; // left over for a kernel's own variables
 
-// A kernel's `shared_bytes` must be the same in every launch on a device.
 template <auto KERNEL, typename... Arguments>
 static cudaError_t launch(const launch_site &site, int64_t blocks, int threads, int shared_bytes,
                           const Arguments &...arguments) {
-    static bool allowed[MAX_DEVICES];
-    bool *is_allowed = &allowed[site.device->index];
-    if (shared_bytes + STATIC_SHARED_BYTES > DEFAULT_SHARED_BYTES &&
-        !__atomic_load_n(is_allowed, __ATOMIC_ACQUIRE)) {
+    static int allowed[MAX_DEVICES]; // it only grows, so that no thread takes back what another needs
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    int *limit = &allowed[site.device->index];
+    if (shared_bytes > __atomic_load_n(limit, __ATOMIC_ACQUIRE)) {
+        pthread_mutex_lock(&lock);
+        const int bytes = rapt_max(*limit, shared_bytes);
         const cudaError_t error =
-            cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+            cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+        if (!error)
+            __atomic_store_n(limit, bytes, __ATOMIC_RELEASE);
+        pthread_mutex_unlock(&lock);
         if (error)
             return error;
-        __atomic_store_n(is_allowed, true, __ATOMIC_RELEASE);
     }
+    if (blocks > INT32_MAX)
+        return cudaErrorInvalidConfiguration;
     cudaLaunchAttribute early = {};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
@@ -100,13 +112,16 @@ DEVICE int row_stride() {
     return (int)gridDim.x * ROW_WARPS;
 }
 
-// Calls Launcher<T, D>::run for the problem's type and the first of the head sizes that holds its own.
-template <template <typename, int> class Launcher, int D, int... LARGER>
-static cudaError_t specialise(const attention_params &a, const launch_site &site) {
+// Calls Launcher<T, D>::run for a 16-bit type and the first of the head sizes that holds `dim`.
+template <template <typename, int> class Launcher, int D, int... LARGER, typename Params>
+static cudaError_t specialise(int dtype, int dim, const Params &a, const launch_site &site) {
     if constexpr (sizeof...(LARGER) > 0) {
-        if (a.p.cache.dim > D)
-            return specialise<Launcher, LARGER...>(a, site);
+        if (dim > D)
+            return specialise<Launcher, LARGER...>(dtype, dim, a, site);
     }
-    return a.p.dtype == RAPT_FLOAT16 ? Launcher<__half, D>::run(a, site)
-                                     : Launcher<__nv_bfloat16, D>::run(a, site);
+    return dtype == RAPT_FLOAT16 ? Launcher<__half, D>::run(a, site) : Launcher<__nv_bfloat16, D>::run(a, site);
+}
+
+static inline bool is_aligned(const rapt_view &view, int bytes = 16) {
+    return ((uintptr_t)view.data | (uint64_t)(view.outer | view.token | view.head)) % bytes == 0;
 }

@@ -24,11 +24,12 @@ struct tile_work {
 // Last tiles first: under a causal mask they take the longest.
 DEVICE tile_work find_work(const attention_params &a, int rows) {
     const rapt_attention &p = a.p;
-    const int tile = (int)(gridDim.x - 1 - blockIdx.x) / p.cache.kv_heads, b = rapt_tile_owner(&p, tile, rows);
+    const int tile = (int)(gridDim.x - 1 - blockIdx.x) / p.cache.kv_heads,
+              b = rapt_tile_owner(&p.queries, p.batch, p.group, tile, rows);
     tile_work w = {};
     rapt_fault unused;
     rapt_resolve(&p, b, &w.s, &unused);
-    const int64_t first_row = (tile - rapt_first_tile(&p, b, rows)) * rows;
+    const int64_t first_row = (tile - rapt_first_tile(&p.queries, p.group, b, rows)) * rows;
     w.exists = w.s.k_len && w.s.q_len > a.short_len && first_row >= 0 && first_row < w.s.q_len * p.group;
     if (!w.exists)
         return w;
@@ -161,14 +162,14 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
 template <typename T, int D>
 struct prefill_launcher {
     static cudaError_t run(const attention_params &a, const launch_site &site) {
-        const int64_t blocks = rapt_tile_count(&a.p, ROWS<D>) * a.p.cache.kv_heads;
-        if (blocks > INT32_MAX)
-            return cudaErrorInvalidConfiguration;
+        const int64_t blocks =
+            rapt_tile_count(&a.p.queries, a.p.batch, a.p.group, ROWS<D>) * a.p.cache.kv_heads;
+
         return launch<rapt_prefill_kernel<T, D>>(site, blocks, 32 * WARPS,
                                                  TILE_BYTES<ROWS<D>, D> + 2 * TILE_BYTES<KEYS, D>, a);
     }
 };
 
 cudaError_t launch_prefill(const attention_params &a, const launch_site &site) {
-    return specialise<prefill_launcher, 64, 96, 128, 192, 256>(a, site);
+    return specialise<prefill_launcher, 64, 96, 128, 192, 256>(a.p.dtype, a.p.cache.dim, a, site);
 }

@@ -2,6 +2,7 @@
 #include "core/provider.h"
 
 #include "core/error.h"
+#include "cuda/lightning/common.cuh"
 #include "cuda/softmax.cuh"
 
 #include <inttypes.h>
@@ -13,6 +14,12 @@ static const char *const families[] = {"", "mma", "plain", nullptr};
 // cannot split keys, so beside it the decode kernel takes more.
 constexpr int SHORT_ROWS = 64, HOPPER_SHORT_ROWS = 16;
 
+// Up to this many tokens, lightning attention runs them one by one.
+constexpr int SHORT_TOKENS = 4, MAX_CHUNKED_DIM = 128;
+
+// The `mma` family runs as on the GPUs with the least shared memory, so that any GPU can test their code.
+constexpr int LEAST_SHARED_BYTES = 99 << 10;
+
 constexpr int64_t MAX_TMA_STRIDE = (INT64_C(1) << 40) - 1;
 
 // Below this the scale cannot be folded into the exponent: -inf times a flushed factor would be NaN.
@@ -23,10 +30,6 @@ struct route {
     bool hopper; // which prefill kernel
     int short_len;
 };
-
-static bool is_aligned(const rapt_view &view) {
-    return ((uintptr_t)view.data | (uint64_t)(view.outer | view.token | view.head)) % 16 == 0;
-}
 
 static bool suits_tma(const rapt_view &view) {
     return view.data && (uint64_t)(view.outer | view.token | view.head) <= MAX_TMA_STRIDE;
@@ -51,11 +54,29 @@ static route route_of(const rapt_attention &p, int family, const device_context 
     return r;
 }
 
+static route route_of(const rapt_lightning_problem &p, int family) {
+    route r = {};
+    const bool chunks = family != PLAIN && p.dtype != RAPT_FLOAT32 && p.dim <= MAX_CHUNKED_DIM &&
+                        p.dim % 8 == 0 && p.dim_v % 8 == 0 && is_aligned(p.q) && is_aligned(p.k) &&
+                        is_aligned(p.v) && is_aligned(p.out);
+    r.prefill = chunks && p.batch && p.tokens.count > SHORT_TOKENS;
+    r.decode = !r.prefill || p.tokens.offsets.width;
+    r.plain = !chunks && p.tokens.count > SHORT_TOKENS;
+    r.short_len = r.prefill ? SHORT_TOKENS : RAPT_MAX_SIZE;
+    return r;
+}
+
 static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
     const device_scope scope(call->problem->device.index);
     if (scope.status)
         return scope.status;
     plan->capturable = plan->tuned = 1;
+    if (call->problem->op == RAPT_OP_LIGHTNING) {
+        const route r = route_of(call->problem->lightning, call->family);
+        plan->kernel = !r.prefill ? "recurrent" : r.decode ? "recurrent+chunked" : "chunked";
+        plan->tuned = !r.plain;
+        return RAPT_OK;
+    }
     if (call->problem->op != RAPT_OP_ATTENTION) {
         plan->kernel = call->problem->op == RAPT_OP_MERGE ? "merge" : "write";
         return RAPT_OK;
@@ -106,6 +127,13 @@ static cudaError_t attend(attention_params a, route r, const launch_site &site) 
     return launch_prefill(a, site);
 }
 
+static cudaError_t recur(const rapt_lightning_problem &p, const rapt_call &call, const launch_site &site) {
+    const route r = route_of(p, call.family);
+    const lightning_params a = {p, site.device->faults, (workspace *)call.exec.workspace, r.short_len};
+    const cudaError_t error = r.decode ? launch_recurrent(a, site) : cudaSuccess;
+    return error || !r.prefill ? error : launch_chunked(a, site);
+}
+
 static rapt_status clear_counters(const rapt_exec &exec, bool needed) {
     if (!exec.workspace || (uintptr_t)exec.workspace % 16 || exec.workspace_bytes < RAPT_CUDA_WORKSPACE_BYTES)
         return rapt_fail(RAPT_ERROR_VALUE,
@@ -130,7 +158,8 @@ static rapt_status run(const rapt_call *call) {
     if (scope.status)
         return scope.status;
     launch_site site = {scope.context, (cudaStream_t)exec.stream,
-                        rapt_min(scope.context->multiprocessors, MAX_BLOCKS)};
+                        rapt_min(scope.context->multiprocessors, MAX_BLOCKS),
+                        call->family == MMA ? LEAST_SHARED_BYTES : scope.context->shared_bytes};
     if (exec.max_workers && exec.max_workers < site.multiprocessors)
         site.multiprocessors = (int)exec.max_workers;
 
@@ -140,11 +169,14 @@ static rapt_status run(const rapt_call *call) {
     case RAPT_OP_WRITE:
         return cuda_status(launch_write(problem.writing, site), "launching the cache write");
     case RAPT_OP_ATTENTION:
+    case RAPT_OP_LIGHTNING:
         break;
     }
     const rapt_status status = clear_counters(exec, !exec.workspace_ready);
     if (status)
         return status;
+    if (problem.op == RAPT_OP_LIGHTNING)
+        return cuda_status(recur(problem.lightning, *call, site), "launching lightning attention");
     const rapt_attention &p = problem.attention;
     return cuda_status(
         attend(params_of(p, exec, *scope.context), route_of(p, call->family, *scope.context), site),

@@ -65,6 +65,14 @@ DEVICE uint32_t pack(float low, float high) {
     return pair;
 }
 
+template <typename T>
+DEVICE float2 unpack(uint32_t pair) {
+    if constexpr (is_half<T>)
+        return {__half2float(__ushort_as_half(pair & 0xffff)), __half2float(__ushort_as_half(pair >> 16))};
+    else
+        return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
 // ---- Order between kernels and between blocks ----
 
 // A kernel may start before the one ahead of it in the stream has ended, and must touch no memory until here.
@@ -132,6 +140,12 @@ DEVICE void load_matrices_transposed(uint32_t (&m)[4], uint32_t address) {
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                  : "r"(address)
                  : "memory");
+}
+
+// An 8x8 matrix of which lane l holds columns 2 (l % 4) and the next of row l / 4.
+DEVICE uint32_t transpose_matrix(uint32_t pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
 }
 
 DEVICE void store_shared(uint32_t address, uint32_t value) {

@@ -36,7 +36,7 @@ DEVICE void sweep(const attention_params &a, int warp, int warps) {
         for (int i = 0; !s.k_len && i < s.q_len; i++)
             fill_token(p, b, s.q_start + i, !legal);
     }
-    const rapt_range owned = rapt_owned_queries(&p);
+    const rapt_range owned = rapt_owned_tokens(&p.queries, p.batch);
     const int length = owned.end - owned.begin;
 #pragma unroll 1
     for (int i = warp; i < p.queries.count - length; i += warps)

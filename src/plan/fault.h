@@ -19,6 +19,11 @@ typedef enum rapt_fault_kind {
     RAPT_FAULT_ROTARY,
     RAPT_FAULT_PAGE,
     RAPT_FAULT_SLOT,
+    RAPT_FAULT_TOKEN_OFFSETS,
+    RAPT_FAULT_SOURCE,
+    RAPT_FAULT_DESTINATION,
+    RAPT_FAULT_SHARED_SLOT, /* `low` is the other request */
+    RAPT_FAULT_SLOPE,       /* `sequence` is the head */
     RAPT_FAULT_KINDS
 } rapt_fault_kind;
 

@@ -4,6 +4,7 @@
 
 #include "plan/element.h"
 #include "plan/mask.h"
+#include "plan/request.h"
 
 static inline rapt_sequence rapt_sequence_at(const rapt_attention *p, int b) {
     rapt_sequence s;
@@ -67,9 +68,30 @@ static inline void rapt_clear_tokens(const rapt_attention *p, int b, int begin, 
 }
 
 static inline void rapt_clear_unowned(const rapt_attention *p) {
-    const rapt_range owned = rapt_owned_queries(p);
+    const rapt_range owned = rapt_owned_tokens(&p->queries, p->batch);
     rapt_clear_tokens(p, 0, 0, owned.begin);
     rapt_clear_tokens(p, 0, owned.end, p->queries.count);
+}
+
+static inline rapt_request rapt_request_at(const rapt_lightning_problem *p, int b) {
+    rapt_request r;
+    rapt_fault unused;
+    rapt_resolve_request(p, b, &r, &unused);
+    return r;
+}
+
+static inline void rapt_clear_unowned_tokens(const rapt_lightning_problem *p) {
+    const rapt_range owned = rapt_owned_tokens(&p->tokens, p->batch);
+    const int length = owned.end - owned.begin;
+    for (int i = 0; i < p->tokens.count - length; i++)
+        for (int h = 0; h < p->heads; h++)
+            memset(rapt_at(&p->out, 0, i < owned.begin ? i : i + length, h), 0,
+                   (size_t)rapt_dtype_bytes(p->dtype) * (size_t)p->dim_v);
+}
+
+static inline void rapt_prefetch_row(const char *row, int bytes) {
+    for (int at = 0; at < bytes; at += 64)
+        __builtin_prefetch(row + at, 0, 2);
 }
 
 #endif

@@ -27,13 +27,12 @@ RAPT_SHARED rapt_range rapt_visible(const rapt_attention *p, const rapt_sequence
     return rapt_window(p->mask, s->k_len, rapt_standing(s, first), rapt_standing(s, last));
 }
 
-/* The packed query rows that belong to some sequence; those before and after are padding. */
-RAPT_SHARED rapt_range rapt_owned_queries(const rapt_attention *p) {
-    rapt_range owned = {0, p->queries.count};
-    if (p->queries.offsets.width) {
-        const int64_t first = rapt_index(&p->queries.offsets, 0, 0);
-        const int64_t last = rapt_index(&p->queries.offsets, p->batch, 0);
-        const bool ordered = first >= 0 && first <= last && last <= p->queries.count;
+/* The packed tokens that belong to some sequence; those before and after are padding. */
+RAPT_SHARED rapt_range rapt_owned_tokens(const rapt_tokens *tokens, int batch) {
+    rapt_range owned = {0, tokens->count};
+    if (tokens->offsets.width) {
+        const int64_t first = rapt_index(&tokens->offsets, 0, 0), last = rapt_index(&tokens->offsets, batch, 0);
+        const bool ordered = first >= 0 && first <= last && last <= tokens->count;
         owned.begin = ordered ? (int32_t)first : 0;
         owned.end = ordered ? (int32_t)last : 0;
     }

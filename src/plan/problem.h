@@ -90,7 +90,16 @@ typedef struct rapt_writing {
     rapt_indices slots;
 } rapt_writing;
 
-typedef enum rapt_operator { RAPT_OP_ATTENTION, RAPT_OP_MERGE, RAPT_OP_WRITE } rapt_operator;
+typedef struct rapt_lightning_problem {
+    int32_t dtype, state_dtype, batch, heads, dim, dim_v, slots;
+    rapt_view q, k, v, out, slopes;
+    rapt_view state; /* `outer` is the slot, and `token` the row */
+    rapt_tokens tokens;
+    rapt_indices sources, destinations;
+    double scale;
+} rapt_lightning_problem;
+
+typedef enum rapt_operator { RAPT_OP_ATTENTION, RAPT_OP_MERGE, RAPT_OP_WRITE, RAPT_OP_LIGHTNING } rapt_operator;
 
 typedef struct rapt_problem {
     rapt_operator op;
@@ -99,6 +108,7 @@ typedef struct rapt_problem {
         rapt_attention attention;
         rapt_merging merging;
         rapt_writing writing;
+        rapt_lightning_problem lightning;
     };
 } rapt_problem;
 
@@ -110,6 +120,10 @@ RAPT_SHARED int rapt_max(int a, int b) {
 }
 RAPT_SHARED int rapt_ceil_div(int a, int b) {
     return (a + b - 1) / b;
+}
+
+RAPT_SHARED int rapt_round_up(int n, int step) {
+    return rapt_ceil_div(n, step) * step;
 }
 
 RAPT_SHARED int rapt_dtype_bytes(int64_t dtype) {

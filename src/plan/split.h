@@ -49,28 +49,29 @@ RAPT_SHARED int rapt_partial_slot(rapt_sharers sharers, int team) {
     return 2 * team + (team == sharers.first);
 }
 
-/* ---- Prefill, one block for each tile of rows ----
+/* ---- Prefill, one block for each tile of rows, of which a token has `token_rows` ----
  * A sequence's tiles are numbered from a place that depends on its own offset alone, so a block finds its tile
  * by bisection, with no sum over the batch. At most one number for each sequence goes unused. */
 
-RAPT_SHARED int64_t rapt_first_tile(const rapt_attention *p, int b, int tile_rows) {
-    if (!p->queries.offsets.width)
-        return (int64_t)b * rapt_ceil_div(p->queries.count * p->group, tile_rows);
-    const int64_t offset = rapt_index(&p->queries.offsets, b, 0);
-    return (offset < 0 || offset > p->queries.count ? 0 : (int32_t)offset * p->group / tile_rows) + b;
+RAPT_SHARED int64_t rapt_first_tile(const rapt_tokens *tokens, int token_rows, int b, int tile_rows) {
+    if (!tokens->offsets.width)
+        return (int64_t)b * rapt_ceil_div(tokens->count * token_rows, tile_rows);
+    const int64_t offset = rapt_index(&tokens->offsets, b, 0);
+    return (offset < 0 || offset > tokens->count ? 0 : (int32_t)offset * token_rows / tile_rows) + b;
 }
 
-RAPT_SHARED int64_t rapt_tile_count(const rapt_attention *p, int tile_rows) {
-    if (!p->queries.offsets.width)
-        return rapt_first_tile(p, p->batch, tile_rows);
-    return p->batch ? p->queries.count * p->group / tile_rows + p->batch : 0;
+RAPT_SHARED int64_t rapt_tile_count(const rapt_tokens *tokens, int batch, int token_rows, int tile_rows) {
+    if (!tokens->offsets.width)
+        return rapt_first_tile(tokens, token_rows, batch, tile_rows);
+    return batch ? tokens->count * token_rows / tile_rows + batch : 0;
 }
 
-RAPT_SHARED int rapt_tile_owner(const rapt_attention *p, int64_t tile, int tile_rows) {
-    int low = 0, high = p->batch;
+RAPT_SHARED int rapt_tile_owner(const rapt_tokens *tokens, int batch, int token_rows, int64_t tile,
+                                int tile_rows) {
+    int low = 0, high = batch;
     while (high - low > 1) {
         const int middle = (low + high) / 2;
-        if (rapt_first_tile(p, middle, tile_rows) <= tile)
+        if (rapt_first_tile(tokens, token_rows, middle, tile_rows) <= tile)
             low = middle;
         else
             high = middle;

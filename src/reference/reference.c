@@ -1,4 +1,6 @@
 /* The oracle: every operator as plain loops in double precision, on one thread. */
+#include "reference/reference.h"
+
 #include "core/provider.h"
 #include "plan/host_rows.h"
 
@@ -82,6 +84,9 @@ static rapt_status run(const rapt_call *call) {
     switch (problem->op) {
     case RAPT_OP_ATTENTION:
         attend(&problem->attention);
+        break;
+    case RAPT_OP_LIGHTNING:
+        rapt_reference_lightning(&problem->lightning);
         break;
     case RAPT_OP_MERGE:
         merge(&problem->merging);

@@ -78,6 +78,8 @@ static void decode_runs(const rapt_attention *p) {
         total += (int64_t)w.units * w.steps;
     }
     const int64_t length = (total + RUNS - 1) / RUNS;
+    if (length < 1)
+        return;
     int slots[2 * RUNS] = {0}, counters[RUNS] = {0};
     for (int b = 0; b < p->batch; b++) {
         const rapt_decode_work w = rapt_decode_work_of(p, b, 8, 16, p->cache.kv_heads);
@@ -95,8 +97,9 @@ static void prefill_tiles(const rapt_attention *p) {
     enum { ROWS = 32 };
     for (int b = 0; b < p->batch; b++) {
         for (int row = 0; row < sequence(p, b).q_len * p->group; row += ROWS) {
-            const int64_t tile = rapt_first_tile(p, b, ROWS) + row / ROWS;
-            CHECK(tile < rapt_tile_count(p, ROWS) && rapt_tile_owner(p, tile, ROWS) == b);
+            const int64_t tile = rapt_first_tile(&p->queries, p->group, b, ROWS) + row / ROWS;
+            CHECK(tile < rapt_tile_count(&p->queries, p->batch, p->group, ROWS) &&
+                  rapt_tile_owner(&p->queries, p->batch, p->group, tile, ROWS) == b);
         }
     }
 }

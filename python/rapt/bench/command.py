@@ -13,15 +13,16 @@ from tqdm import tqdm
 
 import rapt
 from rapt._native import LIB
-from rapt.bench import contenders, report, timing, workloads
-from rapt.bench.inputs import Inputs
-from rapt.bench.workloads import Workload
+from rapt.bench import lightning, report, softmax, timing, workloads
+from rapt.bench.floors import FLOORS
+from rapt.bench.workloads import AnyWorkload, LightningWorkload
 
 MAX_COPIES = 64
+PEERS = (*FLOORS, "torch", "cudnn", "fa2", "flash_attn", "fa3", "fla")
 
 
-def _choose(available: list[Workload], names: list[str]) -> list[Workload]:
-    def is_named(w: Workload, name: str) -> bool:
+def _choose(available: list[AnyWorkload], names: list[str]) -> list[AnyWorkload]:
+    def is_named(w: AnyWorkload, name: str) -> bool:
         return name in (w.suite, f"{w.suite}/{w.name}")
 
     if not names:
@@ -36,7 +37,7 @@ def _choose(available: list[Workload], names: list[str]) -> list[Workload]:
     return chosen
 
 
-def _recorded(w: Workload) -> dict[str, float]:
+def _recorded(w: AnyWorkload) -> dict[str, float]:
     """Only for a built-in shape, on the GPU that the times come from."""
     times = json.loads((LIB / "recorded-h100.json").read_text())
     if w.device != "cuda" or torch.cuda.get_device_name() != times["gpu"] or w not in workloads.load(None):
@@ -44,24 +45,20 @@ def _recorded(w: Workload) -> dict[str, float]:
     return dict(times.get(f"{w.suite}/{w.name}", {}))
 
 
-def _measure(w: Workload, args: argparse.Namespace) -> report.Result:
-    peers = {
-        name: peer
-        for name, peer in contenders.installed_peers(w.device).items()
-        if args.peers is None or name in args.peers
-    }
-    entrants: dict[str, contenders.Contender] = {
-        "rapt": functools.partial(contenders.rapt_paged, provider=args.provider),
-        **peers,
-    }
+def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
+    operator: Any = lightning if isinstance(w, LightningWorkload) else softmax
+    entrants = {"rapt": functools.partial(operator.rapt_call, provider=args.provider)}
+    for name, peer in operator.installed_peers(w.device).items():
+        if args.peers is None or name in args.peers:
+            entrants[name] = peer
     count = 1 if w.device == "cpu" else min(-(-timing.COLD_BYTES // w.bytes_moved), MAX_COPIES)
-    copies = [Inputs(w, seed) for seed in range(count)]
+    copies = [operator.Inputs(w, seed) for seed in range(count)]
     clocks = {}
     for name, prepare in entrants.items():
         calls = [call for call in map(prepare, copies) if call]
         if not calls:
             continue
-        if name != "floor":
+        if name not in FLOORS:
             copies[0].check(name, calls[0]())
         clocks[name] = (timing.cpu_clock if w.device == "cpu" else timing.graph_clock)(calls)
     rounds = [{name: clock() for name, clock in clocks.items()} for _ in range(args.rounds)]
@@ -72,8 +69,8 @@ def _measure(w: Workload, args: argparse.Namespace) -> report.Result:
 
 def run(args: argparse.Namespace) -> None:
     for peer in args.peers or ():
-        if peer not in contenders.NAMES:
-            raise ValueError(f"there is no peer {peer!r}; the peers are {', '.join(contenders.NAMES)}")
+        if peer not in PEERS:
+            raise ValueError(f"there is no peer {peer!r}; the peers are {', '.join(PEERS)}")
     for path in (args.chart, args.json and Path(args.json)):
         if path and not path.parent.is_dir():
             raise ValueError(f"{path} cannot be written: there is no folder {path.parent}")

@@ -6,10 +6,16 @@ import itertools
 import torch
 from torch import Tensor
 
-from rapt.bench.workloads import Workload
+from rapt.bench.workloads import Named, Workload
 
 # Relative error by norm; a wrong mask or page is off by far more.
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-4}
+
+
+def require_close(contender: str, w: Named, where: str, out: Tensor, exact: Tensor) -> None:
+    error = float((out - exact).norm() / exact.norm())
+    if not error < TOLERANCE[w.dtype]:
+        raise ValueError(f"{contender} is wrong on {w.suite}/{w.name}, {where}: relative error {error:.2g}")
 
 
 class Inputs:
@@ -61,7 +67,4 @@ class Inputs:
                 q = self.q[self.q_offsets[b] + i].double().unflatten(0, (w.heads[1], -1))
                 weights = (torch.einsum("hgd,lhd->hgl", q, k) * w.dim**-0.5).softmax(-1)
                 exact = torch.einsum("hgl,lhd->hgd", weights, v).flatten(0, 1)
-                error = float((out[self.q_offsets[b] + i] - exact).norm() / exact.norm())
-                if not error < TOLERANCE[w.dtype]:
-                    where = f"{w.suite}/{w.name}, sequence {b}, query {i}"
-                    raise ValueError(f"{contender} is wrong on {where}: relative error {error:.2g}")
+                require_close(contender, w, f"sequence {b}, query {i}", out[self.q_offsets[b] + i], exact)

@@ -18,11 +18,13 @@ class Result:
 
     @property
     def times(self) -> dict[str, float]:
-        """Rapt's first. Recorded peers that did not run are starred; FA3 is the faster of its paged forms."""
+        """Rapt's first. Recorded peers are starred: the faster of FA3's paged forms, and FLA's best."""
         times = dict(self.microseconds)
         if "fa3_paged" in self.recorded:
             times["fa3*"] = min(self.recorded["fa3_paged"], self.recorded["fa3_planned"])
             times["fa3_unpaged*"] = self.recorded["fa3_dense"]
+        if fla := [us for name, us in self.recorded.items() if name.startswith("fla_")]:
+            times["fla*"] = min(fla)
         return times
 
 

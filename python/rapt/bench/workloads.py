@@ -16,10 +16,35 @@ BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True)
-class Workload:
+class Named:
     suite: str
     name: str
     dtype: str
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.suite.startswith("cpu_") else "cuda"
+
+
+@dataclass(frozen=True)
+class LightningWorkload(Named):
+    batch: int
+    tokens: int
+    heads: int
+    dim: int
+
+    @property
+    def bytes_moved(self) -> int:
+        """q, k, v and the output once; the fp32 state in and out."""
+        return self.batch * self.heads * self.dim * (4 * self.tokens * BYTES[self.dtype] + 8 * self.dim)
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.batch * self.tokens * self.heads * self.dim**2
+
+
+@dataclass(frozen=True)
+class Workload(Named):
     seqs: list[list[int]]
     heads: list[int]
     dim: int
@@ -28,10 +53,6 @@ class Workload:
     window: int = 0
     padding: int = 0
     capacity: int = 0
-
-    @property
-    def device(self) -> str:
-        return "cpu" if self.suite.startswith("cpu_") else "cuda"
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
@@ -63,16 +84,20 @@ class Workload:
         return 4 * pairs * self.heads[0] * self.dim
 
 
+AnyWorkload = Workload | LightningWorkload
+
+
 def _whole(values: Any, count: int, least: int = 1) -> bool:
     return isinstance(values, list) and len(values) == count and all(type(n) is int and n >= least for n in values)
 
 
-def _parse(suite: str, name: str, table: Any) -> list[Workload]:
+def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
     def require(condition: object, expected: str) -> None:
         if not condition:
             raise ValueError(f"{suite}/{name} is {table!r:.200}, expected {expected}")
 
-    keys = fields(Workload)[3:]
+    kind = LightningWorkload if isinstance(table, dict) and "tokens" in table else Workload
+    keys = fields(kind)[len(fields(Named)) :]
     needed, known = {f.name for f in keys if f.default is MISSING}, {"dtypes", *(f.name for f in keys)}
     require(
         isinstance(table, dict) and needed <= table.keys() <= known,
@@ -80,8 +105,13 @@ def _parse(suite: str, name: str, table: Any) -> list[Workload]:
     )
     dtypes = table.get("dtypes", ["bfloat16", "float32"] if suite.startswith("cpu_") else ["bfloat16"])
     require(isinstance(dtypes, list) and dtypes and all(str(d) in BYTES for d in dtypes), f"dtypes among {list(BYTES)}")
-    shapes = [Workload(suite, name, dtype, **{k: v for k, v in table.items() if k != "dtypes"}) for dtype in dtypes]
+    shapes: list[AnyWorkload] = [
+        kind(suite, name, dtype, **{k: v for k, v in table.items() if k != "dtypes"}) for dtype in dtypes
+    ]
     w = shapes[0]
+    if isinstance(w, LightningWorkload):
+        require(_whole([w.batch, w.tokens, w.heads, w.dim], 4), "positive integers")
+        return shapes
     require(
         isinstance(w.seqs, list) and w.seqs and all(_whole(s, 3) and s[1] <= s[2] for s in w.seqs),
         "seqs as a list of [count, queries, keys] with 1 <= queries <= keys",
@@ -94,7 +124,7 @@ def _parse(suite: str, name: str, table: Any) -> list[Workload]:
     return shapes
 
 
-def load(path: Path | None) -> list[Workload]:
+def load(path: Path | None) -> list[AnyWorkload]:
     """The built-in workloads if `path` is None."""
     try:
         suites = tomllib.loads((path or LIB / "workloads.toml").read_text(encoding="utf-8-sig"))

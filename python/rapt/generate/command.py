@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, TextStreamer
 
 import rapt
 from rapt.generate import loop, models, prompts
-from rapt.generate.runners import EagerRunner, PagedRunner
+from rapt.generate.runners import PagedRunner, stock_runner
 
 RANDOM_PROMPT_TOKENS, RANDOM_NEW_TOKENS, NEW_TOKENS = 2048, 16, 64
 
@@ -77,13 +77,13 @@ def _compare(model: Any, ids: list[list[int]], ours: loop.Generation) -> None:
     """Eager attention is fed Rapt's tokens, so that every step compares like with like."""
 
     def eager() -> loop.Generation:
-        return loop.generate(EagerRunner(model), ids, len(ours.steps), forced=ours.steps, keep_logits=True)
+        return loop.generate(stock_runner(model), ids, len(ours.steps), forced=ours.steps, keep_logits=True)
 
     def error(result: loop.Generation, exact: loop.Generation) -> str:
         got, wanted = (torch.stack(r.logits).double() for r in (result, exact))
         return f"{(got - wanted).norm() / wanted.norm():.2e}"
 
-    loop.warm_up(EagerRunner(model), ids, model.device.type == "cuda")
+    loop.warm_up(stock_runner(model), ids, model.device.type == "cuda")
     stock = eager()
     _note(f"eager: {stock.timing()}")
     same = [
@@ -118,12 +118,13 @@ def run(args: argparse.Namespace) -> None:
     model = models.load(name, config, random_weights, getattr(torch, dtype), device)
     runner = PagedRunner(model, limit, args.page_size, args.provider)
     loop.warm_up(runner, ids, device.type == "cuda")
-    prefill, decode = runner.plans
+    prefill, decode = (" and ".join(plan.kernel for plan in plans) for plans in runner.plans.values())
+    provider = next(iter(runner.plans["prefill"])).provider
     lengths = ", ".join(str(len(prompt)) for prompt in ids)
     _note(f"{name}{' with random weights' * random_weights}, {dtype} on {device}; prompt tokens: {lengths}")
-    _note(f"provider {prefill.provider}, kernels: {prefill.kernel} for prefill, {decode.kernel} for decode")
+    _note(f"provider {provider}, kernels: {prefill} for prefill, {decode} for decode")
 
-    ends = None if random_weights else model.generation_config.eos_token_id
+    ends: Any = [] if random_weights else model.generation_config.eos_token_id
     printer = _Printer(tokenizer)
     result = loop.generate(
         runner, ids, limit, ends if isinstance(ends, list) else [ends], keep_logits=args.compare, on_step=printer.step

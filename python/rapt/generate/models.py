@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Types whose only state is keys and values, and whose mask is causal or a window that reaches the attention
-# function. tests/test_generate.py holds each against its stock logits.
+# Types whose only state is keys and values or a lightning state, and whose mask is causal or a window that reaches
+# the attention function. tests/test_generate.py holds each against its stock logits.
 SUPPORTED = (
-    "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3",
-    "qwen2", "qwen3", "qwen3_moe", "smollm3",
+    "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "minimax", "mistral", "mixtral",
+    "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
 )  # fmt: skip
 
 _QWEN3 = {

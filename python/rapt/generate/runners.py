@@ -2,13 +2,15 @@
 
 import inspect
 import itertools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, DynamicCache
+from transformers import AttentionInterface, Cache
 
 import rapt
+from rapt.generate import minimax
 
 _IMPLEMENTATION = "rapt_paged"
 
@@ -26,7 +28,9 @@ class PagedRunner:
 
     def __init__(self, model: Any, new_tokens: int, page_size: int, provider: str | None) -> None:
         self.model, self.new_tokens, self.page_size, self.provider = model, new_tokens, page_size, provider
-        self.plans: list[rapt.Plan] = []  # of prefill and of decode
+        self.plans: dict[str, dict[rapt.Plan, None]] = {"prefill": {}, "decode": {}}  # as ordered sets
+        self.explained: set[tuple[str, int]] = set()
+        minimax.route_lightning_layers(model)
 
     def prefill(self, prompts: list[list[int]]) -> Tensor:
         self.model.set_attn_implementation(_IMPLEMENTATION)
@@ -35,11 +39,13 @@ class PagedRunner:
         self.pages, free = sum(counts), itertools.count()
         self.table = self._tensor([[next(free) if i < count else -1 for i in range(max(counts))] for count in counts])
         self.caches: dict[int, tuple[Tensor, Tensor]] = {}
+        self.states: dict[int, Tensor] = {}
+        self.phase, self.slots = "prefill", self._tensor(list(range(len(prompts))))
         self.stored = self._tensor([0] * len(prompts))
         self.offsets, self.longest = self._tensor([0, *itertools.accumulate(lengths)]), max(lengths)
         positions = self._tensor([i for length in lengths for i in range(length)])
         logits = self._step(self._tensor([token for prompt in prompts for token in prompt]), positions)
-        self.offsets, self.longest = self._tensor(list(range(len(prompts) + 1))), 1
+        self.phase, self.offsets, self.longest = "decode", self._tensor(list(range(len(prompts) + 1))), 1
         return logits
 
     def decode(self, tokens: Tensor) -> Tensor:
@@ -74,11 +80,22 @@ class PagedRunner:
             cache_seqlens=self.stored, block_table=self.table, causal=True, cu_seqlens_q=self.offsets,
             cu_seqlens_k_new=self.offsets, max_seqlen_q=self.longest, provider=self.provider,
         )  # fmt: skip
-        if not self.layers_run and len(self.plans) < 2:
-            self.plans.append(rapt.explain(rapt.flash_attn_with_kvcache, *arguments, **options))
+        return self._call(layer, rapt.flash_attn_with_kvcache, *arguments, **options)
+
+    def recur(self, layer: int, q: Tensor, k: Tensor, v: Tensor, slope: Tensor) -> Tensor:
+        """Lightning attention. Request b keeps its state in slot b."""
+        sources = self.slots if layer in self.states else torch.full_like(self.slots, -1)
+        if layer not in self.states:
+            self.states[layer] = slope.new_empty(len(self.slots), *k.shape[1:], v.shape[-1])
+        arguments = (q, k, v, slope, self.states[layer], sources, self.slots)
+        return self._call(layer, rapt.lightning_attn, *arguments, cu_seqlens=self.offsets, provider=self.provider)
+
+    def _call(self, layer: int, function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
+        if (self.phase, layer) not in self.explained:
+            self.explained.add((self.phase, layer))
+            self.plans[self.phase][rapt.explain(function, *arguments, **options)] = None
         self.layers_run += 1
-        out: Tensor = rapt.flash_attn_with_kvcache(*arguments, **options)
-        return out
+        return function(*arguments, **options)
 
 
 def _attention(
@@ -112,8 +129,8 @@ class EagerRunner:
         padded = torch.tensor([[-1] * (longest - len(p)) + p for p in prompts], device=self.model.device)
         self.mask = (padded >= 0).long()
         # Transformers renamed the argument within version 5.
-        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
-        self.cache = {name: DynamicCache(config=self.model.config)}
+        self.cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        self.cache: dict[str, Cache] = {}
         return self._step(padded.clamp_min(0))
 
     def decode(self, tokens: Tensor) -> Tensor:
@@ -130,5 +147,25 @@ class EagerRunner:
             logits_to_keep=1,
             **self.cache,
         )
+        self.cache = {self.cache_name: next(x for x in output.values() if isinstance(x, Cache))}
         logits: Tensor = output.logits[:, -1]
         return logits
+
+
+class OneByOne:
+    """Stock attention with each request on its own."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def prefill(self, prompts: list[list[int]]) -> Tensor:
+        self.runners = [EagerRunner(self.model) for _ in prompts]
+        return torch.cat([runner.prefill([prompt]) for runner, prompt in zip(self.runners, prompts, strict=True)])
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        return torch.cat([runner.decode(token[None]) for runner, token in zip(self.runners, tokens, strict=True)])
+
+
+def stock_runner(model: Any) -> Runner:
+    """Stock MiniMax decodes a padded batch wrongly when its first layer is a lightning layer."""
+    return OneByOne(model) if model.config.model_type == "minimax" else EagerRunner(model)

@@ -68,6 +68,40 @@ static void widen(float *to, const void *from, int dtype, int count) {
         widen_as(RAPT_FLOAT16, to, from, count);
 }
 
+/* The compiler vectorises these loops. */
+SPECIALISED void narrow_as(int dtype, void *to, const float *from, int count) {
+    for (int i = 0; i < count; i++)
+        rapt_store(to, dtype, i, from[i]);
+}
+
+static void narrow(void *to, const float *from, int dtype, int count) {
+    if (dtype == RAPT_FLOAT32)
+        narrow_as(RAPT_FLOAT32, to, from, count);
+    else if (dtype == RAPT_BFLOAT16)
+        narrow_as(RAPT_BFLOAT16, to, from, count);
+    else
+        narrow_as(RAPT_FLOAT16, to, from, count);
+}
+
+static void scale(float *x, float by, int count) {
+    for (int i = 0; i < count; i++)
+        x[i] *= by;
+}
+
+static void advance_row(float *to, const float *from, float decay, float k, const float *v, float q, float *out,
+                        int count) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        const vec s = madd(splat(decay), load(from + i), splat(k) * load(v + i));
+        store(to + i, s);
+        store(out + i, madd(splat(q), s, load(out + i)));
+    }
+    for (; i < count; i++) {
+        to[i] = decay * from[i] + k * v[i];
+        out[i] += q * to[i];
+    }
+}
+
 static void softcap(float *s, int count, float cap) {
     const ivec sign_bit = (ivec)splat(-0.0f);
     for (int i = 0; i < count; i += LANES) {
@@ -265,7 +299,8 @@ static void stream_values(float *o, const float *s, const float *keep, int rows,
 
 /* The rest of a rapt_simd's initialiser. */
 #define KERNELS                                                                                                \
-    .panel = PANEL, .widen = widen, .softcap = softcap, .product = product, .softmax_panel = softmax_panel,    \
-    .stream_scores = stream_scores, .softmax_rows = softmax_rows, .stream_values = stream_values
+    .panel = PANEL, .widen = widen, .narrow = narrow, .scale = scale, .advance_row = advance_row,              \
+    .softcap = softcap, .product = product, .softmax_panel = softmax_panel, .stream_scores = stream_scores,    \
+    .softmax_rows = softmax_rows, .stream_values = stream_values
 
 #endif

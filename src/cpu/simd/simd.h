@@ -24,6 +24,11 @@ typedef struct rapt_simd {
     int panel;
 
     void (*widen)(float *to, const void *from, int dtype, int count);
+    void (*narrow)(void *to, const float *from, int dtype, int count);
+    void (*scale)(float *x, float by, int count);
+    /* to = decay * from + k * v, then out += q * to. `to` may be `from`. */
+    void (*advance_row)(float *to, const float *from, float decay, float k, const float *v, float q, float *out,
+                        int count);
     /* s = cap * tanh(s / cap); count is a multiple of the panel width. */
     void (*softcap)(float *s, int count, float cap);
 

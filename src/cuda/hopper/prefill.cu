@@ -127,5 +127,5 @@ struct hopper_launcher {
 };
 
 cudaError_t launch_hopper(const attention_params &a, const launch_site &site) {
-    return specialise<hopper_launcher, 64, 128, 256>(a, site);
+    return specialise<hopper_launcher, 64, 128, 256>(a.p.dtype, a.p.cache.dim, a, site);
 }

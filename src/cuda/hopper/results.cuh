@@ -74,7 +74,8 @@ DEVICE bool join_parts(const hopper_params &h, const job &j, int warp, float (&o
     if (!__any_sync(FULL_WARP, row_of(h, j, warp, 0).exists))
         return false;
     const int lane = lane_id(), parts = j.parts;
-    warp_partial<D> *first = (warp_partial<D> *)h.a.scratch->prefill_partials + j.first_slot * WARPS + warp;
+    warp_partial<D> *first =
+        (warp_partial<D> *)h.a.scratch->softmax.prefill_partials + j.first_slot * WARPS + warp;
     warp_partial<D> &mine = first[j.item.part * WARPS];
 #pragma unroll
     for (int n = 0; n < D / 8; n++)

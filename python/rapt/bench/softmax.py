@@ -1,4 +1,4 @@
-"""Rapt, its peers and the memory floor. Each prepares a call on some inputs, or gives None if it cannot run them."""
+"""Softmax attention's contenders. Each prepares a call on some inputs, or gives None if it cannot run them."""
 
 import importlib
 import importlib.util
@@ -11,13 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import rapt
+from rapt.bench.floors import Call, floors
 from rapt.bench.inputs import Inputs
 
-Call: TypeAlias = Callable[[], Tensor]
 Contender: TypeAlias = Callable[[Inputs], Call | None]
 
 
-def rapt_paged(x: Inputs, provider: str | None) -> Call:
+def rapt_call(x: Inputs, provider: str | None) -> Call:
     w, (k, v, table) = x.workload, x.paged
     lengths = x.integers([*x.k_lens, *[-1] * w.padding])
     if len(set(x.q_lens)) == 1:
@@ -112,30 +112,14 @@ def _fa3(x: Inputs) -> Call | None:
     )  # fmt: skip
 
 
-def _cpu_floor(x: Inputs) -> Call:
-    """A sum, as float32 whatever the type, so that no conversion slows it."""
-    data = torch.rand(x.workload.bytes_moved // 4)
-    return data.sum
-
-
-def _gpu_floor(x: Inputs) -> Call:
-    from rapt.bench.read_kernel import read
-
-    data = torch.rand(x.workload.bytes_moved // 4, device="cuda")
-    return lambda: read(data)
-
-
-NAMES = ("floor", "torch", "cudnn", "fa2", "flash_attn", "fa3")
-
-
 def installed_peers(device: str) -> dict[str, Contender]:
     if device == "cpu":
-        return {"floor": _cpu_floor, "torch": _torch_cpu}
+        return {**floors(device), "torch": _torch_cpu}
     peers: dict[str, tuple[str, Contender]] = {
-        "floor": ("triton", _gpu_floor),
         "cudnn": ("torch", _cudnn),
         "fa2": ("torch", _fa2),
         "flash_attn": ("flash_attn_2_cuda", _flash_attn),
         "fa3": ("flash_attn_interface", _fa3),
     }
-    return {name: peer for name, (module, peer) in peers.items() if importlib.util.find_spec(module)}
+    installed = {name: peer for name, (module, peer) in peers.items() if importlib.util.find_spec(module)}
+    return {**floors(device), **installed}

@@ -1,0 +1,8 @@
+#ifndef RAPT_CPU_LIGHTNING_H
+#define RAPT_CPU_LIGHTNING_H
+
+#include "cpu/simd/simd.h"
+
+rapt_status rapt_cpu_lightning(const rapt_lightning_problem *p, const rapt_simd *simd, const rapt_exec *exec);
+
+#endif
