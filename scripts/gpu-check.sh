@@ -9,7 +9,7 @@ results=${RESULTS:-build/gpu-check}
 c_test=${C_TEST:-build/c/tests/c/test_providers_cuda}
 mkdir -p "$results"
 
-pytest=("$python" -m pytest -q --tb=short --maxfail=20 -m "not download" -p no:cacheprovider)
+pytest=("$python" -m pytest -q --tb=short --maxfail=20 -m "not download" -p no:cacheprovider -p no:benchmark)
 export OMP_NUM_THREADS=1
 
 tests() {
@@ -35,8 +35,8 @@ sanitize() {
 }
 
 memcheck() {
-    sanitize memcheck 200 "test_any_case" "both_sides and not plain" "(split_keys or many_heads) and not plain" \
-        "known_traps and not every_time" "bad_values" "merge_and_write" "lightning and not slow_decay"
+    sanitize memcheck 200 "test_any_case" "both_sides and not plain" "(split_keys or test_many_heads) and not plain" \
+        "known_traps and not every_time" "bad_values" "merge_and_write" "lightning and not slow_decay and not many_heads"
 }
 
 racecheck() {

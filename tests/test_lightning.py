@@ -267,3 +267,10 @@ def test_graph_sees_new_offsets_and_slots():
     exact, state = recurrence(q[1:], k[1:], v[1:], slope, pool[3])
     assert_close(out[1:], exact, torch.bfloat16)
     assert_close(pool[0], state, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dims", [(128, 128), (96, 96), (256, 132), (3, 64)])
+@pytest.mark.parametrize("requests", [1, 9, 18])
+def test_decode_with_few_and_many_heads(target, dims, requests):
+    """The GPU cuts a state into narrower slabs the fewer heads there are."""
+    check_requests(target, [(1, b, b) for b in range(requests)], heads=64, dims=dims, slots=requests, packed=False)

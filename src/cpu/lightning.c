@@ -12,7 +12,7 @@
 #include <stdlib.h>
 
 enum {
-    CHUNK = 32, /* a multiple of every panel width; the work inside a chunk grows with it */
+    CHUNK = 16, /* a multiple of every panel width; the work inside a chunk grows with it */
     MIN_COLUMNS = 32,
     ITEMS_PER_WORKER = 2,
     SKEW = 16 /* keeps the rows of a matrix out of each other's cache sets */

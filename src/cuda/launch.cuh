@@ -19,6 +19,7 @@ struct workspace_counters {
 };
 
 constexpr int DECODE_PARTIAL_BYTES = 9 << 19, PREFILL_PARTIAL_BYTES = 11 << 20;
+constexpr int LIGHTNING_STATE_BYTES = 15 << 20;
 
 struct workspace {
     workspace_counters counters;
@@ -27,7 +28,7 @@ struct workspace {
             alignas(16) char decode_partials[DECODE_PARTIAL_BYTES];
             alignas(16) char prefill_partials[PREFILL_PARTIAL_BYTES];
         } softmax;
-        alignas(16) char lightning_states[DECODE_PARTIAL_BYTES + PREFILL_PARTIAL_BYTES];
+        alignas(16) char lightning_states[LIGHTNING_STATE_BYTES];
     };
 };
 static_assert(sizeof(workspace) <= RAPT_CUDA_WORKSPACE_BYTES);

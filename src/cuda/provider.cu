@@ -28,6 +28,7 @@ constexpr double MIN_FOLDED_SCALE = 1e-30;
 struct route {
     bool plain, decode, prefill;
     bool hopper; // which prefill kernel
+    bool step;   // which decode kernel of lightning attention
     int short_len;
 };
 
@@ -61,8 +62,10 @@ static route route_of(const rapt_lightning_problem &p, int family) {
                         is_aligned(p.v) && is_aligned(p.out);
     r.prefill = chunks && p.batch && p.tokens.count > SHORT_TOKENS;
     r.decode = !r.prefill || p.tokens.offsets.width;
+    r.step = family != PLAIN && p.batch && (r.prefill || p.tokens.count <= 1) && p.dim_v % QUAD == 0 &&
+             is_aligned(p.state, QUAD * rapt_dtype_bytes(p.state_dtype));
     r.plain = !chunks && p.tokens.count > SHORT_TOKENS;
-    r.short_len = r.prefill ? SHORT_TOKENS : RAPT_MAX_SIZE;
+    r.short_len = r.step ? 1 : r.prefill ? SHORT_TOKENS : RAPT_MAX_SIZE;
     return r;
 }
 
@@ -73,7 +76,8 @@ static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
     plan->capturable = plan->tuned = 1;
     if (call->problem->op == RAPT_OP_LIGHTNING) {
         const route r = route_of(call->problem->lightning, call->family);
-        plan->kernel = !r.prefill ? "recurrent" : r.decode ? "recurrent+chunked" : "chunked";
+        const char *with_decode[2][2] = {{"recurrent", "recurrent+chunked"}, {"step", "step+chunked"}};
+        plan->kernel = r.decode ? with_decode[r.step][r.prefill] : "chunked";
         plan->tuned = !r.plain;
         return RAPT_OK;
     }
@@ -130,7 +134,7 @@ static cudaError_t attend(attention_params a, route r, const launch_site &site) 
 static cudaError_t recur(const rapt_lightning_problem &p, const rapt_call &call, const launch_site &site) {
     const route r = route_of(p, call.family);
     const lightning_params a = {p, site.device->faults, (workspace *)call.exec.workspace, r.short_len};
-    const cudaError_t error = r.decode ? launch_recurrent(a, site) : cudaSuccess;
+    const cudaError_t error = r.decode ? (r.step ? launch_step : launch_recurrent)(a, site) : cudaSuccess;
     return error || !r.prefill ? error : launch_chunked(a, site);
 }
 

@@ -247,19 +247,26 @@ DEVICE void copy_box(uint32_t to, const void *map, uint64_t *barrier, int x, int
                  : "memory");
 }
 
+// The same for five dimensions, from the start of the first three.
+DEVICE void copy_box(uint32_t to, const void *map, uint64_t *barrier, int fourth, int fifth) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, "
+                 "0, 0, %3, %4}], [%2];" ::"r"(to),
+                 "l"(map), "r"(shared_address(barrier)), "r"(fourth), "r"(fifth)
+                 : "memory");
+}
+
 // ---- Hopper: tensor cores, one warpgroup ----
 
-// An operand in tile.cuh's layout, 1024-aligned. `panel_bytes` matters only to a transposed one.
+// An operand made of 1024-aligned blocks of 8 rows by one panel, swizzled as in tile.cuh. The blocks are
+// `group_bytes` apart downwards, and `panel_bytes` across, which matters only to a transposed operand.
 struct matrix {
-    uint32_t low;
+    uint32_t low, high;
 
-    __device__ matrix(uint32_t address, int panel_bytes = 0)
-        : low((address & 0x3ffff) >> 4 | (uint32_t)panel_bytes << 12) {}
+    __device__ matrix(uint32_t address, int group_bytes = 1024, int panel_bytes = 0)
+        : low((address & 0x3ffff) >> 4 | (uint32_t)panel_bytes << 12),
+          high(1u << 30 | (uint32_t)group_bytes >> 4) {}
 
-    // Groups of 8 rows are 1024 bytes apart, and the swizzle is of 128 bytes.
-    __device__ uint64_t at(int bytes) const {
-        return (uint64_t)(1u << 30 | 1024 >> 4) << 32 | (low + (bytes >> 4));
-    }
+    __device__ uint64_t at(uint32_t bytes) const { return (uint64_t)high << 32 | (low + (bytes >> 4)); }
 };
 
 DEVICE void begin_products() {

@@ -18,6 +18,8 @@ struct shape {
     static constexpr int KEYS = D == 256 ? 80 : 128;
     // Q in registers takes a third off the first product's reads of shared memory.
     static constexpr bool Q_IN_REGISTERS = D == 128;
+    // D = 64 has one panel, and D = 256 has time for the copies but no registers for a second layout.
+    static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128;
     static constexpr int Q_STAGES = D == 64 ? 2 : 1;
     static constexpr int STAGES = D == 256 ? 2 : 3; // of K, and of V
     static constexpr int MATH_REGISTERS = GROUPS == 2 ? 232 : 160, LOADER_REGISTERS = GROUPS == 2 ? 40 : 32;
@@ -30,6 +32,11 @@ struct shape {
 // rescaled.
 constexpr float RESCALE_LOG2 = 8;
 
+// Along the axis of a tensor map that pages and heads share.
+struct map_steps {
+    int page, head;
+};
+
 struct hopper_params {
     CUtensorMap q, k, v;
     attention_params a;
@@ -38,6 +45,12 @@ struct hopper_params {
     float headroom;   // RESCALE_LOG2 as a difference of scores
     int slab_queries; // row r of a slab is its query r / pack_heads; the rows left over hold nothing
     int box_keys;     // of one TMA copy; 0 if the pages are too small or odd for TMA
+
+    // Where a tile of K or V keeps its blocks of 8 keys by one panel. TMA's cost is largely by the copy, so
+    // small pages take one for all panels, which then lie side by side; otherwise the layout is tile.cuh's.
+    int group_bytes, panel_bytes;
+    bool whole_rows;
+    map_steps k_steps, v_steps;
 };
 
 // An item as the scheduler hands it out.
@@ -75,8 +88,13 @@ struct ring_position {
     __device__ void wait_until_full(ring<SIZE> &r) const { wait(&r.full[index], lap); }
     __device__ void wait_until_empty(ring<SIZE> &r) const { wait(&r.empty[index], lap ^ 1); }
 
-    // For the whole warp.
     __device__ void release(ring<SIZE> &r) {
+        arrive(&r.empty[index]);
+        advance();
+    }
+
+    // One arrival for the warp, where the tensor cores did the reading.
+    __device__ void release_once(ring<SIZE> &r) {
         if (lane_id() == 0)
             arrive(&r.empty[index]);
         advance();

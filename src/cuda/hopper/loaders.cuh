@@ -16,7 +16,6 @@ DEVICE void for_each_job(shared_memory<D> &shared, Load load) {
         if (!j.parts)
             return;
         load(j);
-        __syncwarp(); // the release waits for every lane's reads of the job
     }
 }
 
@@ -54,12 +53,12 @@ DEVICE void check_page(const attention_params &a, job &j, cache_slot &slot, bool
 
 // A weight of 0 does not hide a NaN, so rows of V that no query of the sequence sees must be zeros.
 template <int D>
-DEVICE void clear_rows(char *tile, int begin, int end) {
+DEVICE void clear_rows(const hopper_params &h, char *tile, int begin, int end) {
 #pragma unroll 1
     for (int i = 8 * begin + lane_id(); i < 8 * end; i += 32)
 #pragma unroll
         for (int panel = 0; panel < PANELS<D>; panel++)
-            ((uint4 *)(tile + panel * shape<D>::KEYS * PANEL_ROW_BYTES))[i] = {};
+            ((uint4 *)(tile + i / 64 * h.group_bytes + panel * h.panel_bytes))[i % 64] = {};
 }
 
 template <int D>
@@ -90,7 +89,12 @@ struct key_loader {
         if (lane_id() == 0)
             arrive_expecting(landed, S::KV_BYTES);
         __syncwarp(); // the copies wait until their bytes are expected
-        if (exists) {
+        if (exists && S::MAY_COPY_WHOLE_ROWS && h.whole_rows) {
+            const auto &steps = is_k ? h.k_steps : h.v_steps;
+            copy_box(shared_address(tile()) + lane_id() * h.box_keys * PANELS<D> * PANEL_ROW_BYTES,
+                     is_k ? &h.k : &h.v, landed, rapt_max(slot.offset, 0) / 8,
+                     slot.offset < 0 ? -1 : (int)slot.page * steps.page + j.item.kv_head * steps.head);
+        } else if (exists) {
 #pragma unroll
             for (int panel = 0; panel < PANELS<D>; panel++)
                 copy_box(shared_address(tile()) + (panel * S::KEYS + lane_id() * h.box_keys) * PANEL_ROW_BYTES,
@@ -100,8 +104,8 @@ struct key_loader {
         if (dirty) {
             wait(landed, landed_parity);
             landed_parity ^= 1;
-            clear_rows<D>(tile(), 0, rapt_max(seen.begin - first_key, 0));
-            clear_rows<D>(tile(), rapt_min(seen.end - first_key, S::KEYS), S::KEYS);
+            clear_rows<D>(h, tile(), 0, rapt_max(seen.begin - first_key, 0));
+            clear_rows<D>(h, tile(), rapt_min(seen.end - first_key, S::KEYS), S::KEYS);
             fence_async_proxy();
             publish();
         }

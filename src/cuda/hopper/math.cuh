@@ -55,9 +55,11 @@ struct math_warp {
         return __any_sync(FULL_WARP, j->parts) ? j : nullptr;
     }
 
-    __device__ void give_back_job() {
-        __syncwarp(); // the release waits for every lane's reads of the job
-        last_job.release(shared.job_ring);
+    __device__ void give_back_job() { last_job.release(shared.job_ring); }
+
+    __device__ int group_bytes() const { return S::MAY_COPY_WHOLE_ROWS ? h.group_bytes : 8 * PANEL_ROW_BYTES; }
+    __device__ int panel_bytes() const {
+        return S::MAY_COPY_WHOLE_ROWS ? h.panel_bytes : KEYS * PANEL_ROW_BYTES;
     }
 
     __device__ uint32_t q_slab() const { return shared_address(shared.q[q_at.index][group()]); }
@@ -80,10 +82,10 @@ struct math_warp {
     __device__ void multiply_keys(matrix queries, matrix keys) {
         constexpr int PANEL = I / 4, WITHIN = I % 4 * 32;
         if constexpr (S::Q_IN_REGISTERS)
-            wgmma<T, KEYS, (I > 0), false>(s, q[I], keys.at(PANEL * KEYS * PANEL_ROW_BYTES + WITHIN));
+            wgmma<T, KEYS, (I > 0), false>(s, q[I], keys.at(PANEL * panel_bytes() + WITHIN));
         else
             wgmma<T, KEYS, (I > 0)>(s, queries.at(PANEL * SLAB_ROWS * PANEL_ROW_BYTES + WITHIN),
-                                    keys.at(PANEL * KEYS * PANEL_ROW_BYTES + WITHIN));
+                                    keys.at(PANEL * panel_bytes() + WITHIN));
         if constexpr (I + 1 < D / 16)
             multiply_keys<I + 1>(queries, keys);
     }
@@ -100,14 +102,14 @@ struct math_warp {
         pin(s);
         begin_products();
         multiply_keys(matrix(D == 256 ? recomputed_uniform(q_slab()) : q_slab()),
-                      matrix(shared_address(shared.k[k_at.index])));
+                      matrix(shared_address(shared.k[k_at.index]), group_bytes()));
         commit_products();
     }
 
     __device__ void start_values() {
-        constexpr int WIDTH = D < 128 ? D : 128, PANEL_BYTES = KEYS * PANEL_ROW_BYTES;
+        constexpr int WIDTH = D < 128 ? D : 128;
         wait_for_tile(v_at, shared.v_ring);
-        const matrix values(shared_address(shared.v[v_at.index]), PANEL_BYTES);
+        const matrix values(shared_address(shared.v[v_at.index]), group_bytes(), panel_bytes());
         pin(o);
         pin(p);
         begin_products();
@@ -117,7 +119,7 @@ struct math_warp {
             for (int column = 0; column < D; column += WIDTH)
                 wgmma<T, WIDTH, true, true>(
                     o + column / 8, p[k],
-                    values.at(16 * k * PANEL_ROW_BYTES + column / PANEL_COLUMNS * PANEL_BYTES));
+                    values.at(2 * k * group_bytes() + column / PANEL_COLUMNS * panel_bytes()));
         commit_products();
     }
 
@@ -125,7 +127,7 @@ struct math_warp {
     __device__ void await_scores() {
         wait_for_products<PENDING>();
         pin(s);
-        k_at.release(shared.k_ring);
+        k_at.release_once(shared.k_ring);
     }
 
     __device__ void await_values() {
@@ -134,7 +136,7 @@ struct math_warp {
         wait_for_products<0>();
         pin(o);
         pin(p);
-        v_at.release(shared.v_ring);
+        v_at.release_once(shared.v_ring);
     }
 
     __device__ void finish_scores(const job &j, int first_key) {

@@ -1,6 +1,7 @@
 // Prefill on Hopper: a persistent block on each multiprocessor, with a warpgroup that schedules and loads and
 // two or three that do the math. docs/hopper.md has the reasons.
 #include "cuda/hopper/loaders.cuh"
+#include "cuda/hopper/maps.cuh"
 #include "cuda/hopper/math.cuh"
 #include "cuda/hopper/scheduler.cuh"
 #include "cuda/sweep.cuh"
@@ -11,10 +12,10 @@ template <int D>
 DEVICE void init_barriers(shared_memory<D> &shared) {
     using S = shape<D>;
     for (auto &slabs : shared.q_ring)
-        slabs.init(4);
+        slabs.init(WARPGROUP);
     shared.k_ring.init(S::MATH_WARPS);
     shared.v_ring.init(S::MATH_WARPS);
-    shared.job_ring.init(S::MATH_WARPS + 3);
+    shared.job_ring.init(S::THREADS - 32);
     init_barrier(&shared.job_wanted, 1);
     init_barrier(&shared.v_landed, 1);
     fence_async_proxy();
@@ -59,34 +60,6 @@ static __global__ void __launch_bounds__(shape<D>::THREADS, 1)
     }
 }
 
-struct map_axis {
-    int size;
-    int64_t stride;
-    int box;
-};
-
-// Rows of `dim` elements along three axes, cut into boxes one panel wide.
-static bool describe(CUtensorMap *map, const launch_site &site, void *data, int dim, map_axis y, map_axis z,
-                     map_axis w) {
-    const auto size = [](map_axis axis) { return (cuuint64_t)rapt_max(axis.size, 1); };
-    const cuuint64_t sizes[] = {(cuuint64_t)dim, size(y), size(z), size(w)};
-    const cuuint64_t strides[] = {(cuuint64_t)y.stride, (cuuint64_t)z.stride, (cuuint64_t)w.stride};
-    const cuuint32_t box[] = {PANEL_COLUMNS, (cuuint32_t)y.box, (cuuint32_t)z.box, (cuuint32_t)w.box},
-                     steps[] = {1, 1, 1, 1};
-    return site.device->driver->encode_tensor_map(
-               map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, strides, box, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
-
-// The largest box that fits both a tile and a page a whole number of times. The swizzle needs a multiple of 8.
-static int box_keys_of(const rapt_attention &p, int tile_keys) {
-    int keys = tile_keys;
-    while (p.table.width && keys && (tile_keys % keys || p.cache.page_size % keys))
-        keys -= 8;
-    return keys;
-}
-
 template <typename T, int D>
 struct hopper_launcher {
     static cudaError_t run(const attention_params &a, const launch_site &site) {
@@ -108,15 +81,7 @@ struct hopper_launcher {
         h.tiling.most_parts =
             rapt_min(site.multiprocessors, PREFILL_PARTIAL_BYTES / (S::MATH_WARPS * sizeof(warp_partial<D>)));
 
-        const auto describe_cache = [&](CUtensorMap *map, const rapt_view &side) {
-            return describe(map, site, side.data, p.cache.dim,
-                            {p.cache.page_size, side.token, rapt_max(h.box_keys, 1)},
-                            {p.cache.kv_heads, side.head, 1}, {p.cache.pages, side.outer, 1});
-        };
-        if (!describe(&h.q, site, p.q.data, p.cache.dim, {p.heads, p.q.head, pack_heads},
-                      {p.queries.count, p.q.token, h.slab_queries},
-                      {p.queries.offsets.width ? 1 : p.batch, p.q.outer, 1}) ||
-            !describe_cache(&h.k, p.cache.k) || !describe_cache(&h.v, p.cache.v))
+        if (!describe_queries(h, site) || !describe_keys<D>(h, site))
             return cudaErrorInvalidValue;
         constexpr int BYTES = sizeof(shared_memory<D>);
         static_assert(BYTES <= 227 << 10 && S::MATH_WARPS <= MAX_MATH_WARPS);

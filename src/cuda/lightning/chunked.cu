@@ -363,8 +363,9 @@ struct chunked_launcher {
         const int units = p.heads * rapt_ceil_div(p.dim_v, COLUMNS);
         // With offsets the lengths are unknown here, and all the tokens may be one request's.
         const int64_t unsplit = (int64_t)units * (p.tokens.offsets.width ? 1 : p.batch);
-        const int room =
-            rapt_min(site.multiprocessors, sizeof a.scratch->lightning_states / sizeof(saved_state<D>) / 3);
+        // Numbered as in saved(), there are at most three states for each block that there is room for.
+        constexpr int STATES = LIGHTNING_STATE_BYTES / (int)sizeof(saved_state<D>);
+        const int room = rapt_min(site.multiprocessors, STATES / 3);
         const int segments = unsplit < room ? room / (int)unsplit : 1;
         a.segment_tokens =
             rapt_round_up(rapt_max(rapt_ceil_div(p.tokens.count, segments), MIN_SEGMENT_TOKENS), CHUNK);

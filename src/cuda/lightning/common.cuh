@@ -1,4 +1,4 @@
-// What the two kernels of lightning attention share.
+// What the kernels of lightning attention share.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -10,10 +10,13 @@ struct lightning_params {
     rapt_lightning_problem p;
     fault_sink faults;
     workspace *scratch;
-    int short_len;      // requests with at most this many tokens are the recurrent kernel's
+    int short_len;      // requests with at most this many tokens are not the chunked kernel's
     int segment_tokens; // of the chunked kernel
 };
 
+constexpr int QUAD = 4; // elements of a state that are moved at once
+
+cudaError_t launch_step(const lightning_params &a, const launch_site &site);
 cudaError_t launch_recurrent(const lightning_params &a, const launch_site &site);
 cudaError_t launch_chunked(lightning_params a, const launch_site &site);
 
@@ -49,4 +52,36 @@ DEVICE void fill_output(const rapt_lightning_problem &p, int request, rapt_range
     for (int t = tokens.begin + warp_id(); t < tokens.end; t += (int)blockDim.x / 32)
         for (int column = first + lane_id(); column < rapt_min(first + count, p.dim_v); column += 32)
             rapt_store(rapt_at(&p.out, request, t, head), p.dtype, column, value);
+}
+
+// The last request's blocks zero the packed tokens that belong to no request.
+DEVICE void clear_unowned(const rapt_lightning_problem &p, int b, int head, int first, int count) {
+    if (b != rapt_max(p.batch - 1, 0) || !p.tokens.offsets.width)
+        return;
+    const rapt_range owned = rapt_owned_tokens(&p.tokens, p.batch);
+    fill_output(p, 0, {0, owned.begin}, head, first, count, 0);
+    fill_output(p, 0, {owned.end, p.tokens.count}, head, first, count, 0);
+}
+
+// Aligned, and past the caches: a state is used once in a step.
+template <int STATE>
+DEVICE float4 load_quad(const char *from) {
+    if constexpr (STATE == RAPT_FLOAT32)
+        return __ldcs((const float4 *)from);
+    else {
+        const uint2 x = __ldcs((const uint2 *)from);
+        const float2 low = STATE == RAPT_FLOAT16 ? unpack<__half>(x.x) : unpack<__nv_bfloat16>(x.x);
+        const float2 high = STATE == RAPT_FLOAT16 ? unpack<__half>(x.y) : unpack<__nv_bfloat16>(x.y);
+        return {low.x, low.y, high.x, high.y};
+    }
+}
+
+template <int STATE>
+DEVICE void store_quad(char *to, float4 x) {
+    if constexpr (STATE == RAPT_FLOAT32)
+        __stcs((float4 *)to, x);
+    else if constexpr (STATE == RAPT_FLOAT16)
+        __stcs((uint2 *)to, make_uint2(pack<__half>(x.x, x.y), pack<__half>(x.z, x.w)));
+    else
+        __stcs((uint2 *)to, make_uint2(pack<__nv_bfloat16>(x.x, x.y), pack<__nv_bfloat16>(x.z, x.w)));
 }

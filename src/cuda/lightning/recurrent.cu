@@ -1,21 +1,10 @@
-// Lightning attention token by token, in fp32: decode, and every input that the chunked kernel does not take.
-// A block holds 32 columns of one head's state in registers, so the state is read once and written once.
+// Lightning attention token by token, in fp32: a few tokens, and every input that the other kernels do not
+// take. A block holds 32 columns of one head's state in registers, so the state is read once and written once.
 #include "cuda/lightning/common.cuh"
 
-constexpr int COLUMNS = 32, LANE_COLUMNS = 4, LANE_ROWS = 8;
+constexpr int COLUMNS = 32, LANE_COLUMNS = QUAD, LANE_ROWS = 8;
 constexpr int REGISTERS = 96; // the fewest without spills; more blocks keep more loads in flight
 constexpr int ROW_LANES = COLUMNS / LANE_COLUMNS, MAX_THREADS = RAPT_MAX_HEAD_SIZE / LANE_ROWS * ROW_LANES;
-
-template <int DTYPE>
-struct narrow_types {
-    using type = __nv_bfloat16;
-};
-template <>
-struct narrow_types<RAPT_FLOAT16> {
-    using type = __half;
-};
-template <int DTYPE>
-using narrow_type = typename narrow_types<DTYPE>::type;
 
 // Zeros from `count` on.
 template <int DTYPE, int N>
@@ -40,18 +29,11 @@ template <int STATE>
 DEVICE void load_patch(float (&s)[LANE_ROWS][LANE_COLUMNS], const rapt_lightning_problem &p, int slot,
                        patch at) {
     const char *from = patch_address<STATE>(p, slot, at);
-    if (at.is_whole && STATE == RAPT_FLOAT32) {
+    if (at.is_whole) {
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; r++, from += p.state.token) {
-            const float4 x = __ldcs((const float4 *)from);
+            const float4 x = load_quad<STATE>(from);
             s[r][0] = x.x, s[r][1] = x.y, s[r][2] = x.z, s[r][3] = x.w;
-        }
-    } else if (at.is_whole) {
-#pragma unroll
-        for (int r = 0; r < LANE_ROWS; r++, from += p.state.token) {
-            const uint2 x = __ldcs((const uint2 *)from);
-            const float2 low = unpack<narrow_type<STATE>>(x.x), high = unpack<narrow_type<STATE>>(x.y);
-            s[r][0] = low.x, s[r][1] = low.y, s[r][2] = high.x, s[r][3] = high.y;
         }
     } else {
 #pragma unroll
@@ -66,11 +48,8 @@ DEVICE void store_patch(const float (&s)[LANE_ROWS][LANE_COLUMNS], const rapt_li
     char *to = patch_address<STATE>(p, slot, at);
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; r++, to += p.state.token) {
-        if (at.is_whole && STATE == RAPT_FLOAT32) {
-            __stcs((float4 *)to, make_float4(s[r][0], s[r][1], s[r][2], s[r][3]));
-        } else if (at.is_whole) {
-            __stcs((uint2 *)to, make_uint2(pack<narrow_type<STATE>>(s[r][0], s[r][1]),
-                                           pack<narrow_type<STATE>>(s[r][2], s[r][3])));
+        if (at.is_whole) {
+            store_quad<STATE>(to, {s[r][0], s[r][1], s[r][2], s[r][3]});
         } else {
 #pragma unroll
             for (int c = 0; c < LANE_COLUMNS; c++)
@@ -105,11 +84,7 @@ static __global__ void __maxnreg__(REGISTERS)
                 first_column + (int)threadIdx.x % ROW_LANES * LANE_COLUMNS};
     at.is_whole = aligned && at.column + LANE_COLUMNS <= p.dim_v && at.row + LANE_ROWS <= p.dim;
     take_turn();
-    if (b == rapt_max(p.batch - 1, 0) && p.tokens.offsets.width) {
-        const rapt_range owned = rapt_owned_tokens(&p.tokens, p.batch);
-        fill_output(p, 0, {0, owned.begin}, at.head, first_column, COLUMNS, 0);
-        fill_output(p, 0, {owned.end, p.tokens.count}, at.head, first_column, COLUMNS, 0);
-    }
+    clear_unowned(p, b, at.head, first_column, COLUMNS);
     if (!p.batch)
         return;
 
