@@ -1,6 +1,5 @@
 """What differs between the callers' frameworks: allocating, lending a tensor to C, the stream, and gradients."""
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -53,12 +52,20 @@ class Framework:
         if _is_read_only(x) or type(x).__module__.startswith("jax"):
             raise ValueError(f"{name} is read-only, expected an array that this call can write")
 
+    def run(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
+        answer = operator(_native.thread.address, *arguments)
+        if answer is not None:
+            _native.settle(answer, operator, arguments, self.workspace, like)
+
     def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
-        _native.run(operator, tuple(map(self.lend, arguments)), self.workspace, like)
+        self.run(operator, like, tuple(map(self.lend, arguments)))
         device_type, index = like.__dlpack_device__()
         if device_type in _DLPACK_CUDA:
             # There is no way to learn the producer's stream, so the result must be complete on return.
             _native.check(index)
+
+    def tracks_gradients(self) -> bool:
+        return False
 
     def result(self, x: Any, arguments: tuple[Any, ...]) -> Any:
         return x
@@ -83,7 +90,7 @@ class CuPy(Framework):
         with like.device:
             stream = sys.modules["cupy"].cuda.get_current_stream().ptr
             with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", like.device.id), stream):
-                _native.run(operator, tuple(map(self.lend, arguments)), self.workspace, like)
+                self.run(operator, like, tuple(map(self.lend, arguments)))
 
 
 class Torch(Framework):
@@ -103,6 +110,7 @@ class Torch(Framework):
                 raise NotImplementedError("Rapt is for inference: its attention has no backward pass")
 
         self.torch = torch
+        self.tracks_gradients = torch.is_grad_enabled  # type: ignore[method-assign]
         self.no_backward: Callable[..., Any] = NoBackward.apply
 
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
@@ -122,8 +130,7 @@ class Torch(Framework):
     def require_writable(self, name: str, x: Any) -> None:
         """Torch has no read-only tensors."""
 
-    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
-        _native.run(operator, arguments, self.workspace, like)
+    call = Framework.run
 
     def result(self, x: Any, arguments: tuple[Any, ...]) -> Any:
         if not self.torch.is_grad_enabled():
@@ -132,8 +139,7 @@ class Torch(Framework):
         return self.no_backward(x, *trained) if trained else x
 
 
-@functools.cache
-def framework_for(kind: type) -> Framework | None:
+def _framework_for(kind: type) -> Framework | None:
     """None for a type that is no tensor."""
     if not hasattr(kind, "__dlpack__"):
         return None
@@ -142,3 +148,14 @@ def framework_for(kind: type) -> Framework | None:
         if known:
             return known()
     return Framework()
+
+
+KNOWN: dict[type, Framework] = {}
+
+
+def framework_of(name: str, x: Any) -> Framework:
+    framework = KNOWN.get(type(x)) or _framework_for(type(x))
+    if framework is None:
+        raise TypeError(f"{name} is of type {type(x).__name__}, expected a tensor (an object with __dlpack__)")
+    KNOWN[type(x)] = framework
+    return framework

@@ -55,31 +55,34 @@ class _Thread(threading.local):
         self.workspaces: dict[tuple[int, int | None, bool], _Workspace] = {}
 
 
-_thread = _Thread()
+thread = _Thread()
 _warned: set[str] = set()
 
 
 def _find_workspace(allocate: Callable[[Any, int], Any], like: Any) -> None:
     """A capture gets a new one, from its graph's pool, so that two graphs can be replayed at once."""
-    lane, known = _thread.lane, _thread.workspaces
+    lane, known = thread.lane, thread.workspaces
     key = (lane.device, lane.stream, bool(lane.capture))
     if key not in known or known[key].capture != lane.capture:
         known.pop(key, None)
         if len(known) >= _MAX_WORKSPACES:
             del known[next(iter(known))]
         buffer = allocate(like, lane.workspace_bytes // 4)
-        known[key] = _Workspace(lane.capture, buffer, _module["init_workspace"](_thread.address, None, buffer))
+        known[key] = _Workspace(lane.capture, buffer, _module["init_workspace"](thread.address, None, buffer))
     lane.workspace = known[key].address
 
 
-def run(
-    operator: Callable[..., Any], arguments: tuple[Any, ...], allocate: Callable[[Any, int], Any], like: Any
+def settle(
+    answer: Any,
+    operator: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    allocate: Callable[[Any, int], Any],
+    like: Any,
 ) -> None:
-    """`allocate(like, n)` gives n floats on the call's device."""
-    answer = operator(_thread.address, *arguments)
+    """Deals with an operator's answer that is not None. `allocate(like, n)` gives n floats on the call's device."""
     if answer is True:
         _find_workspace(allocate, like)
-        answer = operator(_thread.address, *arguments)
+        answer = operator(thread.address, *arguments)
     if answer is not None and answer not in _warned:
         _warned.add(answer)
         message = f"an earlier Rapt call left NaN rows, and rapt.check() has not been called since: {answer}"
@@ -114,7 +117,7 @@ class Plan:
 
 def explain(function: Callable[_P, object], *args: _P.args, **kwargs: _P.kwargs) -> Plan:
     """Validate a call of one of Rapt's functions and say which kernel it would get, without running it."""
-    lane = _thread.lane
+    lane = thread.lane
     lane.querying, lane.provider = 1, None
     try:
         function(*args, **kwargs)

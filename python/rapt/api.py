@@ -4,7 +4,7 @@ import operator
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 
 from rapt import _native
-from rapt._frameworks import Framework, framework_for
+from rapt._frameworks import KNOWN, Framework, framework_of
 
 # A torch tensor, a NumPy array, or anything else with __dlpack__.
 Tensor: TypeAlias = Any
@@ -13,13 +13,7 @@ Window: TypeAlias = Any
 Provider: TypeAlias = str | SupportsIndex | None
 
 _NO_WINDOW = (-1, -1)
-
-
-def _framework(name: str, x: Tensor) -> Framework:
-    framework = framework_for(type(x))  # type: ignore[arg-type]
-    if framework is None:
-        raise TypeError(f"{name} is of type {type(x).__name__}, expected a tensor (an object with __dlpack__)")
-    return framework
+_PLAIN_SCALES = (type(None), float)
 
 
 def _integer(name: str, value: Any) -> int:
@@ -126,7 +120,8 @@ def flash_attn_with_kvcache(
     `cu_seqlens_q` and `cu_seqlens_k_new` make q, and k with v, packed. `num_splits` is a hint that Rapt does not
     need. Returns out, or with `return_softmax_lse` (out, lse).
     """
-    framework = _framework("q", q)
+    # An engine calls this for every layer of every step, so the usual case calls as few helpers as it can.
+    framework = KNOWN.get(type(q)) or framework_of("q", q)
     if cache_seqlens is not None and not (
         hasattr(cache_seqlens, "__dlpack__") and getattr(cache_seqlens, "ndim", True)
     ):
@@ -138,13 +133,23 @@ def flash_attn_with_kvcache(
     if k is not None:
         framework.require_writable("k_cache", k_cache)
         framework.require_writable("v_cache", v_cache)
-    out, lse = _outputs(framework, q, v_cache, out, softmax_lse, return_softmax_lse)
+    if out is None and softmax_lse is None and not return_softmax_lse:
+        out, lse = framework.empty_output(q, v_cache), None
+    else:
+        out, lse = _outputs(framework, q, v_cache, out, softmax_lse, return_softmax_lse)
+    if provider is not None:
+        provider = _provider(provider)
+    left = right = -1
+    if window_size is not _NO_WINDOW or type(softcap) is not float or type(softmax_scale) not in _PLAIN_SCALES:
+        softmax_scale, _, left, right, softcap, _ = _softmax(softmax_scale, causal, window_size, softcap, None)
     arguments = (
-        _provider(provider), q, k_cache, v_cache, out, lse, k, v, rotary_cos, rotary_sin, bool(rotary_interleaved),
+        provider, q, k_cache, v_cache, out, lse, k, v, rotary_cos, rotary_sin, bool(rotary_interleaved),
         cache_seqlens, cache_batch_idx, cache_leftpad, block_table, cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q,
-        *_softmax(softmax_scale, causal, window_size, softcap, alibi_slopes),
+        softmax_scale, bool(causal), left, right, softcap, alibi_slopes,
     )  # fmt: skip
     framework.call(_native.kvcache, q, arguments)
+    if lse is None and not framework.tracks_gradients():
+        return out
     return _results(framework, out, lse, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes))
 
 
@@ -178,7 +183,7 @@ def flash_attn_varlen_func(
     is a hint that Rapt does not need, and every call is deterministic. Returns out, with `return_softmax_lse`
     (out, lse), or with `return_attn_probs` (out, lse, None).
     """
-    framework = _framework("q", q)
+    framework = framework_of("q", q)
     _refuse_dropout(dropout_p)
     out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
     arguments = (
@@ -211,7 +216,7 @@ def flash_attn_func(
 
     Returns what `flash_attn_varlen_func` does.
     """
-    framework = _framework("q", q)
+    framework = framework_of("q", q)
     _refuse_dropout(dropout_p)
     out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
     softmax = _softmax(softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -223,7 +228,7 @@ def merge_states(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, provider: Provider = None
 ) -> tuple[Tensor, Tensor]:
     """Join the results over two disjoint sets of keys. An infinite LSE of either sign means an empty set."""
-    framework = _framework("out_a", out_a)
+    framework = framework_of("out_a", out_a)
     out, lse = _outputs(framework, out_a, out_a, None, None, True)
     inputs = (out_a, lse_a, out_b, lse_b)
     framework.call(_native.merge, out_a, (_provider(provider), *inputs, out, lse))
@@ -234,7 +239,7 @@ def write_cache(
     k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor, *, provider: Provider = None
 ) -> None:
     """Copy token t of k and v, [tokens, Hk, D], to slot `slots[t]` = page * page_size + offset. -1 is skipped."""
-    framework = _framework("k_cache", k_cache)
+    framework = framework_of("k_cache", k_cache)
     framework.require_writable("k_cache", k_cache)
     framework.require_writable("v_cache", v_cache)
     framework.call(_native.write_cache, k_cache, (_provider(provider), k_cache, v_cache, k, v, slots))
@@ -259,7 +264,7 @@ def lightning_attn(
     q and k are [B, T, H, Dk] and v is [B, T, H, Dv]; with `cu_seqlens` they are packed. Request b starts from slot
     `initial_state_indices[b]` (-1: zeros) and leaves its state in slot `final_state_indices[b]` (-1: nowhere).
     """
-    framework = _framework("q", q)
+    framework = framework_of("q", q)
     framework.require_writable("state", state)
     out, _ = _outputs(framework, q, v, out, None, False)
     arguments = (q, k, v, out, slope, state, initial_state_indices, final_state_indices, cu_seqlens)

@@ -32,8 +32,10 @@ struct math_warp {
     float offset[2]; // the scaled maximum
     bool is_settled; // in every row of the warp the limit is positive and the maximum is folded
 
+    // NOLINTBEGIN(clang-analyzer-optin.cplusplus.UninitializedObject): the first step sets the registers
     __device__ math_warp(const hopper_params &params, shared_memory<D> &memory, int index)
         : h(params), shared(memory), warp(index) {}
+    // NOLINTEND(clang-analyzer-optin.cplusplus.UninitializedObject)
 
     __device__ int group() const { return warp / 4; }
 
