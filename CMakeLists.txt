@@ -4,7 +4,7 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(rapt VERSION ${version} LANGUAGES C)
 
 option(RAPT_CUDA "Build the cuda provider if nvcc is found" ON)
-option(RAPT_PYTHON "Build the Python binding" ${SKBUILD})
+option(RAPT_PYTHON "Build the Python binding" OFF)
 option(RAPT_TESTS "Build the C tests and examples" OFF)
 option(RAPT_SANITIZE "Build with ASan and UBSan" OFF)
 option(RAPT_STRICT "Fail on warnings, and on a tuned kernel that spills" OFF)
