@@ -29,11 +29,13 @@ endif()
 add_library(rapt SHARED
   src/core/attention.c src/core/checker.c src/core/device.c src/core/dispatch.c src/core/error.c
   src/core/merge.c src/core/operands.c src/core/overlap.c src/core/values.c src/core/write_cache.c
-  src/core/lightning.c src/reference/lightning.c src/reference/reference.c
+  src/core/job.c src/core/lightning.c src/core/mirror.c src/core/needs.c src/core/plugins.c src/core/registry.c
+  src/core/softmax.c src/reference/lightning.c src/reference/reference.c
   src/cpu/attention.c src/cpu/panels.c src/cpu/provider.c src/cpu/rows.c src/cpu/stream.c src/cpu/threads.c
   src/cpu/lightning.c src/cpu/simd/portable.c)
 target_include_directories(rapt PUBLIC include PRIVATE src)
-target_link_libraries(rapt PRIVATE m)
+find_package(Threads REQUIRED)
+target_link_libraries(rapt PRIVATE m Threads::Threads ${CMAKE_DL_LIBS})
 if(NOT APPLE)
   target_link_options(rapt PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 endif()

@@ -44,6 +44,29 @@ class Case:
     seqused: bool = False
     spare_queries: int = 0
     seed: int = 0
+    sinks: str = ""  # "", "float32" or "narrow"
+    fp8: str = ""  # "", or the descales: "none", "one", "heads" or "batch"
+    chunk: int = 0
+    tree: bool = False
+    invariant: bool = False
+    latent: bool = False  # V is the first dim_v columns of K
+
+    @property
+    def needs(self):
+        """For rapt.supports."""
+        used = {
+            "varlen": self.entry in ("varlen", "ragged"), "append": self.append, "rotary": self.rotary_pairs,
+            "cache_batch_idx": self.remap, "cache_leftpad": any(s.leftpad for s in self.sequences), "lse": True,
+            "causal": self.causal, "window": max(self.window) >= 0, "softcap": self.softcap, "alibi": self.alibi,
+            "sinks": self.sinks, "fp8_cache": self.fp8, "attention_chunk": self.chunk, "tree_mask": self.tree,
+            "batch_invariant": self.invariant,
+        }  # fmt: skip
+        return {
+            "dtype": self.dtype, "head_size": self.dim, "value_size": self.dim_v or None,
+            "page_size": self.page or None,
+
+            "heads": self.kv_heads * self.group, "kv_heads": self.kv_heads, "features": [f for f in used if used[f]],
+        }  # fmt: skip
 
 
 class Memory:
@@ -59,9 +82,9 @@ class Memory:
         if layout == "head_major":
             order[-3], order[-2] = order[-2], order[-3]
         shape = [x.shape[i] for i in order]
-        shape[-1] += {"interleaved": x.shape[-1], "padded": 8, "unaligned": 3}.get(layout, 0)
+        shape[-1] += {"interleaved": x.shape[-1], "padded": 16 // min(x.itemsize, 2), "unaligned": 3}.get(layout, 0)
         margin = 61 if layout == "unaligned" else 64
-        flat = torch.full((math.prod(shape) + 2 * margin,), fill, dtype=x.dtype, device=self.device)
+        flat = torch.full((math.prod(shape) + 2 * margin,), fill, device="cpu").to(x.dtype).to(self.device)
         view = flat[margin:-margin].view(shape).permute(order)[..., -x.shape[-1] :]
         view.copy_(x)
         self.buffers.append((flat, view, flat.clone()))
@@ -78,7 +101,7 @@ class Memory:
             after = flat.clone()
             if any(view is w for w in written):
                 for x in (after, before):
-                    x.as_strided(view.shape, view.stride(), view.storage_offset()).zero_()
+                    x.as_strided(view.shape, view.stride(), view.storage_offset()).copy_(torch.zeros(()).to(x.dtype))
             assert oracle.same_bits(after, before), "memory outside the outputs changed"
 
 
@@ -100,10 +123,35 @@ class Batch:
         reach = max((max(s.stored, 0) + max(s.q_len, s.new) for s in case.sequences), default=0)
         angles = torch.rand(reach + 1, case.rotary_pairs, generator=self.random) * 7
         self.cos, self.sin = angles.cos().to(case.dtype), angles.sin().to(case.dtype)
+        self.sinks = 3 * self.randn(self.heads) if case.sinks else None
+        self.trees = [self.random_tree(s.q_len) if case.tree else None for s in case.sequences]
+        shape = {"heads": (case.kv_heads,), "batch": (len(self.q), case.kv_heads)}.get(case.fp8, ())
+        # The smaller ones saturate.
+        self.descales = [
+            0.004 + torch.rand(shape, generator=self.random) / 20 if case.fp8 != "none" else torch.tensor(1.0)
+            for _ in self.dims
+        ]
         for b, s in enumerate(case.sequences):
             if s.stored >= 0:
-                self.rows[0][b][s.stored :] = self.turn(self.new[0][b], s.stored + torch.arange(s.new))
+                self.rows[0][b] = self.rows[0][b].float()
+                self.rows[0][b][s.stored :] = self.turn(self.new[0][b].float(), s.stored + torch.arange(s.new))
                 self.rows[1][b][s.stored :] = self.new[1][b]
+            for side, rows in enumerate(self.rows):
+                rows[b] = oracle.quantise(rows[b], self.descale(side, b)) if case.fp8 else rows[b].to(case.dtype)
+            if case.latent:
+                self.rows[1][b] = self.rows[0][b][..., : case.dim_v]
+
+    def descale(self, side, b):
+        return self.descales[side].expand(len(self.q), self.case.kv_heads)[b]
+
+    def random_tree(self, q_len):
+        """Any bits are legal. Some keys are hidden from every query."""
+        draws = torch.rand(q_len + 1, q_len, generator=self.random)
+        return (draws[1:] < 0.6) & (draws[0] < 0.8)
+
+    def masks(self, b):
+        case = self.case
+        return {"causal": case.causal, "window": case.window, "chunk": case.chunk, "tree": self.trees[b]}
 
     def randn(self, *shape):
         return torch.randn(*shape, generator=self.random).to(self.case.dtype)
@@ -113,11 +161,14 @@ class Batch:
 
     def expected(self, b, dtype):
         case, s = self.case, self.case.sequences[b]
-        advance = case.causal or max(case.window) >= 0
+        advance = case.causal or max(case.window) >= 0 or case.chunk > 0
+
         q = self.turn(self.q[b], max(s.stored, 0) + torch.arange(s.q_len) * advance)
+        k, v = (rows[b].double()[s.leftpad :] for rows in self.rows)
+        if case.fp8:
+            k, v = k * self.descale(0, b)[:, None], v * self.descale(1, b)[:, None]
         return oracle.attend(
-            q, self.rows[0][b][s.leftpad :], self.rows[1][b][s.leftpad :], dtype,
-            scale=case.scale, causal=case.causal, window=case.window, softcap=case.softcap,
+            q, k, v, dtype, scale=case.scale, softcap=case.softcap, sinks=self.sinks, **self.masks(b),
             slopes=self.slopes[b % len(self.slopes)] if case.alibi else None,
         )  # fmt: skip
 
@@ -136,12 +187,12 @@ class Batch:
             shape = (rows * columns + 1, case.page)
         else:
             shape = (1, self.key_offsets[-1] + slack) if case.entry == "varlen" else (rows, capacity)
-        before = [torch.full((*shape, case.kv_heads, d), math.nan, dtype=case.dtype) for d in self.dims]
+        before = [torch.full((*shape, case.kv_heads, d), math.nan) for d in self.dims]
         after = [x.clone() for x in before]
         for b, s in enumerate(case.sequences):
             position, row = torch.arange(self.totals[b]), int(self.row_of[b])
             needed = position >= s.stored
-            needed[s.leftpad :] |= oracle.visible(s.q_len, len(needed[s.leftpad :]), case.causal, case.window)[0].any(0)
+            needed[s.leftpad :] |= oracle.visible(s.q_len, len(needed[s.leftpad :]), **self.masks(b))[0].any(0)
             position = position[needed]
             if case.page:
                 self.table[row, position // case.page] = pages[row, position // case.page]
@@ -152,9 +203,9 @@ class Batch:
                 page, slot = torch.full_like(position, row), position
             old = position < s.stored
             for side in range(2):
-                before[side][page[old], slot[old]] = self.rows[side][b][position[old]]
-                after[side][page, slot] = self.rows[side][b][position]
-        return before, after
+                before[side][page[old], slot[old]] = self.rows[side][b].float()[position[old]]
+                after[side][page, slot] = self.rows[side][b].float()[position]
+        return ([x.to(torch.float8_e4m3fn if case.fp8 else case.dtype) for x in caches] for caches in (before, after))
 
     def join(self, parts, heads, dim, spare=0):
         """Packed or stacked, as the entry point takes them."""
@@ -174,6 +225,8 @@ class Batch:
         if case.append:
             for name, parts, dim in zip("kv", self.new, self.dims, strict=True):
                 arguments[name] = memory.place(self.join(parts, case.kv_heads, dim))
+            if case.latent:
+                arguments["v"] = arguments["k"][..., : case.dim_v]
         if case.rotary_pairs:
             dtype = torch.float32 if case.rotary_fp32 else case.dtype
             arguments["rotary_cos"] = memory.place(self.cos.to(dtype)[:, None])[:, 0]
@@ -181,6 +234,20 @@ class Batch:
             arguments["rotary_interleaved"] = case.rotary_interleaved
         if case.entry == "ragged" and case.append:
             arguments["cu_seqlens_k_new"] = memory.indices(offsets(s.new for s in sequences))
+        return arguments
+
+    def serving_arguments(self, memory):
+        case = self.case
+        arguments = {"attention_chunk": case.chunk, "batch_invariant": case.invariant}
+        if case.sinks:
+            arguments["sinks"] = (self.sinks.float() if case.sinks == "float32" else self.sinks).to(memory.device)
+        if case.fp8 not in ("", "none"):
+            arguments["k_descale"], arguments["v_descale"] = (x.to(memory.device) for x in self.descales)
+        if case.tree:
+            words = [(tree.long() << torch.arange(len(tree))).sum(1) for tree in self.trees]
+            packed = case.entry in ("varlen", "ragged")
+            words = torch.cat([*words, torch.full((case.spare_queries,), -1)]) if packed else torch.stack(words)
+            arguments["tree_mask"] = words.to(memory.device)
         return arguments
 
     def varlen_arguments(self, memory):
@@ -194,9 +261,22 @@ class Batch:
 
 
 def check_case(case, target):
+    """The provider must do as it says when asked without tensors: give the right result, or refuse."""
+    support = rapt.supports(target.device, **case.needs, provider=target.provider)
+    assert support or not target.is_complete, support.reason
+    try:
+        run_case(case, target)
+    except NotImplementedError:
+        assert not support
+        raise
+
+
+def run_case(case, target):
     batch, memory = Batch(case), Memory(case, target.device)
     before, after = batch.lay_out_cache()
     caches = [memory.place(x) for x in before]
+    if case.latent:
+        caches[1] = caches[0][..., : case.dim_v]
     q = memory.place(batch.join(batch.q, batch.heads, case.dim, case.spare_queries))
     out = memory.place(torch.full((*q.shape[:-1], batch.dims[1]), CANARY, dtype=case.dtype), CANARY)
     lse_memory = memory.place(torch.full((*q.shape[:-1], 1), CANARY), CANARY)
@@ -204,6 +284,7 @@ def check_case(case, target):
     arguments = {
         "softmax_scale": case.scale, "causal": case.causal, "window_size": case.window, "softcap": case.softcap,
         "return_softmax_lse": True, "out": out, "softmax_lse": lse, "provider": target.provider,
+        **batch.serving_arguments(memory),
     }  # fmt: skip
     if case.alibi:
         arguments["alibi_slopes"] = target.to(batch.slopes if case.alibi == "batch" else batch.slopes[0])
@@ -224,10 +305,10 @@ def check_case(case, target):
     memory.assert_only_written(out, lse_memory, *(caches if case.append else ()))
     for cache, expected in zip(caches, after, strict=True):
         tolerance = 1e-6 if case.rotary_pairs and case.dtype == torch.float32 else 0
-        torch.testing.assert_close(cache.cpu(), expected, rtol=0, atol=tolerance, equal_nan=True)
+        torch.testing.assert_close(cache.cpu().float(), expected.float(), rtol=0, atol=tolerance, equal_nan=True)
     out, lse = out.cpu().flatten(0, -3), lse.cpu().transpose(-1, -2).flatten(0, -2)
     owned = len(out) - (case.spare_queries if q.ndim == 3 else 0)
-    assert (out[owned:] == 0).all() and (lse[owned:] == -math.inf).all()
+    assert (out[owned:] == 0).all() and (lse[owned:] == (batch.sinks if case.sinks else -math.inf)).all()
     if case.sequences:
         exact = [batch.expected(b, torch.float64) for b in range(len(batch.q))]
         plain = torch.cat([batch.expected(b, case.dtype)[0] for b in range(len(batch.q))])

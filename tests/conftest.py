@@ -20,10 +20,20 @@ settings.load_profile("seeded")
 @dataclass(frozen=True)
 class Target:
     provider: str
+    device: str = "cpu"
 
     @property
-    def device(self):
-        return "cuda" if self.provider.startswith("cuda") else "cpu"
+    def info(self):
+        return next(p for p in rapt.providers() if p.name == self.provider.partition(":")[0])
+
+    @property
+    def is_complete(self):
+        """It may refuse nothing."""
+        return self.info.name in ("reference", "cpu", "cuda", "aten")
+
+    @property
+    def finds_faults_late(self):
+        return self.info.name == "cuda"
 
     def to(self, value):
         return value.to(self.device) if isinstance(value, torch.Tensor) else value
@@ -36,17 +46,41 @@ class Target:
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-GPU_PROVIDERS = [pytest.param(name, marks=needs_gpu) for name in ("cuda", "cuda:mma", "cuda:plain")]
+GPU_TARGETS = [
+    pytest.param(Target(name, "cuda"), marks=needs_gpu, id=name) for name in ("cuda", "cuda:mma", "cuda:plain")
+]
+TARGETS = [
+    *(pytest.param(Target(name), id=name) for name in ("reference", "cpu", "cpu:portable")),
+    pytest.param(Target("aten"), id="aten-cpu"),
+    pytest.param(Target("aten", "cuda"), marks=needs_gpu, id="aten-gpu"),
+    *GPU_TARGETS,
+]
+# tests/test_vendors.py runs the suite again, in a process of its own for each stand-in.
+if STAND_IN := os.environ.get("RAPT_TEST_STAND_IN"):
+    from standins import platform
+
+    TARGETS = [pytest.param(Target(STAND_IN, platform.install()), id="stand-in")]
 
 
-@pytest.fixture(params=["reference", "cpu", "cpu:portable", *GPU_PROVIDERS])
+@pytest.fixture(params=TARGETS)
 def target(request):
-    return Target(request.param)
+    return request.param
 
 
-@pytest.fixture(params=GPU_PROVIDERS)
+@pytest.fixture(params=GPU_TARGETS)
 def gpu(request):
-    return Target(request.param)
+    return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A vendor's provider may refuse a test's call; tests/test_vendors.py says what each must accept."""
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if "target" not in item.funcargs or item.funcargs["target"].is_complete or "refuses" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 @pytest.fixture(autouse=True)

@@ -7,19 +7,24 @@ import torch
 HANDFUL = 8
 
 
-def visible(q_len, k_len, causal=False, window=(-1, -1)):
-    """[Lq, Lk], and each query's distance to each key."""
-    ahead = torch.arange(k_len)[None, :] - (torch.arange(q_len)[:, None] + k_len - q_len)
-    left, right = window[0], 0 if causal else window[1]
+def visible(q_len, k_len, causal=False, window=(-1, -1), chunk=0, tree=None):
+    """[Lq, Lk], and each query's distance to each key. `tree` is booleans [Lq, Lq]."""
+    key, standing = torch.arange(k_len)[None, :], torch.arange(q_len)[:, None] + k_len - q_len
+    ahead = key - standing
+    left, right = window[0], 0 if causal and tree is None else window[1]
     mask = torch.ones(q_len, k_len, dtype=torch.bool)
     if left >= 0:
         mask &= ahead >= -left
     if right >= 0:
         mask &= ahead <= right
+    if chunk:
+        mask &= key // chunk == standing // chunk
+    if tree is not None:
+        mask = torch.cat([mask, tree], 1)[:, q_len:]
     return mask, ahead.abs()
 
 
-def attend(q, k, v, dtype=torch.float64, *, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None):
+def attend(q, k, v, dtype=torch.float64, *, scale=None, softcap=0.0, slopes=None, sinks=None, **masks):
     """One sequence, [L, heads, D], with every step in `dtype`. Returns out and the LSE, [Lq, H]."""
     group = q.shape[1] // k.shape[1]
     q, k, v = (x.cpu().to(dtype).transpose(0, 1) for x in (q, k, v))
@@ -27,17 +32,24 @@ def attend(q, k, v, dtype=torch.float64, *, scale=None, causal=False, window=(-1
     scores = product(q, k.transpose(1, 2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
-    mask, distance = visible(q.shape[1], k.shape[1], causal, window)
+    mask, distance = visible(q.shape[1], k.shape[1], **masks)
     if slopes is not None:
         scores = scores - (slopes.cpu().double()[:, None, None] * distance).to(dtype)
     scores = scores.masked_fill(~mask, -math.inf)
-    weights = torch.softmax(scores, -1).masked_fill(~mask, 0)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.cpu().to(dtype)[:, None, None].expand(-1, q.shape[1], 1)], -1)
+    weights = torch.softmax(scores, -1)[..., : k.shape[1]].masked_fill(~mask, 0)
     return product(weights, v).transpose(0, 1), torch.logsumexp(scores.double(), -1).transpose(0, 1)
 
 
 def product(a, b):
     """What torch's 16-bit product gives, fp32 sums rounded once, without its slow path on older processors."""
     return a @ b if a.dtype == torch.float64 else (a.float() @ b.float()).to(a.dtype)
+
+
+def quantise(x, descale):
+    """[L, heads, D] with a descale for each head."""
+    return (x.float() / descale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
 def turn(x, cos, sin, positions, interleaved):
@@ -78,7 +90,7 @@ def assert_attention(out, q, k, v, **options):
 
 
 def bits(x):
-    return x.cpu().contiguous().view(torch.int32 if x.element_size() == 4 else torch.int16)
+    return x.cpu().contiguous().view({1: torch.int8, 2: torch.int16, 4: torch.int32}[x.element_size()])
 
 
 def same_bits(a, b):

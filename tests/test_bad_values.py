@@ -17,7 +17,7 @@ def expect_fault(target, function, good, changes, message, others_survive=True):
     placed = {name: memory.place(good[name], CANARY) for name in ("k_cache", "v_cache") if name in good}
     out = memory.place(torch.full_like(good["q"], CANARY), CANARY)
     bad = {**good, **placed, **{name: target.to(x) for name, x in changes.items()}}
-    if target.device == "cpu":
+    if not target.finds_faults_late:
         with pytest.raises(ValueError, match=re.escape(message)):
             function(**bad, out=out, provider=target.provider)
         memory.assert_only_written()
@@ -31,7 +31,7 @@ def expect_fault(target, function, good, changes, message, others_survive=True):
     original = {name: good[name].clone() for name in placed}
     expected = function(**good, provider=target.provider)
     assert expected.isfinite().all()
-    if target.device == "cuda" and others_survive:
+    if target.finds_faults_late and others_survive:
         out, expected = (x.view(3, -1, *x.shape[-2:]) for x in (out, expected))
         assert out[1, -1].isnan().all()
         torch.testing.assert_close(out[0::2], expected[0::2], rtol=0, atol=0.02)
@@ -116,7 +116,7 @@ def test_query_longer_than_its_stated_maximum(target, q_len):
     changes = {"cu_seqlens_q": torch.tensor([0, 0, 2 * q_len, 3 * q_len])}
     message = f"max_seqlen_q: sequence 1 has query length {2 * q_len}, expected 0 to {q_len}"
     expect_fault(target, rapt.flash_attn_varlen_func, call, changes, message, others_survive=False)
-    if target.device == "cuda":
+    if target.finds_faults_late:
         out = rapt.flash_attn_varlen_func(
             **{**call, "cu_seqlens_q": target.to(changes["cu_seqlens_q"])}, provider=target.provider
         )

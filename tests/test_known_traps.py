@@ -147,7 +147,7 @@ def ragged_call(target, lengths):
 
 
 def test_same_bits_every_time(target):
-    on_gpu = target.device == "cuda" and target.provider != "cuda:plain"
+    on_gpu = target.finds_faults_late and target.provider != "cuda:plain"
     call = ragged_call(target, [(1, 3000), (30, 6000 if on_gpu else 600), (2, 77), (130, 130), *[(700, 900)] * on_gpu])
     first = call().view(torch.int16)
     differences = sum((call().view(torch.int16) != first).sum() for _ in range(1000 if on_gpu else 3))

@@ -205,7 +205,7 @@ def test_bad_slots(target, tokens, sources, destinations, spoiled, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         rapt.lightning_attn(q, k, v, slope, pool, *indices, out=out, provider=target.provider)
         rapt.check()
-    if target.device == "cpu":
+    if not target.finds_faults_late:
         assert oracle.same_bits(pool, before) and (out == CANARY).all()
     else:
         assert out[spoiled].isnan().all() and oracle.same_bits(pool[[*spoiled, 3]], before[[*spoiled, 3]])
@@ -255,7 +255,7 @@ def test_wrong_call(changes, error, message):
 
 @needs_gpu
 def test_graph_sees_new_offsets_and_slots():
-    gpu = Target("cuda")
+    gpu = Target("cuda", "cuda")
     q, k, v = (gpu.randn(1200, 1, 64) for _ in range(3))
     slope, pool = gpu.tensor([0.01], torch.float32), gpu.randn(4, 1, 64, 64, dtype=torch.float32)
     bounds, sources, destinations = gpu.tensor([0, 1, 2]), gpu.tensor([-1, -1]), gpu.tensor([-1, -1])

@@ -63,5 +63,5 @@ def test_slot_out_of_range(target, slot):
     with pytest.raises(ValueError, match=f"slots: token 1 has slot {slot}, expected -1 to 19"):
         rapt.write_cache(*caches, new, new, target.tensor([3, slot], torch.int64), provider=target.provider)
         rapt.check()
-    assert caches[0].sum() == (8 if target.device == "cuda" else 0)
+    assert caches[0].sum() == (8 if target.finds_faults_late else 0)
     memory.assert_only_written(*caches)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import Case, Sequence, check_case
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 one_of = st.sampled_from
@@ -14,54 +14,78 @@ def sometimes(strategy, default):
 
 
 @st.composite
-def cases(draw):
+def cases(draw, target):
+    """Within what the provider declares."""
+    declared = target.info
+
+    def feature(name, strategy, off):
+        return draw(strategy) if name in declared.features else off
+
+    def rarely(name, values, off, times=5):
+        return feature(name, one_of([off] * (times - 1) * len(values) + values), off)
+
     entry = draw(one_of(["kvcache", "varlen", "ragged", "dense"]))
     cached, packed = entry in ("kvcache", "ragged"), entry in ("varlen", "ragged")
     append, seqused = cached and draw(st.booleans()), entry == "varlen" and draw(st.booleans())
-    q_lens = st.one_of(st.integers(1, 4), st.integers(0, 40), st.integers(41, 200))
+    count = draw(one_of([1, 2, 3, 5, 0]))
+    tree = count > 0 and rarely("tree_mask", [True], False, 7)
+    q_lens = st.one_of(st.integers(1, 4), st.integers(0, 40), st.integers(41, 64 if tree else 200))
     k_lens, new_lens = st.one_of(st.integers(0, 40), st.integers(41, 700)), st.integers(0, 20 * append)
     if not packed:
         q_lens, new_lens = st.just(draw(q_lens)), st.just(draw(new_lens))
     if entry == "dense":
         k_lens = st.just(draw(k_lens))
-    padded = cached and draw(st.booleans())
+    padded = cached and feature("cache_leftpad", st.booleans(), False)
     sequences = []
-    for _ in range(draw(one_of([1, 2, 3, 5, 0]))):
+    for _ in range(count):
         stored = -1 if (cached or seqused) and draw(st.integers(0, 7)) == 7 else draw(k_lens)
         leftpad = draw(st.integers(0, max(stored, 0))) if padded else 0
         sequences.append(Sequence(draw(q_lens), stored, draw(new_lens), leftpad))
-    dim = draw(st.one_of(one_of([64, 96, 128, 192, 256]), st.integers(1, 32).map(lambda n: 8 * n), st.integers(1, 256)))
+    size = st.one_of(one_of([64, 96, 128, 192, 256]), st.integers(1, 32).map(lambda n: 8 * n), st.integers(1, 256))
+    dim = draw(size)
+    dim, dim_v = rarely("value_size", [(dim, draw(size)), (192, 128), (576, 512), (dim + 320, draw(size))], (dim, 0), 4)
+    dtypes = [getattr(torch, name) for name in declared.dtypes]
+    dtype = draw(one_of(dtypes[:2] + dtypes))
     side = st.one_of(st.just(-1), st.integers(0, 12), st.integers(13, 300))
     return Case(
         entry=entry,
         sequences=tuple(sequences),
-        dtype=draw(one_of([torch.bfloat16, torch.float16, torch.bfloat16, torch.float16, torch.float32])),
+        dtype=dtype,
         kv_heads=draw(one_of([1, 2, 3])),
         group=draw(one_of([1, 2, 3, 4, 6, 8, 17])),
         dim=dim,
-        dim_v=draw(st.integers(1, 256)) if draw(st.integers(0, 9)) == 9 else 0,
+        dim_v=dim_v,
         page=0 if entry == "dense" else draw(one_of([0, 0, 1, 3, 8, 16, 24, 64, 100, 256])),
         layout=draw(one_of(["plain", "head_major", "interleaved", "padded", "plain", "unaligned"])),
         index_dtype=draw(one_of([torch.int32, torch.int64])),
         causal=draw(st.booleans()),
-        window=draw(sometimes(st.tuples(side, side), (-1, -1))),
+        window=(-1, -1) if tree else draw(sometimes(st.tuples(side, side), (-1, -1))),
         scale=draw(one_of([None, None, None, 0.05, 0.0, -0.07])),
-        softcap=draw(one_of([0.0, 0.0, 0.0, 1.5, 50.0])),
-        alibi=draw(one_of(["", "", "", "heads", "batch"])) if sequences else "",
+        softcap=feature("softcap", one_of([0.0, 0.0, 0.0, 1.5, 50.0]), 0.0),
+        alibi=feature("alibi", one_of(["", "", "", "heads", "batch"]), "") if sequences and not tree else "",
         append=append,
-        rotary_pairs=draw(one_of([0, dim // 2, dim // 5])) if append else 0,
+        rotary_pairs=feature("rotary", one_of([0, dim // 2, dim // 5]), 0) if append and not tree else 0,
         rotary_interleaved=draw(st.booleans()),
         rotary_fp32=draw(st.booleans()),
         remap=cached and draw(st.booleans()),
         seqused=seqused,
         spare_queries=draw(one_of([0, 0, 1, 9])) if packed else 0,
         seed=draw(st.integers(0, 1000)),
+        sinks=rarely("sinks", ["float32", "narrow"], "", 4),
+        fp8="" if dtype == torch.float32 else rarely("fp8_cache", ["none", "one", "heads", "batch"], "", 4),
+        chunk=0 if tree else rarely("attention_chunk", [1, 7, 64, 150], 0),
+        tree=tree,
+        invariant=rarely("batch_invariant", [True], False),
+        latent=0 < dim_v < dim and draw(st.booleans()),
     )
 
 
-@given(case=cases())
-def test_any_case(target, case):
-    check_case(case, target)
+@given(data=st.data())
+def test_any_case(target, data):
+    try:
+        check_case(data.draw(cases(target)), target)
+    except NotImplementedError:
+        reject()
 
 
 EDGES = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 79, 80, 81, 95, 96, 97, 127, 128, 129, 191, 192, 193, 255, 256, 257)

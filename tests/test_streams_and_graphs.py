@@ -151,7 +151,7 @@ def test_devices_must_agree():
     ],
 )
 def test_explain_names_the_kernel(q_len, dim, dtype, kernel):
-    x = Target("cuda").randn(1, q_len, 2, dim, dtype=dtype)
+    x = Target("cuda", "cuda").randn(1, q_len, 2, dim, dtype=dtype)
     plan = rapt.explain(rapt.flash_attn_func, x, x, x, provider="cuda:mma")
     assert plan == rapt.Plan("cuda", kernel, tuned=kernel != "plain", capturable=True)
 
@@ -159,7 +159,7 @@ def test_explain_names_the_kernel(q_len, dim, dtype, kernel):
 def test_hopper_kernel_is_chosen_by_itself():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    gpu = Target("cuda")
+    gpu = Target("cuda", "cuda")
     x, offsets = gpu.randn(500, 2, 128), gpu.tensor([0, 1, 500])
     assert rapt.explain(rapt.flash_attn_func, x[None], x[None], x[None]).kernel == "hopper"
     assert rapt.explain(rapt.flash_attn_varlen_func, x, x, x, offsets, offsets, 499, 499).kernel == "decode+hopper"

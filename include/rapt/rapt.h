@@ -25,7 +25,9 @@ extern "C" {
 #define RAPT_VERSION "0.1.0"
 
 #define RAPT_MAX_DIMS 4
-#define RAPT_MAX_HEAD_SIZE 256
+#define RAPT_MAX_HEAD_SIZE 576
+#define RAPT_MAX_STATE_SIZE 256 /* Dk and Dv of lightning attention */
+#define RAPT_MAX_TREE_SIZE 64   /* queries of a sequence under a tree mask */
 /* The limit on each size of a tensor, on a sequence's length, and on query tokens times heads. */
 #define RAPT_MAX_SIZE 1000000000
 
@@ -53,11 +55,18 @@ typedef enum rapt_dtype {
     RAPT_BFLOAT16 = 2,
     RAPT_FLOAT32 = 3,
     RAPT_INT32 = 4,
-    RAPT_INT64 = 5
+    RAPT_INT64 = 5,
+    RAPT_FLOAT8_E4M3 = 6 /* only for a cache; the kind without infinities */
 } rapt_dtype;
 
-/* The values are DLPack's. */
-typedef enum rapt_device_type { RAPT_CPU = 1, RAPT_CUDA = 2 } rapt_device_type;
+typedef enum rapt_device_type {
+    RAPT_CPU = 1,           /* as in DLPack */
+    RAPT_CUDA = 2,          /* as in DLPack; MetaX cards too */
+    RAPT_OTHER_DEVICE = 12, /* any other device of torch's */
+    RAPT_NPU = 101,         /* Ascend */
+    RAPT_MLU = 102,         /* Cambricon */
+    RAPT_MUSA = 103         /* Moore Threads */
+} rapt_device_type;
 
 typedef struct rapt_device {
     int64_t type; /* a rapt_device_type */
@@ -94,12 +103,12 @@ typedef void rapt_parallel_for(void *pool, int64_t count, void (*task)(void *dat
 typedef struct rapt_exec {
     uint64_t size;
     /* A name or a slot ("reference", "1"), and optionally a kernel family ("cpu:portable", "cuda:mma").
-     * Null: the device's own provider. A choice never falls back. */
+     * Null: the one that RAPT_PROVIDER names at the first call, or the device's own. None falls back. */
     const char *provider;
     /* If set, the call is validated and described here, and nothing runs. */
     rapt_plan *query;
 
-    void *stream; /* a cudaStream_t */
+    void *stream; /* a cudaStream_t, or the vendor's like of it */
     /* Device memory of rapt_workspace_size() bytes, 16-byte aligned. Calls that may overlap need one each. */
     void *workspace;
     int64_t workspace_bytes;
@@ -110,9 +119,11 @@ typedef struct rapt_exec {
     int64_t max_workers;
     rapt_parallel_for *parallel_for; /* the host's thread pool, in place of OpenMP; needs max_workers */
     void *pool;
+
+    int64_t sm_margin; /* multiprocessors that the persistent kernels leave free; they keep at least one */
 } rapt_exec;
 
-/* The workspace that serves every call on the device: 0 on the CPU, and at most 16 MiB. */
+/* The workspace that serves every call on the device: 16 MiB with CUDA, otherwise 0. */
 RAPT_API rapt_status rapt_workspace_size(rapt_device device, int64_t *bytes);
 
 /* Enqueues the clearing of exec->workspace on exec->stream. */
@@ -121,10 +132,78 @@ RAPT_API rapt_status rapt_workspace_init(rapt_device device, const rapt_exec *ex
 /* A number for the graph capture that the stream is in, or 0. Each capture needs its own workspace. */
 RAPT_API rapt_status rapt_capture_id(rapt_device device, void *stream, uint64_t *id);
 
+/* ---- Providers ---- */
+
+/* What a call can ask for. A provider refuses any that it has not declared. */
+typedef enum rapt_feature {
+    RAPT_FEATURE_SOFTMAX = 1 << 0, /* implied, unless only the next three and GRAPH are asked for */
+    RAPT_FEATURE_LIGHTNING = 1 << 1,
+    RAPT_FEATURE_MERGE = 1 << 2,
+    RAPT_FEATURE_WRITE_CACHE = 1 << 3,
+    RAPT_FEATURE_GRAPH = 1 << 4, /* calls never wait for the device, and can be captured */
+    RAPT_FEATURE_PAGED = 1 << 5,
+    RAPT_FEATURE_VARLEN = 1 << 6,
+    RAPT_FEATURE_APPEND = 1 << 7,
+    RAPT_FEATURE_ROTARY = 1 << 8,
+    RAPT_FEATURE_BATCH_IDX = 1 << 9,
+    RAPT_FEATURE_LEFTPAD = 1 << 10,
+    RAPT_FEATURE_CAUSAL = 1 << 11,
+    RAPT_FEATURE_WINDOW = 1 << 12,
+    RAPT_FEATURE_SOFTCAP = 1 << 13,
+    RAPT_FEATURE_ALIBI = 1 << 14,
+    RAPT_FEATURE_LSE = 1 << 15,
+    RAPT_FEATURE_VALUE_SIZE = 1 << 16, /* unlike the keys' */
+    RAPT_FEATURE_SINKS = 1 << 17,
+    RAPT_FEATURE_FP8_CACHE = 1 << 18,
+    RAPT_FEATURE_CHUNK = 1 << 19,
+    RAPT_FEATURE_TREE_MASK = 1 << 20,
+    RAPT_FEATURE_BATCH_INVARIANT = 1 << 21
+} rapt_feature;
+
+/* Such as "paged"; null for anything but one feature. */
+RAPT_API const char *rapt_feature_name(uint64_t feature);
+
+/* Calls, described without their tensors. */
+typedef struct rapt_needs {
+    uint64_t size;
+    rapt_device device;
+    int64_t dtype; /* of the queries */
+    int64_t head_size;
+    int64_t value_size;      /* 0: as head_size */
+    int64_t page_size;       /* 0: no block table */
+    int64_t heads, kv_heads; /* 0: one head, and as many KV heads as heads */
+    uint64_t features;       /* rapt_feature bits; those that the sizes imply are added */
+} rapt_needs;
+
+/* RAPT_OK if the provider (as in rapt_exec) runs every such call; otherwise rapt_last_error() says why not.
+ * `plan` may be null, and gets the kernel of a decode step on aligned tensors. */
+RAPT_API rapt_status rapt_supports(const rapt_needs *needs, const char *provider, rapt_plan *plan);
+
+/* What a provider declares. The strings live as long as the library. */
+typedef struct rapt_provider_info {
+    uint64_t size;
+    const char *name;
+    int64_t device_type; /* 0: any */
+    int64_t slot;
+    int64_t is_default; /* of its device; of several, the one loaded last */
+    uint64_t dtypes;    /* 1 << rapt_dtype, for each type of queries */
+    int64_t max_head_size;
+    uint64_t features;
+    const char *tested_on;
+    const char *absent; /* null, or why it cannot be used; then only `name`, or the plug-in's path, is sure */
+} rapt_provider_info;
+
+RAPT_API int64_t rapt_provider_count(void);
+RAPT_API rapt_status rapt_provider_at(int64_t index, rapt_provider_info *info);
+
+/* Adds a plug-in (provider.h). Those in the folder `plugins` beside the library, and those that RAPT_PLUGINS
+ * lists, are loaded by themselves. One that fails stays in the list of providers, as absent. */
+RAPT_API rapt_status rapt_load_plugin(const char *path);
+
 /* ---- Faults ----
- * A bad value inside a tensor (a page id, a length, ...) fails a CPU call before anything is written. A GPU
- * call does not wait to find out: the rows that need the value become NaN, and the device keeps its first
- * fault.
+ * A bad value inside a tensor (a page id, a length, ...) fails a call before anything is written. Only the
+ * `cuda` provider does not wait to find out: the rows that need the value become NaN, and the device keeps its
+ * first fault.
  */
 
 /* Returns the device's fault as RAPT_ERROR_VALUE and forgets it. With `wait`, waits for the device first.
@@ -147,13 +226,22 @@ typedef struct rapt_softmax {
     int64_t window_left, window_right;
     double softcap;
     rapt_tensor alibi_slopes; /* float32 [H] or [B, H] */
+
+    rapt_tensor sinks; /* [H], float32 or q's type: one more logit in the denominator and the LSE */
+    /* With a cache in FP8, a key is its stored value times k_descale. float32, broadcast to [B, Hk]; default 1.
+     */
+    rapt_tensor k_descale, v_descale;
+    int64_t attention_chunk; /* p sees j only if p / chunk == j / chunk, rounded down */
+    /* int64 [B, Lq] or [total_q], in place of `causal`: bit t shows the query the t-th of the last Lq keys. */
+    rapt_tensor tree_mask;
+    int64_t batch_invariant; /* a sequence's bits depend on that sequence alone */
 } rapt_softmax;
 
 typedef struct rapt_kvcache_args {
     uint64_t size;
     rapt_tensor q;           /* [B, Lq, H, D], or with cu_seqlens_q [total_q, H, D] */
     rapt_tensor k_cache;     /* [rows, capacity, Hk, D], or with block_table [pages, page, Hk, D] */
-    rapt_tensor v_cache;     /* the same, with Dv */
+    rapt_tensor v_cache;     /* the same, with Dv; it may be k_cache's first columns, and v then k's */
     rapt_tensor out;         /* as q, with Dv */
     rapt_tensor softmax_lse; /* optional: float32 [B, H, Lq] or [H, total_q], natural log */
 
@@ -221,9 +309,10 @@ RAPT_API rapt_status rapt_merge(const rapt_merge_args *args, const rapt_exec *ex
 /* Copies token t of k and v to slot slots[t], which is page * page_size + offset. Slot -1 is skipped. */
 typedef struct rapt_write_cache_args {
     uint64_t size;
-    rapt_tensor k_cache, v_cache; /* [pages, page, Hk, D] */
-    rapt_tensor k, v;             /* [tokens, Hk, D] */
-    rapt_tensor slots;            /* [tokens] */
+    rapt_tensor k_cache, v_cache;     /* [pages, page, Hk, D] */
+    rapt_tensor k, v;                 /* [tokens, Hk, D] */
+    rapt_tensor slots;                /* [tokens] */
+    rapt_tensor k_descale, v_descale; /* for a cache in FP8: float32, broadcast to [tokens, Hk] */
 } rapt_write_cache_args;
 
 RAPT_API rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec *exec);

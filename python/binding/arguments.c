@@ -66,22 +66,25 @@ static rapt_dtype dtype_of(reader *r, const char *name, DLDataType type) {
         return type.bits == 16 ? RAPT_FLOAT16 : RAPT_FLOAT32;
     if (type.lanes == 1 && type.code == kDLBfloat && type.bits == 16)
         return RAPT_BFLOAT16;
+    if (type.lanes == 1 && type.code == kDLFloat8_e4m3fn)
+        return RAPT_FLOAT8_E4M3;
     if (type.lanes == 1 && type.code == kDLInt && (type.bits == 32 || type.bits == 64))
         return type.bits == 32 ? RAPT_INT32 : RAPT_INT64;
     static const char *const codes[] = {
         [kDLInt] = "int",       [kDLUInt] = "uint",       [kDLFloat] = "float", [kDLOpaqueHandle] = "opaque",
         [kDLBfloat] = "bfloat", [kDLComplex] = "complex", [kDLBool] = "bool"};
     fail(r, "TypeError",
-         "%s is %s%d, expected float16, bfloat16 or float32 for data, int32 or int64 for indices", name,
-         type.code <= kDLBool ? codes[type.code] : "float", type.bits);
+         "%s is %s%d, expected float16, bfloat16 or float32 for data, int32 or int64 for indices, or "
+         "float8_e4m3fn for a cache",
+         name, type.code <= kDLBool ? codes[type.code] : "float", type.bits);
     return RAPT_ABSENT;
 }
 
-static rapt_device device_of(DLDevice device) {
-    if (device.device_type == kDLCUDAHost)
+static rapt_device device_of(const reader *r, DLDevice device) {
+    if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost)
         return (rapt_device){RAPT_CPU, 0};
-    return (rapt_device){device.device_type == kDLCUDAManaged ? RAPT_CUDA : (int)device.device_type,
-                         device.device_id};
+    const bool cuda = device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged;
+    return (rapt_device){cuda ? RAPT_CUDA : r->other_device_type, device.device_id};
 }
 
 rapt_tensor read_tensor(reader *r, const char *name) {
@@ -94,7 +97,7 @@ rapt_tensor read_tensor(reader *r, const char *name) {
     const DLTensor *from = cell_of(value);
     rapt_tensor t = {.data = from->data ? (char *)from->data + from->byte_offset : NULL,
                      .dtype = dtype_of(r, name, from->dtype),
-                     .device = device_of(from->device),
+                     .device = device_of(r, from->device),
                      .ndim = from->ndim};
     /* tvm_ffi fills in the strides where a producer leaves them out. */
     for (int i = 0; i < from->ndim && i < RAPT_MAX_DIMS; i++) {

@@ -10,6 +10,7 @@ typedef struct reader {
     const TVMFFIAny *next, *end;
     bool failed;
     char provider[64];
+    int64_t other_device_type; /* DLPack does not tell the vendors' devices apart */
 } reader;
 
 /* Whether the next argument is of this kind. */

@@ -1,7 +1,8 @@
 /* The functions that rapt/_native.py loads. An operator takes the thread's lane, the provider, and then its own
- * arguments. It returns None; or True, having run nothing, if the lane needs a workspace; or the message of an
- * earlier call's fault. */
+ * arguments. It returns None, or the message of an earlier call's fault. Or it runs nothing, and returns True
+ * if the lane needs a workspace, or False if the call needs a guide. */
 #include "arguments.h"
+#include "aten.h"
 
 #include <string.h>
 #include <tvm/ffi/extra/c_env_api.h>
@@ -15,6 +16,8 @@ typedef struct lane {
     int64_t workspace_bytes;
     int64_t querying; /* calls fill in `plan` and run nothing */
     rapt_plan plan;
+    int64_t sm_margin;
+    const guide *guide;
 } lane;
 
 typedef struct call {
@@ -43,7 +46,14 @@ static int return_string(call *c, const char *text) {
 static reader *begin_operator(call *c) {
     c->lane = (lane *)(intptr_t)read_integer(&c->r, "lane"); // a ctypes address
     c->exec.provider = read_provider(&c->r);
+    c->exec.sm_margin = c->lane->sm_margin;
+    c->r.other_device_type = c->lane->guide ? c->lane->guide->device_type : RAPT_OTHER_DEVICE;
     return &c->r;
+}
+
+static bool answer(call *c, bool value) {
+    *c->result = (TVMFFIAny){.type_index = kTVMFFIBool, .v_int64 = value};
+    return false;
 }
 
 /* Completes the call's rapt_exec. Returns false if the call ends here, with `*code` to return. */
@@ -56,20 +66,25 @@ static bool prepare(call *c, rapt_device device, bool needs_workspace, int *code
         l->plan.size = sizeof l->plan;
         c->exec.query = &l->plan;
     }
+    if (l->guide)
+        c->exec.stream = l->guide->stream;
+    else if (device.type == RAPT_OTHER_DEVICE)
+        return answer(c, false);
+    follow_guide(l->guide);
     if (l->querying || device.type != RAPT_CUDA)
         return true;
     c->exec.stream = TVMFFIEnvGetStream(kDLCUDA, (int32_t)device.index);
-    if (needs_workspace) {
-        uint64_t capture = 0;
-        *code = raise_status(rapt_capture_id(device, c->exec.stream, &capture));
-        if (*code)
-            return false;
+    /* Without NVIDIA's driver there is no workspace; the provider then says so, or does not need one. */
+    uint64_t capture = 0;
+    if (needs_workspace && !l->guide && rapt_capture_id(device, c->exec.stream, &capture) == RAPT_OK) {
         if (!l->workspace || l->device != device.index || l->stream != c->exec.stream ||
             l->capture != capture) {
-            *l = (lane){.device = device.index, .stream = c->exec.stream, .capture = capture};
-            *c->result = (TVMFFIAny){.type_index = kTVMFFIBool, .v_int64 = 1};
+            *l = (lane){.device = device.index,
+                        .stream = c->exec.stream,
+                        .capture = capture,
+                        .sm_margin = l->sm_margin};
             *code = raise_status(rapt_workspace_size(device, &l->workspace_bytes));
-            return false;
+            return answer(c, true);
         }
         c->exec.workspace = l->workspace;
         c->exec.workspace_bytes = l->workspace_bytes;
@@ -83,6 +98,8 @@ static bool prepare(call *c, rapt_device device, bool needs_workspace, int *code
 static int finish(call *c, rapt_status status) {
     if (status && c->result->type_index >= kTVMFFIStaticObjectBegin)
         TVMFFIObjectDecRef(c->result->v_obj);
+    if (drop_guide())
+        return answer(c, false);
     return raise_status(status);
 }
 
@@ -94,6 +111,14 @@ static rapt_softmax read_softmax(reader *r) {
     s.window_right = read_integer(r, "window_size[1]");
     s.softcap = read_float(r, "softcap");
     s.alibi_slopes = read_tensor(r, "alibi_slopes");
+    if (r->next == r->end) /* the usual call leaves out the serving keywords */
+        return s;
+    s.sinks = read_tensor(r, "sinks");
+    s.k_descale = read_tensor(r, "k_descale");
+    s.v_descale = read_tensor(r, "v_descale");
+    s.attention_chunk = read_integer(r, "attention_chunk");
+    s.tree_mask = read_tensor(r, "tree_mask");
+    s.batch_invariant = read_integer(r, "batch_invariant");
     return s;
 }
 
@@ -179,6 +204,8 @@ FUNCTION(write_cache) {
     a.k = read_tensor(r, "k");
     a.v = read_tensor(r, "v");
     a.slots = read_tensor(r, "slots");
+    a.k_descale = read_tensor(r, "k_descale");
+    a.v_descale = read_tensor(r, "v_descale");
     int code;
     return prepare(c, a.k_cache.device, false, &code) ? finish(c, rapt_write_cache(&a, &c->exec)) : code;
 }
@@ -216,6 +243,10 @@ FUNCTION(check) {
     const rapt_device device = {RAPT_CUDA, read_integer(&c->r, "device")};
     const bool wait = read_integer(&c->r, "wait") != 0;
     return c->r.failed ? -1 : raise_status(rapt_check(device, wait));
+}
+
+FUNCTION(add_aten) {
+    return raise_status(add_aten_provider(read_integer(&c->r, "has_torch") != 0));
 }
 
 FUNCTION(version) {

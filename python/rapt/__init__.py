@@ -1,4 +1,4 @@
-"""Rapt: attention over paged KV caches, on CPUs and NVIDIA GPUs."""
+"""Rapt: attention over paged KV caches, on CPUs, NVIDIA GPUs and other accelerators."""
 
 from rapt._native import Plan, check, explain, version
 from rapt.api import (
@@ -9,17 +9,23 @@ from rapt.api import (
     merge_states,
     write_cache,
 )
+from rapt.support import ProviderInfo, Support, load_plugin, providers, supports
 
 __version__: str = version()
 
 __all__ = [
     "Plan",
+    "ProviderInfo",
+    "Support",
     "check",
     "explain",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "lightning_attn",
+    "load_plugin",
     "merge_states",
+    "providers",
+    "supports",
     "write_cache",
 ]

@@ -55,7 +55,13 @@ class Framework:
     def run(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
         answer = operator(_native.thread.address, *arguments)
         if answer is not None:
-            _native.settle(answer, operator, arguments, self.workspace, like)
+            _native.settle(answer, operator, arguments, self, like)
+
+    def run_guided(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> Any:
+        raise NotImplementedError(
+            f"a {type(like).__name__} was given, and the provider `aten` and devices other than cpu and cuda take "
+            "only torch tensors; convert it with torch.from_dlpack"
+        )
 
     def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
         self.run(operator, like, tuple(map(self.lend, arguments)))
@@ -131,6 +137,11 @@ class Torch(Framework):
         """Torch has no read-only tensors."""
 
     call = Framework.run
+
+    def run_guided(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> Any:
+        from rapt.aten.guide import run_guided
+
+        return run_guided(operator, like, arguments)
 
     def result(self, x: Any, arguments: tuple[Any, ...]) -> Any:
         if not self.torch.is_grad_enabled():

@@ -1,6 +1,7 @@
 """Loads the binding, and keeps each thread's workspaces. python/binding/functions.c has the protocol."""
 
 import ctypes
+import importlib.util
 import re
 import threading
 import warnings
@@ -14,10 +15,11 @@ import tvm_ffi
 tvm_ffi.register_error("NotImplementedError", NotImplementedError)
 
 LIB = files("rapt") / "lib"
-_module = tvm_ffi.load_module(str(LIB / "librapt_binding.so"))
+BINDING = str(LIB / "librapt_binding.so")
+_module = tvm_ffi.load_module(BINDING)
+_module["add_aten"](importlib.util.find_spec("torch") is not None)
 kvcache, varlen, dense = _module["kvcache"], _module["varlen"], _module["dense"]
 merge, write_cache, version = _module["merge"], _module["write_cache"], _module["version"]
-
 lightning = _module["lightning"]
 
 _MAX_WORKSPACES = 64  # for each thread; past it the oldest goes back to its framework
@@ -38,6 +40,8 @@ class _Lane(ctypes.Structure):
         ("kernel", ctypes.c_char_p),
         ("tuned", ctypes.c_int64),
         ("capturable", ctypes.c_int64),
+        ("sm_margin", ctypes.c_int64),
+        ("guide", ctypes.c_void_p),
     )
 
 
@@ -72,17 +76,13 @@ def _find_workspace(allocate: Callable[[Any, int], Any], like: Any) -> None:
     lane.workspace = known[key].address
 
 
-def settle(
-    answer: Any,
-    operator: Callable[..., Any],
-    arguments: tuple[Any, ...],
-    allocate: Callable[[Any, int], Any],
-    like: Any,
-) -> None:
-    """Deals with an operator's answer that is not None. `allocate(like, n)` gives n floats on the call's device."""
+def settle(answer: Any, operator: Callable[..., Any], arguments: tuple[Any, ...], framework: Any, like: Any) -> None:
+    """Deals with an operator's answer that is not None. `like` is a tensor on the call's device."""
     if answer is True:
-        _find_workspace(allocate, like)
+        _find_workspace(framework.workspace, like)
         answer = operator(thread.address, *arguments)
+    if answer is False:
+        answer = framework.run_guided(operator, like, arguments)
     if answer is not None and answer not in _warned:
         _warned.add(answer)
         message = f"an earlier Rapt call left NaN rows, and rapt.check() has not been called since: {answer}"

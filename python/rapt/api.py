@@ -49,6 +49,12 @@ def _softmax(
     return scale, bool(causal), left, right, softcap, slopes
 
 
+def _serving(
+    sinks: Tensor, k_descale: Tensor, v_descale: Tensor, chunk: SupportsIndex, tree_mask: Tensor, invariant: bool
+) -> tuple[Any, ...]:
+    return sinks, k_descale, v_descale, _integer("attention_chunk", chunk), tree_mask, bool(invariant)
+
+
 def _lse_shape(rows: Any) -> tuple[int, ...]:
     """[..., tokens, H, D] gives [..., H, tokens]. A wrong shape gives one that C will never get to see."""
     return (*rows[:-3], rows[-2], rows[-3]) if len(rows) >= 3 else (0,)
@@ -110,6 +116,12 @@ def flash_attn_with_kvcache(
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k_new: Tensor | None = None,
     max_seqlen_q: SupportsIndex | None = None,
+    sinks: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    attention_chunk: SupportsIndex = 0,
+    tree_mask: Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -142,15 +154,17 @@ def flash_attn_with_kvcache(
     left = right = -1
     if window_size is not _NO_WINDOW or type(softcap) is not float or type(softmax_scale) not in _PLAIN_SCALES:
         softmax_scale, _, left, right, softcap, _ = _softmax(softmax_scale, causal, window_size, softcap, None)
-    arguments = (
+    arguments: tuple[Any, ...] = (
         provider, q, k_cache, v_cache, out, lse, k, v, rotary_cos, rotary_sin, bool(rotary_interleaved),
         cache_seqlens, cache_batch_idx, cache_leftpad, block_table, cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q,
         softmax_scale, bool(causal), left, right, softcap, alibi_slopes,
     )  # fmt: skip
+    if not (sinks is k_descale is v_descale is tree_mask is None) or attention_chunk != 0 or batch_invariant:
+        arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant)
     framework.call(_native.kvcache, q, arguments)
     if lse is None and not framework.tracks_gradients():
         return out
-    return _results(framework, out, lse, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes))
+    return _results(framework, out, lse, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes, sinks))
 
 
 def flash_attn_varlen_func(
@@ -173,6 +187,12 @@ def flash_attn_varlen_func(
     *,
     seqused_k: Tensor | None = None,
     return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    attention_chunk: SupportsIndex = 0,
+    tree_mask: Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -189,9 +209,10 @@ def flash_attn_varlen_func(
     arguments = (
         _provider(provider), q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, _integer("max_seqlen_q", max_seqlen_q),
         seqused_k, block_table, *_softmax(softmax_scale, causal, window_size, softcap, alibi_slopes),
+        *_serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant),
     )  # fmt: skip
     framework.call(_native.varlen, q, arguments)
-    return _results(framework, out, lse, (q, k, v, alibi_slopes), return_attn_probs)
+    return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks), return_attn_probs)
 
 
 def flash_attn_func(
@@ -208,6 +229,12 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     *,
     return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    attention_chunk: SupportsIndex = 0,
+    tree_mask: Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -220,8 +247,9 @@ def flash_attn_func(
     _refuse_dropout(dropout_p)
     out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
     softmax = _softmax(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    softmax += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant)
     framework.call(_native.dense, q, (_provider(provider), q, k, v, out, lse, *softmax))
-    return _results(framework, out, lse, (q, k, v, alibi_slopes), return_attn_probs)
+    return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks), return_attn_probs)
 
 
 def merge_states(
@@ -236,13 +264,23 @@ def merge_states(
 
 
 def write_cache(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor, *, provider: Provider = None
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    *,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    provider: Provider = None,
 ) -> None:
     """Copy token t of k and v, [tokens, Hk, D], to slot `slots[t]` = page * page_size + offset. -1 is skipped."""
     framework = framework_of("k_cache", k_cache)
     framework.require_writable("k_cache", k_cache)
     framework.require_writable("v_cache", v_cache)
-    framework.call(_native.write_cache, k_cache, (_provider(provider), k_cache, v_cache, k, v, slots))
+    framework.call(
+        _native.write_cache, k_cache, (_provider(provider), k_cache, v_cache, k, v, slots, k_descale, v_descale)
+    )
 
 
 def lightning_attn(

@@ -1,10 +1,9 @@
 /* The softmax entry points: each is checked and lowered to one rapt_attention. */
 #include "core/dispatch.h"
 #include "core/operands.h"
+#include "core/softmax.h"
 
-#include <float.h>
 #include <inttypes.h>
-#include <math.h>
 
 static const char PAGED_LAYOUT[] = "[pages, page, Hk, D]";
 
@@ -15,7 +14,7 @@ static bool lower_queries(rapt_checker *c, rapt_attention *p, const rapt_tensor 
                               offsets ? 3 : 4,
                               {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}};
     rapt_expect(c, "q", q, RAPT_FLOAT_TYPES, shape, RAPT_VECTORS);
-    rapt_expect_head_size(c, "q", q);
+    rapt_expect_head_size(c, "q", q, RAPT_MAX_HEAD_SIZE);
     rapt_expect_row_count(c, "q", q);
     p->batch = offsets ? rapt_expect_offsets(c, "cu_seqlens_q", offsets) : (int32_t)q->shape[0];
     if (!rapt_require(c, !offsets || max_len >= 0, "max_seqlen_q is %" PRId64 ", expected 0 or more", max_len))
@@ -35,7 +34,8 @@ static bool lower_queries(rapt_checker *c, rapt_attention *p, const rapt_tensor 
 static bool lower_keys(rapt_checker *c, rapt_attention *p, const rapt_tensor *q, rapt_named k, rapt_named v,
                        rapt_shape shape) {
     shape.sizes[shape.ndim - 1] = q->shape[q->ndim - 1];
-    if (!rapt_expect_cache(c, k, v, RAPT_TYPE(p->dtype), shape, p->append ? RAPT_WRITTEN : 0, &p->cache))
+    const unsigned types = RAPT_TYPE(p->dtype) | (p->dtype == RAPT_FLOAT32 ? 0 : RAPT_TYPE(RAPT_FLOAT8_E4M3));
+    if (!rapt_expect_cache(c, k, v, types, shape, p->append ? RAPT_WRITTEN : 0, &p->cache))
         return false;
     const int kv_heads = p->cache.kv_heads;
     if (!rapt_require(c, kv_heads > 0 && p->heads > 0 && p->heads % kv_heads == 0,
@@ -63,31 +63,6 @@ static void require_rows(rapt_checker *c, const rapt_attention *p, const char *n
     rapt_require(c, p->rows >= p->batch, "%s has %d rows, expected at least B = %d", name, p->rows, p->batch);
 }
 
-static int32_t window_side(bool has_window, int64_t side) {
-    return has_window && side >= 0 && side < RAPT_MAX_SIZE ? (int32_t)side : RAPT_MAX_SIZE;
-}
-
-static void lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {
-    p->scale = softmax->has_scale ? softmax->scale : 1 / sqrt(p->cache.dim);
-    p->softcap = softmax->softcap;
-    rapt_require(c, fabs(p->scale) <= FLT_MAX / 2, "softmax_scale is %g, expected a finite float32", p->scale);
-    rapt_require(c, p->softcap == 0 || (p->softcap >= FLT_MIN && p->softcap <= FLT_MAX / 2),
-                 "softcap is %g, expected 0 (off) or a positive, finite float32", p->softcap);
-    p->mask.left = window_side(softmax->has_window, softmax->window_left);
-    p->mask.right = softmax->causal ? 0 : window_side(softmax->has_window, softmax->window_right);
-    p->rotary.queries_advance =
-        softmax->causal || (softmax->has_window && (softmax->window_left >= 0 || softmax->window_right >= 0));
-
-    const rapt_tensor *slopes = &softmax->alibi_slopes;
-    if (!rapt_given(slopes))
-        return;
-    const bool batched = slopes->ndim == 2;
-    const rapt_shape shape =
-        batched ? (rapt_shape){"[B, H]", 2, {p->batch, p->heads}} : (rapt_shape){"[H]", 1, {p->heads}};
-    if (rapt_expect(c, "alibi_slopes", slopes, RAPT_TYPE(RAPT_FLOAT32), shape, 0))
-        p->slopes = batched ? rapt_view_of(slopes, 0, -1, 1) : rapt_view_of(slopes, -1, -1, 0);
-}
-
 /* What every entry point ends with. */
 static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_tensor *q, const rapt_tensor *out,
                           const rapt_tensor *lse, const rapt_softmax *given, const rapt_exec *exec) {
@@ -95,7 +70,7 @@ static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_ten
     rapt_softmax softmax;
     if (!rapt_take_struct(c, "softmax", &softmax, sizeof softmax, given))
         return c->status;
-    lower_softmax(c, p, &softmax);
+    rapt_lower_softmax(c, p, &softmax);
     const rapt_shape shape =
         rapt_shape_like(q, q->ndim == 4 ? "[B, Lq, H, Dv]" : "[total_q, H, Dv]", p->cache.dim_v);
     if (rapt_expect(c, "out", out, RAPT_TYPE(p->dtype), shape, RAPT_VECTORS | RAPT_WRITTEN))
@@ -114,10 +89,7 @@ static void lower_append(rapt_checker *c, rapt_attention *p, const rapt_kvcache_
                  rapt_given(&a->k) ? "k" : "v", rapt_given(&a->k) ? "v" : "k");
     rapt_require(c, rapt_given(&a->cache_seqlens) || a->has_cache_seqlen,
                  "k and v are given without cache_seqlens, which says where to append them");
-    if (!rapt_expect(c, "k", &a->k, RAPT_TYPE(p->dtype), shape, RAPT_VECTORS) ||
-        !rapt_expect(c, "v", &a->v, RAPT_TYPE(p->dtype), rapt_shape_like(&a->k, shape.layout, p->cache.dim_v),
-                     RAPT_VECTORS) ||
-        !rapt_expect_row_count(c, "k", &a->k))
+    if (!rapt_expect_new_rows(c, &a->k, &a->v, RAPT_TYPE(p->dtype), shape, &p->cache))
         return;
     p->new_k = rapt_vectors_of(&a->k);
     p->new_v = rapt_vectors_of(&a->v);

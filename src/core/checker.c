@@ -8,7 +8,8 @@
 
 enum { MAX_STRUCT_BYTES = 1 << 16 };
 
-static const char *const type_names[] = {"absent", "float16", "bfloat16", "float32", "int32", "int64"};
+static const char *const type_names[] = {"absent", "float16", "bfloat16",     "float32",
+                                         "int32",  "int64",   "float8_e4m3fn"};
 enum { TYPE_COUNT = sizeof type_names / sizeof *type_names };
 
 bool rapt_refuse(rapt_checker *c, const char *format, ...) {
@@ -39,13 +40,42 @@ bool rapt_take_struct(rapt_checker *c, const char *name, void *ours, size_t size
     return !c->status;
 }
 
+bool rapt_give_struct(rapt_checker *c, const char *name, const void *ours, size_t size, void *theirs) {
+    if (!theirs)
+        return rapt_refuse(c, "%s is null, expected a place for the answer", name);
+    const uint64_t given = *(const uint64_t *)theirs;
+    if (!rapt_require(c, given >= sizeof given, "%s->size is %" PRIu64 ", expected the size of the struct",
+                      name, given))
+        return false;
+    memcpy(theirs, ours, given < size ? given : size);
+    *(uint64_t *)theirs = given;
+    return true;
+}
+
+const char *rapt_dtype_name(int64_t dtype) {
+    return dtype >= 0 && dtype < TYPE_COUNT ? type_names[dtype] : "of an unknown type";
+}
+
 rapt_device_name rapt_name_device(rapt_device device) {
+    static const char *const kinds[] = {[RAPT_CUDA] = "cuda",
+                                        [RAPT_OTHER_DEVICE] = "device",
+                                        [RAPT_NPU] = "npu",
+                                        [RAPT_MLU] = "mlu",
+                                        [RAPT_MUSA] = "musa"};
     rapt_device_name name = {"cpu"};
-    if (device.type == RAPT_CUDA)
-        snprintf(name.text, sizeof name.text, "cuda:%" PRId64, device.index);
+    if (device.type >= 0 && device.type <= RAPT_MUSA && kinds[device.type])
+        snprintf(name.text, sizeof name.text, "%s:%" PRId64, kinds[device.type], device.index);
     else if (device.type != RAPT_CPU)
         snprintf(name.text, sizeof name.text, "device type %" PRId64, device.type);
     return name;
+}
+
+bool rapt_expect_device(rapt_checker *c, rapt_device device) {
+    const int64_t type = device.type;
+    return rapt_require(c,
+                        type == RAPT_CPU || type == RAPT_CUDA || type == RAPT_OTHER_DEVICE ||
+                            (type >= RAPT_NPU && type <= RAPT_MUSA),
+                        "device is %s, expected a rapt_device_type", rapt_name_device(device).text);
 }
 
 static void add_sizes(const int64_t *sizes, int64_t count, bool wildcards) {
@@ -63,8 +93,7 @@ static rapt_status check_type(const char *name, const rapt_tensor *t, unsigned t
     const bool known = t->dtype >= 0 && t->dtype < TYPE_COUNT;
     if (known && (types & RAPT_TYPE(t->dtype)))
         return RAPT_OK;
-    rapt_fail(RAPT_ERROR_TYPE, "%s is %s, expected a tensor of ", name,
-              known ? type_names[t->dtype] : "of an unknown type");
+    rapt_fail(RAPT_ERROR_TYPE, "%s is %s, expected a tensor of ", name, rapt_dtype_name(t->dtype));
     for (int type = 0; type < TYPE_COUNT; type++)
         if (types & RAPT_TYPE(type))
             rapt_fail_more("%s%s", type_names[type], types >> (type + 1) ? " or " : "");
@@ -134,12 +163,12 @@ bool rapt_expect(rapt_checker *c, const char *name, const rapt_tensor *t, unsign
     return !c->status;
 }
 
-bool rapt_expect_head_size(rapt_checker *c, const char *name, const rapt_tensor *t) {
+bool rapt_expect_head_size(rapt_checker *c, const char *name, const rapt_tensor *t, int most) {
     if (c->status)
         return false;
     const int64_t size = t->shape[t->ndim - 1];
-    return rapt_require(c, size >= 1 && size <= RAPT_MAX_HEAD_SIZE,
-                        "%s has head size %" PRId64 ", expected 1 to %d", name, size, RAPT_MAX_HEAD_SIZE);
+    return rapt_require(c, size >= 1 && size <= most, "%s has head size %" PRId64 ", expected 1 to %d", name,
+                        size, most);
 }
 
 bool rapt_expect_apart(rapt_checker *c) {

@@ -5,8 +5,6 @@
 
 #include "core/overlap.h"
 
-#define RAPT_TYPE(dtype) (1u << (dtype))
-#define RAPT_FLOAT_TYPES (RAPT_TYPE(RAPT_FLOAT16) | RAPT_TYPE(RAPT_BFLOAT16) | RAPT_TYPE(RAPT_FLOAT32))
 #define RAPT_INDEX_TYPES (RAPT_TYPE(RAPT_INT32) | RAPT_TYPE(RAPT_INT64))
 
 enum { RAPT_ANY = -1, RAPT_MAX_OPERANDS = 24 };
@@ -53,12 +51,15 @@ bool rapt_refuse(rapt_checker *c, const char *format, ...) __attribute__((format
 /* Copies a caller's struct, which may be older and shorter or newer and longer than `size`. Null is zeros. */
 bool rapt_take_struct(rapt_checker *c, const char *name, void *ours, size_t size, const void *theirs);
 
+/* The reverse, for an answer: fills in as much as the caller's struct has room for. */
+bool rapt_give_struct(rapt_checker *c, const char *name, const void *ours, size_t size, void *theirs);
+
 /* The tensor must outlive the checker. */
 bool rapt_expect(rapt_checker *c, const char *name, const rapt_tensor *t, unsigned types, rapt_shape shape,
                  unsigned flags);
 
-/* The last dimension is a legal head size. */
-bool rapt_expect_head_size(rapt_checker *c, const char *name, const rapt_tensor *t);
+/* The last dimension is from 1 to `most`. */
+bool rapt_expect_head_size(rapt_checker *c, const char *name, const rapt_tensor *t, int most);
 
 /* No written tensor shares memory with itself or with another. */
 bool rapt_expect_apart(rapt_checker *c);
@@ -70,6 +71,10 @@ rapt_view rapt_view_of(const rapt_tensor *t, int outer, int token, int head);
 rapt_view rapt_vectors_of(const rapt_tensor *t);
 
 rapt_indices rapt_indices_of(const rapt_tensor *t);
+
+bool rapt_expect_device(rapt_checker *c, rapt_device device);
+
+const char *rapt_dtype_name(int64_t dtype);
 
 /* The device as torch prints it. */
 typedef struct rapt_device_name {

@@ -1,88 +1,166 @@
+/* Chooses a provider, asks it, and runs it. */
 #include "core/dispatch.h"
 
+#include "core/device.h"
 #include "core/error.h"
-#include "core/provider.h"
+#include "core/job.h"
+#include "core/needs.h"
+#include "core/registry.h"
 #include "core/values.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* A device's default comes first. */
-static const rapt_provider *const providers[] = {&rapt_cpu_provider, &rapt_cuda_provider,
-                                                 &rapt_reference_provider};
-enum { PROVIDER_COUNT = sizeof providers / sizeof providers[0] };
+static char preferred[64]; /* RAPT_PROVIDER */
 
-static bool is_named(const rapt_provider *provider, const char *choice, size_t length, int64_t device_type) {
-    if (strspn(choice, "0123456789") == length && length > 0)
-        return provider->device_type == device_type && strtol(choice, NULL, 10) == provider->slot;
-    return strlen(provider->name) == length && strncmp(provider->name, choice, length) == 0;
+static void read_environment(void) {
+    const char *value = getenv("RAPT_PROVIDER");
+    snprintf(preferred, sizeof preferred, "%s", value ? value : "");
+}
+
+static bool runs_on(const rapt_provider_info *info, int64_t device_type) {
+    return !info->device_type || info->device_type == device_type;
+}
+
+/* Ascend's and Cambricon's own providers are plug-ins, and their absence should not go unnoticed. */
+static const char *plugin_for(int64_t device_type) {
+    return device_type == RAPT_NPU ? "ascend" : device_type == RAPT_MLU ? "cambricon" : NULL;
+}
+
+static bool is_chosen(const rapt_provider_info *info, const char *choice, int64_t device_type) {
+    if (!choice && !info->device_type)
+        return info->is_default && (device_type == RAPT_MUSA || device_type == RAPT_OTHER_DEVICE);
+    if (!choice)
+        return info->is_default && info->device_type == device_type;
+    const size_t length = strcspn(choice, ":");
+    if (length && strspn(choice, "0123456789") == length)
+        return runs_on(info, device_type) && strtol(choice, NULL, 10) == info->slot;
+    return strncmp(info->name, choice, length) == 0 && !info->name[length];
+}
+
+/* Of several, the last one; but one that is absent never hides one that works. */
+static const rapt_provider *find(const char *choice, int64_t device_type) {
+    const rapt_provider *found = NULL, *provider;
+    for (int i = 0; (provider = rapt_listed(i)) != NULL; i++)
+        if (is_chosen(&provider->info, choice, device_type) &&
+            (!found || found->info.absent || !provider->info.absent))
+            found = provider;
+    return found;
+}
+
+static rapt_status explain_unknown(const rapt_call *call) {
+    const rapt_device device = call->needs.device;
+    const char *choice = call->exec.provider;
+    const rapt_status status = choice ? RAPT_ERROR_VALUE : RAPT_ERROR_UNSUPPORTED;
+    if (choice)
+        rapt_fail(status, "%s is '%.40s', expected a name or slot for %s:",
+                  choice == preferred ? "RAPT_PROVIDER" : "provider", choice, rapt_name_device(device).text);
+    else if (plugin_for(device.type))
+        rapt_fail(status,
+                  "the provider for %s is not installed; build it with `rapt plugin %s`, or choose one of:",
+                  rapt_name_device(device).text, plugin_for(device.type));
+    else
+        rapt_fail(status, "no provider is the default on %s; there are:", rapt_name_device(device).text);
+    for (int i = 0; rapt_listed(i); i++)
+        if (runs_on(&rapt_listed(i)->info, device.type))
+            rapt_fail_more(" %s (%" PRId64 ")", rapt_listed(i)->info.name, rapt_listed(i)->info.slot);
+    for (int i = 0; rapt_listed(i); i++)
+        if (rapt_listed(i)->info.device_type == -1)
+            rapt_fail_more(". Note that %s", rapt_listed(i)->info.absent);
+    return status;
 }
 
 static rapt_status choose_family(const rapt_provider *provider, const char *name, rapt_call *call) {
-    for (call->family = 1; provider->families[call->family]; call->family++)
-        if (strcmp(provider->families[call->family], name) == 0)
+    const char *const *families = provider->families;
+    for (call->family = 1; families && families[call->family]; call->family++)
+        if (strcmp(families[call->family], name) == 0)
             return RAPT_OK;
-    rapt_fail(RAPT_ERROR_VALUE, "provider is '%.40s', expected '%s'", call->exec.provider, provider->name);
-    for (int i = 1; provider->families[i]; i++)
-        rapt_fail_more(" or '%s:%s'", provider->name, provider->families[i]);
+    rapt_fail(RAPT_ERROR_VALUE, "provider is '%.40s', expected '%s'", call->exec.provider, provider->info.name);
+    for (int i = 1; families && families[i]; i++)
+        rapt_fail_more(" or '%s:%s'", provider->info.name, families[i]);
     return RAPT_ERROR_VALUE;
 }
 
-/* Null, with the status and the message set, if the call names no provider. */
-static const rapt_provider *choose(rapt_call *call, rapt_status *status) {
-    const char *choice = call->exec.provider;
-    const rapt_device device = call->problem->device;
-    const size_t length = choice ? strcspn(choice, ":") : 0;
-    for (int i = 0; i < PROVIDER_COUNT; i++) {
-        if (choice ? !is_named(providers[i], choice, length, device.type)
-                   : providers[i]->device_type != device.type)
-            continue;
-        *status = choice && choice[length] ? choose_family(providers[i], choice + length + 1, call) : RAPT_OK;
-        return *status ? NULL : providers[i];
-    }
-    if (!choice) {
-        *status = rapt_fail(RAPT_ERROR_UNSUPPORTED, "no provider runs on %s", rapt_name_device(device).text);
-        return NULL;
-    }
-    *status = rapt_fail(RAPT_ERROR_VALUE, "provider is '%.40s', expected a name or slot for %s:", choice,
-                        rapt_name_device(device).text);
-    for (int i = 0; i < PROVIDER_COUNT; i++)
-        if (providers[i]->device_type == device.type)
-            rapt_fail_more(" %s (%d)", providers[i]->name, providers[i]->slot);
-    return NULL;
-}
-
 static rapt_status ask(const rapt_provider *provider, const rapt_call *call, rapt_plan *plan) {
-    if (provider->device_type != call->problem->device.type)
-        return rapt_fail(RAPT_ERROR_UNSUPPORTED, "the tensors are on %s",
-                         rapt_name_device(call->problem->device).text);
-    plan->provider = provider->name;
-    return provider->supports(call, plan);
+    rapt_status status = rapt_hold_against(&call->needs, &provider->info);
+    if (status)
+        return status;
+    *plan = (rapt_plan){.size = sizeof *plan, .kernel = ""};
+    if (provider->plugin) {
+        rapt_reason why;
+        why.text[0] = 0;
+        status = rapt_fail_reason(provider->plugin->supports(&call->needs, plan, &why), &why);
+    } else {
+        status = provider->supports(call, plan);
+    }
+    plan->provider = provider->info.name;
+    plan->capturable = (provider->info.features & RAPT_FEATURE_GRAPH) != 0;
+    return status;
 }
 
 static rapt_status explain_refusal(const rapt_provider *refuser, rapt_call call) {
-    char reason[400], others[200] = "";
+    char reason[450], others[200] = "";
     snprintf(reason, sizeof reason, "%s", rapt_last_error());
     call.family = 0;
-    for (int i = 0; i < PROVIDER_COUNT; i++) {
+    for (int i = 0; rapt_listed(i); i++) {
         rapt_plan plan;
         const size_t used = strlen(others);
-        if (ask(providers[i], &call, &plan) == RAPT_OK)
-            snprintf(others + used, sizeof others - used, "%s%s", used ? ", " : "", providers[i]->name);
+        if (ask(rapt_listed(i), &call, &plan) == RAPT_OK)
+            snprintf(others + used, sizeof others - used, "%s%s", used ? ", " : "", plan.provider);
     }
-    return rapt_fail(
-        RAPT_ERROR_UNSUPPORTED, "provider '%.40s' refuses this call: %s. Providers that accept it: %s",
-        call.exec.provider ? call.exec.provider : refuser->name, reason, *others ? others : "none");
+    return rapt_fail(RAPT_ERROR_UNSUPPORTED,
+                     "provider '%.40s'%s refuses this call: %s. Providers that accept it: %s",
+                     call.exec.provider ? call.exec.provider : refuser->info.name,
+                     call.exec.provider == preferred ? ", which RAPT_PROVIDER names," : "", reason,
+                     *others ? others : "none");
 }
 
-static rapt_status answer(rapt_checker *c, rapt_plan *query, rapt_plan plan) {
-    plan.size = query->size;
-    if (rapt_require(c, plan.size >= sizeof plan.size,
-                     "exec.query->size is %" PRIu64 ", expected the size of the struct", plan.size))
-        memcpy(query, &plan, plan.size < sizeof plan ? plan.size : sizeof plan);
-    return c->status;
+/* Null, with the status and the message set, unless the chosen provider accepts the call. */
+static const rapt_provider *choose(rapt_call *call, rapt_plan *plan, rapt_status *status) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    const int64_t device_type = call->needs.device.type;
+    pthread_once(&once, read_environment);
+    if (!call->exec.provider && *preferred)
+        call->exec.provider = preferred;
+    const char *choice = call->exec.provider, *family = choice ? strchr(choice, ':') : NULL;
+    const rapt_provider *provider = device_type == RAPT_CPU ? find(choice, device_type) : NULL;
+    if (!provider) {
+        rapt_load_installed();
+        provider = find(choice, device_type);
+    }
+    *status = !provider ? explain_unknown(call) : family ? choose_family(provider, family + 1, call) : RAPT_OK;
+    if (!provider || *status)
+        return NULL;
+    *status = ask(provider, call, plan);
+    if (*status == RAPT_ERROR_UNSUPPORTED)
+        explain_refusal(provider, *call);
+    return *status ? NULL : provider;
+}
+
+rapt_status rapt_supports(const rapt_needs *needs, const char *provider, rapt_plan *plan) {
+    rapt_checker c = {0};
+    rapt_call call = {.exec.provider = provider};
+    if (!rapt_take_struct(&c, "needs", &call.needs, sizeof call.needs, needs) ||
+        !rapt_complete_needs(&c, &call.needs))
+        return c.status;
+    const rapt_problem example = rapt_example_of(&call.needs);
+    rapt_plan found;
+    call.needs.size = sizeof call.needs;
+    call.problem = &example;
+    if (choose(&call, &found, &c.status) && plan)
+        rapt_give_struct(&c, "plan", &found, sizeof found, plan);
+    return c.status;
+}
+
+/* A wait would spoil the capture, with a message that does not say why. */
+static bool is_being_captured(const rapt_call *call) {
+    uint64_t capture = 0;
+    const rapt_device device = call->needs.device;
+    return device.type == RAPT_CUDA && !rapt_cuda_capture_id(device.index, call->exec.stream, &capture) &&
+           capture;
 }
 
 rapt_status rapt_dispatch(rapt_checker *c, rapt_problem *problem, const rapt_exec *exec) {
@@ -91,23 +169,28 @@ rapt_status rapt_dispatch(rapt_checker *c, rapt_problem *problem, const rapt_exe
     rapt_take_struct(c, "exec", &call.exec, sizeof call.exec, exec);
     rapt_require(c, call.exec.max_workers >= 0, "exec.max_workers is %" PRId64 ", expected 0 or more",
                  call.exec.max_workers);
+    rapt_require(c, call.exec.sm_margin >= 0, "sm_margin is %" PRId64 ", expected 0 or more",
+                 call.exec.sm_margin);
     if (!rapt_require(c, !call.exec.parallel_for || call.exec.max_workers,
                       "exec.parallel_for is given without exec.max_workers, the size of the pool"))
         return c->status;
     problem->device = c->device;
+    call.needs = rapt_needs_of(problem);
 
-    rapt_status status = RAPT_OK;
-    const rapt_provider *provider = choose(&call, &status);
+    rapt_plan plan;
+    const rapt_provider *provider = choose(&call, &plan, &c->status);
+    if (provider && !plan.capturable && !call.exec.query && is_being_captured(&call)) {
+        call.needs.features |= RAPT_FEATURE_GRAPH;
+        provider = choose(&call, &plan, &c->status);
+    }
     if (!provider)
-        return status;
-    rapt_plan plan = {0};
-    status = ask(provider, &call, &plan);
-    if (status)
-        return status == RAPT_ERROR_UNSUPPORTED ? explain_refusal(provider, call) : status;
-    if (call.exec.query)
-        return answer(c, call.exec.query, plan);
-    status = problem->device.type == RAPT_CPU ? rapt_check_values(problem) : RAPT_OK;
-    if (status)
-        return status;
-    return provider->run(&call);
+        return c->status;
+    if (call.exec.query) {
+        rapt_give_struct(c, "exec.query", &plan, sizeof plan, call.exec.query);
+        return c->status;
+    }
+    if (provider->plugin)
+        return rapt_run_plugin(provider->plugin, &call);
+    const rapt_status status = problem->device.type == RAPT_CPU ? rapt_check_values(problem) : RAPT_OK;
+    return status ? status : provider->run(&call);
 }

@@ -25,6 +25,14 @@ rapt_status rapt_fail(rapt_status status, const char *format, ...) {
     return status;
 }
 
+rapt_status rapt_fail_reason(rapt_status status, const rapt_reason *why) {
+    if (!status)
+        return RAPT_OK;
+    return rapt_fail((unsigned)status <= RAPT_ERROR_RUNTIME ? status : RAPT_ERROR_RUNTIME, "%.*s",
+                     (int)sizeof why->text,
+                     *why->text ? why->text : "the provider failed, and gives no reason");
+}
+
 void rapt_fail_more(const char *format, ...) {
     const size_t used = strlen(message);
     va_list args;
@@ -39,6 +47,7 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
     } words[RAPT_FAULT_KINDS] = {
         [RAPT_FAULT_QUERY_OFFSETS] = {"cu_seqlens_q", "sequence", "has offset"},
         [RAPT_FAULT_QUERY_LENGTH] = {"max_seqlen_q", "sequence", "has query length"},
+        [RAPT_FAULT_TREE_SIZE] = {"tree_mask", "sequence", "has query length"},
         [RAPT_FAULT_KEY_OFFSETS] = {"cu_seqlens_k", "sequence", "has offset"},
         [RAPT_FAULT_APPEND_OFFSETS] = {"cu_seqlens_k_new", "sequence", "has offset"},
         [RAPT_FAULT_CACHE_LENGTH] = {"cache_seqlens", "sequence", "has length"},

@@ -4,6 +4,7 @@
 
 #include "plan/fault.h"
 
+#include <rapt/provider.h>
 #include <stdarg.h>
 
 #ifdef __cplusplus
@@ -14,6 +15,9 @@ extern "C" {
 rapt_status rapt_fail(rapt_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 rapt_status rapt_vfail(rapt_status status, const char *format, va_list args);
 rapt_status rapt_fail_fault(const rapt_fault *fault);
+
+/* For what a plug-in's function returned, which may be RAPT_OK. */
+rapt_status rapt_fail_reason(rapt_status status, const rapt_reason *why);
 
 /* Adds to the message. */
 void rapt_fail_more(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -12,13 +12,13 @@ static bool lower_tokens(rapt_checker *c, rapt_lightning_problem *p, const rapt_
     const char *values = packed ? "[total, H, Dv]" : "[B, T, H, Dv]";
     const int last = shape.ndim - 1;
     rapt_expect(c, "q", &a->q, RAPT_FLOAT_TYPES, shape, RAPT_VECTORS);
-    rapt_expect_head_size(c, "q", &a->q);
+    rapt_expect_head_size(c, "q", &a->q, RAPT_MAX_STATE_SIZE);
     if (!rapt_expect_row_count(c, "q", &a->q))
         return false;
     const unsigned type = RAPT_TYPE(a->q.dtype);
     rapt_expect(c, "k", &a->k, type, rapt_shape_like(&a->q, shape.layout, a->q.shape[last]), RAPT_VECTORS);
     rapt_expect(c, "v", &a->v, type, rapt_shape_like(&a->q, values, RAPT_ANY), RAPT_VECTORS);
-    rapt_expect_head_size(c, "v", &a->v);
+    rapt_expect_head_size(c, "v", &a->v, RAPT_MAX_STATE_SIZE);
     p->batch = packed ? rapt_expect_offsets(c, "cu_seqlens", &a->cu_seqlens) : (int32_t)a->q.shape[0];
     if (!rapt_expect(c, "out", &a->out, type, rapt_shape_like(&a->q, values, a->v.shape[last]),
                      RAPT_VECTORS | RAPT_WRITTEN))

@@ -3,20 +3,14 @@
 #include "core/error.h"
 #include "core/provider.h"
 
+static const char remedy[] =
+    "Rapt was built without CUDA; put the CUDA toolkit's nvcc on PATH and install it again";
+
 static rapt_status refuse(void) {
-    return rapt_fail(RAPT_ERROR_UNSUPPORTED,
-                     "Rapt was built without CUDA; put the CUDA toolkit's nvcc on PATH and install it again");
+    return rapt_fail(RAPT_ERROR_UNSUPPORTED, "%s", remedy);
 }
 
-static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
-    (void)call, (void)plan;
-    return refuse();
-}
-
-const rapt_provider rapt_cuda_provider = {.name = "cuda",
-                                          .device_type = RAPT_CUDA,
-                                          .families = (const char *const[]){"", NULL},
-                                          .supports = supports};
+const rapt_provider rapt_cuda_provider = {.info = RAPT_CUDA_INFO(remedy)};
 
 rapt_status rapt_cuda_workspace_init(int64_t index, const rapt_exec *exec) {
     (void)index, (void)exec;

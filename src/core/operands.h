@@ -14,6 +14,14 @@ typedef struct rapt_named {
 bool rapt_expect_cache(rapt_checker *c, rapt_named k, rapt_named v, unsigned types, rapt_shape shape,
                        unsigned flags, rapt_cache *cache);
 
+/* Checks the k, of `shape`, and the v that are to be written to a cache. */
+bool rapt_expect_new_rows(rapt_checker *c, const rapt_tensor *k, const rapt_tensor *v, unsigned types,
+                          rapt_shape shape, const rapt_cache *cache);
+
+/* The scales of a cache in FP8, which broadcast to [rows, Hk]. */
+rapt_view rapt_optional_descale(rapt_checker *c, const char *name, const rapt_tensor *t, const char *layout,
+                                int64_t rows, const rapt_cache *cache);
+
 /* The shape of a checked tensor, with another last size. */
 rapt_shape rapt_shape_like(const rapt_tensor *t, const char *layout, int64_t last);
 

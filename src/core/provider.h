@@ -1,29 +1,38 @@
-/* A provider runs problems on one kind of device. */
+/* A provider as the library sees it, whether built in or a plug-in. */
 #ifndef RAPT_CORE_PROVIDER_H
 #define RAPT_CORE_PROVIDER_H
 
 #include "plan/problem.h"
 
+#include <rapt/provider.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
 
+#define RAPT_ALL_FEATURES (2 * (uint64_t)RAPT_FEATURE_BATCH_INVARIANT - 1)
+
+/* The same in builds with and without CUDA. */
+#define RAPT_CUDA_INFO(absent)                                                                                 \
+    {0, "cuda", RAPT_CUDA, 0, 1, RAPT_FLOAT_TYPES, RAPT_MAX_HEAD_SIZE, RAPT_CUDA_FEATURES, "an H100", absent}
+#define RAPT_CUDA_FEATURES ((uint64_t)RAPT_FEATURE_SINKS - 1)
+
 typedef struct rapt_call {
     const rapt_problem *problem;
+    rapt_needs needs;
     rapt_exec exec;
     int family; /* an index into the provider's families; 0 leaves the choice to it */
 } rapt_call;
 
 typedef struct rapt_provider {
-    const char *name;
-    int64_t device_type;
-    int slot;
-    /* Kernel families that a caller can force, after an empty name; ends with a null pointer. */
+    rapt_provider_info info;
+    /* Optional kernel families that a caller can force, after an empty name; ends with a null pointer. */
     const char *const *families;
-    /* Fills in the plan's kernel, tuned and capturable, or refuses and says why. */
+    /* Gets only needs within `info`. Fills in the plan's kernel and tuned, or refuses and says why. */
     rapt_status (*supports)(const rapt_call *call, rapt_plan *plan);
     /* Runs what `supports` accepted. On the CPU, the values inside the tensors are already checked. */
     rapt_status (*run)(const rapt_call *call);
+    const rapt_plugin *plugin; /* in place of the two functions */
 } rapt_provider;
 
 extern const rapt_provider rapt_cpu_provider, rapt_cuda_provider, rapt_reference_provider;

@@ -25,8 +25,15 @@ static bool sequences_are_legal(const rapt_attention *p, rapt_fault *fault) {
         if (!s.q_len)
             continue;
         const rapt_range keys = rapt_visible(p, &s, 0, s.q_len - 1);
-        if (!pages_exist(p, &s, s.k_start + keys.begin, s.k_start + keys.end, fault))
+        const int tree_start = rapt_tree_start(p, &s),
+                  plain = rapt_max(rapt_min(keys.end, tree_start), keys.begin);
+        if (!pages_exist(p, &s, s.k_start + keys.begin, s.k_start + plain, fault))
             return false;
+        const uint64_t tree = rapt_tree_bits(p, &s, 0, s.q_len - 1);
+        for (int j = plain; j < keys.end; j++)
+            if (rapt_tree_shows(tree_start, tree, j) &&
+                !pages_exist(p, &s, s.k_start + j, s.k_start + j + 1, fault))
+                return false;
     }
     return true;
 }

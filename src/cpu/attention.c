@@ -9,6 +9,8 @@
 enum {
     ITEMS_PER_WORKER = 8, /* an item that costs more than this share of a worker's load is split */
     MIN_SPLIT_KEYS = 128,
+    INVARIANT_KEYS = 512, /* of a part, at least, where the split may depend on the sequence alone */
+    INVARIANT_PARTS = 64,
     READ_COST = 4 /* reading a key costs about as much as this many rows' arithmetic on it */
 };
 
@@ -34,10 +36,17 @@ static int partial_size(const rapt_attention *p, const rapt_cpu_item *item) {
     return rapt_length(item->kv_heads) * rapt_length(item->rows) * (p->cache.dim_v + 2);
 }
 
+static int invariant_parts(const rapt_attention *p, const rapt_cpu_item *whole) {
+    const int row_blocks = rapt_ceil_div(whole->sequence.q_len * p->group, RAPT_CPU_ROWS);
+    return rapt_min(rapt_length(whole->keys) / INVARIANT_KEYS, INVARIANT_PARTS / row_blocks);
+}
+
 static void add_parts(job *j, rapt_cpu_item whole) {
     const int keys = rapt_length(whole.keys);
     const double cost = (double)rapt_length(whole.kv_heads) * (rapt_length(whole.rows) + READ_COST) * keys;
-    const int wanted = j->item_cost > 0 ? (int)ceil(cost / j->item_cost) : 1;
+    const int wanted = j->p->batch_invariant ? invariant_parts(j->p, &whole)
+                       : j->item_cost > 0    ? (int)ceil(cost / j->item_cost)
+                                             : 1;
     const int step =
         rapt_round_up(rapt_max(rapt_ceil_div(keys, rapt_max(wanted, 1)), MIN_SPLIT_KEYS), RAPT_STREAM_KEYS);
     const int parts = rapt_max(rapt_ceil_div(keys, step), 1);
@@ -62,6 +71,8 @@ static void add_items(job *j) {
     for (int b = 0; b < p->batch; b++) {
         rapt_cpu_item item = {.sequence = rapt_sequence_at(p, b)};
         const int rows = item.sequence.q_len * p->group;
+        item.tree_start = rapt_tree_start(p, &item.sequence);
+        item.tree = rapt_tree_bits(p, &item.sequence, 0, item.sequence.q_len - 1);
         const int heads = is_streamed(p, &item.sequence) ? RAPT_CPU_STREAM_HEADS : 1;
         for (int head = 0; rows && head < p->cache.kv_heads; head += heads) {
             item.kv_heads = (rapt_range){head, rapt_min(head + heads, p->cache.kv_heads)};

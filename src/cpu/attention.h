@@ -20,6 +20,8 @@ enum {
 typedef struct rapt_cpu_item {
     rapt_sequence sequence;
     rapt_range kv_heads, rows, keys;
+    int tree_start;
+    uint64_t tree; /* of all the sequence's queries: what it hides may hold anything, and is not read */
     /* Where the keys are split: [heads][rows][dim_v + 2] floats for the unscaled output, maximum and sum.
      * The parts of a split follow each other, as items and in memory. Otherwise null. */
     float *partial;
@@ -37,6 +39,12 @@ static inline int rapt_length(rapt_range range) {
     return range.end - range.begin;
 }
 
+/* A row of any type. */
+static inline const char *rapt_cpu_zeros(void) {
+    static const float zeros[RAPT_MAX_HEAD_SIZE];
+    return (const char *)zeros;
+}
+
 rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_simd *simd, const rapt_exec *exec);
 
 void rapt_cpu_panels(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item,
@@ -46,7 +54,7 @@ void rapt_cpu_stream(const rapt_attention *p, const rapt_simd *simd, const rapt_
 
 /* The steps on one row that both share, in rows.c. A row's elements are `stride` floats apart. */
 
-/* The query, turned and scaled. */
+/* The query, turned, and scaled for the keys as they are stored. */
 void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
                          int row, float *to, int stride);
 

@@ -21,11 +21,11 @@ enum {
 #define NEGLIGIBLE 1e-30 /* a decay below this is 0, which keeps subnormals out of the products */
 
 typedef struct scratch {
-    float stack[(RAPT_MAX_HEAD_SIZE + CHUNK) * RAPT_MAX_HEAD_SIZE]; /* [panel][even Dk + CHUNK][width] */
-    float left[CHUNK * (RAPT_MAX_HEAD_SIZE + CHUNK)];               /* rows of even Dk + CHUNK */
-    float k[CHUNK][RAPT_MAX_HEAD_SIZE + SKEW];
-    float q_panels[CHUNK * RAPT_MAX_HEAD_SIZE];
-    float out[CHUNK][RAPT_MAX_HEAD_SIZE];
+    float stack[(RAPT_MAX_STATE_SIZE + CHUNK) * RAPT_MAX_STATE_SIZE]; /* [panel][even Dk + CHUNK][width] */
+    float left[CHUNK * (RAPT_MAX_STATE_SIZE + CHUNK)];                /* rows of even Dk + CHUNK */
+    float k[CHUNK][RAPT_MAX_STATE_SIZE + SKEW];
+    float q_panels[CHUNK * RAPT_MAX_STATE_SIZE];
+    float out[CHUNK][RAPT_MAX_STATE_SIZE];
 } scratch;
 
 typedef struct job {
@@ -63,9 +63,9 @@ static void widen_key_row(const item *w, float *to, const rapt_view *view, int t
 static void stream_token(const item *w) {
     const rapt_lightning_problem *p = w->p;
     const bool in_fp32 = p->state_dtype == RAPT_FLOAT32;
-    static const float zeros[RAPT_MAX_HEAD_SIZE];
-    float q[RAPT_MAX_HEAD_SIZE], k[RAPT_MAX_HEAD_SIZE], v[RAPT_MAX_HEAD_SIZE], row[RAPT_MAX_HEAD_SIZE];
-    float out[RAPT_MAX_HEAD_SIZE] = {0};
+    static const float zeros[RAPT_MAX_STATE_SIZE];
+    float q[RAPT_MAX_STATE_SIZE], k[RAPT_MAX_STATE_SIZE], v[RAPT_MAX_STATE_SIZE], row[RAPT_MAX_STATE_SIZE];
+    float out[RAPT_MAX_STATE_SIZE] = {0};
     widen_key_row(w, q, &p->q, 0);
     widen_key_row(w, k, &p->k, 0);
     w->simd->widen(v, token_row(w, &p->v, 0), p->dtype, w->columns);
@@ -111,7 +111,7 @@ static void prepare_chunk(const item *w, int first, int count) {
     }
     for (int panel = 0; panel < CHUNK; panel += width) {
         float scores[CHUNK * RAPT_MAX_PANEL]; /* [j][i - panel] */
-        w->simd->product(scores, m->k[0], RAPT_MAX_HEAD_SIZE + SKEW, 1, panel + width,
+        w->simd->product(scores, m->k[0], RAPT_MAX_STATE_SIZE + SKEW, 1, panel + width,
                          m->q_panels + panel * w->dim, w->dim, NULL);
         for (int i = panel; i < panel + width; i++)
             for (int j = 0; j < CHUNK; j++)
@@ -134,7 +134,7 @@ static void prefetch_token(const item *w, int t) {
 static void run_chunk(const item *w, int first, int count) {
     scratch *m = w->memory;
     const int width = w->simd->panel, panels = rapt_ceil_div(w->columns, width);
-    float row[RAPT_MAX_HEAD_SIZE] = {0}, keep[RAPT_MAX_PANEL], out[CHUNK * RAPT_MAX_PANEL];
+    float row[RAPT_MAX_STATE_SIZE] = {0}, keep[RAPT_MAX_PANEL], out[CHUNK * RAPT_MAX_PANEL];
     prepare_chunk(w, first, count);
     for (int j = 0; j < count; j++) {
         w->simd->widen(row, token_row(w, &w->p->v, first + j), w->p->dtype, w->columns);
@@ -147,7 +147,7 @@ static void run_chunk(const item *w, int first, int count) {
             prefetch_token(w, first + CHUNK + ahead);
         float *stack = m->stack + panel * width * w->depth;
         w->simd->product(out, m->left, w->depth, 1, count + count % 2, stack, w->dim + count, NULL);
-        w->simd->product(stack, m->k[0], 1, RAPT_MAX_HEAD_SIZE + SKEW, w->dim, stack + w->dim * width, count,
+        w->simd->product(stack, m->k[0], 1, RAPT_MAX_STATE_SIZE + SKEW, w->dim, stack + w->dim * width, count,
                          keep);
         for (int i = 0; i < count; i++)
             for (int c = 0; c < width; c += 8)
@@ -159,7 +159,7 @@ static void run_chunk(const item *w, int first, int count) {
 
 static void run_chunks(const item *w) {
     for (int d = 0; d < w->dim; d++) {
-        float row[RAPT_MAX_HEAD_SIZE] = {0};
+        float row[RAPT_MAX_STATE_SIZE] = {0};
         if (w->r.source >= 0 && d < w->p->dim)
             w->simd->widen(row, state_row(w, w->r.source, d), w->p->state_dtype, w->columns);
         stack_row(w, d, row, true);
@@ -167,7 +167,7 @@ static void run_chunks(const item *w) {
     for (int first = 0; first < w->r.length; first += CHUNK)
         run_chunk(w, first, rapt_min(CHUNK, w->r.length - first));
     for (int d = 0; w->r.destination >= 0 && d < w->p->dim; d++) {
-        float row[RAPT_MAX_HEAD_SIZE];
+        float row[RAPT_MAX_STATE_SIZE];
         stack_row(w, d, row, false);
         w->simd->narrow(state_row(w, w->r.destination, d), row, w->p->state_dtype, w->columns);
     }

@@ -20,10 +20,13 @@ static void widen_tile(const panels *w, rapt_range tile) {
     enum { AHEAD = 8 };
     const rapt_attention *p = w->p;
     const rapt_sequence *s = &w->item->sequence;
-    const int count = rapt_length(tile), head = w->item->kv_heads.begin, bytes = rapt_dtype_bytes(p->dtype);
+    const int count = rapt_length(tile), head = w->item->kv_heads.begin, dtype = p->cache.dtype,
+              bytes = rapt_dtype_bytes(dtype);
     const char *k[RAPT_CPU_TILE_KEYS], *v[RAPT_CPU_TILE_KEYS];
     for (int j = 0; j < count + AHEAD; j++) {
-        if (j < count) {
+        if (j < count && !rapt_tree_shows(w->item->tree_start, w->item->tree, tile.begin + j)) {
+            k[j] = v[j] = rapt_cpu_zeros();
+        } else if (j < count) {
             k[j] = rapt_cached(p, &p->cache.k, s, s->k_start + tile.begin + j, head);
             v[j] = rapt_cached(p, &p->cache.v, s, s->k_start + tile.begin + j, head);
             rapt_prefetch_row(k[j], p->cache.dim * bytes);
@@ -31,8 +34,8 @@ static void widen_tile(const panels *w, rapt_range tile) {
         }
         if (j >= AHEAD) {
             const int i = j - AHEAD;
-            w->simd->widen(w->scratch->k + i * w->k_stride, k[i], p->dtype, p->cache.dim);
-            w->simd->widen(w->scratch->v + i * w->v_stride, v[i], p->dtype, p->cache.dim_v);
+            w->simd->widen(w->scratch->k + i * w->k_stride, k[i], dtype, p->cache.dim);
+            w->simd->widen(w->scratch->v + i * w->v_stride, v[i], dtype, p->cache.dim_v);
             /* The product takes rows in pairs; what it computes from these zeros is never read. */
             w->scratch->v[i * w->v_stride + p->cache.dim_v] = 0;
         }
@@ -62,8 +65,8 @@ static void attend_panel(panels *w, int first, rapt_range tile) {
     weights += skipped % 2 * simd->panel;
     if (p->softcap > 0)
         simd->softcap(weights, count * simd->panel, (float)p->softcap);
-    if (p->slopes.data || rapt_visible(p, s, bottom, bottom).begin > keys.begin ||
-        rapt_visible(p, s, top, top).end < keys.end)
+    if (p->slopes.data || keys.end > w->item->tree_start ||
+        rapt_visible(p, s, bottom, bottom).begin > keys.begin || rapt_visible(p, s, top, top).end < keys.end)
         for (int r = 0; r < rows; r++)
             rapt_cpu_mask(p, s, w->item->kv_heads.begin, row + r, keys, weights + r, simd->panel);
     simd->softmax_panel(weights, count, w->row_max + first, w->row_sum + first, keep);

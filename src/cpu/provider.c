@@ -67,5 +67,13 @@ static rapt_status run(const rapt_call *call) {
     return RAPT_OK;
 }
 
-const rapt_provider rapt_cpu_provider = {
-    .name = "cpu", .device_type = RAPT_CPU, .families = families, .supports = supports, .run = run};
+const rapt_provider rapt_cpu_provider = {.info = {.name = "cpu",
+                                                  .device_type = RAPT_CPU,
+                                                  .is_default = 1,
+                                                  .dtypes = RAPT_FLOAT_TYPES,
+                                                  .max_head_size = RAPT_MAX_HEAD_SIZE,
+                                                  .features = RAPT_ALL_FEATURES & ~RAPT_FEATURE_GRAPH,
+                                                  .tested_on = "x86-64"},
+                                         .families = families,
+                                         .supports = supports,
+                                         .run = run};

@@ -4,7 +4,7 @@ void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const r
                          int row, float *to, int stride) {
     const int i = row / p->group;
     const char *q = rapt_at(&p->q, s->index, s->q_start + i, kv_head * p->group + row % p->group);
-    const float scale = (float)p->scale;
+    const float scale = (float)(p->scale * rapt_descale(&p->cache.k_descale, s->index, kv_head));
     float wide[RAPT_MAX_HEAD_SIZE];
     simd->widen(wide, q, p->dtype, p->cache.dim);
     for (int d = 0; d < 2 * p->rotary.pairs; d++)
@@ -27,6 +27,11 @@ void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head,
         scores[j * stride] = -INFINITY;
     for (int j = rapt_max(seen.end - keys.begin, 0); j < count; j++)
         scores[j * stride] = -INFINITY;
+    const int tree_start = rapt_tree_start(p, s);
+    const uint64_t tree = rapt_tree_bits(p, s, i, i);
+    for (int j = rapt_max(tree_start - keys.begin, 0); j < count; j++)
+        if (!rapt_tree_shows(tree_start, tree, keys.begin + j))
+            scores[j * stride] = -INFINITY;
 }
 
 static inline void store_scaled(void *out, int dtype, const float *o, int stride, int dim, float factor) {
@@ -48,10 +53,11 @@ void rapt_cpu_emit(const rapt_attention *p, const rapt_cpu_item *item, int kv_he
     const int b = item->sequence.index, token = item->sequence.q_start + row / p->group;
     const int head = kv_head * p->group + row % p->group;
     char *out = rapt_at(&p->out, b, token, head);
+    const rapt_closing closing = rapt_close_row(p, b, head, row_max, row_sum);
     if (row_sum == 0)
         memset(out, 0, (size_t)dim * (size_t)rapt_dtype_bytes(p->dtype));
     else
-        store_scaled(out, p->dtype, o, stride, dim, 1 / row_sum);
+        store_scaled(out, p->dtype, o, stride, dim, closing.factor);
     if (p->lse.data)
-        *rapt_float_at(&p->lse, b, token, head) = row_max + logf(row_sum);
+        *rapt_float_at(&p->lse, b, token, head) = row_sum == 0 ? rapt_sink(p, head) : closing.lse;
 }

@@ -25,6 +25,9 @@ static void locate(const rapt_attention *p, const rapt_cpu_item *item, side *x, 
     for (int j = 0; j < KEYS; j++, offset++) {
         if (j && key + j >= item->keys.end) {
             x->tile[which][j] = x->tile[which][j - 1];
+        } else if (!rapt_tree_shows(item->tree_start, item->tree, key + j)) {
+            x->tile[which][j] = x->view->data;
+            offset = page_size;
         } else if (offset < page_size) {
             x->tile[which][j] = x->tile[which][j - 1] + x->view->token;
         } else {
@@ -42,19 +45,26 @@ static void order_prefetches(side *x, int which, int heads) {
             x->ahead[j * per_key + h * per_head] = x->tile[which][j] + h * x->view->head;
 }
 
-/* One head of the tile. Rows past `count` are zeros. */
+/* Bit j says that the tile's key j is to be read. */
+static uint32_t keys_to_read(const rapt_cpu_item *item, int key, int count) {
+    uint32_t read = UINT32_MAX >> (KEYS - count);
+    for (int j = rapt_max(item->tree_start - key, 0); j < count; j++)
+        read ^= (uint32_t)!rapt_tree_shows(item->tree_start, item->tree, key + j) << j;
+    return read;
+}
+
+/* One head of the tile. Rows that are not to be read are zeros. */
 static void open_stream(const rapt_attention *p, const rapt_simd *simd, const side *x, int which, int h,
-                        int count, rapt_stream *stream) {
-    static const float zeros[RAPT_MAX_HEAD_SIZE];
+                        uint32_t read, rapt_stream *stream) {
     const bool padded = x->dim != x->padded_dim;
     stream->ahead = x->ahead + h * KEYS;
-    stream->dtype = padded ? RAPT_FLOAT32 : p->dtype;
+    stream->dtype = padded ? RAPT_FLOAT32 : p->cache.dtype;
     stream->dim = x->padded_dim;
     for (int j = 0; j < KEYS; j++)
-        stream->rows[j] = j < count ? x->tile[which][j] + h * x->view->head : (const char *)zeros;
-    for (int j = 0; padded && j < count; j++) {
+        stream->rows[j] = read >> j & 1 ? x->tile[which][j] + h * x->view->head : rapt_cpu_zeros();
+    for (int j = 0; padded && j < KEYS; j++) {
         float *copy = x->spare + j * x->padded_dim;
-        simd->widen(copy, stream->rows[j], p->dtype, x->dim);
+        simd->widen(copy, stream->rows[j], p->cache.dtype, x->dim);
         memset(copy + x->dim, 0, (size_t)(x->padded_dim - x->dim) * sizeof(float));
         stream->rows[j] = (const char *)copy;
     }
@@ -89,11 +99,12 @@ void rapt_cpu_stream(const rapt_attention *p, const rapt_simd *simd, const rapt_
 
     /* Only tiles that reach outside the keys that every row sees need the mask. */
     const rapt_range common = {rapt_visible(p, s, s->q_len - 1, s->q_len - 1).begin,
-                               rapt_visible(p, s, 0, 0).end};
+                               rapt_min(rapt_visible(p, s, 0, 0).end, item->tree_start)};
     for (int key = item->keys.begin, which = 0; key < item->keys.end; key += KEYS, which ^= 1) {
         const int count = rapt_min(KEYS, item->keys.end - key),
                   next = key + count < item->keys.end ? key + count : key;
         const bool masked = p->slopes.data || key < common.begin || key + count > common.end;
+        const uint32_t read = keys_to_read(item, key, count);
         locate(p, item, &k, !which, next);
         locate(p, item, &v, !which, next);
         order_prefetches(&k, !which, heads);
@@ -101,7 +112,7 @@ void rapt_cpu_stream(const rapt_attention *p, const rapt_simd *simd, const rapt_
         for (int h = 0; h < heads; h++) {
             rapt_stream stream;
             float keep[RAPT_CPU_STREAM_ROWS];
-            open_stream(p, simd, &k, which, h, count, &stream);
+            open_stream(p, simd, &k, which, h, read, &stream);
             simd->stream_scores(weights, scratch->q + h * rows * k.padded_dim, rows, &stream);
             if (p->softcap > 0)
                 simd->softcap(weights, rows * KEYS, (float)p->softcap);
@@ -112,7 +123,7 @@ void rapt_cpu_stream(const rapt_attention *p, const rapt_simd *simd, const rapt_
                     weights[r * KEYS + j] = -INFINITY;
             }
             simd->softmax_rows(weights, rows, row_max + h * rows, row_sum + h * rows, keep);
-            open_stream(p, simd, &v, which, h, count, &stream);
+            open_stream(p, simd, &v, which, h, read, &stream);
             simd->stream_values(scratch->o + h * rows * v.padded_dim, weights, keep, rows, &stream);
         }
     }

@@ -38,7 +38,7 @@ static bool suits_tma(const rapt_view &view) {
 
 static route route_of(const rapt_attention &p, int family, const device_context &device) {
     route r = {};
-    r.plain = family == PLAIN || p.dtype == RAPT_FLOAT32 || p.cache.dim % 8 || p.cache.dim != p.cache.dim_v ||
+    r.plain = family == PLAIN || p.dtype == RAPT_FLOAT32 || p.cache.dim % 8 || p.cache.dim > 256 || p.cache.dim != p.cache.dim_v ||
               !is_aligned(p.q) || !is_aligned(p.out) || !is_aligned(p.cache.k) || !is_aligned(p.cache.v);
     if (r.plain)
         return r;
@@ -73,7 +73,7 @@ static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
     const device_scope scope(call->problem->device.index);
     if (scope.status)
         return scope.status;
-    plan->capturable = plan->tuned = 1;
+    plan->tuned = 1;
     if (call->problem->op == RAPT_OP_LIGHTNING) {
         const route r = route_of(call->problem->lightning, call->family);
         const char *with_decode[2][2] = {{"recurrent", "recurrent+chunked"}, {"step", "step+chunked"}};
@@ -166,6 +166,8 @@ static rapt_status run(const rapt_call *call) {
                         call->family == MMA ? LEAST_SHARED_BYTES : scope.context->shared_bytes};
     if (exec.max_workers && exec.max_workers < site.multiprocessors)
         site.multiprocessors = (int)exec.max_workers;
+    if (exec.sm_margin > scope.context->multiprocessors - site.multiprocessors)
+        site.multiprocessors = (int)max(scope.context->multiprocessors - exec.sm_margin, INT64_C(1));
 
     switch (problem.op) {
     case RAPT_OP_MERGE:
@@ -187,4 +189,4 @@ static rapt_status run(const rapt_call *call) {
         "launching attention");
 }
 
-const rapt_provider rapt_cuda_provider = {"cuda", RAPT_CUDA, 0, families, supports, run};
+const rapt_provider rapt_cuda_provider = {RAPT_CUDA_INFO(nullptr), families, supports, run, nullptr};

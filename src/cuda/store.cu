@@ -38,7 +38,7 @@ DEVICE void append_row(const attention_params &a, int row) {
     cache_slot slot = find_slot(a, s.row, s.new_position + t, t >= 0 && t < s.new_len);
     if (!check_slot(a, s.index, slot) || slot.offset < 0)
         return;
-    if (lane_id() >= HALF_WARP)
+    if (lane_id() >= HALF_WARP && !p.cache.latent)
         copy_row(slot_address(p.cache.v, slot, kv_head), rapt_at(&p.new_v, s.index, owner.token, kv_head),
                  p.cache.dim_v * bytes);
     turn_row(slot_address(p.cache.k, slot, kv_head), rapt_at(&p.new_k, s.index, owner.token, kv_head), p,

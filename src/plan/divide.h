@@ -4,10 +4,6 @@
 
 #include "plan/problem.h"
 
-typedef struct rapt_divisor {
-    uint32_t multiplier, shift;
-} rapt_divisor;
-
 /* For 1 <= d < 2^31. */
 static inline rapt_divisor rapt_divisor_of(int d) {
     rapt_divisor divisor = {0, 31};

@@ -38,7 +38,13 @@ RAPT_SHARED float rapt_widen_bfloat(uint16_t bits) {
     return rapt_from_bits((uint32_t)bits << 16);
 }
 
-/* Both narrowings round to nearest, ties to even. */
+/* FP8's bits are those of a half with one exponent bit less. */
+RAPT_SHARED float rapt_widen_fp8(uint8_t bits) {
+    return (bits & 0x7f) == 0x7f ? NAN
+                                 : 256 * rapt_widen_half((uint16_t)((bits & 0x80) << 8 | (bits & 0x7f) << 7));
+}
+
+/* The narrowings round to nearest, ties to even. */
 RAPT_SHARED uint16_t rapt_narrow_half(float x) {
 #ifdef __CUDA_ARCH__
     return __half_as_ushort(__float2half_rn(x));
@@ -57,6 +63,16 @@ RAPT_SHARED uint16_t rapt_narrow_bfloat(float x) {
     return (uint16_t)((bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
 
+/* Saturates at 448. */
+RAPT_SHARED uint8_t rapt_narrow_fp8(float x) {
+    const uint32_t sign = (rapt_to_bits(x) >> 24) & 0x80, size = rapt_to_bits(x) & 0x7fffffff;
+    if (size >= 0x43e00000)
+        return (uint8_t)(sign | (size > 0x7f800000 ? 0x7f : 0x7e));
+    if (size < 0x3c800000) /* subnormal: the floats next to 2^14 have its spacing, 2^-9 */
+        return (uint8_t)(sign | (rapt_to_bits(fabsf(x) + 0x1p14f) - rapt_to_bits(0x1p14f)));
+    return (uint8_t)(sign | ((size - (120u << 23) + 0x7ffff + ((size >> 20) & 1)) >> 20));
+}
+
 RAPT_SHARED float rapt_load(const void *row, int dtype, int i) {
     if (dtype == RAPT_FLOAT32)
         return ((const float *)row)[i];
@@ -69,6 +85,42 @@ RAPT_SHARED void rapt_store(void *row, int dtype, int i, float x) {
         ((float *)row)[i] = x;
     else
         ((uint16_t *)row)[i] = dtype == RAPT_BFLOAT16 ? rapt_narrow_bfloat(x) : rapt_narrow_half(x);
+}
+
+/* The same for a cache, which may be in FP8. Loading leaves the descale to the caller. */
+RAPT_SHARED float rapt_load_cached(const void *row, int dtype, int i) {
+    return dtype == RAPT_FLOAT8_E4M3 ? rapt_widen_fp8(((const uint8_t *)row)[i]) : rapt_load(row, dtype, i);
+}
+
+RAPT_SHARED void rapt_store_cached(void *row, int dtype, int i, float x, float descale) {
+    if (dtype == RAPT_FLOAT8_E4M3)
+        ((uint8_t *)row)[i] = rapt_narrow_fp8(x / descale);
+    else
+        rapt_store(row, dtype, i, x);
+}
+
+RAPT_SHARED float rapt_descale(const rapt_view *descale, int b, int kv_head) {
+    return descale->data ? *rapt_float_at(descale, b, 0, kv_head) : 1;
+}
+
+/* Also the LSE of a row that sees no key. */
+RAPT_SHARED float rapt_sink(const rapt_attention *p, int head) {
+    return p->sinks.data ? rapt_load(rapt_at(&p->sinks, 0, 0, head), p->sinks_dtype, 0) : -INFINITY;
+}
+
+/* How a finished row's weighted sum of values becomes its output, and its LSE. */
+typedef struct rapt_closing {
+    float factor, lse;
+} rapt_closing;
+
+/* `sum` is that of exp(score - top). The result means nothing if that is 0. */
+RAPT_SHARED rapt_closing rapt_close_row(const rapt_attention *p, int b, int head, float top, float sum) {
+    const float sink = rapt_sink(p, head), both = fmaxf(top, sink), shrink = expf(top - both);
+    const float total = sum * shrink + expf(sink - both);
+    rapt_closing closing;
+    closing.factor = shrink * rapt_descale(&p->cache.v_descale, b, head / p->group) / total;
+    closing.lse = both + logf(total);
+    return closing;
 }
 
 /* Element i of a row turned to `position`, before rounding. Elements past the rotary size pass through. */

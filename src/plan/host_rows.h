@@ -20,16 +20,28 @@ static inline char *rapt_cached(const rapt_attention *p, const rapt_view *side, 
     return rapt_at(side, rapt_page_of(p, s->row, position / page_size), position % page_size, kv_head);
 }
 
+/* Bit for bit, unless the cache is in FP8. */
+static inline void rapt_store_row(char *to, int cache_dtype, const char *from, int dtype, int count,
+                                  float descale) {
+    if (cache_dtype == dtype)
+        memcpy(to, from, (size_t)rapt_dtype_bytes(dtype) * (size_t)count);
+    for (int i = 0; cache_dtype != dtype && i < count; i++)
+        rapt_store_cached(to, cache_dtype, i, rapt_load(from, dtype, i), descale);
+}
+
 static inline void rapt_append_token(const rapt_attention *p, const rapt_sequence *s, int t, int kv_head) {
-    const size_t bytes = (size_t)rapt_dtype_bytes(p->dtype);
+    const rapt_cache *cache = &p->cache;
     const int position = s->new_position + t;
+    const float descale = rapt_descale(&cache->k_descale, s->index, kv_head);
     const char *k = rapt_at(&p->new_k, s->index, s->new_start + t, kv_head);
-    char *stored = rapt_cached(p, &p->cache.k, s, position, kv_head);
-    memcpy(stored, k, bytes * (size_t)p->cache.dim);
+    char *stored = rapt_cached(p, &cache->k, s, position, kv_head);
+    rapt_store_row(stored, cache->dtype, k, p->dtype, cache->dim, descale);
     for (int i = 0; i < 2 * p->rotary.pairs; i++)
-        rapt_store(stored, p->dtype, i, rapt_turned(&p->rotary, position, k, p->dtype, i));
-    memcpy(rapt_cached(p, &p->cache.v, s, position, kv_head),
-           rapt_at(&p->new_v, s->index, s->new_start + t, kv_head), bytes * (size_t)p->cache.dim_v);
+        rapt_store_cached(stored, cache->dtype, i, rapt_turned(&p->rotary, position, k, p->dtype, i), descale);
+    if (!cache->latent)
+        rapt_store_row(rapt_cached(p, &cache->v, s, position, kv_head), cache->dtype,
+                       rapt_at(&p->new_v, s->index, s->new_start + t, kv_head), p->dtype, cache->dim_v,
+                       rapt_descale(&cache->v_descale, s->index, kv_head));
 }
 
 /* One KV head of every appended token. Heads never share memory, so they can run at once. */
@@ -43,26 +55,27 @@ static inline void rapt_append_head(const rapt_attention *p, int kv_head) {
 
 static inline void rapt_write_head(const rapt_writing *p, int kv_head) {
     const rapt_cache *cache = &p->cache;
-    const size_t bytes = (size_t)rapt_dtype_bytes(p->dtype);
     for (int t = 0; t < p->tokens; t++) {
         const int64_t slot = rapt_index(&p->slots, t, 0);
         if (slot < 0)
             continue;
         const int64_t page = slot / cache->page_size, offset = slot % cache->page_size;
-        memcpy(rapt_at(&cache->k, page, offset, kv_head), rapt_at(&p->k, 0, t, kv_head),
-               bytes * (size_t)cache->dim);
-        memcpy(rapt_at(&cache->v, page, offset, kv_head), rapt_at(&p->v, 0, t, kv_head),
-               bytes * (size_t)cache->dim_v);
+        rapt_store_row(rapt_at(&cache->k, page, offset, kv_head), cache->dtype, rapt_at(&p->k, 0, t, kv_head),
+                       p->dtype, cache->dim, rapt_descale(&cache->k_descale, t, kv_head));
+        if (!cache->latent)
+            rapt_store_row(rapt_at(&cache->v, page, offset, kv_head), cache->dtype,
+                           rapt_at(&p->v, 0, t, kv_head), p->dtype, cache->dim_v,
+                           rapt_descale(&cache->v_descale, t, kv_head));
     }
 }
 
-/* Writes the result of tokens that see no key: output 0 and LSE -inf. */
+/* Writes the result of tokens that see no key. */
 static inline void rapt_clear_tokens(const rapt_attention *p, int b, int begin, int end) {
     for (int t = begin; t < end; t++) {
         for (int h = 0; h < p->heads; h++) {
             memset(rapt_at(&p->out, b, t, h), 0, (size_t)rapt_dtype_bytes(p->dtype) * (size_t)p->cache.dim_v);
             if (p->lse.data)
-                *rapt_float_at(&p->lse, b, t, h) = -INFINITY;
+                *rapt_float_at(&p->lse, b, t, h) = rapt_sink(p, h);
         }
     }
 }

@@ -2,6 +2,7 @@
 #ifndef RAPT_PLAN_MASK_H
 #define RAPT_PLAN_MASK_H
 
+#include "plan/divide.h"
 #include "plan/sequence.h"
 
 /* [begin, end); never of negative length. */
@@ -14,17 +15,45 @@ RAPT_SHARED int rapt_standing(const rapt_sequence *s, int i) {
     return i + s->k_len - s->q_len;
 }
 
-/* The keys that a query standing anywhere from `first` to `last` sees. They have no gaps. */
+RAPT_SHARED int rapt_chunk_start(rapt_mask mask, int standing) {
+    return standing < 0 ? -mask.chunk : rapt_divide(standing, mask.by_chunk) * mask.chunk;
+}
+
+/* The keys that a query standing anywhere from `first` to `last` sees, but for a tree mask. They have no gaps.
+ */
 RAPT_SHARED rapt_range rapt_window(rapt_mask mask, int k_len, int first, int last) {
     rapt_range keys;
     keys.begin = rapt_max(first - mask.left, 0);
-    keys.end = rapt_max(rapt_min(last + mask.right + 1, k_len), keys.begin);
+    keys.end = rapt_min(last + mask.right + 1, k_len);
+    if (mask.chunk) {
+        keys.begin = rapt_max(keys.begin, rapt_chunk_start(mask, first));
+        keys.end = rapt_min(keys.end, rapt_chunk_start(mask, last) + mask.chunk);
+    }
+    keys.end = rapt_max(keys.end, keys.begin);
     return keys;
 }
 
 /* The keys that any of the queries `first` to `last` sees. */
 RAPT_SHARED rapt_range rapt_visible(const rapt_attention *p, const rapt_sequence *s, int first, int last) {
     return rapt_window(p->mask, s->k_len, rapt_standing(s, first), rapt_standing(s, last));
+}
+
+/* A tree mask hides only keys from this one on. */
+RAPT_SHARED int rapt_tree_start(const rapt_attention *p, const rapt_sequence *s) {
+    return p->tree.width ? s->k_len - s->q_len : s->k_len;
+}
+
+/* The tree mask of queries `first` to `last` together. */
+RAPT_SHARED uint64_t rapt_tree_bits(const rapt_attention *p, const rapt_sequence *s, int first, int last) {
+    uint64_t bits = 0;
+    for (int i = first; p->tree.width && i <= last; i++)
+        bits |= (uint64_t)rapt_index(&p->tree, s->index, s->q_start + i);
+    return bits;
+}
+
+/* For a key below k_len. */
+RAPT_SHARED bool rapt_tree_shows(int tree_start, uint64_t bits, int key) {
+    return key < tree_start || (bits >> ((key - tree_start) & 63) & 1);
 }
 
 /* The packed tokens that belong to some sequence; those before and after are padding. */

@@ -13,6 +13,9 @@
 #define RAPT_SHARED static inline
 #endif
 
+#define RAPT_TYPE(dtype) (1u << (dtype))
+#define RAPT_FLOAT_TYPES (RAPT_TYPE(RAPT_FLOAT16) | RAPT_TYPE(RAPT_BFLOAT16) | RAPT_TYPE(RAPT_FLOAT32))
+
 /* Vectors of contiguous elements, indexed [outer, token, head]. Strides are in bytes. `outer` is the sequence
  * or the page; its stride is 0 where all sequences are packed along `token`. */
 typedef struct rapt_view {
@@ -38,6 +41,9 @@ typedef struct rapt_cache {
     rapt_view k, v;
     int32_t pages, page_size;
     int32_t kv_heads, dim, dim_v;
+    int32_t dtype;
+    bool latent; /* V is the first columns of K */
+    rapt_view k_descale, v_descale;
 } rapt_cache;
 
 typedef struct rapt_rotary {
@@ -48,9 +54,15 @@ typedef struct rapt_rotary {
     bool queries_advance; /* query i turns by its own position, not by the first one's */
 } rapt_rotary;
 
-/* The sides of the window; RAPT_MAX_SIZE is unbounded. */
+/* See divide.h. */
+typedef struct rapt_divisor {
+    uint32_t multiplier, shift;
+} rapt_divisor;
+
 typedef struct rapt_mask {
-    int32_t left, right;
+    int32_t left, right; /* the sides of the window; RAPT_MAX_SIZE is unbounded */
+    int32_t chunk;       /* 0 is off */
+    rapt_divisor by_chunk;
 } rapt_mask;
 
 typedef struct rapt_attention {
@@ -75,7 +87,10 @@ typedef struct rapt_attention {
 
     rapt_mask mask;
     double scale, softcap;
-    rapt_view slopes;
+    rapt_view slopes, sinks;
+    int32_t sinks_dtype;
+    rapt_indices tree; /* [sequence, token], as q */
+    bool batch_invariant;
 } rapt_attention;
 
 typedef struct rapt_merging {
@@ -127,8 +142,8 @@ RAPT_SHARED int rapt_round_up(int n, int step) {
 }
 
 RAPT_SHARED int rapt_dtype_bytes(int64_t dtype) {
-    if (dtype == RAPT_INT64)
-        return 8;
+    if (dtype == RAPT_INT64 || dtype == RAPT_FLOAT8_E4M3)
+        return dtype == RAPT_INT64 ? 8 : 1;
     return dtype == RAPT_FLOAT16 || dtype == RAPT_BFLOAT16 ? 2 : 4;
 }
 

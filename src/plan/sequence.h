@@ -70,7 +70,10 @@ RAPT_SHARED bool rapt_resolve(const rapt_attention *p, int b, rapt_sequence *s, 
     s->index = fault->sequence = b;
     s->q_start = s->q_len = s->row = s->k_start = s->k_len = s->new_start = s->new_len = s->new_position = 0;
     if (!rapt_read_tokens(&p->queries, b, RAPT_FAULT_QUERY_OFFSETS, &s->q_start, &s->q_len, fault) ||
-        !rapt_within(fault, RAPT_FAULT_QUERY_LENGTH, s->q_len, 0, p->max_q_len))
+        !rapt_within(fault,
+                     p->tree.width && s->q_len > RAPT_MAX_TREE_SIZE ? RAPT_FAULT_TREE_SIZE
+                                                                    : RAPT_FAULT_QUERY_LENGTH,
+                     s->q_len, 0, p->max_q_len))
         return false;
     if (p->key_offsets.width)
         return rapt_resolve_offsets(p, stored, s, fault);

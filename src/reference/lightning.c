@@ -5,7 +5,7 @@
 
 static void run_column(const rapt_lightning_problem *p, const rapt_request *r, int h, int column) {
     const double decay = exp(-(double)*rapt_float_at(&p->slopes, 0, 0, h));
-    double s[RAPT_MAX_HEAD_SIZE] = {0};
+    double s[RAPT_MAX_STATE_SIZE] = {0};
     for (int d = 0; r->source >= 0 && d < p->dim; d++)
         s[d] = rapt_load(rapt_at(&p->state, r->source, d, h), p->state_dtype, column);
     for (int t = r->start; t < r->start + r->length; t++) {

@@ -8,8 +8,8 @@ static double score(const rapt_attention *p, const rapt_sequence *s, const doubl
     const char *k = rapt_cached(p, &p->cache.k, s, s->k_start + j, h / p->group);
     double x = 0;
     for (int d = 0; d < p->cache.dim; d++)
-        x += q[d] * rapt_load(k, p->dtype, d);
-    x *= p->scale;
+        x += q[d] * rapt_load_cached(k, p->cache.dtype, d);
+    x *= p->scale * rapt_descale(&p->cache.k_descale, s->index, h / p->group);
     if (p->softcap > 0)
         x = p->softcap * tanh(x / p->softcap);
     if (p->slopes.data)
@@ -20,17 +20,24 @@ static double score(const rapt_attention *p, const rapt_sequence *s, const doubl
 static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, int h) {
     const int token = s->q_start + i;
     const rapt_range keys = rapt_visible(p, s, i, i);
-    double q[RAPT_MAX_HEAD_SIZE] = {0}, out[RAPT_MAX_HEAD_SIZE] = {0}, top = -INFINITY, sum = 0;
+    const int tree_start = rapt_tree_start(p, s);
+    const uint64_t tree = rapt_tree_bits(p, s, i, i);
+    double q[RAPT_MAX_HEAD_SIZE] = {0}, out[RAPT_MAX_HEAD_SIZE] = {0}, top = rapt_sink(p, h);
     for (int d = 0; d < p->cache.dim && keys.begin < keys.end; d++)
         q[d] = rapt_query_element(p, rapt_query_turn(p, s, i), rapt_at(&p->q, s->index, token, h), d);
     for (int j = keys.begin; j < keys.end; j++)
-        top = fmax(top, score(p, s, q, i, h, j));
+        if (rapt_tree_shows(tree_start, tree, j))
+            top = fmax(top, score(p, s, q, i, h, j));
+    double sum = rapt_sink(p, h) == -INFINITY ? 0 : exp(rapt_sink(p, h) - top);
     for (int j = keys.begin; j < keys.end; j++) {
+        if (!rapt_tree_shows(tree_start, tree, j))
+            continue;
         const double weight = exp(score(p, s, q, i, h, j) - top);
         const char *v = rapt_cached(p, &p->cache.v, s, s->k_start + j, h / p->group);
         sum += weight;
         for (int d = 0; d < p->cache.dim_v; d++)
-            out[d] += weight * rapt_load(v, p->dtype, d);
+            out[d] += weight * rapt_load_cached(v, p->cache.dtype, d) *
+                      rapt_descale(&p->cache.v_descale, s->index, h / p->group);
     }
     for (int d = 0; d < p->cache.dim_v; d++)
         rapt_store(rapt_at(&p->out, s->index, token, h), p->dtype, d, sum == 0 ? 0 : (float)(out[d] / sum));
@@ -99,9 +106,12 @@ static rapt_status run(const rapt_call *call) {
     return RAPT_OK;
 }
 
-const rapt_provider rapt_reference_provider = {.name = "reference",
-                                               .device_type = RAPT_CPU,
-                                               .slot = 1,
-                                               .families = (const char *const[]){"", NULL},
+const rapt_provider rapt_reference_provider = {.info = {.name = "reference",
+                                                        .device_type = RAPT_CPU,
+                                                        .slot = 1,
+                                                        .dtypes = RAPT_FLOAT_TYPES,
+                                                        .max_head_size = RAPT_MAX_HEAD_SIZE,
+                                                        .features = RAPT_ALL_FEATURES & ~RAPT_FEATURE_GRAPH,
+                                                        .tested_on = "x86-64"},
                                                .supports = supports,
                                                .run = run};

@@ -22,7 +22,22 @@ SPECIALISED void store(float *to, vec x) {
     memcpy(to, &x, sizeof x);
 }
 
+/* rapt_widen_fp8(), on a vector. */
+SPECIALISED vec load_fp8(const int8_t *from) {
+    typedef int8_t bytes __attribute__((vector_size(LANES)));
+    typedef int16_t halves __attribute__((vector_size(2 * LANES)));
+    bytes narrow;
+    uint16_t bits[LANES];
+    memcpy(&narrow, from, sizeof narrow);
+    halves wide = __builtin_convertvector(narrow, halves) * 128 & ~0x4000;
+    wide |= ((wide & 0x3f80) == 0x3f80) & 0x4000;
+    memcpy(bits, &wide, sizeof bits);
+    return load_half(bits) * splat(256);
+}
+
 SPECIALISED vec load_as(int dtype, const void *row, int i) {
+    if (dtype == RAPT_FLOAT8_E4M3)
+        return load_fp8((const int8_t *)row + i);
     if (dtype == RAPT_FLOAT32)
         return load((const float *)row + i);
     const uint16_t *from = (const uint16_t *)row + i;
@@ -56,7 +71,7 @@ SPECIALISED void widen_as(int dtype, float *to, const void *from, int count) {
     for (; i + LANES <= count; i += LANES)
         store(to + i, load_as(dtype, from, i));
     for (; i < count; i++)
-        to[i] = rapt_load(from, dtype, i);
+        to[i] = rapt_load_cached(from, dtype, i);
 }
 
 static void widen(float *to, const void *from, int dtype, int count) {
@@ -64,8 +79,10 @@ static void widen(float *to, const void *from, int dtype, int count) {
         widen_as(RAPT_FLOAT32, to, from, count);
     else if (dtype == RAPT_BFLOAT16)
         widen_as(RAPT_BFLOAT16, to, from, count);
-    else
+    else if (dtype == RAPT_FLOAT16)
         widen_as(RAPT_FLOAT16, to, from, count);
+    else
+        widen_as(RAPT_FLOAT8_E4M3, to, from, count);
 }
 
 /* The compiler vectorises these loops. */
@@ -239,8 +256,10 @@ static void stream_scores(float *s, const float *q, int rows, const rapt_stream 
         score_as(RAPT_FLOAT32, s, q, rows, k);
     else if (k->dtype == RAPT_BFLOAT16)
         score_as(RAPT_BFLOAT16, s, q, rows, k);
-    else
+    else if (k->dtype == RAPT_FLOAT16)
         score_as(RAPT_FLOAT16, s, q, rows, k);
+    else
+        score_as(RAPT_FLOAT8_E4M3, s, q, rows, k);
 }
 
 /* `width` vectors of `rows` outputs, from column d. */
@@ -293,8 +312,10 @@ static void stream_values(float *o, const float *s, const float *keep, int rows,
         values_as(RAPT_FLOAT32, o, s, keep, rows, v);
     else if (v->dtype == RAPT_BFLOAT16)
         values_as(RAPT_BFLOAT16, o, s, keep, rows, v);
-    else
+    else if (v->dtype == RAPT_FLOAT16)
         values_as(RAPT_FLOAT16, o, s, keep, rows, v);
+    else
+        values_as(RAPT_FLOAT8_E4M3, o, s, keep, rows, v);
 }
 
 /* The rest of a rapt_simd's initialiser. */

@@ -4,7 +4,7 @@
 
 constexpr int COLUMNS = 32, LANE_COLUMNS = QUAD, LANE_ROWS = 8;
 constexpr int REGISTERS = 96; // the fewest without spills; more blocks keep more loads in flight
-constexpr int ROW_LANES = COLUMNS / LANE_COLUMNS, MAX_THREADS = RAPT_MAX_HEAD_SIZE / LANE_ROWS * ROW_LANES;
+constexpr int ROW_LANES = COLUMNS / LANE_COLUMNS, MAX_THREADS = RAPT_MAX_STATE_SIZE / LANE_ROWS * ROW_LANES;
 
 // Zeros from `count` on.
 template <int DTYPE, int N>

@@ -6,7 +6,7 @@ constexpr int THREADS = 256, BLOCKS_PER_MULTIPROCESSOR = 2;
 constexpr int BATCH = 16;                             // rows that a thread loads at once
 constexpr int MIN_LANES_LOG2 = 3, MAX_LANES_LOG2 = 5; // that share a row, with QUAD columns each
 constexpr int FULL_WAVES = 2; // narrower slabs are used until the grid is this many times the GPU
-static_assert(THREADS >= RAPT_MAX_HEAD_SIZE);
+static_assert(THREADS >= RAPT_MAX_STATE_SIZE);
 
 template <int STATE>
 DEVICE void load_rows(float4 (&s)[BATCH], const char *from, int64_t stride, int count) {
@@ -18,7 +18,7 @@ DEVICE void load_rows(float4 (&s)[BATCH], const char *from, int64_t stride, int 
 template <int STATE>
 static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
     rapt_step_kernel(const __grid_constant__ lightning_params a, int lanes_log2, int slabs) {
-    __shared__ float2 q_and_k[RAPT_MAX_HEAD_SIZE];
+    __shared__ float2 q_and_k[RAPT_MAX_STATE_SIZE];
     __shared__ float4 sums[THREADS];
     const rapt_lightning_problem &p = a.p;
     const int thread = (int)threadIdx.x, lanes = 1 << lanes_log2, row_step = THREADS >> lanes_log2;

@@ -1,0 +1,134 @@
+"""Softmax attention, tile by tile. Sequences with equally many queries share their steps."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rapt.aten.job import TILE_ELEMENTS, Job, groups_of
+from rapt.aten.store import read, store, turn
+
+_QUERIES, _KEYS = 256, 512
+_INVARIANT_QUERIES, _INVARIANT_KEYS = 16, 128
+
+
+def _product(job: Job, a: Tensor, b: Tensor) -> Tensor:
+    """A matrix product may choose its order of summation by the number of threads."""
+    return (a.unsqueeze(-2) * b.mT.unsqueeze(-3)).sum(-1) if job.needs("batch_invariant") else a @ b
+
+
+class _Spans:
+    """Some rapt_spans with `q_len` queries each. Their fields are [spans, 1], and keys count from k_start."""
+
+    def __init__(self, job: Job, spans: Tensor, pages: Tensor, q_len: int) -> None:
+        self.job, self.q_len, self.pages = job, q_len, pages.to(job.device)
+        self.shortest, self.longest = int(spans[:, 5].min()), int(spans[:, 5].max())
+        fields = spans.to(job.device)[..., None].unbind(1)
+        self.sequence, self.outer, self.q_start, _, self.k_start, self.k_len, self.hidden, self.turn = fields
+
+    def by_sequence(self, x: Tensor) -> Tensor:
+        """From [B, H] or [B, Hk] to [spans, Hk, group or 1, 1, 1]."""
+        return x[self.sequence[:, 0]].unflatten(1, (self.job.k.shape[2], -1))[..., None, None]
+
+    def queries(self, i: Tensor) -> Tensor:
+        """[spans, Hk, group, queries, D]."""
+        job = self.job
+        q = job.q[self.outer, self.q_start + i]
+        if job.rotary_cos is not None:
+            q = turn(job, q, self.turn + i * job.queries_advance).to(q.dtype)
+        q = q.to(job.wide).transpose(1, 2).unflatten(1, (job.k.shape[2], -1)) * job.scale
+        return q if job.k_descale is None else q * self.by_sequence(job.k_descale)
+
+    def key_tiles(self, first: int, end: int, size: int) -> range:
+        """Those that the queries from `first` to `end` may see."""
+        left, right = self.job.window_left, self.job.window_right
+        begin = 0 if left < 0 else max(first + self.shortest - self.q_len - left, 0)
+        return range(
+            begin, self.longest if right < 0 else min(end + self.longest - self.q_len + right, self.longest), size
+        )
+
+    def visible(self, i: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
+        """[spans, queries, keys], and how far each key is ahead of each query."""
+        job, standing = self.job, (i + self.k_len - self.q_len)[..., None]
+        ahead = j - standing
+        seen = (j < self.k_len)[:, None].expand_as(ahead)
+        if job.window_left >= 0:
+            seen = seen & (ahead >= -job.window_left)
+        if job.window_right >= 0:
+            seen = seen & (ahead <= job.window_right)
+        if job.attention_chunk:
+            hidden = self.hidden[..., None]
+            seen = seen & ((standing + hidden) // job.attention_chunk == (j + hidden) // job.attention_chunk)
+        if job.tree_mask is not None:
+            bit = (j - self.k_len + self.q_len)[:, None]
+            bits = job.tree_mask[self.outer, self.q_start + i][..., None]
+            seen = seen & ((bit < 0) | (bits >> bit.clamp(0, 63) & 1).bool())
+        return seen, ahead
+
+    def cached(self, j: Tensor) -> tuple[Tensor, Tensor]:
+        """K and V as [spans, Hk, keys, D]. Past a span's end its last key repeats."""
+        job, position = self.job, self.k_start + torch.minimum(j, self.k_len - 1)
+        pages = self.pages.gather(1, position // job.k.shape[1]).long()
+        k, v = (read(job, cache, pages, position % job.k.shape[1]).transpose(1, 2) for cache in (job.k, job.v))
+        return k, v
+
+    def attend(self, first: int, end: int, tile_keys: int) -> None:
+        job, i = self.job, self.job.arange(first, end)
+        q = self.queries(i)
+        top = q.new_full((*q.shape[:-1], 1), -math.inf)
+        if job.sinks is not None:
+            top[...] = job.sinks.unflatten(0, (q.shape[1], -1))[..., None, None]
+        total, o = (top != -math.inf).to(job.wide), q.new_zeros(*q.shape[:-1], job.v.shape[-1])
+        tiles = self.key_tiles(first, end, tile_keys)
+        for key in tiles:
+            j = job.arange(key, min(key + tile_keys, tiles.stop))
+            (seen, ahead), (k, v) = self.visible(i, j), self.cached(j)
+            s = _product(job, q.flatten(2, 3), k.mT).unflatten(2, q.shape[2:4])
+            if job.softcap:
+                s = (s / job.softcap).tanh() * job.softcap
+            if job.alibi_slopes is not None:
+                s = s - self.by_sequence(job.alibi_slopes).to(job.wide) * ahead.abs()[:, None, None]
+            s = s.masked_fill(~seen[:, None, None], -math.inf)
+            if job.tree_mask is not None:  # a weight of 0 does not hide a NaN
+                v = v.masked_fill(~seen.any(1)[:, None, :, None], 0)
+            last_top, top = top, torch.maximum(top, s.amax(-1, keepdim=True))
+            base = top.masked_fill(top == -math.inf, 0)
+            shrink, weights = (last_top - base).exp(), (s - base).exp()
+            total = total * shrink + weights.sum(-1, keepdim=True)
+            o = o * shrink + _product(job, weights.flatten(2, 3), v).unflatten(2, q.shape[2:4])
+        if job.v_descale is not None:
+            o = o * self.by_sequence(job.v_descale)
+        o = (o / total).masked_fill(total == 0, 0)
+        job.out[self.outer, self.q_start + i] = o.flatten(1, 2).transpose(1, 2).to(job.out.dtype)
+        if job.lse is not None:
+            job.lse[self.outer, self.q_start + i] = (top + total.log()).flatten(1, 2)[..., 0].transpose(1, 2).float()
+
+
+def attend(job: Job) -> None:
+    store(job)
+    if not job.covered:
+        job.out.zero_()
+        if job.lse is not None:
+            job.lse[...] = -math.inf if job.sinks is None else job.sinks
+    spans, pages = job.array("spans", job.span_count, 8), job.array("pages", job.span_count, job.columns, torch.int32)
+    invariant = job.needs("batch_invariant")
+    queries, keys = (_INVARIANT_QUERIES, _INVARIANT_KEYS) if invariant else (_QUERIES, _KEYS)
+    for q_len, group in groups_of(spans[:, 3]):
+        group = group[spans[group, 5].argsort(stable=True)]
+        per_key = max(job.q.shape[2] * min(q_len, queries), job.k.shape[2] * job.k.shape[3])
+        together = 1 if invariant else max(TILE_ELEMENTS // (per_key * min(keys, int(spans[group[-1], 5]))), 1)
+        for some in group.split(together):
+            batch = _Spans(job, spans[some], pages[some], q_len)
+            for first in range(0, q_len, queries):
+                batch.attend(first, min(first + queries, q_len), keys)
+
+
+def merge(job: Job) -> None:
+    if not job.out.numel():
+        return
+    lses = torch.stack([job.lse_a, job.lse_b])
+    empty = lses.isinf()
+    lses = lses.masked_fill(empty, -math.inf)
+    parts = torch.stack([job.out_a, job.out_b]).float() * lses.softmax(0)[..., None]
+    job.out.copy_(parts.masked_fill(empty[..., None], 0).sum(0))
+    job.lse.copy_(lses.logsumexp(0))
