@@ -3,8 +3,8 @@ PYTHON ?= python3
 PROMPT ?= Why is the sky blue?
 JOBS ?= 2
 BIN := .venv/bin
-SOURCES := CMakeLists.txt pyproject.toml $(shell find include src python cmake bench -type f -not -name '*.pyc')
-C_FILES := $(shell find include src python tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+SOURCES := CMakeLists.txt pyproject.toml $(shell find include src python providers cmake bench -type f -not -name '*.pyc')
+C_FILES := $(shell find include src python providers tests examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 

@@ -14,7 +14,8 @@ export OMP_NUM_THREADS=1
 
 tests() {
     "$python" -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'" &&
-        "${pytest[@]}" -n "${JOBS:-8}" -k "not reference and not portable and not cpu" && "$c_test" 300
+        "${pytest[@]}" -n "${JOBS:-8}" -k "not reference and not portable and not cpu and (not vendors or gpu)" &&
+        "$c_test" 300
 }
 
 # The C test and slices of the suite, each under a sanitizer of its own: one sanitizer runs its processes in turn.

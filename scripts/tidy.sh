@@ -6,6 +6,12 @@ cd "$(dirname "$0")/.."
 find src python tests examples -name '*.c' -print0 |
     xargs -0 -n 4 -P "${JOBS:-2}" clang-tidy --quiet -p build/sanitized --extra-arg=-fno-openmp
 
+# The plug-ins and their stand-ins. Torch's headers take most of the time, and give the analyser no end of paths.
+torch=$(python -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
+find providers tests/standins -name '*.cpp' -print0 | xargs -0 -P "${JOBS:-2}" -I FILE clang-tidy --quiet FILE \
+    '--checks=-clang-analyzer-*' -- -std=c++20 -Iinclude -Iproviders -Iproviders/cambricon -Itests/standins/include \
+    -Itests/standins/lint -isystem "$torch/include"
+
 if nvcc=$(command -v nvcc); then
     find src -name '*.cu' -print0 | xargs -0 -P "${JOBS:-2}" -I FILE clang-tidy --quiet FILE -- -x cuda -std=c++17 \
         --cuda-path="$(dirname "$(dirname "$(realpath "$nvcc")")")" --cuda-host-only -nocudalib \

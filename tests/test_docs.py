@@ -7,7 +7,7 @@ from rapt.generate.models import SUPPORTED
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/lightning.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/lightning.md", "docs/providers.md"])
 def test_samples_run(page):
     """Each sample ends in an assertion of its own."""
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -136,7 +136,10 @@ class Torch(Framework):
     def require_writable(self, name: str, x: Any) -> None:
         """Torch has no read-only tensors."""
 
-    call = Framework.run
+    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
+        answer = operator(_native.thread.address, *arguments) if like.is_cuda or like.is_cpu else False
+        if answer is not None:
+            _native.settle(answer, operator, arguments, self, like)
 
     def run_guided(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> Any:
         from rapt.aten.guide import run_guided

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import rapt
 
+_EXTRAS = {"selftest": "bench", "plugin": "bench"}  # they need only torch
+
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -26,8 +28,8 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=_positive, metavar="N", help="default: 64, or 16 with --random-weights")
     add("--compare", action="store_true", help="also run stock eager attention")
     add("--raw", action="store_true", help="do not apply the model's chat template")
-    add("--device", help="default: cuda if there is one, otherwise cpu")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU, otherwise float32")
+    add("--device", help="as torch names it (default: the first accelerator, otherwise cpu)")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on the CPU, otherwise bfloat16")
     add("--provider", help="default: the device's own")
     add("--page-size", type=_positive, default=256, metavar="N", help="default: 256")
 
@@ -51,11 +53,23 @@ def main(argv: list[str] | None = None) -> None:
         commands.add_parser("generate", help="generate text with a Transformers model whose attention is Rapt")
     )
     _add_bench(commands.add_parser("bench", help="time Rapt beside the memory floor and its peers"))
+    add = commands.add_parser("info", help="list the devices and the providers").add_argument
+    add("--table", action="store_true", help="only what the providers declare, in Markdown")
+    add = commands.add_parser(
+        "selftest", help="check the providers against `reference`, and print a report"
+    ).add_argument
+    add("--provider", help="a name or slot (default: every one that runs here)")
+    add("--device", help="default: the first of each kind")
+    add = commands.add_parser("plugin", help="build and install a vendor's plug-in").add_argument
+    add("vendor", metavar="VENDOR", help="ascend, cambricon, metax, nvidia, or a folder with a vendor.toml")
+    add("--output", type=Path, metavar="FILE", help="write it there, in place of installing it")
     args = parser.parse_args(argv)
     try:
         importlib.import_module(f"rapt.{args.command}.command").run(args)
     except ModuleNotFoundError as error:
-        sys.exit(f"rapt {args.command}: {error}; install Rapt with the extra [{args.command}]")
+        sys.exit(
+            f"rapt {args.command}: {error}; install Rapt with the extra [{_EXTRAS.get(args.command, args.command)}]"
+        )
     except (ValueError, NotImplementedError, OSError) as error:
         sys.exit(f"rapt {args.command}: {error}")
     except KeyboardInterrupt:

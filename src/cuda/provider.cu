@@ -38,8 +38,9 @@ static bool suits_tma(const rapt_view &view) {
 
 static route route_of(const rapt_attention &p, int family, const device_context &device) {
     route r = {};
-    r.plain = family == PLAIN || p.dtype == RAPT_FLOAT32 || p.cache.dim % 8 || p.cache.dim > 256 || p.cache.dim != p.cache.dim_v ||
-              !is_aligned(p.q) || !is_aligned(p.out) || !is_aligned(p.cache.k) || !is_aligned(p.cache.v);
+    r.plain = family == PLAIN || p.dtype == RAPT_FLOAT32 || p.cache.dim % 8 || p.cache.dim > 256 ||
+              p.cache.dim != p.cache.dim_v || !is_aligned(p.q) || !is_aligned(p.out) ||
+              !is_aligned(p.cache.k) || !is_aligned(p.cache.v);
     if (r.plain)
         return r;
     r.hopper = RAPT_HOPPER && device.capability == 90 && family != MMA && suits_tma(p.q) && suits_tma(p.out) &&

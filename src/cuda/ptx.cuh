@@ -107,12 +107,10 @@ DEVICE bool arrive_last(unsigned *counter, int expected) {
 
 // ---- Asynchronous copies ----
 
-// 16 bytes; or, at once, 16 zeros without touching `from`.
+// 16 bytes; or 16 zeros, without touching `from`.
 DEVICE void copy_async(uint32_t to, const void *from, bool read) {
-    asm volatile("{\n.reg .pred read;\nsetp.ne.u32 read, %2, 0;\n"
-                 "@read cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n"
-                 "@!read st.shared.v4.b32 [%0], {0, 0, 0, 0};\n}" ::"r"(to),
-                 "l"(from), "r"((int)read)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(read ? 16 : 0)
                  : "memory");
 }
 

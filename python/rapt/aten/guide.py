@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import tvm_ffi
 
 from rapt import _abi, _native
 from rapt.aten import lightning, softmax, store
@@ -48,6 +49,11 @@ def _for_c(work: Callable[..., None], failures: list[BaseException]) -> Callable
     return callback
 
 
+def _lend(x: Any) -> Any:
+    """Given a tensor itself, tvm_ffi would ask for its stream in a way that vendors need not support."""
+    return tvm_ffi.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())) if isinstance(x, torch.Tensor) else x
+
+
 def run_guided(operator: Callable[..., Any], like: torch.Tensor, arguments: tuple[Any, ...]) -> Any:
     tensors = [
         x if isinstance(x, torch.Tensor) else torch.from_dlpack(x) for x in arguments if hasattr(x, "__dlpack__")
@@ -77,7 +83,7 @@ def run_guided(operator: Callable[..., Any], like: torch.Tensor, arguments: tupl
             stack.enter_context(torch.autocast(device.type, enabled=False))
         _native.thread.lane.guide = ctypes.addressof(guide)
         try:
-            return operator(_native.thread.address, *arguments)
+            return operator(_native.thread.address, *(arguments if device.type == "cuda" else map(_lend, arguments)))
         except RuntimeError:
             if failures:
                 raise failures.pop() from None

@@ -33,11 +33,10 @@ class _Spans:
     def queries(self, i: Tensor) -> Tensor:
         """[spans, Hk, group, queries, D]."""
         job = self.job
-        q = job.q[self.outer, self.q_start + i]
+        q: Tensor = job.q[self.outer, self.q_start + i]
         if job.rotary_cos is not None:
             q = turn(job, q, self.turn + i * job.queries_advance).to(q.dtype)
-        q = q.to(job.wide).transpose(1, 2).unflatten(1, (job.k.shape[2], -1)) * job.scale
-        return q if job.k_descale is None else q * self.by_sequence(job.k_descale)
+        return q.to(job.wide).transpose(1, 2).unflatten(1, (job.k.shape[2], -1))
 
     def key_tiles(self, first: int, end: int, size: int) -> range:
         """Those that the queries from `first` to `end` may see."""
@@ -75,6 +74,9 @@ class _Spans:
     def attend(self, first: int, end: int, tile_keys: int) -> None:
         job, i = self.job, self.job.arange(first, end)
         q = self.queries(i)
+        # Applied after the product, whose 16-bit operands then lose nothing to TF32.
+        scale = job.scale if job.k_descale is None else job.scale * self.by_sequence(job.k_descale)
+
         top = q.new_full((*q.shape[:-1], 1), -math.inf)
         if job.sinks is not None:
             top[...] = job.sinks.unflatten(0, (q.shape[1], -1))[..., None, None]
@@ -83,7 +85,7 @@ class _Spans:
         for key in tiles:
             j = job.arange(key, min(key + tile_keys, tiles.stop))
             (seen, ahead), (k, v) = self.visible(i, j), self.cached(j)
-            s = _product(job, q.flatten(2, 3), k.mT).unflatten(2, q.shape[2:4])
+            s = _product(job, q.flatten(2, 3), k.mT).unflatten(2, q.shape[2:4]) * scale
             if job.softcap:
                 s = (s / job.softcap).tanh() * job.softcap
             if job.alibi_slopes is not None:

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, TextStreamer
 import rapt
 from rapt.generate import loop, models, prompts
 from rapt.generate.runners import PagedRunner, stock_runner
+from rapt.info import machine
 
 RANDOM_PROMPT_TOKENS, RANDOM_NEW_TOKENS, NEW_TOKENS = 2048, 16, 64
 
@@ -19,12 +20,11 @@ def _note(text: str) -> None:
 
 
 def _device(name: str | None) -> torch.device:
-    kind, _, index = (name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
-    if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
-        raise ValueError(f"--device is {name!r}, expected cpu, cuda or cuda:N")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"--device is {name!r}, and torch finds {torch.cuda.device_count()} GPUs")
-    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device("cpu")
+    devices = list(machine.devices())
+    for device in devices[1:] + devices[:1]:
+        if name is None or device in (name, f"{name}:0", name.replace("cpu:0", "cpu")):
+            return torch.device(device)
+    raise ValueError(f"--device is {name!r}, and this machine has {', '.join(devices)}")
 
 
 def _token_ids(
@@ -83,7 +83,7 @@ def _compare(model: Any, ids: list[list[int]], ours: loop.Generation) -> None:
         got, wanted = (torch.stack(r.logits).double() for r in (result, exact))
         return f"{(got - wanted).norm() / wanted.norm():.2e}"
 
-    loop.warm_up(stock_runner(model), ids, model.device.type == "cuda")
+    loop.warm_up(stock_runner(model), ids, model.device.type != "cpu")
     stock = eager()
     _note(f"eager: {stock.timing()}")
     same = [
@@ -108,16 +108,17 @@ def run(args: argparse.Namespace) -> None:
             f"--random-weights names {args.random_weights!r} and --model names {args.model!r}, expected one model"
         )
     device = _device(args.device)
-    dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
+    dtype = args.dtype or ("float32" if device.type == "cpu" else "bfloat16")
     name = args.random_weights or args.model or ("Qwen3-0.6B" if random_weights else models.DEFAULT)
     config = models.shape_config(name) if random_weights else models.load_config(name)
+    models.require_provider(name, config, device, dtype, args.page_size, args.provider)
     tokenizer = None if random_weights else AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     limit = args.max_new_tokens or (RANDOM_NEW_TOKENS if random_weights else NEW_TOKENS)
     ids = _token_ids(args, texts, tokenizer, name, config, limit)
 
     model = models.load(name, config, random_weights, getattr(torch, dtype), device)
     runner = PagedRunner(model, limit, args.page_size, args.provider)
-    loop.warm_up(runner, ids, device.type == "cuda")
+    loop.warm_up(runner, ids, device.type != "cpu")
     prefill, decode = (" and ".join(plan.kernel for plan in plans) for plans in runner.plans.values())
     provider = next(iter(runner.plans["prefill"])).provider
     lengths = ", ".join(str(len(prompt)) for prompt in ids)
@@ -129,7 +130,7 @@ def run(args: argparse.Namespace) -> None:
     result = loop.generate(
         runner, ids, limit, ends if isinstance(ends, list) else [ends], keep_logits=args.compare, on_step=printer.step
     )
-    rapt.check(device)
+    rapt.check()
     printer.end(result)
     _note(f"rapt:  {result.timing()}")
     if args.compare:

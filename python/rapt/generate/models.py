@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import rapt
+
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Types whose only state is keys and values or a lightning state, and whose mask is causal or a window that reaches
@@ -74,6 +76,26 @@ def require_context(name: str, config: Any, tokens: int) -> None:
         limit = rope.get("original_max_position_embeddings", limit)
     if tokens > limit:
         raise ValueError(f"the longest prompt and its new tokens come to {tokens}, and {name} is limited to {limit}")
+
+
+def require_provider(
+    name: str, config: Any, device: torch.device, dtype: str, page_size: int, provider: str | None
+) -> None:
+    heads, layers = config.num_attention_heads, getattr(config, "layer_types", None)
+    used = {
+        "window": "sliding_attention" in layers
+        if layers and config.model_type != "minimax"
+        else getattr(config, "sliding_window", None),
+        "softcap": getattr(config, "attn_logit_softcapping", None),
+        "lightning": "linear_attention" in (layers or ()),
+    }
+    support = rapt.supports(
+        device, dtype, getattr(config, "head_dim", None) or config.hidden_size // heads, page_size,
+        ["varlen", "append", "causal", *(feature for feature in used if used[feature])], heads=heads,
+        kv_heads=getattr(config, "num_key_value_heads", None), provider=provider,
+    )  # fmt: skip
+    if not support:
+        raise NotImplementedError(f"{name} cannot run on {device} in {dtype}: {support.reason}")
 
 
 def load(name: str, config: Any, random_weights: bool, dtype: torch.dtype, device: torch.device) -> Any:

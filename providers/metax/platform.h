@@ -1,0 +1,3 @@
+#pragma once
+
+#include "flash/cuda_platform.h"

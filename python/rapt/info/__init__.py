@@ -1,0 +1,1 @@
+"""`rapt info`: the devices and the providers."""

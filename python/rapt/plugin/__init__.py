@@ -1,0 +1,1 @@
+"""`rapt plugin`: builds a vendor's plug-in from its folder."""

@@ -1,0 +1,1 @@
+"""`rapt selftest`: providers against `reference`, on this machine."""

@@ -1,0 +1,120 @@
+"""The calls that the self-test makes, on the CPU. Memory that a call must not use holds NaN."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+
+HEADS, KV_HEADS = 4, 2
+DECODE, PREFILL = [(1, 700), (1, 1), (1, 129)], [(70, 70), (1, 300), (0, 0), (18, 400)]  # queries and keys
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    written: tuple[str, ...] = ()
+    fault: str = ""  # the argument whose bad value must be reported
+
+
+def _offsets(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+
+
+def _step(dtype: torch.dtype, batch: list[tuple[int, int]], dim: int = 128, page: int = 256) -> dict[str, Any]:
+    """Without `page`, a dense cache."""
+    q_lens, k_lens = map(list, zip(*batch, strict=True))
+    size = page or max(k_lens) + 8
+    columns = -(-(max(k_lens) + 8) // size)
+    k, v = torch.randn(2, len(batch), columns * size, KV_HEADS, dim).to(dtype)
+    for b, length in enumerate(k_lens):
+        k[b, length:] = v[b, length:] = math.nan
+    call = {"k_cache": k, "v_cache": v, "cache_seqlens": torch.tensor(k_lens, dtype=torch.int32), "causal": True}
+    if page:
+        order = torch.randperm(len(batch) * columns)
+        call |= {name: x.view(-1, page, KV_HEADS, dim)[order] for name, x in (("k_cache", k), ("v_cache", v))}
+        call["block_table"] = order.argsort().view(-1, columns).int()
+    q = torch.randn(sum(q_lens), HEADS, dim).to(dtype)
+    if len(set(q_lens)) == 1:
+        return call | {"q": q.unflatten(0, (len(batch), -1))}
+    return call | {"q": q, "cu_seqlens_q": _offsets(q_lens), "max_seqlen_q": max(q_lens)}
+
+
+def _variations(dtype: torch.dtype, batch: list[tuple[int, int]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def paged(**more: Any) -> dict[str, Any]:
+        return _step(dtype, batch) | more
+
+    count = len(batch)
+    yield "dense cache", _step(dtype, batch, page=0)
+    for page in (1, 16, 128, 256):
+        yield f"pages of {page}", _step(dtype, batch, page=page)
+    for dim in (40, 64, 256):
+        yield f"head size {dim}", _step(dtype, batch, dim)
+    yield "not causal", paged(causal=False)
+    yield "lse", paged(return_softmax_lse=True)
+    yield "window", paged(window_size=(33, 0), return_softmax_lse=True)
+    yield "softcap", paged(softcap=1.5)
+    yield "alibi", paged(alibi_slopes=torch.rand(HEADS) / 8, return_softmax_lse=True)
+    yield "sinks", paged(sinks=3 * torch.randn(HEADS), return_softmax_lse=True)
+    yield "attention_chunk", paged(attention_chunk=100)
+    yield "batch_invariant", paged(batch_invariant=True)
+    yield "cache_leftpad", paged(cache_leftpad=torch.tensor([keys // 3 for _, keys in batch]))
+    call = _step(dtype, batch[::-1], page=0)
+    yield "cache_batch_idx", _step(dtype, batch, page=0) | {
+        "k_cache": call["k_cache"], "v_cache": call["v_cache"], "cache_batch_idx": torch.arange(count).flip(0),
+    }  # fmt: skip
+    call = paged(return_softmax_lse=True)
+    call["cache_seqlens"][:2] = torch.tensor([0, -1])
+    yield "empty and padding rows", call
+    call = _step(dtype, batch, 192)
+    yield "value_size", call | {"v_cache": call["v_cache"][..., 64:].contiguous()}
+    new = dict(zip("kv", torch.randn(2, count, 3, KV_HEADS, 128).to(dtype), strict=True))
+    angles = 7 * torch.rand(1024, 32)
+    yield "append", paged(**new)
+    yield "rotary", paged(**new, rotary_cos=angles.cos().to(dtype), rotary_sin=angles.sin().to(dtype))
+    if dtype != torch.float32:
+        call = paged(**new, k_descale=torch.rand(count, KV_HEADS) + 0.5, v_descale=torch.rand(KV_HEADS) + 0.5)
+        yield "fp8_cache", call | {name: call[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
+
+
+def _other_operators(dtype: torch.dtype) -> Iterator[Check]:
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(*shape).to(dtype)
+
+    q, k, v = randn(190, HEADS, 128), randn(230, KV_HEADS, 128), randn(230, KV_HEADS, 128)
+    lengths = {"cu_seqlens_q": _offsets([150, 40]), "cu_seqlens_k": _offsets([200, 30])}
+    options = {"max_seqlen_q": 150, "max_seqlen_k": 200, "causal": True, "return_softmax_lse": True}
+    yield Check("packed keys", rapt.flash_attn_varlen_func, {"q": q, "k": k, "v": v, **lengths, **options})
+    tree = torch.tensor([[1, 3, 5, 11]] * 2)
+    yield Check("tree_mask", rapt.flash_attn_with_kvcache, _step(dtype, [(4, 300), (4, 9)]) | {"tree_mask": tree})
+    parts = {"out_a": q, "lse_a": torch.randn(HEADS, 190), "out_b": q.flip(0), "lse_b": torch.randn(HEADS, 190)}
+    yield Check("merge", rapt.merge_states, parts)
+    caches = {"k_cache": randn(4, 16, KV_HEADS, 128), "v_cache": randn(4, 16, KV_HEADS, 128)}
+    rows = {"k": k[:4], "v": v[:4], "slots": torch.tensor([63, -1, 15, 16])}
+    yield Check("write_cache", rapt.write_cache, caches | rows, tuple(caches))
+    for tokens in (1, 150):
+        call = {name: randn(3, tokens, 2, 64) for name in "qkv"} | {
+            "slope": torch.tensor([0.01, 0.7]), "state": torch.randn(4, 2, 64, 64),
+            "initial_state_indices": torch.tensor([0, -1, 2]), "final_state_indices": torch.tensor([3, 1, 2]),
+        }  # fmt: skip
+        yield Check(f"lightning, {tokens} tokens", rapt.lightning_attn, call, ("state",))
+
+
+def checks(dtype: torch.dtype) -> Iterator[Check]:
+    torch.manual_seed(0)
+    for phase, batch in (("decode", DECODE), ("prefill", PREFILL)):
+        for name, call in _variations(dtype, batch):
+            written = ("k_cache", "v_cache") if "k" in call else ()
+            yield Check(f"{phase}, {name}", rapt.flash_attn_with_kvcache, call, written)
+    yield from _other_operators(dtype)
+    for name in ("block_table", "cache_seqlens"):
+        call = _step(dtype, DECODE)
+        call[name][0] = 10**6
+        yield Check(f"bad {name}", rapt.flash_attn_with_kvcache, call, fault=name)

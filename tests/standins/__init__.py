@@ -1,0 +1,1 @@
+"""Stand-ins for the vendors' devices and libraries. They share no code with Rapt."""

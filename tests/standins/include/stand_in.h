@@ -1,0 +1,14 @@
+// What the stand-in libraries share. device.cpp defines it, and the tests read it through ctypes.
+#pragma once
+
+#include <cstdint>
+
+extern "C" {
+// A stream is a number.
+int64_t stand_in_current_stream();
+void stand_in_set_stream(int64_t stream);
+
+// Notes a call of a vendor's function. stand_in_take_log() gives "name stream" lines, and forgets them.
+void stand_in_log(const char *function, int64_t stream);
+const char *stand_in_take_log();
+}

@@ -1,0 +1,115 @@
+"""The plug-ins: built by `rapt plugin` against stand-ins, and then put through the suite."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import needs_gpu
+from rapt.cli import main
+from standins.kit import VERSIONS, Kit, in_parallel, run
+
+TESTS = Path(__file__).parent
+SUITE = ["property", "known_traps", "bad_values", "arguments", "merge_and_write", "lightning", "on_stand_in"]
+# The stand-ins compute one sequence at a time, and slowly.
+TOO_LARGE = (
+    "65536 or 1024_requests or few_and_many or (both_sides and not -64) or (split_keys and not -64) or 4096_steps"
+)
+
+
+def run_suite(kit, version, files, only=""):
+    """Gives the number of tests that passed."""
+    report = run(
+        sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider",
+        *(TESTS / f"test_{name}.py" for name in files), "-k", f"stand-in and not ({TOO_LARGE}) {only}",
+        RAPT_TEST_EXAMPLES="80", **kit.running(version),
+    )  # fmt: skip
+    return int(re.search(r"(\d+) passed", report)[1])
+
+
+@pytest.fixture(scope="module")
+def kit(tmp_path_factory):
+    return Kit(tmp_path_factory.mktemp("stand-ins"))
+
+
+@pytest.fixture(scope="module")
+def built(kit):
+    versions = (*VERSIONS, "ascend")
+    return dict(zip(versions, in_parallel(kit.build, versions), strict=True))
+
+
+@pytest.mark.timeout(1200)
+def test_contract(kit, built):
+    versions = ("aten", "ascend", "nvidia", "metax", "cambricon")
+    assert min(in_parallel(lambda version: run_suite(kit, version, SUITE), versions)) > 90
+
+
+def test_every_signature(kit, built):
+    for version, (_, _, form) in VERSIONS.items():
+        assert f"mha_varlen_fwd: the form {form!r}" in built[version]
+    older = [version for version, (vendor, _, _) in VERSIONS.items() if version != vendor]
+    assert min(in_parallel(lambda version: run_suite(kit, version, ["on_stand_in"], "and how_it_runs"), older)) == 8
+
+
+def test_library_swapped_after_the_build(kit, built):
+    library, program = kit.lib / "libmetax-base.so", "import torch, rapt.cli; rapt.cli.main(['info'])"
+    kept = library.replace(kit.folder / "kept")
+    try:
+        gone = run(sys.executable, "-c", program, **kit.running("metax-base"))
+        shutil.copy(kit.lib / "libmetax.so", library)
+        swapped = run(sys.executable, "-c", program, **kit.running("metax-base"))
+    finally:
+        kept.replace(library)
+    assert "absent: metax: the vendor's library does not load" in gone
+    assert "has changed since the plug-in was built: its mha_varlen_fwd is gone" in " ".join(swapped.split())
+    assert "undefined symbol" not in swapped and "cpu: " in swapped
+
+
+@pytest.mark.parametrize(
+    ("source", "trouble", "found"),
+    [
+        ("void mha_fwd() {}", "no", ["nothing of that name"]),
+        ("void mha_varlen_fwd(int) {}", "an unknown", ["mha_varlen_fwd(int)"]),
+        (None, "an ambiguous", ["std::optional<at::Generator>)", "std::optional<at::Tensor>&, bool)"]),
+    ],
+)
+def test_symbol_that_stops_the_build(kit, tmp_path, monkeypatch, source, trouble, found):
+    library = tmp_path / "flash_attn_2_cuda.so"
+    if source:
+        (tmp_path / "library.cpp").write_text(source)
+    inputs = [tmp_path / "library.cpp"] if source else [kit.folder / "metax.o", kit.folder / "metax-base.o"]
+    run("c++", "-shared", "-fPIC", *inputs, "-o", library)
+    monkeypatch.delenv("FLASH_ATTN_2_CUDA_SO", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        main(["plugin", "metax", "--output", str(tmp_path / "plugin.so")])
+    listed, _, accepted = str(stop.value).partition("Accepted")
+    assert f"{library} exports {trouble} mha_varlen_fwd" in listed and all(text in listed for text in found)
+    assert "with s_aux: mha_varlen_fwd(at::Tensor&, " in accepted and "set FLASH_ATTN_2_CUDA_SO" in accepted
+    assert not (tmp_path / "plugin.so").exists()
+
+
+@pytest.mark.parametrize(
+    ("vendor", "environment", "message"),
+    [
+        ("cambricon", {}, "Python finds no flash_attn_2_bang.* or set FLASH_ATTN_2_BANG_SO"),
+        ("nvidia", {"FLASH_ATTN_2_CUDA_SO": "nowhere.so"}, "FLASH_ATTN_2_CUDA_SO is 'nowhere.so', which is no file"),
+        ("nvidia", {"FLASH_ATTN_2_CUDA_SO": __file__}, "is no shared library"),
+        ("ascend", {"ASCEND_HOME_PATH": "nowhere"}, "there is no folder nowhere; set ASCEND_HOME_PATH"),
+        ("abacus", {}, "expected ascend, cambricon, metax, nvidia, or a folder"),
+    ],
+)
+def test_nothing_to_build_against(monkeypatch, vendor, environment, message):
+    monkeypatch.setattr(os, "environ", os.environ | environment)
+    with pytest.raises(SystemExit, match=message):
+        main(["plugin", vendor])
+
+
+@needs_gpu
+def test_nvidia_adapter_on_a_gpu(tmp_path):
+    kit = Kit(tmp_path, on_cuda=True)
+    kit.build("nvidia")
+    parts = [["property"], ["on_stand_in"], [name for name in SUITE if name not in ("property", "on_stand_in")]]
+    assert sum(in_parallel(lambda files: run_suite(kit, "nvidia", files), parts)) > 90
