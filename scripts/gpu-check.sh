@@ -28,7 +28,7 @@ sanitize() {
     jobs+=($!)
     for slice in "$@"; do
         PYTORCH_NO_CUDA_MEMORY_CACHING=1 RAPT_TEST_EXAMPLES=40 "${sanitizer[@]}" "${pytest[@]}" \
-            -k "cuda and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning}.py &
+            -k "cuda and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning,serving}.py &
         jobs+=($!)
     done
     for job in "${jobs[@]}"; do wait "$job" || failed=1; done
@@ -47,7 +47,7 @@ racecheck() {
 
 bench() {
     unset OMP_NUM_THREADS
-    "$python" -m rapt bench decode decode_bounds prefill prefill_more lightning host --json "$results/bench.json"
+    "$python" -m rapt bench decode{,_bounds,_features} prefill{,_more,_features} lightning host --batch-invariant --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- tests memcheck racecheck bench

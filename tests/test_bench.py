@@ -29,6 +29,17 @@ def test_users_file(tmp_path, capsys):
     ]
 
 
+def test_serving_features_are_checked_and_timed(tmp_path, capsys):
+    shape = "seqs = [[2, 6, 40], [1, 1, 9]], heads = [4, 2], dim = 16, page = 8, dtypes = ['float16']"
+    features = ["rotary = true, fp8 = true, chunk = 16", "tree = true, sinks = true, dim_v = 8, latent = true"]
+    (tmp_path / "mine.toml").write_text(
+        "\n".join(["[cpu_x]", *(f"{i} = {{{shape}, {f}}}" for i, f in enumerate(features))])
+    )
+    main(["bench", "--workloads", str(tmp_path / "mine.toml"), "--rounds", "1", "--batch-invariant", "--json"])
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [list(row["microseconds"]) for row in rows] == [["rapt", "floor", "invariant"]] * 2
+
+
 def test_bytes_and_flops_count_what_is_visible():
     by_name = {f"{w.suite}/{w.name}": w for w in workloads.load(None)}
     assert round(by_name["prefill/len8k"].flops / 1e9, 1) == 549.8

@@ -9,7 +9,7 @@
 #include <dlfcn.h>
 #include <filesystem>
 
-static const std::string REBUILD = "; run `rapt plugin " RAPT_PLUGIN_NAME "` again";
+constexpr const char *REBUILD = "; run `rapt plugin " RAPT_PLUGIN_NAME "` again";
 
 template <typename Function>
 static void look_up(Function *&function, void *library, const char *name, const char *symbol) {
@@ -45,7 +45,7 @@ static void require_same_torch() {
     Dl_info core;
     if (dladdr(reinterpret_cast<void *>(&c10::GetCPUAllocator), &core) &&
         std::filesystem::file_size(core.dli_fname) != RAPT_C10_BYTES)
-        throw std::runtime_error("torch has changed since the plug-in was built" + REBUILD);
+        throw std::runtime_error(std::string("torch has changed since the plug-in was built") + REBUILD);
 }
 
 void vendor::open() {

@@ -1,6 +1,6 @@
 """Rapt: attention over paged KV caches, on CPUs, NVIDIA GPUs and other accelerators."""
 
-from rapt._native import Plan, check, explain, version
+from rapt._native import Plan, check, explain, sm_margin, version
 from rapt.api import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -26,6 +26,7 @@ __all__ = [
     "load_plugin",
     "merge_states",
     "providers",
+    "sm_margin",
     "supports",
     "write_cache",
 ]

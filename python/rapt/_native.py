@@ -1,14 +1,15 @@
 """Loads the binding, and keeps each thread's workspaces. python/binding/functions.c has the protocol."""
 
+import contextlib
 import ctypes
 import importlib.util
 import re
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, SupportsIndex
 
 import tvm_ffi
 
@@ -103,6 +104,18 @@ def check(device: object = None, wait: bool = True) -> None:
         raise ValueError(f"device is {device!r}, expected None, an index, 'cpu', 'cuda' or 'cuda:N'")
     _warned.clear()
     _module["check"](int(match[1] or -1), bool(wait))
+
+
+@contextlib.contextmanager
+def sm_margin(count: SupportsIndex) -> Iterator[None]:
+    """Within this block, the thread's persistent GPU kernels leave that many multiprocessors free."""
+    if not hasattr(count, "__index__") or not 0 <= count.__index__() < 2**31:
+        raise ValueError(f"sm_margin is {count!r:.80}, expected a number of multiprocessors")
+    before, thread.lane.sm_margin = thread.lane.sm_margin, count.__index__()
+    try:
+        yield
+    finally:
+        thread.lane.sm_margin = before
 
 
 @dataclass(frozen=True)

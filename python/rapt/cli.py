@@ -41,6 +41,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_positive, default=5, metavar="N", help="turns that each contender gets (default: 5)")
     add("--peers", nargs="*", metavar="NAME", help="only these beside Rapt (default: all that are installed)")
     add("--provider", help="default: the device's own")
+    add("--batch-invariant", action="store_true", help="also time Rapt with batch_invariant=True")
     add("--json", nargs="?", const="-", metavar="FILE", help="write the results there (default: standard output)")
     add("--chart", type=Path, metavar="FILE", help="draw the results, as .svg or .png")
 

@@ -14,8 +14,7 @@ extern "C" {
 
 /* The same in builds with and without CUDA. */
 #define RAPT_CUDA_INFO(absent)                                                                                 \
-    {0, "cuda", RAPT_CUDA, 0, 1, RAPT_FLOAT_TYPES, RAPT_MAX_HEAD_SIZE, RAPT_CUDA_FEATURES, "an H100", absent}
-#define RAPT_CUDA_FEATURES ((uint64_t)RAPT_FEATURE_SINKS - 1)
+    {0, "cuda", RAPT_CUDA, 0, 1, RAPT_FLOAT_TYPES, RAPT_MAX_HEAD_SIZE, RAPT_ALL_FEATURES, "an H100", absent}
 
 typedef struct rapt_call {
     const rapt_problem *problem;

@@ -11,6 +11,11 @@ constexpr int MAX_BLOCKS = 256; // of a persistent kernel
 
 constexpr int MAX_MATH_WARPS = 12;
 
+// The tensor-core kernels' largest head sizes. Beyond the first only decode has one, for V inside K.
+constexpr int MAX_TUNED_DIM = 256, LATENT_DIM = 576, LATENT_DIM_V = 512;
+
+constexpr int MAX_FUSED_TOKENS = 256; // that the decode kernel appends itself
+
 // Every counter is 0 between calls.
 struct workspace_counters {
     unsigned long long tickets;
@@ -18,16 +23,15 @@ struct workspace_counters {
     unsigned prefill[MAX_BLOCKS][MAX_MATH_WARPS];
 };
 
+// The Hopper kernel's partial results follow the decode kernel's, which has them all where that one makes none.
 constexpr int DECODE_PARTIAL_BYTES = 9 << 19, PREFILL_PARTIAL_BYTES = 11 << 20;
+constexpr int PARTIAL_BYTES = DECODE_PARTIAL_BYTES + PREFILL_PARTIAL_BYTES;
 constexpr int LIGHTNING_STATE_BYTES = 15 << 20;
 
 struct workspace {
     workspace_counters counters;
     union {
-        struct {
-            alignas(16) char decode_partials[DECODE_PARTIAL_BYTES];
-            alignas(16) char prefill_partials[PREFILL_PARTIAL_BYTES];
-        } softmax;
+        alignas(16) char partials[PARTIAL_BYTES];
         alignas(16) char lightning_states[LIGHTNING_STATE_BYTES];
     };
 };
@@ -38,13 +42,14 @@ struct attention_params {
     fault_sink faults;
     workspace *scratch;
     rapt_divisor page_size, group;
-    int team_log2;     // of the decode blocks that walk the same keys, each for another KV head
+
     int short_len;     // sequences with at most this many queries are the decode kernel's
     bool sweeps;       // this is the call's first attention kernel; see sweep.cuh
+    bool appends;      // the decode kernel stores and turns the new tokens, and turns the queries
     bool side_by_side; // the decode kernel leaves multiprocessors to the Hopper kernel, and both run at once
 
     // A weight is exp2(factor * (s - max s)). The scale is folded into `factor` unless the scores are `shaped`:
-    // scaled first, for softcap, ALiBi, or a scale that is not positive.
+    // scaled first, for softcap, ALiBi, a tree mask, or a scale that is not positive.
     bool shaped;
     float factor, scale, softcap;
 };
@@ -121,6 +126,10 @@ static cudaError_t specialise(int dtype, int dim, const Params &a, const launch_
             return specialise<Launcher, LARGER...>(dtype, dim, a, site);
     }
     return dtype == RAPT_FLOAT16 ? Launcher<__half, D>::run(a, site) : Launcher<__nv_bfloat16, D>::run(a, site);
+}
+
+static inline int widest(const rapt_cache &cache) {
+    return rapt_max(cache.dim, cache.dim_v);
 }
 
 static inline bool is_aligned(const rapt_view &view, int bytes = 16) {

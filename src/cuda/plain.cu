@@ -4,24 +4,25 @@
 #include "cuda/tile.cuh"
 #include "plan/element.h"
 
-constexpr int LANE_COLUMNS = RAPT_MAX_HEAD_SIZE / 32;
-
+template <int LANE_COLUMNS>
 struct row_result {
     float o[LANE_COLUMNS] = {}, top = -INFINITY, sum = 0;
 };
 
-DEVICE float score(const attention_params &a, const float *q, const char *k, float slope, int distance) {
+DEVICE float score(const attention_params &a, const float *q, const char *k, float scale, float slope,
+                   int distance) {
     float x = 0;
     for (int d = 0; d < a.p.cache.dim; d++)
-        x += q[d] * rapt_load(k, a.p.dtype, d);
-    x *= a.scale;
+        x += q[d] * rapt_load_cached(k, a.p.cache.dtype, d);
+    x *= scale;
     if (a.softcap > 0)
         x = a.softcap * tanhf(x / a.softcap);
     return x - slope * fabsf((float)distance);
 }
 
 // Takes in 32 keys; `v` is null in the lanes that have none.
-DEVICE void add_keys(row_result &r, const rapt_attention &p, float s, const char *v) {
+template <int LANE_COLUMNS>
+DEVICE void add_keys(row_result<LANE_COLUMNS> &r, const rapt_attention &p, float s, const char *v) {
     float top = fmaxf(r.top, s);
     for (int distance = 16; distance; distance /= 2)
         top = fmaxf(top, __shfl_xor_sync(FULL_WARP, top, distance));
@@ -34,7 +35,7 @@ DEVICE void add_keys(row_result &r, const rapt_attention &p, float s, const char
 #pragma unroll
         for (int i = 0; i < LANE_COLUMNS; i++)
             if (row && 32 * i + lane_id() < p.cache.dim_v)
-                o[i] += weight * rapt_load(row, p.dtype, 32 * i + lane_id());
+                o[i] += weight * rapt_load_cached(row, p.cache.dtype, 32 * i + lane_id());
     }
 #pragma unroll
     for (int i = 0; i < LANE_COLUMNS; i++)
@@ -43,10 +44,12 @@ DEVICE void add_keys(row_result &r, const rapt_attention &p, float s, const char
     r.top = top;
 }
 
-DEVICE row_result attend(const attention_params &a, const rapt_sequence &s, int i, int head, float *q) {
+template <int LANE_COLUMNS>
+DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_sequence &s, int i, int head,
+                                       float *q) {
     const rapt_attention &p = a.p;
     const rapt_range keys = rapt_visible(&p, &s, i, i);
-    row_result r;
+    row_result<LANE_COLUMNS> r;
     if (keys.begin == keys.end)
         return r;
     __syncwarp(); // the writers of q wait for the readers of the last row's
@@ -55,17 +58,22 @@ DEVICE row_result attend(const attention_params &a, const rapt_sequence &s, int 
             rapt_query_element(&p, rapt_query_turn(&p, &s, i), rapt_at(&p.q, s.index, s.q_start + i, head), d);
     __syncwarp(); // and the readers for the writers
     const float slope = p.slopes.data ? *rapt_float_at(&p.slopes, s.index, 0, head) : 0;
+    const float scale = a.scale * rapt_descale(&p.cache.k_descale, s.index, head / p.group);
+    const uint64_t tree = rapt_tree_bits(&p, &s, i, i);
     for (int first = keys.begin; first < keys.end; first += 32) {
         const int key = first + lane_id();
-        cache_slot slot = find_slot(a, s.row, s.k_start + key, key < keys.end);
+        cache_slot slot = find_slot(a, s.row, s.k_start + key,
+                                    key < keys.end && rapt_tree_shows(rapt_tree_start(&p, &s), tree, key));
         float x = check_slot(a, s.index, slot) ? -INFINITY : NAN;
         if (slot.offset >= 0)
-            x = score(a, q, slot_address(p.cache.k, slot, head / p.group), slope, rapt_standing(&s, i) - key);
+            x = score(a, q, slot_address(p.cache.k, slot, head / p.group), scale, slope,
+                      rapt_standing(&s, i) - key);
         add_keys(r, p, x, slot_address(p.cache.v, slot, head / p.group));
     }
     return r;
 }
 
+template <int LANE_COLUMNS>
 static __global__ void __launch_bounds__(32 * ROW_WARPS, 4)
     rapt_plain_kernel(const __grid_constant__ attention_params a) {
     __shared__ float queries[ROW_WARPS][RAPT_MAX_HEAD_SIZE];
@@ -80,26 +88,30 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS, 4)
     for (int row = first_row_of_warp(); row < total_tokens(p.queries, p.batch) * p.heads; row += row_stride()) {
         const token_owner owner = owner_of(p.queries, p.batch, row / p.heads);
         const int head = row % p.heads;
-        row_result r;
+        row_result<LANE_COLUMNS> r;
         if (p.batch) {
             const bool legal = rapt_resolve(&p, owner.sequence, &s, &fault);
             const int i = owner.token - s.q_start;
             if (i >= 0 && i < s.q_len) {
-                r = attend(a, s, i, head, queries[warp_id()]);
+                r = attend<LANE_COLUMNS>(a, s, i, head, queries[warp_id()]);
                 r.sum = legal ? r.sum : NAN;
             }
         }
+        const rapt_closing closing = r.sum == 0 ? rapt_closing{0, rapt_sink(&p, head)}
+                                                : rapt_close_row(&p, owner.sequence, head, r.top, r.sum);
 #pragma unroll
         for (int i = 0; i < LANE_COLUMNS; i++)
             if (32 * i + lane_id() < p.cache.dim_v)
                 rapt_store(rapt_at(&p.out, owner.sequence, owner.token, head), p.dtype, 32 * i + lane_id(),
-                           r.sum == 0 ? 0 : r.o[i] / r.sum);
+                           r.sum == 0 ? 0 : r.o[i] * closing.factor);
         if (p.lse.data && lane_id() == 0)
-            *rapt_float_at(&p.lse, owner.sequence, owner.token, head) = r.top + logf(r.sum);
+            *rapt_float_at(&p.lse, owner.sequence, owner.token, head) = closing.lse;
     }
 }
 
 cudaError_t launch_plain(const attention_params &a, const launch_site &site) {
-    return launch_rows<rapt_plain_kernel>(site,
-                                          total_tokens(a.p.queries, a.p.batch) * a.p.heads + a.p.batch / 32, a);
+    const int rows = total_tokens(a.p.queries, a.p.batch) * a.p.heads + a.p.batch / 32;
+    return a.p.cache.dim_v <= MAX_TUNED_DIM
+               ? launch_rows<rapt_plain_kernel<MAX_TUNED_DIM / 32>>(site, rows, a)
+               : launch_rows<rapt_plain_kernel<RAPT_MAX_HEAD_SIZE / 32>>(site, rows, a);
 }

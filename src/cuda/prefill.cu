@@ -17,7 +17,9 @@ constexpr int ROWS = 16 * WARP_TILES<D> * WARPS;
 struct tile_work {
     rapt_sequence s;
     int kv_head, first_row;
-    rapt_range keys, common; // that any of its rows sees, and that all of them see
+    rapt_range keys, common; // that any of its rows sees, and that need no finish_scores()
+    int tree_start;
+    uint64_t tree; // of all the sequence's queries
     bool exists;
 };
 
@@ -38,7 +40,9 @@ DEVICE tile_work find_work(const attention_params &a, int rows) {
     const int first = rapt_divide(w.first_row, a.group);
     const int last = rapt_min(rapt_divide(w.first_row + rows - 1, a.group), w.s.q_len - 1);
     w.keys = rapt_visible(&p, &w.s, first, last);
-    w.common = {rapt_visible(&p, &w.s, last, last).begin, rapt_visible(&p, &w.s, first, first).end};
+    w.common = common_keys(a, w.s, first, last);
+    w.tree_start = rapt_tree_start(&p, &w.s);
+    w.tree = rapt_tree_bits(&p, &w.s, 0, w.s.q_len - 1);
     return w;
 }
 
@@ -53,26 +57,29 @@ DEVICE char *row_address(const attention_params &a, const rapt_view &view, const
 template <typename T, int D, int M>
 DEVICE void write_rows(const attention_params &a, const rapt_sequence &s, int kv_head, int tile_row,
                        const float (&o)[M][D / 8][4], const softmax_state (&state)[M], bool poisoned,
-                       uint32_t q_tile) {
+                       float descale, uint32_t q_tile) {
     const int first = 16 * M * warp_id();
 #pragma unroll
     for (int i = 0; i < 2 * M; i++) {
         const int m = i / 2, half = i % 2, r = first + 16 * m + lane_row(half);
-        const float sum = poisoned ? NAN : quad_sum(state[m].sum[half]);
+        float sum = poisoned ? NAN : quad_sum(state[m].sum[half]);
+        const float row_lse =
+            close_row(a, query_of_row(a, kv_head, tile_row + r).head, state[m].top[half], sum);
 #pragma unroll
         for (int n = 0; n < D / 8; n++)
             store_shared(q_tile + chunk_offset<ROWS<D>>(r, n) + 2 * lane_column(),
-                         pack<T>(normalised(o[m][n][2 * half], sum), normalised(o[m][n][2 * half + 1], sum)));
+                         pack<T>(normalised(o[m][n][2 * half], sum) * descale,
+                                 normalised(o[m][n][2 * half + 1], sum) * descale));
         float *lse = a.p.lse.data ? (float *)row_address(a, a.p.lse, s, kv_head, tile_row + r) : nullptr;
         if (lse && lane_column() == 0)
-            *lse = log_sum_exp(state[m].top[half], sum, a.factor);
+            *lse = row_lse;
     }
     __syncwarp(); // each lane waits for the others' columns
     scatter_rows<ROWS<D>, D, 16 * M>(
-        q_tile, first, row_address(a, a.p.out, s, kv_head, tile_row + first + lane_id()), a.p.cache.dim);
+        q_tile, first, row_address(a, a.p.out, s, kv_head, tile_row + first + lane_id()), a.p.cache.dim_v);
 }
 
-template <typename T, int D>
+template <typename T, int D, bool FP8>
 static __global__ void __launch_bounds__(32 * WARPS, 2)
     rapt_prefill_kernel(const __grid_constant__ attention_params a) {
     constexpr int M = WARP_TILES<D>;
@@ -98,17 +105,25 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
 
     const auto find = [&](int first_key) {
         const int key = first_key + warp * WARP_KEYS + lane_id();
-        return find_slot(a, s.row, s.k_start + key, lane_id() < WARP_KEYS && key < keys.end);
+        return find_slot(a, s.row, s.k_start + key,
+                         lane_id() < WARP_KEYS && key < keys.end &&
+                             (!p.tree.width || rapt_tree_shows(work.tree_start, work.tree, key)));
     };
-    const auto load = [&](uint32_t to, const rapt_view &side, cache_slot slot) {
-        gather_rows<KEYS, D, WARP_KEYS>(to, warp * WARP_KEYS, slot_address(side, slot, kv_head), p.cache.dim);
+    const auto load = [&](uint32_t to, const rapt_view &side, int dim, cache_slot slot) {
+        gather_rows<KEYS, D, WARP_KEYS, WARP_KEYS, FP8>(to, warp * WARP_KEYS, slot_address(side, slot, kv_head),
+                                                        dim);
         commit_copies();
+    };
+    const auto await = [&](uint32_t tile) {
+        wait_for_copies<0>();
+        if constexpr (FP8)
+            widen_rows<T, KEYS, D, WARP_KEYS>(tile, warp * WARP_KEYS);
     };
     cache_slot slot = find(keys.begin);
     gather_rows<ROWS<D>, D, 16 * M>(
         q_tile, warp_row, row_address(a, p.q, s, kv_head, tile_row + warp_row + lane_id()), p.cache.dim);
     bool legal = check_slot(a, s.index, slot);
-    load(k_tile, p.cache.k, slot);
+    load(k_tile, p.cache.k, p.cache.dim, slot);
 
     float o[M][D / 8][4];
     softmax_state state[M];
@@ -119,9 +134,9 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
 
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += KEYS) {
-        wait_for_copies<0>();
+        await(k_tile);
         __syncthreads(); // all wait for K's copies, and V's copies for the readers of the last V
-        load(v_tile, p.cache.v, slot);
+        load(v_tile, p.cache.v, p.cache.dim_v, slot);
         slot = find(key + KEYS);
 
         float scores[M][KEYS / 8][4];
@@ -137,13 +152,19 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
             add_scores<T>(scores, q, k_tile, step);
         }
 
-        wait_for_copies<0>();
+        await(v_tile);
         __syncthreads(); // all wait for V's copies, and K's copies for the readers of this K
         if (key + KEYS < keys.end) {
             legal &= check_slot(a, s.index, slot);
-            load(k_tile, p.cache.k, slot);
+            load(k_tile, p.cache.k, p.cache.dim, slot);
         }
-        if (a.shaped || key < common.begin || key + KEYS > common.end) {
+        if constexpr (FP8) {
+            const float descale = rapt_descale(&p.cache.k_descale, s.index, kv_head);
+#pragma unroll
+            for (int i = 0; i < 2 * M; i++)
+                scale_rows(scores[i / 2], i % 2, descale);
+        }
+        if (key < common.begin || key + KEYS > common.end) {
 #pragma unroll
             for (int m = 0; m < M; m++)
                 finish_scores(scores[m], a, s, kv_head, tile_row + warp_row + 16 * m, key);
@@ -156,20 +177,26 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
 
     wait_for_copies<0>();                           // Q's, if there was no key
     const bool poisoned = __syncthreads_or(!legal); // all learn of any warp's bad page
-    write_rows<T, D>(a, s, kv_head, tile_row, o, state, poisoned, q_tile);
+    write_rows<T, D>(a, s, kv_head, tile_row, o, state, poisoned,
+                     FP8 ? rapt_descale(&p.cache.v_descale, s.index, kv_head) : 1, q_tile);
+}
+
+template <typename T, int D, bool FP8>
+static cudaError_t launch_tiles(const attention_params &a, const launch_site &site) {
+    const int64_t blocks = rapt_tile_count(&a.p.queries, a.p.batch, a.p.group, ROWS<D>) * a.p.cache.kv_heads;
+    return launch<rapt_prefill_kernel<T, D, FP8>>(site, blocks, 32 * WARPS,
+                                                  TILE_BYTES<ROWS<D>, D> + 2 * TILE_BYTES<KEYS, D>, a);
 }
 
 template <typename T, int D>
 struct prefill_launcher {
     static cudaError_t run(const attention_params &a, const launch_site &site) {
-        const int64_t blocks =
-            rapt_tile_count(&a.p.queries, a.p.batch, a.p.group, ROWS<D>) * a.p.cache.kv_heads;
-
-        return launch<rapt_prefill_kernel<T, D>>(site, blocks, 32 * WARPS,
-                                                 TILE_BYTES<ROWS<D>, D> + 2 * TILE_BYTES<KEYS, D>, a);
+        constexpr int FP8_D = D <= 64 ? 64 : D <= 128 ? 128 : 256; // fewer sizes, for the build's sake
+        return a.p.cache.dtype == RAPT_FLOAT8_E4M3 ? launch_tiles<T, FP8_D, true>(a, site)
+                                                   : launch_tiles<T, D, false>(a, site);
     }
 };
 
 cudaError_t launch_prefill(const attention_params &a, const launch_site &site) {
-    return specialise<prefill_launcher, 64, 96, 128, 192, 256>(a.p.dtype, a.p.cache.dim, a, site);
+    return specialise<prefill_launcher, 64, 96, 128, 192, 256>(a.p.dtype, widest(a.p.cache), a, site);
 }

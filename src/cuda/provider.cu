@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "cuda/lightning/common.cuh"
+#include "cuda/pages.cuh"
 #include "cuda/softmax.cuh"
 
 #include <inttypes.h>
@@ -11,7 +12,7 @@ enum family { BEST, MMA, PLAIN };
 static const char *const families[] = {"", "mma", "plain", nullptr};
 
 // Up to this many rows for each KV head, a sequence goes to the decode kernel. The mma.sync prefill kernel
-// cannot split keys, so beside it the decode kernel takes more.
+// cannot split keys, nor can the Hopper kernel under batch invariance, so then the decode kernel takes more.
 constexpr int SHORT_ROWS = 64, HOPPER_SHORT_ROWS = 16;
 
 // Up to this many tokens, lightning attention runs them one by one.
@@ -27,8 +28,9 @@ constexpr double MIN_FOLDED_SCALE = 1e-30;
 
 struct route {
     bool plain, decode, prefill;
-    bool hopper; // which prefill kernel
-    bool step;   // which decode kernel of lightning attention
+    bool hopper;  // which prefill kernel
+    bool appends; // the decode kernel does that too
+    bool step;    // which decode kernel of lightning attention
     int short_len;
 };
 
@@ -36,23 +38,41 @@ static bool suits_tma(const rapt_view &view) {
     return view.data && (uint64_t)(view.outer | view.token | view.head) <= MAX_TMA_STRIDE;
 }
 
+static bool suits_tensor_cores(const rapt_attention &p) {
+    const rapt_cache &cache = p.cache;
+    const int step = 16 / rapt_dtype_bytes(cache.dtype);
+    // Turned queries may have to pass through `out`.
+    return p.dtype != RAPT_FLOAT32 && cache.dim % step == 0 && cache.dim_v % step == 0 &&
+           (widest(cache) <= MAX_TUNED_DIM || (cache.latent && cache.dim_v <= LATENT_DIM_V)) &&
+           (!p.rotary.pairs || cache.dim == cache.dim_v) && is_aligned(p.q) && is_aligned(p.out) &&
+           is_aligned(cache.k) && is_aligned(cache.v);
+}
+
+static bool decode_can_append(const rapt_attention &p) {
+    return p.append && p.batch && total_tokens(p.appended, p.batch) <= MAX_FUSED_TOKENS &&
+           (int64_t)p.cache.pages * p.cache.page_size <= UINT32_MAX && is_aligned(p.new_k) &&
+           is_aligned(p.new_v) && p.rotary.pairs % 8 == 0 && is_aligned(p.rotary.cos) &&
+           is_aligned(p.rotary.sin);
+}
+
 static route route_of(const rapt_attention &p, int family, const device_context &device) {
     route r = {};
-    r.plain = family == PLAIN || p.dtype == RAPT_FLOAT32 || p.cache.dim % 8 || p.cache.dim > 256 ||
-              p.cache.dim != p.cache.dim_v || !is_aligned(p.q) || !is_aligned(p.out) ||
-              !is_aligned(p.cache.k) || !is_aligned(p.cache.v);
+    r.plain = family == PLAIN || !suits_tensor_cores(p);
     if (r.plain)
         return r;
-    r.hopper = RAPT_HOPPER && device.capability == 90 && family != MMA && suits_tma(p.q) && suits_tma(p.out) &&
-               suits_tma(p.cache.k) && suits_tma(p.cache.v);
+    r.hopper = RAPT_HOPPER && device.capability == 90 && family != MMA && p.cache.dtype == p.dtype &&
+               suits_tma(p.q) && suits_tma(p.out) && suits_tma(p.cache.k) && suits_tma(p.cache.v);
+    const int short_rows = r.hopper && !p.batch_invariant ? HOPPER_SHORT_ROWS : SHORT_ROWS;
+    const int short_len = widest(p.cache) > MAX_TUNED_DIM ? RAPT_MAX_SIZE : rapt_max(short_rows / p.group, 1);
     // The lengths are on the device, so a batch that may be mixed gets both kernels, and each skips the other's
-    // sequences. The prefill kernel alone would be right too.
-    const int short_len = rapt_max((r.hopper ? HOPPER_SHORT_ROWS : SHORT_ROWS) / p.group, 1);
+    // sequences. The prefill kernel alone would be right too, but with other bits.
     const bool ragged =
-        p.queries.offsets.width && p.batch > 1 && (int64_t)p.batch * p.max_q_len > p.queries.count;
+        p.queries.offsets.width &&
+        (p.batch_invariant || (p.batch > 1 && (int64_t)p.batch * p.max_q_len > p.queries.count));
     r.prefill = p.batch && p.max_q_len > short_len;
     r.decode = !r.prefill || ragged;
     r.short_len = r.decode ? short_len : 0;
+    r.appends = !r.prefill && decode_can_append(p);
     return r;
 }
 
@@ -89,7 +109,8 @@ static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
     const route r = route_of(call->problem->attention, call->family, *scope.context);
     const char *with_prefill[2][2] = {{"prefill", "decode+prefill"}, {"hopper", "decode+hopper"}};
     plan->kernel = r.plain ? "plain" : r.prefill ? with_prefill[r.hopper][r.decode] : "decode";
-    plan->tuned = !r.plain;
+    const rapt_attention &p = call->problem->attention;
+    plan->tuned = !r.plain && (widest(p.cache) <= MAX_TUNED_DIM || p.max_q_len * p.group <= SHORT_ROWS);
     return RAPT_OK;
 }
 
@@ -104,15 +125,16 @@ static attention_params params_of(const rapt_attention &p, const rapt_exec &exec
     a.sweeps = true;
     a.scale = (float)p.scale;
     a.softcap = (float)p.softcap;
-    a.shaped = p.softcap > 0 || p.slopes.data || p.scale < MIN_FOLDED_SCALE;
+    a.shaped = p.softcap > 0 || p.slopes.data || p.tree.width || p.scale < MIN_FOLDED_SCALE;
     a.factor = a.shaped ? LOG2_E : (float)(p.scale * LOG2_E);
     return a;
 }
 
 static cudaError_t attend(attention_params a, route r, const launch_site &site) {
     cudaError_t error = cudaSuccess;
-    const bool turn_queries = a.p.rotary.pairs && !r.plain;
-    if (a.p.append && a.p.batch)
+    const bool turn_queries = a.p.rotary.pairs && !r.plain && !r.appends;
+    a.appends = r.appends;
+    if (a.p.append && a.p.batch && !r.appends)
         error = launch_append(a, turn_queries, site);
     if (turn_queries)
         a.p.q = a.p.out;

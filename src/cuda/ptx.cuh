@@ -3,9 +3,11 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <stdint.h>
 
-#define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+#define DEVICE static METHOD
 
 constexpr unsigned FULL_WARP = 0xffffffffu;
 
@@ -14,8 +16,16 @@ constexpr bool is_half = false;
 template <>
 inline constexpr bool is_half<__half> = true;
 
+// A kernel with many short phases in one loop defines the macro. The compiler then works out each phase's
+// addresses when they are needed, and does not hold them all in registers.
 DEVICE int lane_id() {
+#ifdef RAPT_OPAQUE_LANES
+    unsigned thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return (int)(thread % 32);
+#else
     return (int)threadIdx.x % 32;
+#endif
 }
 
 // Through a shuffle, which tells the compiler that the whole warp has the same value.
@@ -73,6 +83,18 @@ DEVICE float2 unpack(uint32_t pair) {
         return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
+// The lower two bytes, as two halves.
+DEVICE uint32_t widen_fp8(uint32_t bytes) {
+    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2((__nv_fp8x2_storage_t)bytes, __NV_E4M3);
+    uint32_t bits;
+    memcpy(&bits, &pair, sizeof bits);
+    return bits;
+}
+
+DEVICE uint32_t pack_fp8(float low, float high) {
+    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
 // ---- Order between kernels and between blocks ----
 
 // A kernel may start before the one ahead of it in the stream has ended, and must touch no memory until here.
@@ -94,15 +116,18 @@ DEVICE void take_turn() {
     let_next_kernel_start();
 }
 
-// Counts one of `expected` arrivals. The last one gets true, sees what the others wrote before they arrived,
-// and leaves the counter at 0.
-DEVICE bool arrive_last(unsigned *counter, int expected) {
+// Counts `count` of `expected` arrivals. The last one gets true, sees what the others wrote before they
+// arrived, and leaves the counter at 0.
+DEVICE bool arrive_last(unsigned *counter, int count, int expected) {
     unsigned before;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
                  : "=r"(before)
-                 : "l"(counter), "r"(expected - 1)
+                 : "l"(counter), "r"(count)
                  : "memory");
-    return before == (unsigned)expected - 1;
+    if (before + count != (unsigned)expected)
+        return false;
+    *counter = 0;
+    return true;
 }
 
 // ---- Asynchronous copies ----
@@ -112,6 +137,30 @@ DEVICE void copy_async(uint32_t to, const void *from, bool read) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(read ? 16 : 0)
                  : "memory");
+}
+
+DEVICE void copy_async_unless(bool skip, uint32_t to, const void *from, bool read) {
+    asm volatile("{\n.reg .pred go;\nsetp.eq.u32 go, %3, 0;\n@go cp.async.cg.shared.global.L2::128B [%0], "
+                 "[%1], 16, %2;\n}" ::"r"(to),
+                 "l"(from), "r"(read ? 16 : 0), "r"((int)skip)
+                 : "memory");
+}
+
+// The same as copy_async() for 8 bytes.
+DEVICE void copy_async_half(uint32_t to, const void *from, bool read) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(read ? 8 : 0)
+                 : "memory");
+}
+
+// Into L2. The address and the size are multiples of 16.
+DEVICE void prefetch_row(const void *row, int bytes, int how) {
+#if __CUDA_ARCH__ >= 900
+    if (how == 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
+    else
+        for (int at = 0; at < bytes; at += 256 >> how)
+            asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)row + at));
+#endif
 }
 
 DEVICE void commit_copies() {
@@ -148,6 +197,16 @@ DEVICE uint32_t transpose_matrix(uint32_t pair) {
 
 DEVICE void store_shared(uint32_t address, uint32_t value) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+DEVICE void store_shared(uint32_t address, uint2 x) {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(x.x), "r"(x.y) : "memory");
+}
+
+DEVICE void store_shared(uint32_t address, uint4 x) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y), "r"(x.z),
+                 "r"(x.w)
+                 : "memory");
 }
 
 DEVICE uint4 load_shared(uint32_t address) {

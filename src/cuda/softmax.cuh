@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/launch.cuh"
+#include "plan/element.h"
 #include "plan/mask.h"
 
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
@@ -77,6 +78,32 @@ DEVICE void hide_from(float (&s)[N][4], int half, int end) {
         s[i / 2][2 * half + i % 2] = i / 2 * 8 + i % 2 >= end ? -INFINITY : s[i / 2][2 * half + i % 2];
 }
 
+// A query past the sequence's last is left alone.
+template <int N>
+DEVICE void hide_by_tree(float (&s)[N][4], int half, const rapt_attention &p, const rapt_sequence &sequence,
+                         int query, int first_key) {
+    const int start = rapt_tree_start(&p, &sequence) - first_key - lane_column();
+    if (start >= 8 * N || query >= sequence.q_len)
+        return;
+    const uint64_t bits = rapt_tree_bits(&p, &sequence, query, query);
+#pragma unroll
+    for (int i = 0; i < 2 * N; i++)
+        if (!rapt_tree_shows(start, bits, i / 2 * 8 + i % 2))
+            s[i / 2][2 * half + i % 2] = -INFINITY;
+}
+
+// By a warp: the tree mask of all of a sequence's queries together. What it hides must not be read.
+DEVICE uint64_t tree_of_sequence(const rapt_attention &p, const rapt_sequence &s) {
+    const uint64_t mine = rapt_tree_bits(&p, &s, 2 * lane_id(), rapt_min(2 * lane_id() + 1, s.q_len - 1));
+    return (uint64_t)__reduce_or_sync(FULL_WARP, (unsigned)(mine >> 32)) << 32 |
+           __reduce_or_sync(FULL_WARP, (unsigned)mine);
+}
+
+// The keys for which the queries `first` to `last` can do without finish_scores().
+DEVICE rapt_range common_keys(const attention_params &a, const rapt_sequence &s, int first, int last) {
+    return {rapt_visible(&a.p, &s, last, last).begin, a.shaped ? 0 : rapt_visible(&a.p, &s, first, first).end};
+}
+
 // Everything between the product and softmax, for the 16 rows of a KV head from `first_row`.
 template <int N>
 DEVICE void finish_scores(float (&s)[N][4], const attention_params &a, const rapt_sequence &sequence,
@@ -89,6 +116,8 @@ DEVICE void finish_scores(float (&s)[N][4], const attention_params &a, const rap
         const rapt_range keys = rapt_visible(&a.p, &sequence, row.query, row.query);
         hide_before(s, half, keys.begin - first_key);
         hide_from(s, half, keys.end - first_key);
+        if (a.p.tree.width)
+            hide_by_tree(s, half, a.p, sequence, row.query, first_key);
     }
 }
 
@@ -124,8 +153,9 @@ struct softmax_state {
     float top[2] = {-INFINITY, -INFINITY}, sum[2] = {0, 0};
 };
 
-// Turns a tile's scores into weights, and shrinks the earlier output to match.
-template <int N, int DN>
+// Turns a tile's scores into weights, and shrinks the earlier output to match. With SKIPS, only if a maximum
+// moves, which gives the same bits.
+template <bool SKIPS = false, int N, int DN>
 DEVICE void softmax_step(float (&s)[N][4], float (&o)[DN][4], softmax_state &state, float factor) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -139,7 +169,8 @@ DEVICE void softmax_step(float (&s)[N][4], float (&o)[DN][4], softmax_state &sta
             x = fast_exp2((x - base) * factor);
             sum += x;
         }
-        scale_rows(o, half, shrink);
+        if (!SKIPS || __any_sync(FULL_WARP, top > state.top[half]))
+            scale_rows(o, half, shrink);
         state.top[half] = top;
         state.sum[half] = sum;
     }
@@ -158,6 +189,14 @@ DEVICE float normalised(float x, float sum) {
     return sum == 0 ? 0 : x * __fdividef(1, sum);
 }
 
-DEVICE float log_sum_exp(float top, float sum, float factor) {
-    return (top * factor + __log2f(sum)) * LN_2;
+// Gives a whole row's LSE, and adds its sink to its sum.
+DEVICE float close_row(const attention_params &a, int head, float top, float &sum) {
+    const float lse = __fmul_rn(fmaf(top, a.factor, __log2f(sum)), LN_2);
+    if (!a.p.sinks.data)
+        return lse;
+    const float sink = rapt_sink(&a.p, head), ratio = __expf(sink - lse);
+    if (sum == 0)
+        return sink;
+    sum = fmaf(sum, ratio, sum);
+    return sink > lse ? __fadd_rn(sink, __logf(1 + __expf(lse - sink))) : __fadd_rn(lse, __logf(1 + ratio));
 }

@@ -17,20 +17,31 @@ DEVICE void copy_row(char *to, const char *from, int bytes) {
     }
 }
 
-// By a whole warp. Elements past the rotary size keep their bits.
-DEVICE void turn_row(char *to, const char *from, const rapt_attention &p, int position) {
-    const int turned = 2 * p.rotary.pairs, bytes = rapt_dtype_bytes(p.dtype);
+// By half a warp: elements `first` to `end` of a row.
+DEVICE void store_elements(char *to, int to_dtype, const char *from, int dtype, int first, int end,
+                           float descale) {
+    const int bytes = rapt_dtype_bytes(dtype);
+    if (to_dtype == dtype)
+        copy_row(to + first * bytes, from + first * bytes, (end - first) * bytes);
+    for (int d = first + lane_id() % HALF_WARP; to_dtype != dtype && d < end; d += HALF_WARP)
+        rapt_store_cached(to, to_dtype, d, rapt_load(from, dtype, d), descale);
+}
+
+// By a whole warp. Elements past the rotary size keep their bits, unless they are quantised.
+DEVICE void turn_row(char *to, int to_dtype, const char *from, const rapt_attention &p, int position,
+                     float descale) {
+    const int turned = 2 * p.rotary.pairs;
 #pragma unroll 2
     for (int d = lane_id(); d < turned; d += 32)
-        rapt_store(to, p.dtype, d, rapt_turned(&p.rotary, position, from, p.dtype, d));
+        rapt_store_cached(to, to_dtype, d, rapt_turned(&p.rotary, position, from, p.dtype, d), descale);
     if (lane_id() < HALF_WARP)
-        copy_row(to + turned * bytes, from + turned * bytes, (p.cache.dim - turned) * bytes);
+        store_elements(to, to_dtype, from, p.dtype, turned, p.cache.dim, descale);
 }
 
 DEVICE void append_row(const attention_params &a, int row) {
     const rapt_attention &p = a.p;
     const token_owner owner = owner_of(p.appended, p.batch, row / p.cache.kv_heads);
-    const int kv_head = row % p.cache.kv_heads, bytes = rapt_dtype_bytes(p.dtype);
+    const int kv_head = row % p.cache.kv_heads;
     rapt_sequence s;
     rapt_fault unused; // attention reports it
     rapt_resolve(&p, owner.sequence, &s, &unused);
@@ -39,10 +50,12 @@ DEVICE void append_row(const attention_params &a, int row) {
     if (!check_slot(a, s.index, slot) || slot.offset < 0)
         return;
     if (lane_id() >= HALF_WARP && !p.cache.latent)
-        copy_row(slot_address(p.cache.v, slot, kv_head), rapt_at(&p.new_v, s.index, owner.token, kv_head),
-                 p.cache.dim_v * bytes);
-    turn_row(slot_address(p.cache.k, slot, kv_head), rapt_at(&p.new_k, s.index, owner.token, kv_head), p,
-             s.new_position + t);
+        store_elements(slot_address(p.cache.v, slot, kv_head), p.cache.dtype,
+                       rapt_at(&p.new_v, s.index, owner.token, kv_head), p.dtype, 0, p.cache.dim_v,
+                       rapt_descale(&p.cache.v_descale, s.index, kv_head));
+    turn_row(slot_address(p.cache.k, slot, kv_head), p.cache.dtype,
+             rapt_at(&p.new_k, s.index, owner.token, kv_head), p, s.new_position + t,
+             rapt_descale(&p.cache.k_descale, s.index, kv_head));
 }
 
 // The turned query goes to its own row of `out`, where attention reads it before it writes the result.
@@ -53,8 +66,8 @@ DEVICE void turn_query(const rapt_attention &p, int row) {
     rapt_resolve(&p, owner.sequence, &s, &unused);
     const int i = owner.token - s.q_start;
     if (s.k_len && i >= 0 && i < s.q_len)
-        turn_row(rapt_at(&p.out, s.index, owner.token, row % p.heads),
-                 rapt_at(&p.q, s.index, owner.token, row % p.heads), p, rapt_query_turn(&p, &s, i));
+        turn_row(rapt_at(&p.out, s.index, owner.token, row % p.heads), p.dtype,
+                 rapt_at(&p.q, s.index, owner.token, row % p.heads), p, rapt_query_turn(&p, &s, i), 1);
 }
 
 static __global__ void __launch_bounds__(32 * ROW_WARPS, 2)
@@ -86,11 +99,12 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS)
         fault.sequence = token;
         if (!rapt_slot_exists(&cache, slot, &fault))
             report(faults, fault);
-        else if (slot >= 0)
-            copy_row(
+        else if (slot >= 0 && (is_k || !cache.latent))
+            store_elements(
                 rapt_at(is_k ? &cache.k : &cache.v, slot / cache.page_size, slot % cache.page_size, kv_head),
-                rapt_at(is_k ? &p.k : &p.v, 0, token, kv_head),
-                (is_k ? cache.dim : cache.dim_v) * rapt_dtype_bytes(p.dtype));
+                cache.dtype, rapt_at(is_k ? &p.k : &p.v, 0, token, kv_head), p.dtype, 0,
+                is_k ? cache.dim : cache.dim_v,
+                rapt_descale(is_k ? &cache.k_descale : &cache.v_descale, token, kv_head));
     }
 }
 

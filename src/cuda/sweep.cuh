@@ -3,9 +3,10 @@
 #pragma once
 
 #include "cuda/launch.cuh"
+#include "plan/element.h"
 #include "plan/mask.h"
 
-// One warp; output and LSE become NaN, or 0 and -inf.
+// One warp; output and LSE become NaN, or those of a row that sees no key.
 DEVICE void fill_token(const rapt_attention &p, int sequence, int token, bool faulted) {
     const unsigned bits = faulted ? 0x7fff7fffu : 0; // NaN in both 16-bit types
     const int chunks = p.cache.dim_v / 8;
@@ -16,7 +17,7 @@ DEVICE void fill_token(const rapt_attention &p, int sequence, int token, bool fa
         for (int chunk = lane_id() % 8; chunk < chunks; chunk += 8)
             row[chunk] = make_uint4(bits, bits, bits, bits);
         if (p.lse.data && lane_id() % 8 == 0)
-            *rapt_float_at(&p.lse, sequence, token, head) = faulted ? NAN : -INFINITY;
+            *rapt_float_at(&p.lse, sequence, token, head) = faulted ? NAN : rapt_sink(&p, head);
     }
 }
 

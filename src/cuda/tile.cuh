@@ -41,8 +41,9 @@ DEVICE Pointer pointer_of_lane(Pointer pointer, int lane) {
 }
 
 // A warp starts copying COUNT rows into the tile, from its row `first`, a multiple of 8. Lane l gives the
-// address of row l. A null row, and the columns from `dim` on, become zeros.
-template <int ROWS, int D, int COUNT, int UNROLL = COUNT>
+// address of row l. A null row, and the columns from `dim` on, become zeros. Rows in FP8 fill half of each
+// chunk.
+template <int ROWS, int D, int COUNT, int UNROLL = COUNT, bool FP8 = false>
 DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
     const int lane = recomputed(lane_id()) & 31, chunk = lane % 8;
 #pragma unroll UNROLL
@@ -51,13 +52,34 @@ DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
         const char *from = pointer_of_lane(mine, row);
         const uint32_t to = tile + first * PANEL_ROW_BYTES + chunk_offset<ROWS>(row, chunk);
 #pragma unroll
-        for (int panel = 0; panel < PANELS<D>; panel++)
-            copy_async(to + panel * ROWS * PANEL_ROW_BYTES, from + panel * PANEL_ROW_BYTES + chunk * 16,
-                       from && panel * PANEL_COLUMNS + chunk * 8 < dim);
+        for (int panel = 0; panel < PANELS<D>; panel++) {
+            const int column = panel * PANEL_COLUMNS + chunk * 8;
+            if constexpr (FP8)
+                copy_async_half(to + panel * ROWS * PANEL_ROW_BYTES, from + column, from && column < dim);
+            else
+                copy_async(to + panel * ROWS * PANEL_ROW_BYTES, from + 2 * column, from && column < dim);
+        }
     }
 }
 
-// The reverse, at once; null rows are skipped.
+// Widens in place the chunks of FP8 that this very lane has gathered, once they have landed.
+template <typename T, int ROWS, int D, int COUNT>
+DEVICE void widen_rows(uint32_t tile, int first) {
+    const auto widen = [](uint32_t bytes) {
+        const float2 pair = unpack<__half>(widen_fp8(bytes));
+        return is_half<T> ? widen_fp8(bytes) : pack<T>(pair.x, pair.y);
+    };
+#pragma unroll
+    for (int i = 0; i < COUNT / 4 * PANELS<D>; i++) {
+        const uint32_t at =
+            tile + first * PANEL_ROW_BYTES +
+            chunk_offset<ROWS>(i % (COUNT / 4) * 4 + lane_id() / 8, i / (COUNT / 4) * 8 + lane_id() % 8);
+        const uint4 x = load_shared(at);
+        store_shared(at, uint4{widen(x.x), widen(x.x >> 16), widen(x.y), widen(x.y >> 16)});
+    }
+}
+
+// The reverse of gather_rows(), at once; null rows are skipped.
 template <int ROWS, int D, int COUNT>
 DEVICE void scatter_rows(uint32_t tile, int first, char *mine, int dim) {
     const int chunk = lane_id() % 8;

@@ -123,6 +123,15 @@ RAPT_SHARED rapt_closing rapt_close_row(const rapt_attention *p, int b, int head
     return closing;
 }
 
+/* On a GPU two kernels turn rows, and must give the same bits. */
+RAPT_SHARED float rapt_turn(float x, float partner, float cos, float sin) {
+#ifdef __CUDA_ARCH__
+    return fmaf(x, cos, __fmul_rn(partner, sin));
+#else
+    return x * cos + partner * sin;
+#endif
+}
+
 /* Element i of a row turned to `position`, before rounding. Elements past the rotary size pass through. */
 RAPT_SHARED float rapt_turned(const rapt_rotary *r, int position, const void *row, int dtype, int i) {
     const float x = rapt_load(row, dtype, i);
@@ -132,8 +141,8 @@ RAPT_SHARED float rapt_turned(const rapt_rotary *r, int position, const void *ro
     const int pair = r->interleaved ? i / 2 : i - (second ? r->pairs : 0);
     const int apart = r->interleaved ? 1 : r->pairs;
     const float partner = second ? rapt_load(row, dtype, i - apart) : -rapt_load(row, dtype, i + apart);
-    return x * rapt_load(rapt_at(&r->cos, 0, position, 0), r->dtype, pair) +
-           partner * rapt_load(rapt_at(&r->sin, 0, position, 0), r->dtype, pair);
+    return rapt_turn(x, partner, rapt_load(rapt_at(&r->cos, 0, position, 0), r->dtype, pair),
+                     rapt_load(rapt_at(&r->sin, 0, position, 0), r->dtype, pair));
 }
 
 /* Element i of a query as attention sees it: turned, then rounded to its type. */

@@ -93,7 +93,8 @@ RAPT_SHARED void rapt_bound_item(const rapt_attention *p, const rapt_tiling *t, 
                                  int parts, rapt_item *item) {
     const int first = item->first_query, last = rapt_min(first + t->queries, s->q_len) - 1;
     const rapt_range keys = rapt_visible(p, s, first, last);
-    const int aligned = keys.begin - (s->k_start + keys.begin) % t->key_alignment;
+    /* Where packed keys start depends on the neighbours. */
+    const int aligned = keys.begin - ((p->key_offsets.width ? 0 : s->k_start) + keys.begin) % t->key_alignment;
     const int tiles = keys.begin < keys.end ? rapt_ceil_div(keys.end - aligned, t->keys) : 0;
     const int begin = tiles * item->part / parts, end = tiles * (item->part + 1) / parts;
 

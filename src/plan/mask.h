@@ -56,6 +56,13 @@ RAPT_SHARED bool rapt_tree_shows(int tree_start, uint64_t bits, int key) {
     return key < tree_start || (bits >> ((key - tree_start) & 63) & 1);
 }
 
+/* For any of the keys [begin, end), which are below k_len. */
+RAPT_SHARED bool rapt_tree_shows_any(int tree_start, uint64_t bits, int begin, int end) {
+    if (begin < tree_start || begin >= end)
+        return begin < end;
+    return (bits >> ((begin - tree_start) & 63) << ((64 - (end - begin)) & 63)) != 0;
+}
+
 /* The packed tokens that belong to some sequence; those before and after are padding. */
 RAPT_SHARED rapt_range rapt_owned_tokens(const rapt_tokens *tokens, int batch) {
     rapt_range owned = {0, tokens->count};

@@ -2,6 +2,7 @@
 #include "check.h"
 #include "plan/divide.h"
 #include "plan/items.h"
+#include "plan/runs.h"
 #include "plan/split.h"
 
 #include <string.h>
@@ -25,6 +26,8 @@ static rapt_attention random_problem(void) {
     p.cache.kv_heads = random_int(1, 3);
     p.heads = p.group * p.cache.kv_heads;
     p.mask = (rapt_mask){ONE_OF(RAPT_MAX_SIZE, random_int(0, 50)), ONE_OF(RAPT_MAX_SIZE, 0, random_int(0, 50))};
+    p.mask.chunk = ONE_OF(0, 0, random_int(1, 90));
+    p.mask.by_chunk = rapt_divisor_of(rapt_max(p.mask.chunk, 1));
     for (int b = 0; b < p.batch; b++) {
         offsets[b + 1] = offsets[b] + random_int(0, ONE_OF(2, MAX_QUERIES));
         lengths[b] = random_int(0, ONE_OF(9, MAX_KEYS));
@@ -43,7 +46,9 @@ static rapt_sequence sequence(const rapt_attention *p, int b) {
 
 static bool sees(const rapt_attention *p, const rapt_sequence *s, int i, int j) {
     const int ahead = j - (i + s->k_len - s->q_len);
-    return j >= 0 && j < s->k_len && ahead >= -p->mask.left && ahead <= p->mask.right;
+    const int chunk = p->mask.chunk;
+    return (!chunk || (j >= ahead && (j - ahead) / chunk == j / chunk)) && j >= 0 && j < s->k_len &&
+           ahead >= -p->mask.left && ahead <= p->mask.right;
 }
 
 static bool holds(rapt_range range, int j) {
@@ -69,28 +74,83 @@ static void masks(const rapt_attention *p) {
     }
 }
 
-/* No two shared units of a batch use the same partial slot or counter. */
-static void decode_runs(const rapt_attention *p) {
-    enum { RUNS = 13 };
-    int64_t total = 0, first = 0;
-    for (int b = 0; b < p->batch; b++) {
-        const rapt_decode_work w = rapt_decode_work_of(p, b, 8, 16, p->cache.kv_heads);
-        total += (int64_t)w.units * w.steps;
-    }
-    const int64_t length = (total + RUNS - 1) / RUNS;
-    if (length < 1)
+enum { MAX_TEAMS = 40, AREA_ROWS = 3 * RAPT_DECODE_ROWS, MAX_UNITS = 9, TILE_KEYS = 8, WINDOW = 2 };
+
+/* What all the teams of a decode call did together. */
+typedef struct ledger {
+    unsigned char tiles[MAX_BATCH][MAX_UNITS][MAX_KEYS / TILE_KEYS + 1];
+    unsigned char area[MAX_TEAMS][AREA_ROWS];
+    int arrivals[MAX_TEAMS], expected[MAX_TEAMS];
+    int64_t counter_owner[MAX_TEAMS];
+} ledger;
+
+static void book_piece(ledger *l, const rapt_attention *p, const rapt_dealing *d, const rapt_decode_work *w,
+                       const rapt_run *run, int team, const rapt_piece *piece) {
+    CHECK(piece->begin < piece->end && piece->unit < w->units);
+    CHECK(!w->segment ||
+          (piece->begin % w->segment == 0 && piece->end == rapt_min(piece->begin + w->segment, w->tiles)));
+    for (int tile = piece->begin; tile < piece->end; tile++)
+        l->tiles[w->s.index][piece->unit][tile]++;
+    if (!rapt_is_shared(w, run, piece)) {
+        CHECK(w->segment || (piece->begin == 0 && piece->end == w->tiles));
         return;
-    int slots[2 * RUNS] = {0}, counters[RUNS] = {0};
+    }
+    const rapt_sharing sharing = rapt_sharing_of(w, run, team, piece);
+    const int rows = rapt_most_rows(p, &w->s), counter = sharing.first_team;
+    const rapt_partial_place place = rapt_partial_place_of(d, counter, sharing.index, rows);
+    CHECK(sharing.index < sharing.pieces && place.row + rows <= AREA_ROWS);
+    for (int row = 0; row < rows; row++)
+        CHECK(!l->area[place.team][place.row + row]++);
+    CHECK(!l->arrivals[counter]++ || l->counter_owner[counter] == piece->origin);
+    l->counter_owner[counter] = piece->origin;
+    l->expected[counter] = sharing.pieces;
+}
+
+/* Every tile is in exactly one piece, no two partial results share a row, and every counter gets its arrivals.
+ */
+static void decode_runs(const rapt_attention *p) {
+    const rapt_dealing d = {.short_len = 8,
+                            .team_heads = p->cache.kv_heads,
+                            .unit_cost = random_int(0, 5),
+                            .least_run = random_int(1, 7),
+                            .segment_step = ONE_OF(0, 0, 1, 7),
+                            .area_rows = AREA_ROWS};
+    const int teams = random_int(1, MAX_TEAMS);
+    rapt_decode_work works[MAX_BATCH];
+    int64_t starts[MAX_BATCH + 1] = {0};
+    ledger l = {0};
     for (int b = 0; b < p->batch; b++) {
-        const rapt_decode_work w = rapt_decode_work_of(p, b, 8, 16, p->cache.kv_heads);
-        for (int unit = 0; unit < w.units; unit++, first += w.steps) {
-            const rapt_sharers sharers = rapt_sharers_of(first, w.steps, length);
-            CHECK(w.steps > 0 && sharers.count > 0 && sharers.first + sharers.count <= RUNS);
-            CHECK(sharers.count == 1 || !counters[sharers.first]++);
-            for (int i = 0; sharers.count > 1 && i < sharers.count; i++)
-                CHECK(!slots[rapt_partial_slot(sharers, sharers.first + i)]++);
+        works[b] = rapt_decode_work_of(p, &d, TILE_KEYS, b);
+        starts[b + 1] = starts[b] + rapt_places_of(&d, &works[b]);
+    }
+    for (int team = 0; team < teams; team++) {
+        const rapt_run run = rapt_run_of(&d, starts[p->batch], teams, team);
+        int first = 0;
+        while (first < p->batch && starts[first + 1] <= run.begin)
+            first++;
+        if (first == p->batch)
+            continue;
+        for (rapt_piece piece = rapt_enter_run(&d, &works[first], 0, starts[first], &run); first < p->batch;
+             first += WINDOW, piece.work = 0) {
+            while (rapt_next_piece(&d, works + first, rapt_min(p->batch - first, WINDOW), &run, &piece))
+                book_piece(&l, p, &d, &works[first + piece.work], &run, team, &piece);
+            if (piece.origin + piece.begin >= run.end)
+                break;
         }
     }
+    CHECK(memcmp(l.arrivals, l.expected, sizeof l.arrivals) == 0);
+    for (int b = 0; b < p->batch; b++)
+        for (int i = 0; i < works[b].units * works[b].tiles; i++)
+            CHECK(l.tiles[b][i / works[b].tiles][i % works[b].tiles] == 1);
+}
+
+static void trees(void) {
+    const int start = random_int(-5, 9), begin = random_int(0, start + 63), end = random_int(begin, start + 64);
+    const uint64_t bits = UINT64_C(1) << random_int(0, 63) | UINT64_C(1) << random_int(0, 63);
+    bool any = false;
+    for (int key = begin; key < end; key++)
+        any |= rapt_tree_shows(start, bits, key);
+    CHECK(rapt_tree_shows_any(start, bits, begin, end) == any);
 }
 
 static void prefill_tiles(const rapt_attention *p) {
@@ -160,8 +220,10 @@ static void persistent_items(const rapt_attention *p) {
 int main(void) {
     for (int round = 0; round < 500; round++) {
         const rapt_attention p = random_problem();
-        for (int i = 0; i < 100; i++)
+        for (int i = 0; i < 100; i++) {
             division();
+            trees();
+        }
         masks(&p);
         decode_runs(&p);
         prefill_tiles(&p);

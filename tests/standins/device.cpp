@@ -107,7 +107,7 @@ static const at::Tensor &resize(const at::Tensor &x, at::IntArrayRef sizes, std:
         x.unsafeGetTensorImpl()->set_storage_offset(0);
         x.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
     }
-    return x;
+    return x; // NOLINT(bugprone-return-const-ref-from-parameter): torch's signature
 }
 
 static at::Tensor copy(const at::Tensor &from, const at::Tensor &to, bool) {

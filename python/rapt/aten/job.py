@@ -50,8 +50,8 @@ class Job:
         ctypes.memmove(copy.data_ptr(), getattr(self._raw, name), copy.nbytes)
         return copy
 
-    def arange(self, *bounds: int) -> Tensor:
-        return torch.arange(*bounds, device=self.device)  # type: ignore[call-overload,no-any-return]
+    def arange(self, first: int, end: int) -> Tensor:
+        return torch.arange(first, end, device=self.device)
 
 
 def groups_of(lengths: Tensor) -> Iterator[tuple[int, Tensor]]:

@@ -17,7 +17,7 @@ def _run(job: Job, requests: Tensor, length: int, slopes: Tensor) -> None:
     outer, start = outer[:, None].to(job.device), start[:, None].to(job.device)
     for first in range(0, length, _CHUNK):
         count = min(_CHUNK, length - first)
-        i = job.arange(count)
+        i = job.arange(0, count)
         # [H, n] is the decay over n tokens, in float64 on the host because its error compounds.
         decay = (-slopes * torch.arange(count + 1, device="cpu")).exp().to(job.wide).to(job.device)
         q, k, v = (x[outer, start + first + i].to(job.wide).transpose(1, 2) for x in (job.q, job.k, job.v))

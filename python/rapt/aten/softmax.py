@@ -28,7 +28,7 @@ class _Spans:
 
     def by_sequence(self, x: Tensor) -> Tensor:
         """From [B, H] or [B, Hk] to [spans, Hk, group or 1, 1, 1]."""
-        return x[self.sequence[:, 0]].unflatten(1, (self.job.k.shape[2], -1))[..., None, None]
+        return torch.unflatten(x[self.sequence[:, 0]], 1, (self.job.k.shape[2], -1))[..., None, None]
 
     def queries(self, i: Tensor) -> Tensor:
         """[spans, Hk, group, queries, D]."""
@@ -36,7 +36,7 @@ class _Spans:
         q: Tensor = job.q[self.outer, self.q_start + i]
         if job.rotary_cos is not None:
             q = turn(job, q, self.turn + i * job.queries_advance).to(q.dtype)
-        return q.to(job.wide).transpose(1, 2).unflatten(1, (job.k.shape[2], -1))
+        return torch.unflatten(q.to(job.wide).transpose(1, 2), 1, (job.k.shape[2], -1))
 
     def key_tiles(self, first: int, end: int, size: int) -> range:
         """Those that the queries from `first` to `end` may see."""

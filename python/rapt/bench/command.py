@@ -49,8 +49,11 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
     operator: Any = lightning if isinstance(w, LightningWorkload) else softmax
     entrants = {"rapt": functools.partial(operator.rapt_call, provider=args.provider)}
     for name, peer in operator.installed_peers(w.device).items():
-        if args.peers is None or name in args.peers:
+        can_run = name in FLOORS or isinstance(w, LightningWorkload) or w.is_basic
+        if can_run and (args.peers is None or name in args.peers):
             entrants[name] = peer
+    if args.batch_invariant and operator is softmax:
+        entrants["invariant"] = functools.partial(softmax.rapt_call, provider=args.provider, invariant=True)
     count = 1 if w.device == "cpu" else min(-(-timing.COLD_BYTES // w.bytes_moved), MAX_COPIES)
     copies = [operator.Inputs(w, seed) for seed in range(count)]
     clocks = {}

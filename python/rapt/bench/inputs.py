@@ -10,6 +10,7 @@ from rapt.bench.workloads import Named, Workload
 
 # Relative error by norm; a wrong mask or page is off by far more.
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-4}
+FP8_DESCALE = 2.0**-6
 
 
 def require_close(contender: str, w: Named, where: str, out: Tensor, exact: Tensor) -> None:
@@ -18,20 +19,47 @@ def require_close(contender: str, w: Named, where: str, out: Tensor, exact: Tens
         raise ValueError(f"{contender} is wrong on {w.suite}/{w.name}, {where}: relative error {error:.2g}")
 
 
+def ancestors(query: int) -> list[int]:
+    """In a binary tree, the query itself included."""
+    return [query, *(ancestors((query - 1) // 2) if query else [])]
+
+
 class Inputs:
-    """Packed, unpaged q, k and v."""
+    """Packed, unpaged q, k and v, as attention sees them: turned, and with FP8 rounded to it."""
 
     def __init__(self, workload: Workload, seed: int) -> None:
         self.workload = w = workload
         self.random = torch.Generator(w.device).manual_seed(seed)
         self.q_lens, self.k_lens = zip(*w.lengths, strict=True)
         self.q_offsets, self.k_offsets = ([0, *itertools.accumulate(n)] for n in (self.q_lens, self.k_lens))
-        self.q = self._randn(sum(self.q_lens), w.heads[0])
-        self.k, self.v = (self._randn(sum(self.k_lens), w.heads[1]) for _ in range(2))
+        self.q = self._randn(sum(self.q_lens), w.heads[0], w.dim)
+        self.k = self._randn(sum(self.k_lens), w.heads[1], w.dim)
+        self.v = self.k[..., : w.dim_v] if w.latent else self._randn(sum(self.k_lens), w.heads[1], w.value_size)
+        self.sinks = self._randn(w.heads[0]) + 6 if w.sinks else None
+        self.unturned_q = self.q
+        if w.rotary:
+            self._turn()
+        for x in (self.k, self.v) if w.fp8 else ():
+            x.copy_((x / FP8_DESCALE).to(torch.float8_e4m3fn).to(x.dtype) * FP8_DESCALE)
 
-    def _randn(self, tokens: int, heads: int) -> Tensor:
+    def _randn(self, *shape: int) -> Tensor:
         w = self.workload
-        return torch.randn(tokens, heads, w.dim, dtype=getattr(torch, w.dtype), device=w.device, generator=self.random)
+        return torch.randn(shape, dtype=getattr(torch, w.dtype), device=w.device, generator=self.random)
+
+    def _turn(self) -> None:
+        """Each query's own token is the one to append."""
+        spans = [range(k_len - q_len, k_len) for q_len, k_len in self.workload.lengths]
+        positions = self.integers([position for span in spans for position in span])
+        rows = self.integers([self.k_offsets[b] + position for b, span in enumerate(spans) for position in span])
+        angles = self._randn(max(self.k_lens), self.workload.dim // 2)
+        self.cos, self.sin, self.new_k, self.new_v = angles.cos(), angles.sin(), self.k[rows], self.v[rows]
+        cos, sin = (table[positions, None].float() for table in (self.cos, self.sin))
+
+        def turned(x: Tensor) -> Tensor:
+            a, b = x.chunk(2, -1)
+            return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
+
+        self.q, self.k[rows] = turned(self.q), turned(self.new_k)
 
     def integers(self, values: list[int] | tuple[int, ...]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.workload.device)
@@ -51,20 +79,29 @@ class Inputs:
         for b, pages in enumerate(order.split(counts)):
             table[b, : len(pages)] = pages
             slots.append((pages[:, None] * w.page + torch.arange(w.page, device=w.device)).flatten()[: self.k_lens[b]])
-        k, v = (
-            x.new_zeros(len(order) * w.page, *x.shape[1:]).index_copy_(0, torch.cat(slots), x) for x in (self.k, self.v)
-        )
-        return k.unflatten(0, (-1, w.page)), v.unflatten(0, (-1, w.page)), table
+
+        def pool(x: Tensor) -> Tensor:
+            x = x.new_zeros(len(order) * w.page, *x.shape[1:]).index_copy_(0, torch.cat(slots), x)
+            return torch.unflatten((x / FP8_DESCALE).to(torch.float8_e4m3fn) if w.fp8 else x, 0, (-1, w.page))
+
+        k = pool(self.k)
+        return k, k[..., : w.dim_v] if w.latent else pool(self.v), table
 
     def check(self, contender: str, out: Tensor) -> None:
         """Compares some rows of the first, middle and last sequence with the formula in float64."""
         w, batch = self.workload, len(self.q_lens)
-        out = out.reshape(-1, *self.q.shape[1:])
+        out = out.reshape(-1, w.heads[0], w.value_size)
         for b in {0, batch // 2, batch - 1}:
             for i in {0, self.q_lens[b] // 3, self.q_lens[b] - 1}:
                 seen = w.visible(i, self.q_lens[b], self.k_lens[b])
                 k, v = (x[self.k_offsets[b] :][seen.start : seen.stop].double() for x in (self.k, self.v))
                 q = self.q[self.q_offsets[b] + i].double().unflatten(0, (w.heads[1], -1))
-                weights = (torch.einsum("hgd,lhd->hgl", q, k) * w.dim**-0.5).softmax(-1)
+                scores = torch.einsum("hgd,lhd->hgl", q, k) * w.dim**-0.5
+                if w.tree:
+                    scores[..., [t - i - 1 for t in range(i) if t not in ancestors(i)]] = -torch.inf
+                total = scores.logsumexp(-1)
+                if self.sinks is not None:
+                    total = total.logaddexp(self.sinks.double().view_as(total))
+                weights = (scores - total[..., None]).exp()
                 exact = torch.einsum("hgl,lhd->hgd", weights, v).flatten(0, 1)
                 require_close(contender, w, f"sequence {b}, query {i}", out[self.q_offsets[b] + i], exact)

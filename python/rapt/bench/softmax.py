@@ -1,9 +1,10 @@
 """Softmax attention's contenders. Each prepares a call on some inputs, or gives None if it cannot run them."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,32 +13,45 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import rapt
 from rapt.bench.floors import Call, floors
-from rapt.bench.inputs import Inputs
+from rapt.bench.inputs import FP8_DESCALE, Inputs, ancestors
 
 Contender: TypeAlias = Callable[[Inputs], Call | None]
 
 
-def rapt_call(x: Inputs, provider: str | None) -> Call:
-    w, (k, v, table) = x.workload, x.paged
-    lengths = x.integers([*x.k_lens, *[-1] * w.padding])
-    if len(set(x.q_lens)) == 1:
-        q = x.q.unflatten(0, (len(x.q_lens), -1))
-        q = torch.cat([q, q.new_zeros(w.padding, *q.shape[1:])])
-        return lambda: rapt.flash_attn_with_kvcache(
-            q,
-            k,
-            v,
-            cache_seqlens=lengths,
-            block_table=table,
-            causal=w.causal,
-            window_size=w.window_size,
-            provider=provider,
-        )
-    offsets, longest = x.integers(x.q_offsets + x.q_offsets[-1:] * w.padding), max(x.q_lens)
-    return lambda: rapt.flash_attn_varlen_func(
-        x.q, k, v, offsets, None, longest, 0, causal=w.causal, window_size=w.window_size, block_table=table,
-        seqused_k=lengths, provider=provider,
-    )  # fmt: skip
+def _serving_keywords(x: Inputs) -> dict[str, Any]:
+    w = x.workload
+    descale = torch.full((w.heads[1],), FP8_DESCALE, device=w.device) if w.fp8 else None
+    return {
+        "sinks": x.sinks, "k_descale": descale, "v_descale": descale, "attention_chunk": w.chunk,
+    }  # fmt: skip
+
+
+def rapt_call(x: Inputs, provider: str | None, invariant: bool = False) -> Call:
+    w, (k, v, table), uniform = x.workload, x.paged, len(set(x.q_lens)) == 1
+
+    def rows(packed: Tensor) -> Tensor:
+        if not uniform:
+            return packed
+        batched = packed.unflatten(0, (len(x.q_lens), -1))
+        return torch.cat([batched, batched.new_zeros(w.padding, *batched.shape[1:])])
+
+    stored = [k_len - q_len * w.rotary for q_len, k_len in w.lengths]
+    options = _serving_keywords(x) | {
+        "cache_seqlens": x.integers([*stored, *[-1] * w.padding]), "block_table": table, "causal": w.causal,
+        "window_size": w.window_size, "batch_invariant": invariant, "provider": provider,
+    }  # fmt: skip
+    if not uniform:
+        options |= {
+            "cu_seqlens_q": x.integers(x.q_offsets + x.q_offsets[-1:] * w.padding),
+            "max_seqlen_q": max(x.q_lens),
+        }
+    if w.rotary:
+        options |= {"k": rows(x.new_k), "v": rows(x.new_v), "cu_seqlens_k_new": options.get("cu_seqlens_q")}
+        options |= {"rotary_cos": x.cos, "rotary_sin": x.sin, "rotary_interleaved": False}
+    if w.tree:
+        bits = [sum(1 << t for t in ancestors(i)) for q_len in x.q_lens for i in range(q_len)]
+        options["tree_mask"] = rows(torch.tensor(bits, dtype=torch.uint64).view(torch.int64).to(w.device))
+    return functools.partial(rapt.flash_attn_with_kvcache, rows(x.unturned_q), k, v, **options)
 
 
 def _is_uniform(x: Inputs) -> bool:

@@ -53,6 +53,22 @@ class Workload(Named):
     window: int = 0
     padding: int = 0
     capacity: int = 0
+    dim_v: int = 0
+    chunk: int = 0
+    latent: bool = False
+    fp8: bool = False
+    sinks: bool = False
+    tree: bool = False
+    rotary: bool = False
+
+    @property
+    def value_size(self) -> int:
+        return self.dim_v or self.dim
+
+    @property
+    def is_basic(self) -> bool:
+        """The peers are given only such shapes."""
+        return not (self.dim_v or self.chunk or self.fp8 or self.sinks or self.tree or self.rotary)
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
@@ -64,24 +80,31 @@ class Workload(Named):
         return (self.window - 1, 0) if self.window else (-1, -1)
 
     def visible(self, query: int, q_len: int, k_len: int) -> range:
-        end = query + k_len - q_len + 1 if self.causal or self.window else k_len
-        return range(max(end - self.window, 0) if self.window else 0, end)
+        """But for a tree mask."""
+        standing = query + k_len - q_len
+        begin = max(standing + 1 - self.window, 0) if self.window else 0
+        end = standing + 1 if self.causal or self.window or self.tree else k_len
+        if not self.chunk:
+            return range(begin, end)
+        first = standing - standing % self.chunk
+        return range(max(begin, first), min(end, first + self.chunk))
 
     @property
     def bytes_moved(self) -> int:
         """Q, the output and the visible K and V, once each."""
-        rows = sum(
-            count * (q_len * self.heads[0] + (k_len - self.visible(0, q_len, k_len).start) * self.heads[1])
+        both, size = self.dim + self.value_size, BYTES[self.dtype]
+        key = self.heads[1] * (self.dim if self.latent else both) * (1 if self.fp8 else size)
+        return sum(
+            count * (q_len * self.heads[0] * both * size + (k_len - self.visible(0, q_len, k_len).start) * key)
             for count, q_len, k_len in self.seqs
         )
-        return 2 * rows * self.dim * BYTES[self.dtype]
 
     @property
     def flops(self) -> int:
         pairs = sum(
             count * len(self.visible(i, q_len, k_len)) for count, q_len, k_len in self.seqs for i in range(q_len)
         )
-        return 4 * pairs * self.heads[0] * self.dim
+        return 2 * pairs * self.heads[0] * (self.dim + self.value_size)
 
 
 AnyWorkload = Workload | LightningWorkload
@@ -119,8 +142,17 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
     require(
         _whole(w.heads, 2) and w.heads[0] % w.heads[1] == 0, "heads as [query, kv], the first a multiple of the second"
     )
-    require(_whole([w.dim, w.page], 2) and _whole([w.window, w.padding, w.capacity], 3, least=0), "positive integers")
-    require(isinstance(w.causal, bool), "causal as true or false")
+    require(
+        _whole([w.dim, w.page], 2) and _whole([w.window, w.padding, w.capacity, w.dim_v, w.chunk], 5, least=0),
+        "positive integers",
+    )
+    for flag in (f.name for f in keys if f.type is bool):
+        require(isinstance(getattr(w, flag), bool), f"{flag} as true or false")
+    require(not w.latent or 0 < w.dim_v < w.dim, "a dim_v below dim, with latent")
+    require(
+        not w.rotary or (w.causal and not w.latent and w.dim % 2 == 0), "causal, an even dim and no latent, with rotary"
+    )
+    require(not w.tree or max(s[1] for s in w.seqs) <= 64, "at most 64 queries, with tree")
     return shapes
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import importlib.util
 import platform
+from typing import Any
 
 import rapt
 from rapt.plugin import vendors
@@ -22,7 +23,7 @@ def devices() -> dict[str, str]:
     if not importlib.util.find_spec("torch"):
         return found | ({"cuda:0": "an NVIDIA GPU"} if rapt.supports("cuda", "float16", 64, provider="cuda") else {})
     for kind in ACCELERATORS:
-        module = getattr(importlib.import_module("torch"), kind, None)
+        module: Any = getattr(importlib.import_module("torch"), kind, None)
         for index in range(module.device_count() if module and module.is_available() else 0):
             found[f"{kind}:{index}"] = module.get_device_name(index) if hasattr(module, "get_device_name") else kind
     return found

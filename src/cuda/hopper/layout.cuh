@@ -11,6 +11,7 @@ constexpr int ITEM_SLOTS = 4;  // math holds two items at a change, and the load
 
 template <int D>
 struct shape {
+    static constexpr int DV = D == 192 ? 128 : D;
     // Small heads are bound by the exponentials, and a third warpgroup keeps that unit busy.
     static constexpr int GROUPS = D == 64 ? 3 : 2;
     // Two warpgroups fall into alternation by themselves; three must be made to take turns.
@@ -21,11 +22,12 @@ struct shape {
     // D = 64 has one panel, and D = 256 has time for the copies but no registers for a second layout.
     static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128;
     static constexpr int Q_STAGES = D == 64 ? 2 : 1;
-    static constexpr int STAGES = D == 256 ? 2 : 3; // of K, and of V
+    static constexpr int STAGES = D > 128 ? 2 : 3; // of K, and of V
     static constexpr int MATH_REGISTERS = GROUPS == 2 ? 232 : 160, LOADER_REGISTERS = GROUPS == 2 ? 40 : 32;
 
     static constexpr int MATH_WARPS = 4 * GROUPS, THREADS = WARPGROUP * (1 + GROUPS);
-    static constexpr int SLAB_BYTES = TILE_BYTES<SLAB_ROWS, D>, KV_BYTES = TILE_BYTES<KEYS, D>;
+    static constexpr int SLAB_BYTES = TILE_BYTES<SLAB_ROWS, D>;
+    static constexpr int K_BYTES = TILE_BYTES<KEYS, D>, V_BYTES = TILE_BYTES<KEYS, DV>;
 };
 
 // A row's reference maximum moves only when a weight would pass 2 to this power, so the output is seldom
@@ -60,6 +62,7 @@ struct job {
     int parts;      // 0: there are no more items
     int first_slot; // of the partial results of the item's parts
     int poisoned;   // set by K's loader, before the tile with the bad page is full
+    uint64_t tree;  // of all the sequence's queries
 };
 
 // A ring of buffers. Use number n has buffer n % SIZE; `full` is the writer's signal, and `empty` the readers'.
@@ -112,7 +115,7 @@ template <int D>
 struct shared_memory {
     using S = shape<D>;
     char q[S::Q_STAGES][S::GROUPS][S::SLAB_BYTES];
-    char k[S::STAGES][S::KV_BYTES], v[S::STAGES][S::KV_BYTES];
+    char k[S::STAGES][S::K_BYTES], v[S::STAGES][S::V_BYTES];
 
     ring<S::Q_STAGES> q_ring[S::GROUPS];
     ring<S::STAGES> k_ring, v_ring;
@@ -128,6 +131,6 @@ struct shared_memory {
 // One part's result for the 16 rows of a warp, in the layout of its registers.
 template <int D>
 struct warp_partial {
-    float4 o[D / 8][32];
+    float4 o[shape<D>::DV / 8][32];
     float4 tops_and_sums[32];
 };

@@ -3,6 +3,7 @@
 
 #include "cuda/hopper/layout.cuh"
 #include "cuda/pages.cuh"
+#include "cuda/softmax.cuh"
 
 // The next ticket is drawn when K's loader has this many tiles left to start. Any earlier, and blocks would
 // take items before it is known which of them will be free first.
@@ -61,7 +62,8 @@ DEVICE void clear_rows(const hopper_params &h, char *tile, int begin, int end) {
             ((uint4 *)(tile + i / 64 * h.group_bytes + panel * h.panel_bytes))[i % 64] = {};
 }
 
-template <int D>
+// Only with SHAPED can there be a tree mask.
+template <int D, bool SHAPED>
 struct key_loader {
     using S = shape<D>;
     const hopper_params &h;
@@ -70,24 +72,43 @@ struct key_loader {
     ring_position<S::STAGES> at;
     unsigned landed_parity = 0;
 
-    __device__ ring<S::STAGES> &stages() const { return is_k ? shared.k_ring : shared.v_ring; }
-    __device__ char *tile() const { return is_k ? shared.k[at.index] : shared.v[at.index]; }
+    METHOD ring<S::STAGES> &stages() const { return is_k ? shared.k_ring : shared.v_ring; }
+    METHOD char *tile() const { return is_k ? shared.k[at.index] : shared.v[at.index]; }
+
+    METHOD bool shows_any(const job &j, int begin, int end) const {
+        return !SHAPED ||
+               rapt_tree_shows_any(rapt_tree_start(&h.a.p, &j.s), j.tree, begin, rapt_min(end, j.s.k_len));
+    }
+
+    METHOD void clear_unseen_rows(const job &j, int first_key, rapt_range seen) const {
+        clear_rows<S::DV>(h, tile(), 0, rapt_max(seen.begin - first_key, 0));
+        clear_rows<S::DV>(h, tile(), rapt_min(seen.end - first_key, S::KEYS), S::KEYS);
+        if constexpr (SHAPED) {
+#pragma unroll 1
+            for (int row = rapt_max(rapt_tree_start(&h.a.p, &j.s) - first_key, 0);
+                 row < rapt_min(seen.end - first_key, S::KEYS); row++)
+                if (!shows_any(j, first_key + row, first_key + row + 1))
+                    clear_rows<S::DV>(h, tile(), row, row + 1);
+        }
+    }
 
     // Lane i copies the tile's i-th box. One that the item does not see is asked of page -1, and so is zeros.
-    __device__ void copy_boxes(job &j, int first_key) {
+    METHOD void copy_boxes(job &j, int first_key) {
         const int key = first_key + lane_id() * h.box_keys;
         const bool exists = lane_id() * h.box_keys < S::KEYS;
         cache_slot slot = find_slot(h.a, j.s.row, j.s.k_start + key,
-                                    exists && key < j.item.keys.end && key + h.box_keys > j.item.keys.begin);
+                                    exists && key < j.item.keys.end && key + h.box_keys > j.item.keys.begin &&
+                                        shows_any(j, key, key + h.box_keys));
         check_page(h.a, j, slot, is_k);
         const rapt_range seen = rapt_visible(&h.a.p, &j.s, 0, j.s.q_len - 1);
+        const int clean_end = SHAPED ? rapt_min(seen.end, rapt_tree_start(&h.a.p, &j.s)) : seen.end;
         const bool dirty = __any_sync(FULL_WARP, !is_k && slot.offset >= 0 &&
-                                                     (key < seen.begin || key + h.box_keys > seen.end));
+                                                     (key < seen.begin || key + h.box_keys > clean_end));
 
         at.wait_until_empty(stages());
         uint64_t *full = &stages().full[at.index], *landed = dirty ? &shared.v_landed : full;
         if (lane_id() == 0)
-            arrive_expecting(landed, S::KV_BYTES);
+            arrive_expecting(landed, is_k ? S::K_BYTES : S::V_BYTES);
         __syncwarp(); // the copies wait until their bytes are expected
         if (exists && S::MAY_COPY_WHOLE_ROWS && h.whole_rows) {
             const auto &steps = is_k ? h.k_steps : h.v_steps;
@@ -97,26 +118,29 @@ struct key_loader {
         } else if (exists) {
 #pragma unroll
             for (int panel = 0; panel < PANELS<D>; panel++)
-                copy_box(shared_address(tile()) + (panel * S::KEYS + lane_id() * h.box_keys) * PANEL_ROW_BYTES,
-                         is_k ? &h.k : &h.v, landed, panel * PANEL_COLUMNS, rapt_max(slot.offset, 0),
-                         j.item.kv_head, slot.offset < 0 ? -1 : (int)slot.page);
+                if (is_k || panel < PANELS<S::DV>)
+                    copy_box(shared_address(tile()) +
+                                 (panel * S::KEYS + lane_id() * h.box_keys) * PANEL_ROW_BYTES,
+                             is_k ? &h.k : &h.v, landed, panel * PANEL_COLUMNS, rapt_max(slot.offset, 0),
+                             j.item.kv_head, slot.offset < 0 ? -1 : (int)slot.page);
         }
         if (dirty) {
             wait(landed, landed_parity);
             landed_parity ^= 1;
-            clear_rows<D>(h, tile(), 0, rapt_max(seen.begin - first_key, 0));
-            clear_rows<D>(h, tile(), rapt_min(seen.end - first_key, S::KEYS), S::KEYS);
+            clear_unseen_rows(j, first_key, seen);
             fence_async_proxy();
             publish();
         }
     }
 
     // Row by row, for pages that are not a multiple of 8 keys.
-    __device__ void gather(job &j, int first_key) {
+    METHOD void gather(job &j, int first_key) {
         constexpr int COUNT = S::KEYS % 32 ? 16 : 32;
         const auto find = [&](int first) {
             const int key = first_key + first + lane_id();
-            return find_slot(h.a, j.s.row, j.s.k_start + key, lane_id() < COUNT && key < j.item.keys.end);
+            return find_slot(h.a, j.s.row, j.s.k_start + key,
+                             lane_id() < COUNT && key >= j.item.keys.begin && key < j.item.keys.end &&
+                                 shows_any(j, key, key + 1));
         };
         cache_slot slot = find(0);
         at.wait_until_empty(stages());
@@ -125,20 +149,25 @@ struct key_loader {
             check_page(h.a, j, slot, is_k);
             const char *row = slot_address(is_k ? h.a.p.cache.k : h.a.p.cache.v, slot, j.item.kv_head);
             slot = find(first + COUNT); // at the end, this brings the next tile's page ids into L1
-            gather_rows<S::KEYS, D, COUNT, S::GROUPS == 2 ? 4 : 2>(shared_address(tile()), first, row,
-                                                                   h.a.p.cache.dim);
+            constexpr int UNROLL = S::GROUPS == 2 ? 4 : 2;
+            if (S::DV == D || is_k)
+                gather_rows<S::KEYS, D, COUNT, UNROLL>(shared_address(tile()), first, row,
+                                                       is_k ? h.a.p.cache.dim : h.a.p.cache.dim_v);
+            else
+                gather_rows<S::KEYS, S::DV, COUNT, UNROLL>(shared_address(tile()), first, row,
+                                                           h.a.p.cache.dim_v);
         }
         expect_copies(&stages().full[at.index]);
         publish();
     }
 
-    __device__ void publish() {
+    METHOD void publish() {
         __syncwarp(); // lane 0 waits for every lane's share of the tile
         if (lane_id() == 0)
             arrive(&stages().full[at.index]);
     }
 
-    __device__ void run() {
+    METHOD void run() {
         for_each_job(shared, [&](job &j) {
 #pragma unroll 1
             for (int t = 0; t < j.item.tiles; t++, at.advance()) {

@@ -70,15 +70,15 @@ static bool describe_keys(hopper_params &h, const launch_site &site) {
     using S = shape<D>;
     const rapt_cache &cache = h.a.p.cache;
     h.whole_rows = S::MAY_COPY_WHOLE_ROWS && h.box_keys && h.box_keys < S::KEYS && cache.dim == D &&
-                   describe_whole_rows(&h.k, &h.k_steps, h, site, cache.k, PANELS<D>) &&
+                   cache.dim_v == D && describe_whole_rows(&h.k, &h.k_steps, h, site, cache.k, PANELS<D>) &&
                    describe_whole_rows(&h.v, &h.v_steps, h, site, cache.v, PANELS<D>);
     h.group_bytes = 8 * PANEL_ROW_BYTES * (h.whole_rows ? PANELS<D> : 1);
     h.panel_bytes = PANEL_ROW_BYTES * (h.whole_rows ? 8 : S::KEYS);
-    const auto by_panels = [&](CUtensorMap *map, const rapt_view &side) {
-        return describe(map, site, side.data, cache.dim,
+    const auto by_panels = [&](CUtensorMap *map, const rapt_view &side, int dim) {
+        return describe(map, site, side.data, dim,
                         {{cache.page_size, side.token, rapt_max(h.box_keys, 1)},
                          {cache.kv_heads, side.head, 1},
                          {cache.pages, side.outer, 1}});
     };
-    return h.whole_rows || (by_panels(&h.k, cache.k) && by_panels(&h.v, cache.v));
+    return h.whole_rows || (by_panels(&h.k, cache.k, cache.dim) && by_panels(&h.v, cache.v, cache.dim_v));
 }

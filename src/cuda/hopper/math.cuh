@@ -27,7 +27,7 @@ struct math_warp {
     uint32_t q[S::Q_IN_REGISTERS ? D / 16 : 1][4];
     float s[KEYS / 8][4];
     uint32_t p[KEYS / 16][4];
-    float o[D / 8][4];
+    float o[S::DV / 8][4];
     softmax_state state;
     float offset[2]; // the scaled maximum
     bool is_settled; // in every row of the warp the limit is positive and the maximum is folded
@@ -37,36 +37,34 @@ struct math_warp {
         : h(params), shared(memory), warp(index) {}
     // NOLINTEND(clang-analyzer-optin.cplusplus.UninitializedObject)
 
-    __device__ int group() const { return warp / 4; }
+    METHOD int group() const { return warp / 4; }
 
     // Warpgroup g waits at barrier 1 + g until the one before it has started its products.
-    __device__ void wait_for_turn() const {
+    METHOD void wait_for_turn() const {
         if constexpr (S::TAKES_TURNS)
             sync_named(1 + group(), 2 * WARPGROUP);
     }
-    __device__ void pass_turn() const {
+    METHOD void pass_turn() const {
         if constexpr (S::TAKES_TURNS)
             arrive_named(1 + (group() + 1) % S::GROUPS, 2 * WARPGROUP);
     }
 
     // Null at the end.
-    __device__ const job *take_job() {
+    METHOD const job *take_job() {
         next_job.wait_until_full(shared.job_ring);
         const job *j = &shared.jobs[next_job.index];
         next_job.advance();
         return __any_sync(FULL_WARP, j->parts) ? j : nullptr;
     }
 
-    __device__ void give_back_job() { last_job.release(shared.job_ring); }
+    METHOD void give_back_job() { last_job.release(shared.job_ring); }
 
-    __device__ int group_bytes() const { return S::MAY_COPY_WHOLE_ROWS ? h.group_bytes : 8 * PANEL_ROW_BYTES; }
-    __device__ int panel_bytes() const {
-        return S::MAY_COPY_WHOLE_ROWS ? h.panel_bytes : KEYS * PANEL_ROW_BYTES;
-    }
+    METHOD int group_bytes() const { return S::MAY_COPY_WHOLE_ROWS ? h.group_bytes : 8 * PANEL_ROW_BYTES; }
+    METHOD int panel_bytes() const { return S::MAY_COPY_WHOLE_ROWS ? h.panel_bytes : KEYS * PANEL_ROW_BYTES; }
 
-    __device__ uint32_t q_slab() const { return shared_address(shared.q[q_at.index][group()]); }
+    METHOD uint32_t q_slab() const { return shared_address(shared.q[q_at.index][group()]); }
 
-    __device__ void begin_item() {
+    METHOD void begin_item() {
         state = {};
         q_at.wait_until_full(shared.q_ring[group()]);
         if constexpr (S::Q_IN_REGISTERS) {
@@ -78,10 +76,10 @@ struct math_warp {
     }
 
     // Once a product has used Q for the last time, or Q's registers for the first.
-    __device__ void release_queries() { q_at.release(shared.q_ring[group()]); }
+    METHOD void release_queries() { q_at.release(shared.q_ring[group()]); }
 
     template <int I = 0>
-    __device__ void multiply_keys(matrix queries, matrix keys) {
+    METHOD void multiply_keys(matrix queries, matrix keys) {
         constexpr int PANEL = I / 4, WITHIN = I % 4 * 32;
         if constexpr (S::Q_IN_REGISTERS)
             wgmma<T, KEYS, (I > 0), false>(s, q[I], keys.at(PANEL * panel_bytes() + WITHIN));
@@ -92,23 +90,23 @@ struct math_warp {
             multiply_keys<I + 1>(queries, keys);
     }
 
-    __device__ void wait_for_tile(const ring_position<S::STAGES> &at, ring<S::STAGES> &stages) const {
+    METHOD void wait_for_tile(const ring_position<S::STAGES> &at, ring<S::STAGES> &stages) const {
         at.wait_until_full(stages);
         if (!h.box_keys)
             fence_async_proxy(); // the loader does not wait for its rows to land, so it cannot do this
     }
 
-    __device__ void start_scores() {
+    METHOD void start_scores() {
         wait_for_tile(k_at, shared.k_ring);
         wait_for_turn();
         pin(s);
         begin_products();
-        multiply_keys(matrix(D == 256 ? recomputed_uniform(q_slab()) : q_slab()),
+        multiply_keys(matrix(D > 128 ? recomputed_uniform(q_slab()) : q_slab()),
                       matrix(shared_address(shared.k[k_at.index]), group_bytes()));
         commit_products();
     }
 
-    __device__ void start_values() {
+    METHOD void start_values() {
         constexpr int WIDTH = D < 128 ? D : 128;
         wait_for_tile(v_at, shared.v_ring);
         const matrix values(shared_address(shared.v[v_at.index]), group_bytes(), panel_bytes());
@@ -118,7 +116,7 @@ struct math_warp {
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++)
 #pragma unroll
-            for (int column = 0; column < D; column += WIDTH)
+            for (int column = 0; column < S::DV; column += WIDTH)
                 wgmma<T, WIDTH, true, true>(
                     o + column / 8, p[k],
                     values.at(2 * k * group_bytes() + column / PANEL_COLUMNS * panel_bytes()));
@@ -126,13 +124,13 @@ struct math_warp {
     }
 
     template <int PENDING>
-    __device__ void await_scores() {
+    METHOD void await_scores() {
         wait_for_products<PENDING>();
         pin(s);
         k_at.release_once(shared.k_ring);
     }
 
-    __device__ void await_values() {
+    METHOD void await_values() {
         // This passes at once, but it is a loop, and ptxas would otherwise move the wait up, above the softmax.
         v_at.wait_until_full(shared.v_ring);
         wait_for_products<0>();
@@ -141,8 +139,9 @@ struct math_warp {
         v_at.release_once(shared.v_ring);
     }
 
-    __device__ void finish_scores(const job &j, int first_key) {
-        const bool before = first_key<j.item.common.begin, after = first_key + KEYS> j.item.common.end;
+    METHOD void finish_scores(const job &j, int first_key) {
+        const bool before = first_key < j.item.common.begin;
+        const bool after = first_key + KEYS > j.item.common.end;
         if (!SHAPED && !__any_sync(FULL_WARP, before || after))
             return;
         rapt_range keys[2];
@@ -150,8 +149,11 @@ struct math_warp {
         for (int half = 0; half < 2; half++) {
             const slab_row row = row_of(h, j, recomputed_uniform(warp), half);
             const int standing = rapt_standing(&j.s, row.query);
-            if constexpr (SHAPED)
+            if constexpr (SHAPED) {
                 shape_scores(s, half, h.a, j.s.index, row.head, standing - first_key);
+                if (h.a.p.tree.width)
+                    hide_by_tree(s, half, h.a.p, j.s, row.query, first_key);
+            }
             keys[half] = rapt_window(h.a.p.mask, j.item.keys.end, standing, standing);
         }
         if (__any_sync(FULL_WARP, before)) {
@@ -166,7 +168,7 @@ struct math_warp {
 
     // Moves the reference maximum of the rows that need it, and gives the factors by which their sums and
     // outputs shrink. Each row decides for itself, so that its bits do not depend on its neighbours.
-    __device__ void move_tops(float (&shrink)[2]) {
+    METHOD void move_tops(float (&shrink)[2]) {
         const float factor = h.a.factor;
         bool large[2];
 #pragma unroll
@@ -195,7 +197,7 @@ struct math_warp {
 
     // Whether any score passes its row's limit. Against a positive limit floats compare as integers do, and an
     // integer maximum takes three operands.
-    __device__ bool outgrows_tops() const {
+    METHOD bool outgrows_tops() const {
         bool outgrows = false;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -210,7 +212,7 @@ struct math_warp {
         return __any_sync(FULL_WARP, outgrows);
     }
 
-    __device__ void exponentiate() {
+    METHOD void exponentiate() {
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i++) {
             float &x = s[i / 4][i % 4];
@@ -219,7 +221,7 @@ struct math_warp {
         }
     }
 
-    __device__ void keep_weights() {
+    METHOD void keep_weights() {
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++)
             pack_weights<T>(p[k], s, k);
@@ -227,7 +229,7 @@ struct math_warp {
 
     // An item's first step, which also finishes the item `before`, if FOLLOWS.
     template <bool FOLLOWS>
-    __device__ void first_step(const job &j, const job &before) {
+    METHOD void first_step(const job &j, const job &before) {
         const float sums_before[2] = {state.sum[0], state.sum[1]};
         float unused[2];
         begin_item();
@@ -253,7 +255,7 @@ struct math_warp {
     }
 
     // The item's other steps. Its last weights are then still to be multiplied, and its sums are whole.
-    __device__ void later_steps(const job &j) {
+    METHOD void later_steps(const job &j) {
         const int tiles = __shfl_sync(FULL_WARP, j.item.tiles, 0);
 #pragma unroll 1
         for (int t = 1; t < tiles; t++) {
@@ -281,7 +283,7 @@ struct math_warp {
             sum = quad_sum(j.poisoned ? NAN : sum);
     }
 
-    __device__ void run() {
+    METHOD void run() {
         if (group() == S::GROUPS - 1)
             pass_turn();
         for (const job *j = take_job(); j; j = take_job()) {
@@ -293,7 +295,7 @@ struct math_warp {
                 is_split = __any_sync(FULL_WARP, j->parts > 1);
                 if (is_split)
                     break;
-                write_lse(h, *j, recomputed_uniform(warp), state);
+                close_rows(h, *j, recomputed_uniform(warp), state);
                 const job *next = take_job();
                 if (!next)
                     break;
@@ -304,7 +306,7 @@ struct math_warp {
             await_values();
             if (!is_split || join_parts<D>(h, *j, recomputed_uniform(warp), o, state)) {
                 if (is_split)
-                    write_lse(h, *j, recomputed_uniform(warp), state);
+                    close_rows(h, *j, recomputed_uniform(warp), state);
                 write_output<T>(h, *j, recomputed_uniform(warp), o, state.sum);
             }
             if (!is_split)

@@ -46,12 +46,12 @@ static __global__ void __launch_bounds__(shape<D>::THREADS, 1)
     if (role < 4) {
         shrink_registers<S::LOADER_REGISTERS>();
         if (role == 0) {
-            schedule(h, shared, ticket);
+            schedule<D, SHAPED>(h, shared, ticket);
             wait_for_previous_kernel(); // so that the end of this kernel means the end of both
         } else if (role == 1) {
             load_queries(h, shared);
         } else {
-            key_loader<D>{h, shared, role == 2}.run();
+            key_loader<D, SHAPED>{h, shared, role == 2}.run();
         }
     } else {
         grow_registers<S::MATH_REGISTERS>();
@@ -65,7 +65,9 @@ struct hopper_launcher {
     static cudaError_t run(const attention_params &a, const launch_site &site) {
         using S = shape<D>;
         const rapt_attention &p = a.p;
-        const int pack_heads = rapt_pack_heads(p.group, p.max_q_len, SLAB_ROWS, S::GROUPS);
+        // Under batch invariance, tiles lie on a fixed grid of keys and no item is split.
+        const int pack_heads =
+            rapt_pack_heads(p.group, p.batch_invariant ? RAPT_MAX_SIZE : p.max_q_len, SLAB_ROWS, S::GROUPS);
         hopper_params h = {};
         h.a = a;
         h.headroom = RESCALE_LOG2 / a.factor;
@@ -76,10 +78,12 @@ struct hopper_launcher {
         h.tiling.packs = p.heads / pack_heads;
         h.tiling.queries = h.slab_queries * S::GROUPS;
         h.tiling.keys = S::KEYS;
-        h.tiling.key_alignment = p.table.width && h.box_keys ? h.box_keys : 1;
-        h.tiling.cached_keys = CACHED_BYTES / (2 * p.cache.dim * (int)sizeof(T));
-        h.tiling.most_parts =
-            rapt_min(site.multiprocessors, PREFILL_PARTIAL_BYTES / (S::MATH_WARPS * sizeof(warp_partial<D>)));
+        h.tiling.key_alignment = p.batch_invariant ? S::KEYS : p.table.width && h.box_keys ? h.box_keys : 1;
+        h.tiling.cached_keys = CACHED_BYTES / ((p.cache.dim + p.cache.dim_v) * (int)sizeof(T));
+        h.tiling.most_parts = p.batch_invariant
+                                  ? 1
+                                  : rapt_min(site.multiprocessors,
+                                             PREFILL_PARTIAL_BYTES / (S::MATH_WARPS * sizeof(warp_partial<D>)));
 
         if (!describe_queries(h, site) || !describe_keys<D>(h, site))
             return cudaErrorInvalidValue;
@@ -92,5 +96,6 @@ struct hopper_launcher {
 };
 
 cudaError_t launch_hopper(const attention_params &a, const launch_site &site) {
-    return specialise<hopper_launcher, 64, 128, 256>(a.p.dtype, a.p.cache.dim, a, site);
+    const int dim = a.p.cache.dim_v > shape<192>::DV ? MAX_TUNED_DIM : widest(a.p.cache);
+    return specialise<hopper_launcher, 64, 128, 192, 256>(a.p.dtype, dim, a, site);
 }

@@ -17,16 +17,16 @@ DEVICE slab_row row_of(const hopper_params &h, const job &j, int warp, int half)
             in_slab < h.slab_queries && query < j.s.q_len};
 }
 
-// `state.sum` is the whole row's here and below.
-DEVICE void write_lse(const hopper_params &h, const job &j, int warp, const softmax_state &state) {
-    if (!h.a.p.lse.data)
+// Writes the LSE, and adds the sinks to the sums. `state.sum` is the whole row's here and below.
+DEVICE void close_rows(const hopper_params &h, const job &j, int warp, softmax_state &state) {
+    if (!h.a.p.lse.data && !h.a.p.sinks.data)
         return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const slab_row row = row_of(h, j, warp, half);
-        if (row.exists && lane_column() == 0)
-            *rapt_float_at(&h.a.p.lse, j.s.index, j.s.q_start + row.query, row.head) =
-                log_sum_exp(state.top[half], state.sum[half], h.a.factor);
+        const float lse = close_row(h.a, row.head, state.top[half], state.sum[half]);
+        if (h.a.p.lse.data && row.exists && lane_column() == 0)
+            *rapt_float_at(&h.a.p.lse, j.s.index, j.s.q_start + row.query, row.head) = lse;
     }
 }
 
@@ -46,7 +46,7 @@ DEVICE void write_output(const hopper_params &h, const job &j, int warp, const f
     for (int half = 0; half < 2; half++) {
         const slab_row row = row_of(h, j, warp, half);
         uint4 *to = (uint4 *)rapt_at(&h.a.p.out, j.s.index, j.s.q_start + row.query, row.head) + lane_id() % 4;
-        const int chunks = row.exists ? h.a.p.cache.dim / 8 - lane_id() % 4 : 0;
+        const int chunks = row.exists ? h.a.p.cache.dim_v / 8 - lane_id() % 4 : 0;
         const float inverse = __fdividef(1, sum[half]);
 #pragma unroll
         for (int n = 0; n < N; n += 4) {
@@ -67,22 +67,21 @@ DEVICE void write_output(const hopper_params &h, const job &j, int warp, const f
 
 // Leaves this part's result in the workspace. The last warp to do so for its rows gets true, and in `o` and
 // `state` the join of all parts, in their order.
-template <int D>
-DEVICE bool join_parts(const hopper_params &h, const job &j, int warp, float (&o)[D / 8][4],
-                       softmax_state &state) {
+template <int D, int N>
+DEVICE bool join_parts(const hopper_params &h, const job &j, int warp, float (&o)[N][4], softmax_state &state) {
     constexpr int WARPS = shape<D>::MATH_WARPS;
     if (!__any_sync(FULL_WARP, row_of(h, j, warp, 0).exists))
         return false;
     const int lane = lane_id(), parts = j.parts;
     warp_partial<D> *first =
-        (warp_partial<D> *)h.a.scratch->softmax.prefill_partials + j.first_slot * WARPS + warp;
+        (warp_partial<D> *)(h.a.scratch->partials + DECODE_PARTIAL_BYTES) + j.first_slot * WARPS + warp;
     warp_partial<D> &mine = first[j.item.part * WARPS];
 #pragma unroll
-    for (int n = 0; n < D / 8; n++)
+    for (int n = 0; n < N; n++)
         mine.o[n][lane] = {o[n][0], o[n][1], o[n][2], o[n][3]};
     mine.tops_and_sums[lane] = {state.top[0], state.top[1], state.sum[0], state.sum[1]};
     __syncwarp(); // lane 0's arrival waits for every lane's stores
-    const bool is_last = lane == 0 && arrive_last(&h.a.scratch->counters.prefill[j.first_slot][warp], parts);
+    const bool is_last = lane == 0 && arrive_last(&h.a.scratch->counters.prefill[j.first_slot][warp], 1, parts);
     __syncwarp(); // and every lane's loads for the arrival
     if (!__any_sync(FULL_WARP, is_last))
         return false;
@@ -103,7 +102,7 @@ DEVICE bool join_parts(const hopper_params &h, const job &j, int warp, float (&o
         state.sum[0] += weight[0] * x.z;
         state.sum[1] += weight[1] * x.w;
 #pragma unroll
-        for (int n = 0; n < D / 8; n++) {
+        for (int n = 0; n < N; n++) {
             const float4 part = __ldcg(&first[i * WARPS].o[n][lane]);
             o[n][0] += weight[0] * part.x;
             o[n][1] += weight[0] * part.y;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/hopper/layout.cuh"
+#include "cuda/softmax.cuh"
 
 constexpr int HEAVY_SHARE = 8; // an item is heavy from this fraction of a block's work
 
@@ -74,7 +75,7 @@ struct scheduler {
 };
 
 // `ticket` is the block's first, in lane 0.
-template <int D>
+template <int D, bool SHAPED>
 DEVICE void schedule(const hopper_params &h, shared_memory<D> &shared, int64_t ticket) {
     scheduler state;
     ring_position<ITEM_SLOTS> at;
@@ -95,6 +96,11 @@ DEVICE void schedule(const hopper_params &h, shared_memory<D> &shared, int64_t t
             j.first_slot = window.first_slot[owner] + index - j.item.part;
         }
         __syncwarp(); // orders nothing: it ends the life of the registers above, of which there are few
+        if (SHAPED && exists && h.a.p.tree.width) {
+            const uint64_t tree = tree_of_sequence(h.a.p, window.s[owner]);
+            if (lane_id() == 0)
+                j.tree = tree;
+        }
         if (lane_id() == 0) {
             j.parts = exists ? window.parts[owner] : 0;
             if (exists)

@@ -1,0 +1,230 @@
+"""The inference functions of flash-attn 3's `flash_attn_interface`, with their signatures, for torch tensors.
+
+`num_splits`, `pack_gqa`, `scheduler_metadata`, `deterministic` and `max_seqlen_k` are hints that Rapt does not need.
+As there, descales are ignored unless the cache is in FP8.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt.api import Window
+
+
+def _refuse(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(f"{name} is given, expected None: no provider of Rapt has it")
+
+
+def _descales(
+    q: Tensor, k: Tensor, qv: Tensor | None, descales: tuple[Tensor | None, Tensor | None, Tensor | None]
+) -> dict[str, Any]:
+    if q.dtype == torch.float8_e4m3fn:
+        raise NotImplementedError("q is in FP8, expected float16 or bfloat16: in Rapt only the cache can be")
+    if k.dtype != torch.float8_e4m3fn:
+        return {}
+    _refuse(q_descale=descales[0], **{"qv, with a cache in FP8,": qv})
+    return {"k_descale": descales[1], "v_descale": descales[2]}
+
+
+def _joined(k: Tensor, v: Tensor) -> Tensor:
+    """With `qv`, a score is q.k + qv.v: latent attention, if each key follows its value in memory."""
+    adjacent = k.data_ptr() == v.data_ptr() + v.shape[-1] * v.itemsize and k.stride() == v.stride()
+    if not adjacent or k.shape[:-1] != v.shape[:-1] or k.untyped_storage().data_ptr() != v.untyped_storage().data_ptr():
+        raise NotImplementedError("qv is given, expected the values and keys to be views x[..., :Dv] and x[..., Dv:]")
+    return v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
+
+
+def _latent(q: Tensor, qv: Tensor | None, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For keys that are not a cache, and so may be copied."""
+    if qv is None:
+        return q, k, v
+    k = torch.cat([v, k], -1)
+    return torch.cat([qv, q], -1), k, k[..., : v.shape[-1]]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    with rapt.sm_margin(sm_margin):
+        return rapt.flash_attn_func(
+            *_latent(q, qv, k, v), softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+            attention_chunk=attention_chunk, return_softmax_lse=return_attn_probs,
+            **_descales(q, k, qv, (q_descale, k_descale, v_descale)),
+        )  # fmt: skip
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [B, L, 3, H, D], or with `num_heads_q` [B, L, H + 2 Hk, D]."""
+    if qkv.ndim == 5 and qkv.shape[2] == 3:
+        q, k, v = qkv.unbind(2)
+    elif qkv.ndim == 4 and num_heads_q and qkv.shape[2] > num_heads_q and (qkv.shape[2] - num_heads_q) % 2 == 0:
+        q, (k, v) = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:].chunk(2, 2)
+    else:
+        raise ValueError(
+            f"qkv has shape {list(qkv.shape)}, expected [B, L, 3, H, D], or with num_heads_q [B, L, H + 2 Hk, D]"
+        )
+    return flash_attn_func(
+        q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk, softcap,
+        sm_margin=sm_margin, return_attn_probs=return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    _refuse(seqused_q=seqused_q)
+    with rapt.sm_margin(sm_margin):
+        return rapt.flash_attn_varlen_func(
+            *_latent(q, qv, k, v), cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale=softmax_scale,
+            causal=causal, window_size=window_size, softcap=softcap, seqused_k=seqused_k,
+            attention_chunk=attention_chunk, return_softmax_lse=return_attn_probs,
+            **_descales(q, k, qv, (q_descale, k_descale, v_descale)),
+        )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """With `return_softmax_lse` it gives (out, lse), without flash-attn's partial results after them."""
+    if rotary_cos is not None and rotary_seqlens is not cache_seqlens:
+        _refuse(rotary_seqlens=rotary_seqlens)
+    if qv is not None:
+        _refuse(**{"rotary_cos, with qv,": rotary_cos})
+        k_cache = _joined(k_cache, v_cache)
+        q, k, v = (torch.cat([qv, q], -1), k, v) if k is None or v is None else _latent(q, qv, k, v)
+    with rapt.sm_margin(sm_margin):
+        return rapt.flash_attn_with_kvcache(
+            q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
+            page_table, softmax_scale, causal, window_size, softcap, rotary_interleaved,
+            return_softmax_lse=return_softmax_lse, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new,
+            max_seqlen_q=max_seqlen_q, attention_chunk=attention_chunk,
+            **_descales(q, k_cache, qv, (q_descale, k_descale, v_descale)),
+        )  # fmt: skip
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Joins [splits, B, L, H, D] by [splits, B, L, H]. The LSE comes back as [B, L, H]."""
+    if out_partial.ndim != 5 or not len(out_partial) or lse_partial.shape != out_partial.shape[:4]:
+        shapes = f"out_partial has shape {list(out_partial.shape)} and lse_partial {list(lse_partial.shape)}"
+        raise ValueError(f"{shapes}, expected [splits, B, L, H, D] and [splits, B, L, H]")
+    if out is not None and out.shape != out_partial.shape[1:]:
+        raise ValueError(f"out has shape {list(out.shape)}, expected {list(out_partial.shape[1:])}")
+    lses = lse_partial.transpose(2, 3)
+    joined, lse = out_partial[0], torch.full_like(lses[0], -torch.inf)
+    for part, part_lse in zip(out_partial, lses, strict=True):
+        joined, lse = rapt.merge_states(joined, lse, part, part_lse)
+    return joined.to(out_dtype or joined.dtype) if out is None else out.copy_(joined), lse.transpose(1, 2)
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """Rapt's kernels plan their own work, so there is nothing to prepare: the result is empty."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)

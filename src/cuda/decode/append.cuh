@@ -1,0 +1,100 @@
+// The append, inside the decode kernel. No block waits for another's writes: each knows every slot that the
+// call writes, and takes those rows from k and v, not from the cache. So a sequence sees what another appends
+// to a page that they share, just as it does after a separate append.
+#pragma once
+
+#include "cuda/decode/planner.cuh"
+#include "cuda/decode/turn.cuh"
+
+DEVICE unsigned slot_number(const attention_params &a, cache_slot slot) {
+    return (unsigned)slot.page * (unsigned)a.p.cache.page_size + (unsigned)slot.offset;
+}
+
+DEVICE unsigned bucket_of(unsigned slot) {
+    return __umulhi(slot * 0x9e3779b1u, BUCKETS);
+}
+
+// The index of the token that goes to a slot, or -1.
+DEVICE int token_in(const control &c, unsigned slot) {
+    for (unsigned i = bucket_of(slot);; i = (i + 1) % BUCKETS) {
+        const unsigned long long entry = c.buckets[i];
+        if (!entry || entry >> 32 == slot)
+            return (int)(unsigned)entry - 1;
+    }
+}
+
+DEVICE void clear_new_slots(control &c) {
+    for (int i = (int)threadIdx.x; i < BUCKETS / 2; i += (int)blockDim.x)
+        ((uint4 *)c.buckets)[i] = {};
+}
+
+// By the whole block. Of two tokens for one slot the later wins. A token that goes nowhere gets sequence -1.
+template <int KEYS>
+DEVICE void list_new_slots(const decode_params &d, control &c, rapt_decode_work *spare) {
+    const rapt_attention &p = d.a.p;
+#pragma unroll 1
+    for (int i = (int)threadIdx.x; i < d.fused_tokens; i += (int)blockDim.x) {
+        const token_owner owner = owner_of(p.appended, p.batch, i);
+        const rapt_sequence &s = work_of<KEYS>(d, c, owner.sequence, spare).s;
+        const int t = owner.token - s.new_start;
+        cache_slot slot = find_slot(d.a, s.row, s.new_position + t, t >= 0 && t < s.new_len);
+        check_slot(d.a, s.index, slot);
+        const unsigned number = slot_number(d.a, slot);
+        c.new_tokens[i] = {slot.offset < 0 ? -1 : s.index, owner.token, s.new_position + t, number};
+        const unsigned long long entry = (unsigned long long)number << 32 | (unsigned)(i + 1);
+        for (unsigned at = bucket_of(number); slot.offset >= 0; at = (at + 1) % BUCKETS) {
+            const unsigned long long found = atomicCAS(&c.buckets[at], 0ull, entry);
+            if (found && found >> 32 == number)
+                atomicMax(&c.buckets[at], entry);
+            if (!found || found >> 32 == number)
+                break;
+        }
+    }
+}
+
+// By a warp: calls put(is_value, index, bits) for each eight elements of a new token's key and value, as the
+// cache stores them. Up to the kernel's head size, the rest are zeros.
+template <typename F, typename Put>
+DEVICE void make_new_row(const rapt_attention &p, new_token t, int kv_head, Put put) {
+    constexpr int OCTETS = F::DIM / 8;
+    const bool is_bfloat = p.dtype == RAPT_BFLOAT16;
+#pragma unroll 1
+    for (int i = lane_id(); i < (F::LATENT ? OCTETS : 2 * OCTETS); i += 32) {
+        const bool is_value = i >= OCTETS;
+        const int index = i - (is_value ? OCTETS : 0);
+        const bool exists = 8 * index < (is_value ? p.cache.dim_v : p.cache.dim);
+        // A latent cache's value is the first columns of its key, turned like that.
+        const bool from_k = !is_value || p.cache.latent, turns = exists && from_k && is_turned(p.rotary, index);
+        const uint4 *row = (const uint4 *)rapt_at(from_k ? &p.new_k : &p.new_v, t.sequence, t.token, kv_head);
+        const uint4 bits = exists ? row[index] : uint4{};
+        if constexpr (F::IS_FP8) {
+            const float descale =
+                rapt_descale(from_k ? &p.cache.k_descale : &p.cache.v_descale, t.sequence, kv_head);
+            const octet wide =
+                turns ? turn_octet(p, t.position, row, index, bits) : widen_octet(bits, is_bfloat);
+            const auto pair = [&](int at) { return pack_fp8(wide.x[at] / descale, wide.x[at + 1] / descale); };
+            put(is_value, index, exists ? uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16} : uint2{});
+        } else {
+            put(is_value, index,
+                turns ? narrow_octet(turn_octet(p, t.position, row, index, bits), is_bfloat) : bits);
+        }
+    }
+}
+
+// By a warp of each block, which goes on from `row` for at most `count` rows.
+template <typename F>
+DEVICE void store_new_rows(const decode_params &d, const control &c, int &row, int count) {
+    const rapt_cache &cache = d.a.p.cache;
+#pragma unroll 1
+    for (; count-- && row < d.fused_tokens * cache.kv_heads; row += (int)gridDim.x) {
+        const int index = row / cache.kv_heads, kv_head = row % cache.kv_heads;
+        const new_token t = c.new_tokens[index];
+        if (t.sequence < 0 || token_in(c, t.slot) != index)
+            continue;
+        const unsigned page = t.slot / (unsigned)cache.page_size, offset = t.slot % (unsigned)cache.page_size;
+        make_new_row<F>(d.a.p, t, kv_head, [&](bool is_value, int at, auto bits) {
+            if (is_value ? !cache.latent && 8 * at < cache.dim_v : 8 * at < cache.dim)
+                ((decltype(bits) *)rapt_at(is_value ? &cache.v : &cache.k, page, offset, kv_head))[at] = bits;
+        });
+    }
+}
