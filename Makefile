@@ -2,6 +2,7 @@
 PYTHON ?= python3
 PROMPT ?= Why is the sky blue?
 JOBS ?= 2
+PIP_FLAGS ?= -q
 BIN := .venv/bin
 SOURCES := CMakeLists.txt pyproject.toml $(shell find include src python providers cmake bench -type f -not -name '*.pyc')
 C_FILES := $(shell find include src python providers tests examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -16,7 +17,7 @@ export PROMPT
 
 test: .venv/installed sanitized
 	$(BIN)/ctest --test-dir build/sanitized --output-on-failure
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 
 gpu-check: .venv/installed c
 	PYTHON=$(BIN)/python scripts/gpu-check.sh
@@ -28,7 +29,7 @@ gpu-check: .venv/installed c
 
 .venv/installed: .venv/tools $(SOURCES)
 	@echo "Building Rapt and installing what it needs; the first time takes some minutes."
-	$(BIN)/pip install -q --no-build-isolation -C build-dir=build/python ".[test,lint]"
+	$(BIN)/pip install $(PIP_FLAGS) --no-build-isolation -C build-dir=build/python ".[test,lint]"
 	touch $@
 
 # librapt, the C tests and the example, without Python.

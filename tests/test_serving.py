@@ -188,7 +188,8 @@ def bits_of(target, requests, index, page, spare=1, **options):
 @pytest.mark.parametrize(("q_len", "k_len"), [(1, 5000), (1, 200), (5, 1900), (30, 1100), (150, 400)])
 @pytest.mark.parametrize(
     ("dim", "dtype", "window"),
-    [(128, torch.bfloat16, (-1, 0)), (64, torch.bfloat16, (777, 0)), (256, torch.bfloat16, (333, 0)), (128, torch.float8_e4m3fn, (-1, 0))],
+    [(128, torch.bfloat16, (-1, 0)), (64, torch.bfloat16, (777, 0)),
+     (256, torch.bfloat16, (333, 0)), (128, torch.float8_e4m3fn, (-1, 0))],
 )  # fmt: skip
 def test_batch_invariance(target, q_len, k_len, dim, dtype, window):
     if target.device == "cpu" and dim > 64 and (q_len > 1 or target.provider != "cpu"):

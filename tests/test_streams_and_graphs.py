@@ -130,6 +130,34 @@ def test_each_call_sees_the_output_of_the_one_before(gpu):
     assert oracle.same_bits(out, chain(torch.cuda.synchronize))
 
 
+@pytest.mark.parametrize("changed", ["lengths", "table", "bad table"])
+def test_indices_that_the_kernel_ahead_is_still_writing(changed):
+    """Decode plans early, behind a kernel that lets it. This cache write does, and ends with the indices."""
+    gpu = Target("cuda", "cuda")
+    step, new = Step(gpu, 1, [4000, 700]), gpu.randn(2, 1, 1, 64)
+    fresh, live, other = (torch.zeros(200_000, 1, 520, dtype=torch.int32, device="cuda") for _ in range(3))
+    fresh[-1, 0, :514] = torch.cat([step.lengths, step.table.flatten()])
+    step.lengths, step.table = live[-1, 0, :2], live[-1, 0, 2:514].view(2, 256)
+    slots, caches = gpu.to(torch.arange(200_000)), [x.view(torch.float32)[None] for x in (live, other)]
+
+    def call():
+        rapt.write_cache(*caches, *[fresh.view(torch.float32)] * 2, slots)
+        return rapt.flash_attn_with_kvcache(
+            step.q, step.k, step.v, new, new, cache_seqlens=step.lengths, block_table=step.table
+        )
+
+    graph, out = capture(call)
+    live[-1] = fresh[-1]
+    stale = {"lengths": (step.lengths, 33), "table": (step.table, 7), "bad table": (step.table, 9999)}[changed]
+    stale[0].fill_(stale[1])
+    before = step.k.clone()
+    graph.replay()
+    before.flatten(0, 1)[[4000, 4096 + 700]] = new[:, 0]
+    assert torch.equal(step.k, before)
+    step.lengths += 1
+    step.assert_right(out)
+
+
 def test_devices_must_agree():
     x = torch.zeros(1, 1, 1, 8, device="cuda")
     with pytest.raises(ValueError, match="cache_seqlens is on cpu, expected the device of q, cuda:0"):

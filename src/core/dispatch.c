@@ -63,7 +63,7 @@ static rapt_status explain_unknown(const rapt_call *call) {
                   "the provider for %s is not installed; build it with `rapt plugin %s`, or choose one of:",
                   rapt_name_device(device).text, plugin_for(device.type));
     else
-        rapt_fail(status, "no provider is the default on %s; there are:", rapt_name_device(device).text);
+        rapt_fail(status, "no provider runs on %s by default; there are:", rapt_name_device(device).text);
     for (int i = 0; rapt_listed(i); i++)
         if (runs_on(&rapt_listed(i)->info, device.type))
             rapt_fail_more(" %s (%" PRId64 ")", rapt_listed(i)->info.name, rapt_listed(i)->info.slot);

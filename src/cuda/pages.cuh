@@ -4,33 +4,58 @@
 #include "cuda/launch.cuh"
 #include "plan/mask.h"
 
+// A page id stays in two words until it is checked: widening an int32 would make the warp wait for its load.
 struct cache_slot {
-    int64_t page;
+    int page, upper;
     int offset; // negative: nothing to read or write
 };
 
+DEVICE const char *table_entry(const rapt_indices &table, int row, int column) {
+    return table.data + ((unsigned)row * table.row + (unsigned)column * table.column);
+}
+
 // Only starts the load of the page id, so that other work can hide its latency before check_slot.
 DEVICE cache_slot find_slot(const attention_params &a, int row, int position, bool wanted) {
+    const rapt_indices &table = a.p.table;
     const int column = rapt_divide(position, a.page_size);
-    if (!wanted)
-        return {0, -1};
-    return {rapt_page_of(&a.p, row, column), position - column * a.p.cache.page_size};
+    cache_slot slot = {row, 0, wanted ? position - column * a.p.cache.page_size : -1};
+    load_words(slot.page, slot.upper, table_entry(table, row, column), wanted ? table.width : 0);
+    return slot;
 }
+
+DEVICE bool is_bad(const attention_params &a, cache_slot slot) {
+    return slot.offset >= 0 && (slot.upper || (unsigned)slot.page >= (unsigned)a.p.cache.pages);
+}
+
+// A slot with where it was found, so that it can be looked up again.
+struct sighting {
+    cache_slot slot = {0, 0, -1};
+    int row = 0, position = 0;
+
+    METHOD cache_slot look_again(const attention_params &a) const {
+        return find_slot(a, row, position, slot.offset >= 0);
+    }
+
+    // Or was never a page of the pool.
+    METHOD bool is_outdated(const attention_params &a, cache_slot now) const {
+        return is_bad(a, slot) || (slot.offset >= 0 && (now.page != slot.page || now.upper));
+    }
+};
 
 // Reports a page outside the pool, empties the slot, and returns false.
 DEVICE bool check_slot(const attention_params &a, int sequence, cache_slot &slot) {
-    rapt_fault fault;
-    fault.sequence = sequence;
-    if (slot.offset < 0 || rapt_page_exists(&a.p, slot.page, &fault))
+    if (!is_bad(a, slot))
         return true;
-    report(a.faults, fault);
+    const int64_t page = join_words(slot.page, slot.upper, a.p.table.width);
+    report(a.faults, {RAPT_FAULT_PAGE, sequence, page, 0, a.p.cache.pages - 1});
     slot.offset = -1;
     return false;
 }
 
 // Null for an empty slot.
 DEVICE char *slot_address(const rapt_view &side, cache_slot slot, int kv_head) {
-    return slot.offset < 0 ? nullptr : rapt_at(&side, (int)slot.page, slot.offset, kv_head);
+    return slot.offset < 0 ? nullptr
+                           : rapt_at(&side, (unsigned)slot.page, (unsigned)slot.offset, (unsigned)kv_head);
 }
 
 // Finds the sequence of the token-th of a batch's `tokens`, counted through all sequences.

@@ -95,6 +95,25 @@ DEVICE uint32_t pack_fp8(float low, float high) {
     return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
+// Loads 4 bytes into `low`, 8 into both, or nothing, without a branch and without using the result.
+DEVICE void load_words(int &low, int &high, const void *from, int bytes) {
+#ifdef RAPT_INDICES_BYPASS_L1
+#define RAPT_LOAD "ld.global.cg.b32"
+#else
+#define RAPT_LOAD "ld.global.b32"
+#endif
+    asm volatile("{\n.reg .pred any, both;\nsetp.ne.s32 any, %3, 0;\nsetp.eq.s32 both, %3, 8;\n"
+                 "@any " RAPT_LOAD " %0, [%2];\n@both " RAPT_LOAD " %1, [%2 + 4];\n}"
+                 : "+r"(low), "+r"(high)
+                 : "l"(from), "r"(bytes)
+                 : "memory");
+#undef RAPT_LOAD
+}
+
+DEVICE int64_t join_words(int low, int high, int bytes) {
+    return bytes == 8 ? (int64_t)((uint64_t)high << 32 | (unsigned)low) : low;
+}
+
 // ---- Order between kernels and between blocks ----
 
 // A kernel may start before the one ahead of it in the stream has ended, and must touch no memory until here.
@@ -152,15 +171,15 @@ DEVICE void copy_async_half(uint32_t to, const void *from, bool read) {
                  : "memory");
 }
 
-// Into L2. The address and the size are multiples of 16.
-DEVICE void prefetch_row(const void *row, int bytes, int how) {
-#if __CUDA_ARCH__ >= 900
-    if (how == 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
-    else
-        for (int at = 0; at < bytes; at += 256 >> how)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)row + at));
-#endif
+DEVICE void copy_word_async(uint32_t to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Into L2.
+DEVICE void prefetch_row(const void *row, int bytes) {
+#pragma unroll 1
+    for (int at = 0; at < bytes; at += 128)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)row + at));
 }
 
 DEVICE void commit_copies() {
@@ -269,6 +288,15 @@ DEVICE void wait(uint64_t *barrier, unsigned parity) {
 // Numbered barriers, for some of a block's warps; 0 is __syncthreads().
 DEVICE void sync_named(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+DEVICE bool sync_named_or(int id, int threads, bool mine) {
+    int any;
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.s32 p, %3, 0;\nbar.red.or.pred p, %1, %2, p;\nselp.s32 %0, 1, 0, p;\n}"
+        : "=r"(any)
+        : "r"(id), "r"(threads), "r"((int)mine)
+        : "memory");
+    return any;
 }
 DEVICE void arrive_named(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");

@@ -85,11 +85,17 @@ DEVICE void hide_by_tree(float (&s)[N][4], int half, const rapt_attention &p, co
     const int start = rapt_tree_start(&p, &sequence) - first_key - lane_column();
     if (start >= 8 * N || query >= sequence.q_len)
         return;
-    const uint64_t bits = rapt_tree_bits(&p, &sequence, query, query);
+    const uint64_t hidden = ~rapt_tree_bits(&p, &sequence, query, query);
 #pragma unroll
-    for (int i = 0; i < 2 * N; i++)
-        if (!rapt_tree_shows(start, bits, i / 2 * 8 + i % 2))
-            s[i / 2][2 * half + i % 2] = -INFINITY;
+    for (int word = 0; 32 * word < 8 * N; word++) {
+        // Keys more than 64 past the start are past the sequence's end, which hides them.
+        const int past = 32 * word - start;
+        const uint32_t bits = past >= 0 ? hidden >> (past & 63) : hidden << rapt_min(-past, 32);
+#pragma unroll
+        for (int i = 8 * word; i < 8 * word + 8 && i < 2 * N; i++)
+            if (bits >> ((i / 2 * 8 + i % 2) % 32) & 1)
+                s[i / 2][2 * half + i % 2] = -INFINITY;
+    }
 }
 
 // By a warp: the tree mask of all of a sequence's queries together. What it hides must not be read.
@@ -190,13 +196,18 @@ DEVICE float normalised(float x, float sum) {
 }
 
 // Gives a whole row's LSE, and adds its sink to its sum.
-DEVICE float close_row(const attention_params &a, int head, float top, float &sum) {
+template <typename Sink>
+DEVICE float close_row(const attention_params &a, float top, float &sum, Sink get_sink) {
     const float lse = __fmul_rn(fmaf(top, a.factor, __log2f(sum)), LN_2);
     if (!a.p.sinks.data)
         return lse;
-    const float sink = rapt_sink(&a.p, head), ratio = __expf(sink - lse);
+    const float sink = get_sink(), ratio = __expf(sink - lse);
     if (sum == 0)
         return sink;
     sum = fmaf(sum, ratio, sum);
     return sink > lse ? __fadd_rn(sink, __logf(1 + __expf(lse - sink))) : __fadd_rn(lse, __logf(1 + ratio));
+}
+
+DEVICE float close_row(const attention_params &a, int head, float top, float &sum) {
+    return close_row(a, top, sum, [&] { return rapt_sink(&a.p, head); });
 }

@@ -157,11 +157,7 @@ RAPT_SHARED float *rapt_float_at(const rapt_view *view, int64_t outer, int64_t t
 
 RAPT_SHARED int64_t rapt_index(const rapt_indices *indices, int64_t row, int64_t column) {
     const char *at = indices->data + (row * indices->row + column * indices->column);
-#if defined(__CUDA_ARCH__) && defined(RAPT_INDICES_BYPASS_L1)
-    return indices->width == 8 ? __ldcg((const int64_t *)at) : __ldcg((const int32_t *)at);
-#else
     return indices->width == 8 ? *(const int64_t *)at : *(const int32_t *)at;
-#endif
 }
 
 #endif

@@ -13,6 +13,7 @@
 #include "plan/mask.h"
 
 enum { RAPT_DECODE_ROWS = 16, RAPT_MAX_SEGMENTS = 32 };
+enum { RAPT_TEAM_AREA_ROWS = 2 * RAPT_DECODE_ROWS }; /* all that a run needs, without segments */
 
 typedef struct rapt_dealing {
     int32_t short_len; /* sequences with more queries are left out */

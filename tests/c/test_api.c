@@ -110,7 +110,29 @@ static void hosts_pool_and_query(void) {
     CHECK(rapt_kvcache(&a, NULL, &exec) == RAPT_OK && uses && is_mean());
 }
 
+static void asking_without_tensors(void) {
+    rapt_needs needs = {.size = sizeof needs,
+                        .device = {RAPT_CPU, 0},
+                        .dtype = RAPT_BFLOAT16,
+                        .head_size = 128,
+                        .page_size = 16,
+                        .features = RAPT_FEATURE_CAUSAL | RAPT_FEATURE_FP8_CACHE};
+    rapt_plan plan = {.size = sizeof plan};
+    CHECK(rapt_supports(&needs, "1", &plan) == RAPT_OK && strcmp(plan.provider, "reference") == 0);
+    needs.features |= UINT64_C(1) << 60;
+    CHECK(fails(rapt_supports(&needs, NULL, NULL), RAPT_ERROR_UNSUPPORTED, "does not have yet"));
+    CHECK(fails(rapt_supports(NULL, NULL, NULL), RAPT_ERROR_VALUE, "device is device type 0"));
+
+    rapt_provider_info info = {.size = sizeof info};
+    CHECK(rapt_provider_at(0, &info) == RAPT_OK && strcmp(info.name, "cpu") == 0 && !info.absent);
+    CHECK(fails(rapt_load_plugin("nowhere.so"), RAPT_ERROR_RUNTIME, "there is no such file"));
+    CHECK(rapt_provider_at(rapt_provider_count() - 1, &info) == RAPT_OK && strstr(info.absent, "no such file"));
+    CHECK(fails(rapt_provider_at(rapt_provider_count(), &info), RAPT_ERROR_VALUE, "index is"));
+    CHECK(strcmp(rapt_feature_name(RAPT_FEATURE_PAGED), "paged") == 0 && !rapt_feature_name(3));
+}
+
 int main(void) {
+    asking_without_tensors();
     basic_form();
     structs_of_other_versions();
     null_arguments();

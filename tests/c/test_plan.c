@@ -117,7 +117,7 @@ static void decode_runs(const rapt_attention *p) {
                             .area_rows = AREA_ROWS};
     const int teams = random_int(1, MAX_TEAMS);
     rapt_decode_work works[MAX_BATCH];
-    int64_t starts[MAX_BATCH + 1] = {0};
+    int64_t starts[MAX_BATCH + 1] = {-d.unit_cost};
     ledger l = {0};
     for (int b = 0; b < p->batch; b++) {
         works[b] = rapt_decode_work_of(p, &d, TILE_KEYS, b);

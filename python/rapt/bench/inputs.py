@@ -19,6 +19,10 @@ def require_close(contender: str, w: Named, where: str, out: Tensor, exact: Tens
         raise ValueError(f"{contender} is wrong on {w.suite}/{w.name}, {where}: relative error {error:.2g}")
 
 
+def _rounded_to_fp8(x: Tensor) -> Tensor:
+    return (x / FP8_DESCALE).clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype) * FP8_DESCALE
+
+
 def ancestors(query: int) -> list[int]:
     """In a binary tree, the query itself included."""
     return [query, *(ancestors((query - 1) // 2) if query else [])]
@@ -40,7 +44,7 @@ class Inputs:
         if w.rotary:
             self._turn()
         for x in (self.k, self.v) if w.fp8 else ():
-            x.copy_((x / FP8_DESCALE).to(torch.float8_e4m3fn).to(x.dtype) * FP8_DESCALE)
+            x.copy_(_rounded_to_fp8(x))
 
     def _randn(self, *shape: int) -> Tensor:
         w = self.workload
@@ -57,9 +61,11 @@ class Inputs:
 
         def turned(x: Tensor) -> Tensor:
             a, b = x.chunk(2, -1)
-            return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
+            return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
 
-        self.q, self.k[rows] = turned(self.q), turned(self.new_k)
+        keys = turned(self.new_k)
+        self.q = turned(self.q).to(self.q.dtype)
+        self.k[rows] = (_rounded_to_fp8(keys) if self.workload.fp8 else keys).to(self.k.dtype)
 
     def integers(self, values: list[int] | tuple[int, ...]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.workload.device)

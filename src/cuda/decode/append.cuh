@@ -29,18 +29,24 @@ DEVICE void clear_new_slots(control &c) {
 }
 
 // By the whole block. Of two tokens for one slot the later wins. A token that goes nowhere gets sequence -1.
+// Returns the thread's last slot. An early pass leaves it to a later one to report a bad page.
 template <int KEYS>
-DEVICE void list_new_slots(const decode_params &d, control &c, rapt_decode_work *spare) {
+DEVICE sighting list_new_slots(const decode_params &d, control &c, rapt_decode_work *spare, bool is_early) {
     const rapt_attention &p = d.a.p;
+    const rapt_tokens tokens = fits_window(d) ? watched_problem(d, c).appended : p.appended;
+    sighting last;
 #pragma unroll 1
     for (int i = (int)threadIdx.x; i < d.fused_tokens; i += (int)blockDim.x) {
-        const token_owner owner = owner_of(p.appended, p.batch, i);
+        const token_owner owner = owner_of(tokens, p.batch, i);
         const rapt_sequence &s = work_of<KEYS>(d, c, owner.sequence, spare).s;
         const int t = owner.token - s.new_start;
         cache_slot slot = find_slot(d.a, s.row, s.new_position + t, t >= 0 && t < s.new_len);
+        last = {slot, s.row, s.new_position + t};
+        if (is_early && is_bad(d.a, slot))
+            slot.offset = -1;
         check_slot(d.a, s.index, slot);
         const unsigned number = slot_number(d.a, slot);
-        c.new_tokens[i] = {slot.offset < 0 ? -1 : s.index, owner.token, s.new_position + t, number};
+        c.new_tokens[i] = {slot.offset < 0 ? -1 : s.index, s.new_position + t, number};
         const unsigned long long entry = (unsigned long long)number << 32 | (unsigned)(i + 1);
         for (unsigned at = bucket_of(number); slot.offset >= 0; at = (at + 1) % BUCKETS) {
             const unsigned long long found = atomicCAS(&c.buckets[at], 0ull, entry);
@@ -50,12 +56,15 @@ DEVICE void list_new_slots(const decode_params &d, control &c, rapt_decode_work 
                 break;
         }
     }
+    return last;
 }
 
 // By a warp: calls put(is_value, index, bits) for each eight elements of a new token's key and value, as the
 // cache stores them. Up to the kernel's head size, the rest are zeros.
 template <typename F, typename Put>
-DEVICE void make_new_row(const rapt_attention &p, new_token t, int kv_head, Put put) {
+DEVICE void make_new_row(const rapt_attention &p, const control &c, int number, int kv_head, Put put) {
+    const new_token t = c.new_tokens[number];
+    const int token = number - (p.appended.offsets.width ? 0 : t.sequence * p.appended.count);
     constexpr int OCTETS = F::DIM / 8;
     const bool is_bfloat = p.dtype == RAPT_BFLOAT16;
 #pragma unroll 1
@@ -65,7 +74,7 @@ DEVICE void make_new_row(const rapt_attention &p, new_token t, int kv_head, Put 
         const bool exists = 8 * index < (is_value ? p.cache.dim_v : p.cache.dim);
         // A latent cache's value is the first columns of its key, turned like that.
         const bool from_k = !is_value || p.cache.latent, turns = exists && from_k && is_turned(p.rotary, index);
-        const uint4 *row = (const uint4 *)rapt_at(from_k ? &p.new_k : &p.new_v, t.sequence, t.token, kv_head);
+        const uint4 *row = (const uint4 *)rapt_at(from_k ? &p.new_k : &p.new_v, t.sequence, token, kv_head);
         const uint4 bits = exists ? row[index] : uint4{};
         if constexpr (F::IS_FP8) {
             const float descale =
@@ -92,7 +101,7 @@ DEVICE void store_new_rows(const decode_params &d, const control &c, int &row, i
         if (t.sequence < 0 || token_in(c, t.slot) != index)
             continue;
         const unsigned page = t.slot / (unsigned)cache.page_size, offset = t.slot % (unsigned)cache.page_size;
-        make_new_row<F>(d.a.p, t, kv_head, [&](bool is_value, int at, auto bits) {
+        make_new_row<F>(d.a.p, c, index, kv_head, [&](bool is_value, int at, auto bits) {
             if (is_value ? !cache.latent && 8 * at < cache.dim_v : 8 * at < cache.dim)
                 ((decltype(bits) *)rapt_at(is_value ? &cache.v : &cache.k, page, offset, kv_head))[at] = bits;
         });

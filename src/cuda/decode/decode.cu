@@ -12,13 +12,10 @@
 #include "cuda/decode/results.cuh"
 #include "cuda/sweep.cuh"
 
-#include <stdlib.h>
-
 constexpr int MAX_TEAM_LOG2 = 3, MIN_TEAMS = 4;
-constexpr int UNIT_COST = 4;                       // what a change of unit costs, in tiles
-constexpr int NEW_ROWS_PER_PIECE = 2;              // that the helper appends, until the last piece
-constexpr int SEGMENT_KEYS = 400;                  // roughly the least of a batch-invariant piece
-constexpr int FEW_UNITS = 32, FEW_UNITS_WARPS = 5; // then the next call's blocks have room beside this one's
+constexpr int UNIT_COST = 8;          // what a change of unit costs, in tiles
+constexpr int NEW_ROWS_PER_PIECE = 2; // that the helper appends, until the last piece
+constexpr int SEGMENT_KEYS = 400;     // roughly the least of a batch-invariant piece
 
 template <typename F>
 struct decode_block {
@@ -32,45 +29,62 @@ struct decode_block {
 
     METHOD rapt_decode_work *spare_works() const { return (rapt_decode_work *)rings; }
 
-    METHOD void prefetch() const {
-        rapt_piece piece = c.start;
-        if (is_helper()) {
-            if (next_piece(d, c, piece))
-                prefetch_queries(d, c.works[piece.work].s, rows_of(d, c.works[piece.work], piece.unit));
-            return;
-        }
-        key_loader<F> loader(d, c, warp, piece);
-#pragma unroll 1
-        for (int i = 0; i < (d.knob >> 4 & 15) && loader.advance(); i++)
-            loader.prefetch();
+    METHOD uint32_t ring() const { return shared_address(rings) + warp / F::CREW * STAGES * F::STAGE_BYTES; }
+    METHOD char *steps() const { return rings + math_warps() / F::CREW * STAGES * F::STAGE_BYTES; }
+
+    // By the whole block. Returns the slot of this thread's new token.
+    METHOD sighting plan(bool is_early) const {
+        if (fits_window(d))
+            watch_indices(d, c, warp, math_warps() + 1);
+        if (d.fused_tokens)
+            clear_new_slots(c);
+        __syncthreads(); // all wait for the values
+        if (fits_window(d))
+            take_batch<F::KEYS>(d, c);
+        plan_run<F::KEYS>(d, c, spare_works());
+        if (!d.fused_tokens)
+            return {};
+        const sighting seen = list_new_slots<F::KEYS>(d, c, spare_works(), is_early);
+        __syncthreads(); // all wait for the table of new slots
+        return seen;
     }
 
-    // While the kernel ahead still runs, a small batch is planned from whatever the indices then hold, and its
-    // first rows are asked of L2. The plan stands only if the lengths are the same afterwards.
-    METHOD void plan() const {
+    // Fills both stages, and waits for the helper's first queries. Returns false if an early plan does not
+    // stand.
+    METHOD bool start(key_loader<F> &loader, unsigned &bad_stages, const sighting &new_slot,
+                      bool is_early) const {
+        sighting seen[STAGES];
+        bool is_outdated = false;
+        loader.begin(c.start, seen, is_early);
+        if (is_early) {
 #pragma unroll 1
-        for (bool is_early = d.speculates;; is_early = false) {
-            if (!is_early)
-                take_turn();
-            if (!fits_window(d) || take_batch<F::KEYS>(d, c) || is_early || !d.speculates)
-                plan_run<F::KEYS>(d, c, spare_works());
-            if (!is_early)
-                return;
-            prefetch();
-            __syncthreads(); // the window's next writers wait for its readers
+            for (int stage = 0; stage < STAGES; stage++)
+                loader.prefetch(stage);
+            take_turn();
+            // Before the copies, or these loads would queue behind them.
+            const cache_slot now[] = {seen[0].look_again(d.a), seen[1].look_again(d.a),
+                                      new_slot.look_again(d.a)};
+            is_outdated = have_indices_changed(d, c, warp, math_warps()) | seen[0].is_outdated(d.a, now[0]) |
+                          seen[1].is_outdated(d.a, now[1]) | new_slot.is_outdated(d.a, now[2]);
         }
+        bad_stages = 0;
+#pragma unroll 1
+        for (int stage = 0; stage < STAGES; stage++)
+            bad_stages |= (unsigned)!loader.load(ring(), stage) << stage;
+        return !sync_named_or(START_BARRIER, (int)blockDim.x, is_outdated);
     }
 
-    METHOD void take_tile(float (&o)[1][F::COLUMNS / 8][4], softmax_state &state, const rapt_piece &piece,
-                          int count, int first_key, bool is_masked, uint32_t stage) const {
+    METHOD void take_tile(float (&o)[1][F::COLUMNS / 8][4], softmax_state &state, int count, int first_key,
+                          uint32_t stage) const {
+        const piece_brief &brief = c.briefs[count % 2];
         using T = typename F::operand;
         const tile_cursor<ROWS> queries(q_tile(count), lane_id() % 16, lane_id() / 16);
         float s[1][F::KEYS / 8][4];
         clear(s[0]);
         if constexpr (F::IS_FP8) {
             add_fp8_scores<F>(s[0], queries, stage);
-            scale_rows(s[0], 0, c.q_scales[count % 2][lane_row(0)]);
-            scale_rows(s[0], 1, c.q_scales[count % 2][lane_row(1)]);
+            scale_rows(s[0], 0, brief.q_scales[lane_row(0)]);
+            scale_rows(s[0], 1, brief.q_scales[lane_row(1)]);
         } else {
 #pragma unroll
             for (int i = 0; i < F::DIM / 16; i++) {
@@ -79,10 +93,8 @@ struct decode_block {
                 add_scores<T>(s, q, stage, i);
             }
         }
-        if (is_masked) {
-            const unit_rows rows = rows_of(d, c.works[piece.work], piece.unit);
-            finish_scores(s[0], d.a, c.works[piece.work].s, rows.kv_head, rows.first, first_key);
-        }
+        if (first_key < brief.common.begin || first_key + F::KEYS > brief.common.end)
+            finish_scores(s[0], d.a, c.works[brief.work].s, brief.rows.kv_head, brief.rows.first, first_key);
         softmax_step<true>(s[0], o[0], state, d.a.factor);
         constexpr int PANEL_BYTES = F::KEYS * PANEL_ROW_BYTES;
         const uint32_t columns =
@@ -93,114 +105,141 @@ struct decode_block {
             add_values<T>(o, s, columns + F::FIRST_V_CHUNK / 8 * PANEL_BYTES);
     }
 
-    // The pieces of the sequences at hand.
-    METHOD void do_math(rapt_piece &piece, key_loader<F> &loader) const {
-        const int crew = warp / F::CREW, crews = math_warps() / F::CREW;
-        const uint32_t ring = shared_address(rings) + crew * STAGES * F::STAGE_BYTES;
-        bool is_legal = true, is_first = true;
+    // The pieces of the sequences at hand. Each step uses up a stage and refills it.
+    METHOD void do_math(key_loader<F> &loader, unsigned bad_stages) const {
+        const int own_keys = warp / F::CREW * F::KEYS;
+        float o[1][F::COLUMNS / 8][4];
+        softmax_state state;
+        clear(o[0]);
+        int count = 0, key = c.briefs[0].first_key, end_key = c.briefs[0].end_key; // `key` is crew 0's
 #pragma unroll 1
-        for (int count = 0, stage = 0; next_piece(d, c, piece); count++) {
-            const rapt_decode_work &w = c.works[piece.work];
-            const rapt_range common = common_keys(d.a, w.s, 0, w.s.q_len - 1);
-            float o[1][F::COLUMNS / 8][4];
-            clear(o[0]);
-            softmax_state state;
-            bool is_poisoned = false;
-#pragma unroll 1
-            for (int tile = piece.begin + crew; tile - crew < piece.end; tile += crews, stage ^= 1) {
-                // The first step fills both stages, and then waits for the helper's first queries.
-#pragma unroll 1
-                for (int ahead = !is_first; ahead < STAGES; ahead++) {
-                    is_poisoned |= !is_legal;
-                    is_legal = loader.load(ring + (stage ^ ahead) * F::STAGE_BYTES);
-                }
-                if (is_first)
-                    sync_named(PIECE_BARRIER, (int)blockDim.x);
-                is_first = false;
-                wait_for_copies<STAGES - 1>();
-                sync_crew<F>(crew); // each lane waits for the others' copies
-                const int key = w.keys.begin + tile * F::KEYS;
-                if (tile < piece.end)
-                    take_tile(o, state, piece, count, key, key < common.begin || key + F::KEYS > common.end,
-                              ring + stage * F::STAGE_BYTES);
-                sync_crew<F>(crew); // the stage's next writers wait for its readers
-            }
-            if (is_poisoned)
+        for (int stage = 0; key < end_key; stage ^= 1) {
+            wait_for_copies<STAGES - 1>();
+            sync_crew<F>(warp / F::CREW); // each lane waits for the others' copies
+            if (key + own_keys < end_key)
+                take_tile(o, state, count, key + own_keys, ring() + stage * F::STAGE_BYTES);
+            if (bad_stages >> stage & 1)
                 state.sum[0] = state.sum[1] = NAN;
-            finish_piece<F>(d, c, piece, o[0], state, rings + (stage ^ 1) * F::STAGE_BYTES,
-                            (quad_result *)(rings + crews * STAGES * F::STAGE_BYTES));
+            sync_crew<F>(warp / F::CREW); // the stage's next writers wait for its readers
+            key += d.step_keys;
+            if (key >= end_key) {
+                finish_piece<F>(d, c, warp, c.briefs[count % 2].rows.count, c.endings[count % 2], o[0], state,
+                                rings + stage * F::STAGE_BYTES,
+                                (quad_result *)(steps() + math_warps() * F::STEP_BYTES));
+                count++;
+                key = c.briefs[count % 2].first_key, end_key = c.briefs[count % 2].end_key;
+                if (key >= end_key)
+                    break;
+                clear(o[0]);
+                state = {};
+            }
+            bad_stages = (bad_stages & ~(1u << stage)) | (unsigned)!loader.load(ring(), stage) << stage;
         }
     }
 
-    // Between its tiles of queries the helper does what no piece does. `new_row` is the next that it appends.
-    METHOD void help(rapt_piece &piece, int &new_row, bool sweeps) const {
+    METHOD bool brief_next(rapt_piece &piece, int count, bool is_early) const {
+        piece_brief &brief = c.briefs[count % 2];
+        const bool exists = next_piece(d, c, piece);
+        const rapt_decode_work &w = c.works[exists ? piece.work : 0];
+        const unit_rows rows = exists ? rows_of(d, w, piece.unit) : unit_rows{};
+        if (lane_id() == 0)
+            brief.first_key = brief.end_key = 0;
+        if (lane_id() == 0 && exists) {
+            brief.work = piece.work, brief.rows = rows;
+            brief.first_key = w.keys.begin + piece.begin * F::KEYS;
+            brief.end_key = rapt_min(w.keys.begin + piece.end * F::KEYS, w.keys.end);
+            brief.common = common_keys(d.a, w.s, 0, w.s.q_len - 1);
+        }
+        if (is_early && exists)
+            prefetch_queries(d, w.s, rows);
+        if (is_early)
+            take_turn();
+        if (exists)
+            make_queries<F>(d, w.s, rows, q_tile(count), brief.q_scales);
+        return exists;
+    }
+
+    // While the math warps are on piece `count` - 1, the helper plans its ending, briefs the next, and appends
+    // some rows. Returns false if an early plan does not stand.
+    METHOD bool help(bool is_early) const {
+        rapt_piece piece = c.start;
+        int new_row = c.has_appended ? INT32_MAX : (int)blockIdx.x;
 #pragma unroll 1
         for (int count = 0, exists = true; exists; count++) {
-            exists = next_piece(d, c, piece);
-            if (exists)
-                make_queries<F>(d, c.works[piece.work].s, rows_of(d, c.works[piece.work], piece.unit),
-                                q_tile(count), c.q_scales[count % 2]);
+            if (count)
+                plan_ending<F>(d, c, piece, c.endings[(count - 1) % 2]);
+            exists = brief_next(piece, count, is_early && !count);
+            if (!count && sync_named_or(START_BARRIER, (int)blockDim.x, false))
+                return false;
+            // With nothing more to brief, the helper need not wait for the last piece.
+            if (count && !exists)
+                arrive_named(PIECE_BARRIER, (int)blockDim.x);
             if (count || !exists)
                 store_new_rows<F>(d, c, new_row, exists ? NEW_ROWS_PER_PIECE : INT32_MAX);
-            if (sweeps && (count || !exists)) {
-                sweep(d.a, (int)blockIdx.x, (int)gridDim.x);
-                sweeps = false;
-            }
-            if (count ||
-                exists) // the math warps wait for the queries, and the helper for the end of their piece
-                sync_named(PIECE_BARRIER, (int)blockDim.x);
+            if (count && exists)
+                sync_named(PIECE_BARRIER,
+                           (int)blockDim.x); // each side waits for the other to be done with a piece
         }
+        piece.work += c.first_sequence;
+        __syncwarp(); // lane 0 waits for the readers of what it writes
+        if (lane_id() == 0 && !fits_window(d))
+            c.next = piece, c.has_appended = true;
+        return true;
     }
 
+    // A small batch is planned while the kernel ahead still runs, from whatever its indices then hold. The plan
+    // stands if every value that it used is the same afterwards. Until that is known, the block only reads.
     METHOD void run() const {
         if (threadIdx.x < 2)
-            c.shared[threadIdx.x] = {};
-        if (d.fused_tokens)
-            clear_new_slots(c);
-        plan();
-        rapt_piece piece = c.start;
-        int first = fits_window(d) ? 0 : piece.work, new_row = (int)blockIdx.x;
-        piece.work -= first;
+            c.shared[threadIdx.x].pieces_done = c.shared[threadIdx.x].is_last = false;
+        if (threadIdx.x == 0)
+            c.has_appended = false;
+        if (is_helper())
+            prefetch_table(d);
+        if (!d.speculates)
+            take_turn();
+        enum { EARLY, IN_TURN, NEXT_WINDOW };
 #pragma unroll 1
-        for (bool is_first_window = true;; is_first_window = false, first += WINDOW, piece.work = 0) {
+        for (int pass = d.speculates ? EARLY : IN_TURN;;) {
+            const sighting new_slot = pass == NEXT_WINDOW ? sighting{} : plan(pass == EARLY);
             if (!fits_window(d))
-                take_window<F::KEYS>(d, c, first);
-            key_loader<F> loader(d, c, warp, piece);
-            if (!is_helper())
-                loader.advance();
-            if (d.fused_tokens && is_first_window) {
-                list_new_slots<F::KEYS>(d, c, spare_works());
-                __syncthreads(); // all wait for the table
+                take_window<F::KEYS>(d, c);
+            key_loader<F> loader(d, c, steps(), warp);
+            unsigned bad_stages = 0;
+            if (!(is_helper() ? help(pass == EARLY) : start(loader, bad_stages, new_slot, pass == EARLY))) {
+                wait_for_copies<0>();
+                pass = IN_TURN;
+                continue;
             }
-            if (is_helper())
-                help(piece, new_row, is_first_window);
-            else
-                do_math(piece, loader);
-            if (piece.origin + piece.begin >= c.run.end || first + WINDOW >= d.a.p.batch)
+            if (!is_helper())
+                do_math(loader, bad_stages);
+            if (fits_window(d))
                 break;
-            __syncthreads(); // the window's next writers wait for its readers
+            wait_for_copies<0>();
+            __syncthreads(); // all wait for the helper's word on the next window, and its writers for their
+                             // readers
+            if (c.next.origin + c.next.begin >= c.run.end || c.next.work >= d.a.p.batch)
+                break;
+            pass = NEXT_WINDOW;
         }
-        join_shared_units<F>(d, c);
+        if (is_helper())
+            sweep(d.a, (int)(gridDim.x - 1 - blockIdx.x), (int)gridDim.x);
+        else
+            join_shared_units<F>(d, c);
     }
 };
 
-// With 168 registers, two blocks of six warps fit a multiprocessor.
 template <typename F>
-static __global__ void __maxnreg__(F::DIM <= 128 ? 168 : 255)
-    rapt_decode_kernel(const __grid_constant__ decode_params d) {
+static __global__ void __maxnreg__(F::REGISTERS) rapt_decode_kernel(const __grid_constant__ decode_params d) {
     extern __shared__ __align__(128) char memory[];
     char *q_tiles = memory + CONTROL_BYTES;
     decode_block<F>{d, *(control *)memory, q_tiles, q_tiles + 2 * F::Q_BYTES, warp_id()}.run();
 }
 
-static int knob(const char *name, int otherwise) {
-    const char *value = getenv(name);
-    return value && *value ? atoi(value) : otherwise;
-}
-
 template <typename F>
 static cudaError_t launch_form(const attention_params &a, const launch_site &site) {
-    constexpr int FIXED_BYTES = CONTROL_BYTES + 2 * F::Q_BYTES, RING_BYTES = STAGES * F::STAGE_BYTES;
+    constexpr int FIXED_BYTES = CONTROL_BYTES + 2 * F::Q_BYTES,
+                  RING_BYTES = STAGES * F::STAGE_BYTES + F::CREW * F::STEP_BYTES;
     constexpr int RUNNING_BYTES = ROWS * F::DIM_V / 4 * sizeof(quad_result),
                   ROW_BYTES = F::ROW_QUADS * sizeof(float4);
     const rapt_attention &p = a.p;
@@ -209,32 +248,33 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
     const bool has_segments =
         p.batch_invariant && FIXED_BYTES + RUNNING_BYTES + RING_BYTES <= site.shared_bytes;
     const int other_bytes = FIXED_BYTES + (has_segments ? RUNNING_BYTES : 0);
-    const bool has_few_units =
-        !p.batch_invariant && F::DIM <= 128 && (int64_t)p.batch * p.cache.kv_heads <= knob("K_FEW", FEW_UNITS);
-    const int crews =
-        rapt_min((site.shared_bytes - other_bytes) / RING_BYTES,
-                 (has_few_units ? knob("K_FW", FEW_UNITS_WARPS) : knob("K_W", MAX_WARPS - 1)) / F::CREW);
+    const int crews = rapt_min((site.shared_bytes - other_bytes) / RING_BYTES, F::MAX_CREWS);
     const int rows = (p.batch_invariant || F::LATENT ? PARTIAL_BYTES : DECODE_PARTIAL_BYTES) / ROW_BYTES;
-    const int most_blocks = rapt_min(rapt_min(site.device->multiprocessors, MAX_BLOCKS), rows / (2 * ROWS));
+    const int most_blocks =
+        rapt_min(rapt_min(site.device->multiprocessors, MAX_BLOCKS), rows / RAPT_TEAM_AREA_ROWS);
     const int blocks = rapt_min(site.multiprocessors, most_blocks);
 
     decode_params d = {};
     d.a = a;
-    d.team_log2 = knob("K_TEAM", MAX_TEAM_LOG2);
+    d.team_log2 = MAX_TEAM_LOG2;
     while (d.team_log2 && (p.cache.kv_heads % (1 << d.team_log2) || blocks >> d.team_log2 < MIN_TEAMS))
         d.team_log2--;
     d.dealing.short_len = a.short_len;
     d.dealing.team_heads = p.cache.kv_heads >> d.team_log2;
-    d.dealing.unit_cost = knob("K_COST", UNIT_COST);
+    d.dealing.unit_cost = UNIT_COST;
     d.dealing.least_run = crews;
-    d.dealing.area_rows = rows / most_blocks;
+    d.dealing.area_rows = p.batch_invariant ? rows / most_blocks : RAPT_TEAM_AREA_ROWS;
     if (p.batch_invariant)
         d.dealing.segment_step =
-            has_segments ? rapt_round_up(knob("K_SEG", SEGMENT_KEYS) / F::KEYS, crews) : RAPT_MAX_SIZE / 2;
+            has_segments ? rapt_round_up(SEGMENT_KEYS / F::KEYS, crews) : RAPT_MAX_SIZE / 2;
+    for (int i = 0; i < WATCHED; i++)
+        d.watched[i] = watched_in(p, i);
+    d.step_keys = crews * F::KEYS;
+    d.fills_rows = p.cache.dim == F::DIM && (F::LATENT || p.cache.dim_v == F::DIM);
     d.fused_tokens = a.appends ? total_tokens(p.appended, p.batch) : 0;
     d.turns_queries = a.appends && p.rotary.pairs;
-    d.speculates = site.device->early_launch && p.batch <= WINDOW && knob("K_SPEC", 1);
-    d.knob = knob("K_PF", 0) | knob("K_PFN", 2) << 4 | knob("K_SIDE", SIDE_BY_SIDE_PERCENT) << 8;
+    d.speculates =
+        site.device->early_launch && p.batch <= WINDOW && d.fused_tokens <= 32 * crews && !p.tree.width;
     return launch<rapt_decode_kernel<F>>(site, blocks >> d.team_log2 << d.team_log2, 32 * (crews * F::CREW + 1),
                                          other_bytes + crews * RING_BYTES, d);
 }

@@ -1,7 +1,7 @@
 // What the parts of the decode kernel share: its constants, its arguments and its shared memory.
 #pragma once
 
-// The kernel reads indices before the one ahead of it has ended, and must not find those values in L1
+// The kernel reads page ids before the one ahead of it has ended, and must not find those values in L1
 // afterwards.
 #define RAPT_INDICES_BYPASS_L1
 #define RAPT_OPAQUE_LANES
@@ -11,12 +11,13 @@
 #include "plan/runs.h"
 
 constexpr int STAGES = 2, ROWS = RAPT_DECODE_ROWS;
-constexpr int MAX_WARPS = 8; // the last one is the helper
+constexpr int MAX_WARPS = 9; // the last one is the helper
 constexpr int WINDOW = 64;   // sequences that a block has at hand
-constexpr int BUCKETS = 4 * MAX_FUSED_TOKENS;
+constexpr int WATCHED = 6;   // index tensors with a value for each sequence
+constexpr int BUCKETS = 3 * MAX_FUSED_TOKENS;
 
 // Named barriers.
-constexpr int PIECE_BARRIER = 1, MATH_BARRIER = 2, FIRST_CREW_BARRIER = 3;
+constexpr int PIECE_BARRIER = 1, MATH_BARRIER = 2, START_BARRIER = 3, FIRST_CREW_BARRIER = 4;
 
 // T is the type of the products' operands, which for a cache in FP8 is always half.
 template <typename T, int D, bool FP8>
@@ -33,9 +34,14 @@ struct form {
 
     // The warps that share a tile. Each computes all its scores, and its own columns of the output.
     static constexpr int CREW = LATENT ? 2 : 1, COLUMNS = DIM_V / CREW;
+    // Three warps on one scheduler have 168 registers each.
+    static constexpr int REGISTERS = D <= 128 ? 168 : 255, MAX_CREWS = (MAX_WARPS - 1 - (D > 128)) / CREW;
     // A crew's output passes through a stage as floats, so many rows at a time.
     static constexpr int STAGED_ROWS = LATENT ? ROWS / 2 : ROWS;
     static_assert(STAGED_ROWS * DIM_V * sizeof(float) <= STAGE_BYTES);
+
+    // A warp's two step_rows for each of its keys.
+    static constexpr int STEP_BYTES = STAGES * KEYS / CREW * 16;
 
     // Of a partial result: the output's columns, and then its maximum and sum.
     static constexpr int ROW_QUADS = DIM_V / 4 + 1;
@@ -45,9 +51,11 @@ struct decode_params {
     attention_params a;
     rapt_dealing dealing;
     int team_log2;
-    int fused_tokens; // that this kernel appends
+    int fused_tokens;              // that this kernel appends
+    rapt_indices watched[WATCHED]; // as watched_in() orders them
+    int step_keys;
+    bool fills_rows; // the head sizes are the kernel's own
     bool turns_queries, speculates;
-    int knob;
 };
 
 // A unit's rows of a KV head.
@@ -55,28 +63,57 @@ struct unit_rows {
     int kv_head, first, count;
 };
 
-// A unit of which the block has left partial results.
-struct shared_unit {
-    rapt_sequence s;
+// What the helper tells the math warps before a piece.
+struct piece_brief {
+    int work;
+    int first_key, end_key; // equal if there are no more pieces
+    rapt_range common;      // keys that need no mask
     unit_rows rows;
-    rapt_sharing sharing;
-    int pieces_done;
+    float q_scales[ROWS];
+};
+
+// Where a unit's rows go, worked out by the helper while the math warps are busy.
+struct row_targets {
+    char *out[ROWS];
+    float *lse[ROWS];
+    float sinks[ROWS], v_descale;
+    int count;
+};
+
+// What becomes of a piece's rows.
+struct piece_ending {
+    float4 *partial;        // if the unit is shared
+    bool is_first, is_last; // of its unit
+    row_targets targets;
+};
+
+// A unit of which the block leaves partial results.
+struct shared_unit {
+    row_targets targets;
+    const float4 *first, *second; // partial results; from the second on they are evenly spaced
+    int pieces, pieces_done;
+    unsigned *counter;
     bool is_last; // to finish, so that it joins them
 };
 
 struct new_token {
-    int sequence, token, position;
+    int sequence, position;
     unsigned slot;
 };
 
 struct control {
     rapt_run run;
-    rapt_piece start;
+    rapt_piece start; // in the window
+    rapt_piece
+        next; // in a large batch, where the next window starts; `work` is the index of its first sequence
+    bool has_appended;
     int first_sequence, work_count; // of `works`
     rapt_decode_work works[WINDOW];
     int64_t warp_places[MAX_WARPS];
+    int64_t watched[WATCHED][WINDOW + 1]; // a small batch's index values
 
-    float q_scales[2][ROWS];
+    piece_brief briefs[2];
+    piece_ending endings[2];
     float2 top_and_sum[MAX_WARPS][ROWS];
     shared_unit shared[2]; // the run's first unit, and its last
 
@@ -86,6 +123,16 @@ struct control {
 };
 
 constexpr int CONTROL_BYTES = (sizeof(control) + 127) / 128 * 128;
+
+// Offsets, of which there is one more than sequences, come first.
+constexpr int WATCHED_OFFSETS = 3;
+
+template <typename Problem>
+RAPT_SHARED auto &watched_in(Problem &p, int i) {
+    decltype(&p.lengths) all[WATCHED] = {&p.queries.offsets, &p.appended.offsets, &p.key_offsets,
+                                         &p.lengths,         &p.row_of,           &p.leftpad};
+    return *all[i];
+}
 
 DEVICE int team_of(const decode_params &d) {
     return (int)blockIdx.x >> d.team_log2;

@@ -1,8 +1,16 @@
-// A math warp's copies of K and V. They run one step ahead of its arithmetic, across pieces, and the page ids
-// one more. In a step each crew takes one tile of the piece, if there is one left for it.
+// A math warp's copies of K and V. In a step each crew takes one tile of a piece, if there is one left for it.
+// The copies run a step ahead of the arithmetic, across pieces, and the page ids two steps ahead of the copies.
+// The ids too come by asynchronous copies: the compiler would have the warp wait for a load long before its
+// use.
 #pragma once
 
 #include "cuda/decode/append.cuh"
+
+// What a lane copies in a step.
+struct alignas(16) step_row {
+    cache_slot slot;
+    int kv_head; // negative: the crew has no tile in this step
+};
 
 template <typename F>
 struct key_loader {
@@ -10,93 +18,169 @@ struct key_loader {
 
     const decode_params &d;
     const control &c;
+    step_row *steps;           // [STAGES][OWN_KEYS], in shared memory
     const int crew, first_row; // lane l finds row first_row + l of each tile
-    rapt_piece piece;
-    int tile = RAPT_MAX_SIZE, kv_head = 0; // the tile is past the piece's end where there is none for this crew
-    cache_slot slot = {0, -1};
+    rapt_piece piece = {};
+    // Of the last step's tile and of its piece's end. The crew has no tile if the first is not below the
+    // second.
+    int position = 0, end = 0;
+    int row = 0, kv_head = 0;
+    bool is_done = false;
+    unsigned works = 0; // a byte for each stage's step: its index in the window
 
-    // The first step is found by advance().
-    METHOD key_loader(const decode_params &params, const control &shared, int warp, rapt_piece start)
-        : d(params), c(shared), crew(warp / F::CREW), first_row(warp % F::CREW * OWN_KEYS), piece(start) {}
+    METHOD key_loader(const decode_params &params, const control &shared, char *memory, int warp)
+        : d(params), c(shared), steps((step_row *)(memory + warp * F::STEP_BYTES)), crew(warp / F::CREW),
+          first_row(warp % F::CREW * OWN_KEYS) {}
 
-    // False after the last step.
-    METHOD bool advance() {
-        tile += math_warps() / F::CREW;
-        if (tile - crew >= piece.end) {
-            tile = RAPT_MAX_SIZE;
-            if (!next_piece(d, c, piece))
-                return false;
-            tile = piece.begin + crew;
-            kv_head = rows_of(d, c.works[piece.work], piece.unit).kv_head;
-        }
-        find();
-        return true;
+    // Lanes without a row of their own mirror another's.
+    METHOD int own_row() const { return lane_id() % OWN_KEYS; }
+    METHOD int own_position() const { return position + first_row + own_row(); }
+    METHOD step_row &step(int stage) const { return steps[stage * OWN_KEYS + own_row()]; }
+
+    METHOD void enter_piece() {
+        position = end = 0;
+        is_done = is_done || !next_piece(d, c, piece);
+        if (is_done)
+            return;
+        const rapt_decode_work &w = c.works[piece.work];
+        position = w.s.k_start + w.keys.begin + (piece.begin + crew) * KEYS;
+        end = w.s.k_start + rapt_min(w.keys.begin + piece.end * KEYS, w.keys.end);
+        row = w.s.row;
+        kv_head = rows_of(d, w, piece.unit).kv_head;
     }
 
-    METHOD void find() {
-        const rapt_decode_work &w = c.works[piece.work];
-        const int first_key = w.keys.begin + tile * KEYS, key = first_key + first_row + lane_id();
-        bool wanted = tile < piece.end && lane_id() < OWN_KEYS && key < w.keys.end;
-        if (d.a.p.tree.width && first_key + KEYS > w.s.k_len - w.s.q_len)
-            wanted &= rapt_tree_shows(w.s.k_len - w.s.q_len, tree_of_sequence(d.a.p, w.s), key);
-        slot = find_slot(d.a, w.s.row, w.s.k_start + key, wanted);
+    // Moves on a step, which will go to `stage`. Returns whether this lane's key is to be read.
+    METHOD bool advance(int stage) {
+        position += d.step_keys;
+        if (position - crew * KEYS >= end)
+            enter_piece();
+        works = __byte_perm(works, piece.work, stage ? 0x40 : 0x14);
+        bool wanted = own_position() < end;
+        if (d.a.p.tree.width && position < end) {
+            const rapt_sequence &s = c.works[piece.work].s;
+            const int start = s.k_start + rapt_tree_start(&d.a.p, &s);
+            if (position + KEYS > start)
+                wanted &= rapt_tree_shows(start, tree_of_sequence(d.a.p, s), own_position());
+        }
+        return wanted;
+    }
+
+    // Finds the first two steps. An early pass leaves it to a later one to report a bad page.
+    METHOD void begin(rapt_piece start, sighting (&seen)[STAGES], bool is_early) {
+        int heads[STAGES];
+        piece = start;
+        position = end = 0;
+#pragma unroll
+        for (int stage = 0; stage < STAGES; stage++) {
+            const bool wanted = advance(stage);
+            seen[stage] = {find_slot(d.a, row, own_position(), wanted), row, own_position()};
+            heads[stage] = position < end ? kv_head : -1;
+        }
+#pragma unroll
+        for (int stage = 0; stage < STAGES; stage++)
+            if (lane_id() < OWN_KEYS)
+                step(stage) = {is_early && is_bad(d.a, seen[stage].slot) ? cache_slot{0, 0, -1}
+                                                                         : seen[stage].slot,
+                               heads[stage]};
+        __syncwarp(); // the mirroring lanes wait for the rows
+    }
+
+    // Starts to find the step after next.
+    METHOD void find(int stage) {
+        const rapt_indices &table = d.a.p.table;
+        const bool wanted = !is_done && advance(stage);
+        const int column = rapt_divide(own_position(), d.a.page_size);
+        step_row &x = step(stage);
+        __syncwarp(); // a row's writer waits for the lane that mirrors it
+        if (lane_id() >= OWN_KEYS)
+            return;
+        *(int2 *)&x.slot.offset = {wanted ? own_position() - column * d.a.p.cache.page_size : -1,
+                                   position < end ? kv_head : -1};
+        if (!wanted)
+            return;
+        const char *entry = table_entry(table, row, column);
+        if (table.width)
+            copy_word_async(shared_address(&x.slot.page), entry);
+        else
+            x.slot.page = row;
+        if (table.width == 8)
+            copy_word_async(shared_address(&x.slot.upper), entry + 4);
+        else
+            x.slot.upper = 0;
     }
 
     // Only asks L2 for the step's rows, and so is harmless if the indices are out of date.
-    METHOD void prefetch() const {
+    METHOD void prefetch(int stage) const {
         const rapt_cache &cache = d.a.p.cache;
-        if (slot.offset < 0 || slot.page < 0 || slot.page >= cache.pages)
+        const step_row x = step(stage);
+        if (x.slot.offset < 0 || lane_id() >= OWN_KEYS)
             return;
-        prefetch_row(slot_address(cache.k, slot, kv_head), cache.dim * F::ELEMENT_BYTES, d.knob & 3);
+        prefetch_row(slot_address(cache.k, x.slot, x.kv_head), cache.dim * F::ELEMENT_BYTES);
         if (!cache.latent)
-            prefetch_row(slot_address(cache.v, slot, kv_head), cache.dim_v * F::ELEMENT_BYTES, d.knob & 3);
+            prefetch_row(slot_address(cache.v, x.slot, x.kv_head), cache.dim_v * F::ELEMENT_BYTES);
     }
 
-    // Rows without an address become zeros, and those in `skipped` are left alone.
-    METHOD void copy_rows(uint32_t stage, unsigned skipped) const {
+    // Unless the tile is WHOLE, rows without an address become zeros, and those in `skipped` are left alone.
+    template <bool WHOLE>
+    METHOD void copy_rows(uint32_t stage, const step_row &x, unsigned skipped) const {
         const rapt_cache &cache = d.a.p.cache;
-        const char *my_k = slot_address(cache.k, slot, kv_head), *my_v = slot_address(cache.v, slot, kv_head);
+        const char *my_k = slot_address(cache.k, x.slot, x.kv_head),
+                   *my_v = slot_address(cache.v, x.slot, x.kv_head);
         const int k_bytes = cache.dim * F::ELEMENT_BYTES, v_bytes = cache.dim_v * F::ELEMENT_BYTES;
-#pragma unroll
+        const int lane = lane_id();
+#pragma unroll(WHOLE ? OWN_KEYS : 1)
         for (int i = 0; i < OWN_KEYS; i += 4) {
-            const int row = i + lane_id() / 8;
-            const char *k = pointer_of_lane(my_k, row), *v = F::LATENT ? nullptr : pointer_of_lane(my_v, row);
-            const uint32_t to = stage + first_row * PANEL_ROW_BYTES + chunk_offset<KEYS>(row, lane_id() % 8);
+            const int r = i + lane / 8;
+            const char *k = pointer_of_lane(my_k, r), *v = F::LATENT ? nullptr : pointer_of_lane(my_v, r);
+            const uint32_t to = stage + first_row * PANEL_ROW_BYTES + chunk_offset<KEYS>(r, lane % 8);
 #pragma unroll
             for (int first = 0; first < F::CHUNKS; first += 8) {
-                const int chunk = first + lane_id() % 8;
-                const bool is_value = !F::LATENT && first + 8 > F::K_CHUNKS && chunk >= F::K_CHUNKS;
-                const int at = 16 * (chunk - (is_value ? F::K_CHUNKS : 0));
-                copy_async_unless(skipped >> row & 1, to + first / 8 * KEYS * PANEL_ROW_BYTES,
-                                  (is_value ? v : k) + at, k && at < (is_value ? v_bytes : k_bytes));
+                const bool is_value = !F::LATENT && first + 8 > F::K_CHUNKS && first + lane % 8 >= F::K_CHUNKS;
+                const int at = 16 * (first - (is_value ? F::K_CHUNKS : 0));
+                const char *from = (is_value ? v : k) + 16 * (lane % 8) + at;
+                if constexpr (WHOLE)
+                    copy_async(to + first / 8 * KEYS * PANEL_ROW_BYTES, from,
+                               first + 8 <= F::CHUNKS || first + lane % 8 < F::CHUNKS);
+                else
+                    copy_async_unless(skipped >> r & 1, to + first / 8 * KEYS * PANEL_ROW_BYTES, from,
+                                      k && at + 16 * (lane % 8) < (is_value ? v_bytes : k_bytes));
             }
         }
     }
 
-    METHOD void take_new_row(uint32_t stage, int row, new_token t) const {
-        make_new_row<F>(d.a.p, t, kv_head, [&](bool is_value, int index, auto bits) {
-            const int at = index * (int)sizeof bits + (is_value ? 16 * F::K_CHUNKS : 0);
-            store_shared(stage + chunk_offset<KEYS>(row, at / 16) + at % 16, bits);
-        });
-    }
-
-    // Starts the step's copies, as one group even if there are none. Returns false if one of their pages is
-    // bad.
-    METHOD bool load(uint32_t stage) {
-        bool legal = true;
-        if (tile < piece.end) {
-            legal = __all_sync(FULL_WARP, check_slot(d.a, c.first_sequence + piece.work, slot));
-            const int token = d.fused_tokens && slot.offset >= 0 ? token_in(c, slot_number(d.a, slot)) : -1;
-            unsigned new_rows = __ballot_sync(FULL_WARP, token >= 0);
-            copy_rows(stage, new_rows);
+    METHOD bool load_with_care(uint32_t tile, step_row x, int work, int token) const {
+        const bool legal = __all_sync(FULL_WARP, check_slot(d.a, c.first_sequence + work, x.slot));
+        const unsigned new_rows =
+            __ballot_sync(FULL_WARP, token >= 0 && x.slot.offset >= 0 && lane_id() < OWN_KEYS);
+        // Before the copies, or these loads would queue behind them.
 #pragma unroll 1
-            for (; new_rows; new_rows &= new_rows - 1) {
-                const int row = __ffs((int)new_rows) - 1;
-                take_new_row(stage, first_row + row, c.new_tokens[__shfl_sync(FULL_WARP, token, row)]);
-            }
+        for (unsigned left = new_rows; left; left &= left - 1) {
+            const int r = __ffs((int)left) - 1;
+            make_new_row<F>(d.a.p, c, __shfl_sync(FULL_WARP, token, r), x.kv_head,
+                            [&](bool is_value, int index, auto bits) {
+                                const int at = index * (int)sizeof bits + (is_value ? 16 * F::K_CHUNKS : 0);
+                                store_shared(tile + chunk_offset<KEYS>(first_row + r, at / 16) + at % 16, bits);
+                            });
         }
+        copy_rows<false>(tile, x, new_rows);
+        return legal;
+    }
+
+    // Starts a step's copies, as one group even if there are none. The stage's last group must have landed.
+    // Returns false if one of the pages is bad.
+    METHOD bool load(uint32_t ring, int stage) {
+        const uint32_t tile = ring + stage * F::STAGE_BYTES;
+        const step_row x = step(stage);
+        bool legal = true;
+        if (x.kv_head >= 0) {
+            const int token = d.fused_tokens && x.slot.offset >= 0 ? token_in(c, slot_number(d.a, x.slot)) : -1;
+            if (__all_sync(FULL_WARP, x.slot.offset >= 0 && token < 0 && !is_bad(d.a, x.slot)) && d.fills_rows)
+                copy_rows<true>(tile, x, 0);
+            else
+                legal = load_with_care(tile, x, works >> 8 * stage & 0xff, token);
+        }
+        find(stage);
         commit_copies();
-        advance();
         return legal;
     }
 };

@@ -79,14 +79,14 @@ DEVICE void prefetch_queries(const decode_params &d, const rapt_sequence &s, uni
     const rapt_attention &p = d.a.p;
     const int lane = lane_id();
     if (lane < rows.count)
-        prefetch_row(query_address(d.a, s, query_of_row(d.a, rows.kv_head, rows.first + lane)), 2 * p.cache.dim,
-                     d.knob & 3);
+        prefetch_row(query_address(d.a, s, query_of_row(d.a, rows.kv_head, rows.first + lane)),
+                     2 * p.cache.dim);
     if (!d.fused_tokens || !s.new_len || lane < ROWS)
         return;
     if (lane < ROWS + 2)
         prefetch_row(rapt_at(lane % 2 ? &p.new_v : &p.new_k, s.index, s.new_start, rows.kv_head),
-                     2 * (lane % 2 ? p.cache.dim_v : p.cache.dim), d.knob & 3);
+                     2 * (lane % 2 ? p.cache.dim_v : p.cache.dim));
     else if (lane < ROWS + 4 && p.rotary.pairs)
         prefetch_row(rapt_at(lane % 2 ? &p.rotary.sin : &p.rotary.cos, 0, s.new_position, 0),
-                     p.rotary.pairs * rapt_dtype_bytes(p.rotary.dtype), d.knob & 3);
+                     p.rotary.pairs * rapt_dtype_bytes(p.rotary.dtype));
 }

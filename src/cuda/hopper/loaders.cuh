@@ -47,7 +47,7 @@ DEVICE void load_queries(const hopper_params &h, shared_memory<D> &shared) {
 // K's loader reports a bad page for both.
 DEVICE void check_page(const attention_params &a, job &j, cache_slot &slot, bool is_k) {
     if (!is_k)
-        slot.offset = slot.page >= 0 && slot.page < a.p.cache.pages ? slot.offset : -1;
+        slot.offset = is_bad(a, slot) ? -1 : slot.offset;
     else if (__any_sync(FULL_WARP, !check_slot(a, j.s.index, slot)) && lane_id() == 0)
         j.poisoned = 1;
 }
@@ -114,7 +114,7 @@ struct key_loader {
             const auto &steps = is_k ? h.k_steps : h.v_steps;
             copy_box(shared_address(tile()) + lane_id() * h.box_keys * PANELS<D> * PANEL_ROW_BYTES,
                      is_k ? &h.k : &h.v, landed, rapt_max(slot.offset, 0) / 8,
-                     slot.offset < 0 ? -1 : (int)slot.page * steps.page + j.item.kv_head * steps.head);
+                     slot.offset < 0 ? -1 : slot.page * steps.page + j.item.kv_head * steps.head);
         } else if (exists) {
 #pragma unroll
             for (int panel = 0; panel < PANELS<D>; panel++)
@@ -122,7 +122,7 @@ struct key_loader {
                     copy_box(shared_address(tile()) +
                                  (panel * S::KEYS + lane_id() * h.box_keys) * PANEL_ROW_BYTES,
                              is_k ? &h.k : &h.v, landed, panel * PANEL_COLUMNS, rapt_max(slot.offset, 0),
-                             j.item.kv_head, slot.offset < 0 ? -1 : (int)slot.page);
+                             j.item.kv_head, slot.offset < 0 ? -1 : slot.page);
         }
         if (dirty) {
             wait(landed, landed_parity);

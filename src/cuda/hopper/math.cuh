@@ -139,21 +139,31 @@ struct math_warp {
         v_at.release_once(shared.v_ring);
     }
 
+    // The tree comes last: softcap would turn a hidden score into a finite one.
+    METHOD void shape_tile(const job &j, int first_key) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const slab_row row = row_of(h, j, recomputed_uniform(warp), half);
+            shape_scores(s, half, h.a, j.s.index, row.head, rapt_standing(&j.s, row.query) - first_key);
+        }
+        if (!h.a.p.tree.width)
+            return;
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            hide_by_tree(s, half, h.a.p, j.s, row_of(h, j, recomputed_uniform(warp), half).query, first_key);
+    }
+
     METHOD void finish_scores(const job &j, int first_key) {
         const bool before = first_key < j.item.common.begin;
         const bool after = first_key + KEYS > j.item.common.end;
         if (!SHAPED && !__any_sync(FULL_WARP, before || after))
             return;
+        if constexpr (SHAPED)
+            shape_tile(j, first_key);
         rapt_range keys[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const slab_row row = row_of(h, j, recomputed_uniform(warp), half);
-            const int standing = rapt_standing(&j.s, row.query);
-            if constexpr (SHAPED) {
-                shape_scores(s, half, h.a, j.s.index, row.head, standing - first_key);
-                if (h.a.p.tree.width)
-                    hide_by_tree(s, half, h.a.p, j.s, row.query, first_key);
-            }
+            const int standing = rapt_standing(&j.s, row_of(h, j, recomputed_uniform(warp), half).query);
             keys[half] = rapt_window(h.a.p.mask, j.item.keys.end, standing, standing);
         }
         if (__any_sync(FULL_WARP, before)) {
