@@ -36,7 +36,8 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False) -> Call:
         return torch.cat([batched, batched.new_zeros(w.padding, *batched.shape[1:])])
 
     stored = [k_len - q_len * w.rotary for q_len, k_len in w.lengths]
-    options = _serving_keywords(x) | {
+    options: dict[str, Any] = _serving_keywords(x)
+    options |= {
         "cache_seqlens": x.integers([*stored, *[-1] * w.padding]), "block_table": table, "causal": w.causal,
         "window_size": w.window_size, "batch_invariant": invariant, "provider": provider,
     }  # fmt: skip
