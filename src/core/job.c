@@ -100,9 +100,11 @@ static rapt_span span_of(const rapt_attention *p, int sequence) {
 static void list_spans(builder *b, const rapt_attention *p) {
     rapt_job *job = &b->job;
     rapt_span *spans = rapt_mirror_array(&b->mirror, p->batch, sizeof *spans);
+    if (!spans)
+        return;
     int64_t rows = 0;
     job->spans = spans;
-    for (int i = 0; spans && i < p->batch; i++) {
+    for (int i = 0; i < p->batch; i++) {
         const rapt_span span = span_of(p, i);
         if (!span.q_len)
             continue;
