@@ -190,7 +190,9 @@ static rapt_status run(const rapt_call *call) {
     if (exec.max_workers && exec.max_workers < site.multiprocessors)
         site.multiprocessors = (int)exec.max_workers;
     if (exec.sm_margin > scope.context->multiprocessors - site.multiprocessors)
-        site.multiprocessors = (int)max(scope.context->multiprocessors - exec.sm_margin, INT64_C(1));
+        site.multiprocessors = exec.sm_margin < scope.context->multiprocessors
+                                   ? scope.context->multiprocessors - (int)exec.sm_margin
+                                   : 1;
 
     switch (problem.op) {
     case RAPT_OP_MERGE:

@@ -128,7 +128,7 @@ static void decode_runs(const rapt_attention *p) {
         int first = 0;
         while (first < p->batch && starts[first + 1] <= run.begin)
             first++;
-        if (first == p->batch)
+        if (first >= p->batch)
             continue;
         for (rapt_piece piece = rapt_enter_run(&d, &works[first], 0, starts[first], &run); first < p->batch;
              first += WINDOW, piece.work = 0) {
@@ -146,7 +146,8 @@ static void decode_runs(const rapt_attention *p) {
 
 static void trees(void) {
     const int start = random_int(-5, 9), begin = random_int(0, start + 63), end = random_int(begin, start + 64);
-    const uint64_t bits = UINT64_C(1) << random_int(0, 63) | UINT64_C(1) << random_int(0, 63);
+    uint64_t bits = UINT64_C(1) << random_int(0, 63);
+    bits |= UINT64_C(1) << random_int(0, 63);
     bool any = false;
     for (int key = begin; key < end; key++)
         any |= rapt_tree_shows(start, bits, key);
