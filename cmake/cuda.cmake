@@ -30,9 +30,9 @@ if(RAPT_STRICT)
 endif()
 
 set(sources
-  src/cuda/context.cu src/cuda/decode/decode.cu src/cuda/merge.cu src/cuda/plain.cu src/cuda/prefill.cu
-  src/cuda/provider.cu src/cuda/store.cu src/cuda/lightning/chunked.cu src/cuda/lightning/recurrent.cu
-  src/cuda/lightning/step.cu)
+  src/cuda/context.cu src/cuda/decode/cluster.cu src/cuda/decode/decode.cu src/cuda/merge.cu src/cuda/plain.cu
+  src/cuda/prefill.cu src/cuda/provider.cu src/cuda/store.cu src/cuda/lightning/chunked.cu
+  src/cuda/lightning/recurrent.cu src/cuda/lightning/step.cu)
 target_sources(rapt PRIVATE ${sources})
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${targets}")
 if("90a" IN_LIST RAPT_CUDA_ARCHITECTURES)
@@ -40,8 +40,9 @@ if("90a" IN_LIST RAPT_CUDA_ARCHITECTURES)
   set_source_files_properties(src/cuda/hopper/prefill.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 endif()
 if(RAPT_STRICT) # prefill.cu is left out: at D = 128 it keeps ten values on the stack to have tiles of 64 keys
-  set_property(SOURCE src/cuda/decode/decode.cu src/cuda/hopper/prefill.cu src/cuda/lightning/chunked.cu
-               src/cuda/lightning/recurrent.cu src/cuda/lightning/step.cu APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
+  set_property(SOURCE src/cuda/decode/cluster.cu src/cuda/decode/decode.cu src/cuda/hopper/prefill.cu
+               src/cuda/lightning/chunked.cu src/cuda/lightning/recurrent.cu src/cuda/lightning/step.cu
+               APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 endif()
 target_compile_definitions(rapt PRIVATE "RAPT_HOPPER=$<IN_LIST:90a,${RAPT_CUDA_ARCHITECTURES}>")
 target_compile_options(rapt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")

@@ -123,8 +123,29 @@ def test_split_keys(target, dim, sequences):
     check_case(Case("varlen", sequences, kv_heads=1, group=4, dim=dim, page=16, causal=True, seqused=True), target)
 
 
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"page": 16, "append": True, "rotary_pairs": 32},
+        {"page": 1, "dim": 128, "window": (3000, 0), "sinks": "float32", "index_dtype": torch.int64},
+        {"dim": 96, "remap": True, "append": True, "alibi": "heads", "dtype": torch.float16},
+    ],
+    ids=["append", "window", "dense"],
+)
+@pytest.mark.parametrize(("kv_heads", "group", "q_len"), [(8, 4, 1), (8, 4, 4), (16, 3, 1), (32, 1, 3)])
+def test_split_keys_of_one_request(gpu, features, kv_heads, group, q_len):
+    sequences = (Sequence(q_len, 5001, q_len * ("append" in features)),)
+    check_case(Case("kvcache", sequences, kv_heads=kv_heads, group=group, causal=True, **features), gpu)
+
+
 @pytest.mark.parametrize(("kv_heads", "group"), [(1, 71), (1, 128), (1, 300), (40, 1)])
 @pytest.mark.parametrize("q_len", [1, 5])
 def test_many_heads(target, kv_heads, group, q_len):
     sequences = (Sequence(q_len, 300), Sequence(q_len, 17))
     check_case(Case("kvcache", sequences, kv_heads=kv_heads, group=group, page=16, causal=True, alibi="heads"), target)
+
+
+def test_append_of_a_prompt_to_many_heads(target):
+    check_case(
+        Case("ragged", (Sequence(70, 9, 70), Sequence(1, 40, 1)), kv_heads=11, dim=136, page=16, append=True), target
+    )

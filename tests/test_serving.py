@@ -69,6 +69,18 @@ def test_a_sequence_sees_what_another_appends_to_a_shared_page(target, q_len):
         oracle.assert_attention(out[b], q[b], k_cache[0, :length], v_cache[0, :length])
 
 
+@short_and_long_queries
+def test_two_tokens_for_one_slot_are_attended_to_as_stored(target, q_len):
+    q, k, v = target.randn(2, q_len, 2, 64), target.randn(2, 1, 1, 64), target.randn(2, 1, 1, 64)
+    k_cache, v_cache = target.randn(2, 1, 300, 1, 64)
+    out = rapt.flash_attn_with_kvcache(
+        q, k_cache, v_cache, k, v, cache_seqlens=20, cache_batch_idx=target.tensor([0, 0]), provider=target.provider
+    )
+    assert ((k_cache[0, 20] == k[0, 0]) | (k_cache[0, 20] == k[1, 0])).all()
+    for b in range(2):
+        oracle.assert_attention(out[b], q[b], k_cache[0, :21], v_cache[0, :21])
+
+
 @sixteen_bits
 @short_and_long_queries
 def test_every_fp8_value_is_read_exactly(target, dtype, q_len):

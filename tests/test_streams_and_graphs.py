@@ -131,13 +131,14 @@ def test_each_call_sees_the_output_of_the_one_before(gpu):
 
 
 @pytest.mark.parametrize("changed", ["lengths", "table", "bad table"])
-def test_indices_that_the_kernel_ahead_is_still_writing(changed):
+@pytest.mark.parametrize(("lengths", "columns"), [([4000, 700], 256), ([2000, 700], 128)], ids=["decode", "cluster"])
+def test_indices_that_the_kernel_ahead_is_still_writing(changed, lengths, columns):
     """Decode plans early, behind a kernel that lets it. This cache write does, and ends with the indices."""
     gpu = Target("cuda", "cuda")
-    step, new = Step(gpu, 1, [4000, 700]), gpu.randn(2, 1, 1, 64)
+    step, new = Step(gpu, 1, lengths), gpu.randn(2, 1, 1, 64)
     fresh, live, other = (torch.zeros(200_000, 1, 520, dtype=torch.int32, device="cuda") for _ in range(3))
     fresh[-1, 0, :514] = torch.cat([step.lengths, step.table.flatten()])
-    step.lengths, step.table = live[-1, 0, :2], live[-1, 0, 2:514].view(2, 256)
+    step.lengths, step.table = live[-1, 0, :2], live[-1, 0, 2:514].view(2, 256)[:, :columns]
     slots, caches = gpu.to(torch.arange(200_000)), [x.view(torch.float32)[None] for x in (live, other)]
 
     def call():
@@ -152,7 +153,7 @@ def test_indices_that_the_kernel_ahead_is_still_writing(changed):
     stale[0].fill_(stale[1])
     before = step.k.clone()
     graph.replay()
-    before.flatten(0, 1)[[4000, 4096 + 700]] = new[:, 0]
+    before.flatten(0, 1)[[lengths[0], 4096 + lengths[1]]] = new[:, 0]
     assert torch.equal(step.k, before)
     step.lengths += 1
     step.assert_right(out)
@@ -184,10 +185,11 @@ def test_explain_names_the_kernel(q_len, dim, dtype, kernel):
     assert plan == rapt.Plan("cuda", kernel, tuned=kernel != "plain", capturable=True)
 
 
-def test_hopper_kernel_is_chosen_by_itself():
+def test_hopper_kernels_are_chosen_by_themselves():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     gpu = Target("cuda", "cuda")
     x, offsets = gpu.randn(500, 2, 128), gpu.tensor([0, 1, 500])
     assert rapt.explain(rapt.flash_attn_func, x[None], x[None], x[None]).kernel == "hopper"
+    assert rapt.explain(rapt.flash_attn_func, x[None, :1], x[None], x[None]).kernel == "cluster"
     assert rapt.explain(rapt.flash_attn_varlen_func, x, x, x, offsets, offsets, 499, 499).kernel == "decode+hopper"

@@ -59,15 +59,20 @@ struct launch_site {
     cudaStream_t stream;
     int multiprocessors; // that a persistent kernel may take
     int shared_bytes;    // that a kernel which can do with less may take
+    int cluster = 1;     // blocks
 };
 
 cudaError_t launch_append(const attention_params &a, bool turn_queries, const launch_site &site);
 cudaError_t launch_decode(const attention_params &a, const launch_site &site);
+cudaError_t launch_cluster(const attention_params &a, const launch_site &site);
 cudaError_t launch_prefill(const attention_params &a, const launch_site &site);
 cudaError_t launch_hopper(const attention_params &a, const launch_site &site);
 cudaError_t launch_plain(const attention_params &a, const launch_site &site);
 cudaError_t launch_merge(const rapt_merging &p, const launch_site &site);
 cudaError_t launch_write(const rapt_writing &p, const launch_site &site);
+
+// The blocks that the cluster kernel would give to each KV head of a sequence; 0 if it does not suit.
+int cluster_size_for(const rapt_attention &p, int multiprocessors);
 
 constexpr int STATIC_SHARED_BYTES = 2 << 10; // left over for a kernel's own variables
 
@@ -90,15 +95,17 @@ static cudaError_t launch(const launch_site &site, int64_t blocks, int threads, 
     }
     if (blocks > INT32_MAX)
         return cudaErrorInvalidConfiguration;
-    cudaLaunchAttribute early = {};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {(unsigned)site.cluster, 1, 1};
     const cudaLaunchConfig_t config = {dim3((unsigned)blocks),
                                        dim3((unsigned)threads),
                                        (size_t)shared_bytes,
                                        site.stream,
-                                       &early,
-                                       site.device->early_launch ? 1u : 0u};
+                                       attributes,
+                                       site.device->early_launch ? 1u + (site.cluster > 1) : 0u};
     return cudaLaunchKernelEx(&config, KERNEL, arguments...);
 }
 

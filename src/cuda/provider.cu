@@ -31,6 +31,7 @@ struct route {
     bool hopper;  // which prefill kernel
     bool appends; // the decode kernel does that too
     bool step;    // which decode kernel of lightning attention
+    int cluster;  // its size, if the cluster kernel decodes
     int short_len;
 };
 
@@ -55,7 +56,8 @@ static bool decode_can_append(const rapt_attention &p) {
            is_aligned(p.rotary.sin);
 }
 
-static route route_of(const rapt_attention &p, int family, const device_context &device) {
+static route route_of(const rapt_attention &p, int family, const launch_site &site) {
+    const device_context &device = *site.device;
     route r = {};
     r.plain = family == PLAIN || !suits_tensor_cores(p);
     if (r.plain)
@@ -73,6 +75,8 @@ static route route_of(const rapt_attention &p, int family, const device_context 
     r.decode = !r.prefill || ragged;
     r.short_len = r.decode ? short_len : 0;
     r.appends = !r.prefill && decode_can_append(p);
+    if (family == BEST && device.early_launch && !r.prefill && r.appends == p.append)
+        r.cluster = cluster_size_for(p, site.multiprocessors);
     return r;
 }
 
@@ -88,6 +92,18 @@ static route route_of(const rapt_lightning_problem &p, int family) {
     r.plain = !chunks && p.tokens.count > SHORT_TOKENS;
     r.short_len = r.step ? 1 : r.prefill ? SHORT_TOKENS : RAPT_MAX_SIZE;
     return r;
+}
+
+static launch_site site_of(const rapt_call &call, const device_context &device) {
+    const rapt_exec &exec = call.exec;
+    launch_site site = {&device, (cudaStream_t)exec.stream, rapt_min(device.multiprocessors, MAX_BLOCKS),
+                        call.family == MMA ? LEAST_SHARED_BYTES : device.shared_bytes};
+    if (exec.max_workers && exec.max_workers < site.multiprocessors)
+        site.multiprocessors = (int)exec.max_workers;
+    if (exec.sm_margin > device.multiprocessors - site.multiprocessors)
+        site.multiprocessors =
+            exec.sm_margin < device.multiprocessors ? device.multiprocessors - (int)exec.sm_margin : 1;
+    return site;
 }
 
 static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
@@ -106,9 +122,12 @@ static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
         plan->kernel = call->problem->op == RAPT_OP_MERGE ? "merge" : "write";
         return RAPT_OK;
     }
-    const route r = route_of(call->problem->attention, call->family, *scope.context);
+    const route r = route_of(call->problem->attention, call->family, site_of(*call, *scope.context));
     const char *with_prefill[2][2] = {{"prefill", "decode+prefill"}, {"hopper", "decode+hopper"}};
-    plan->kernel = r.plain ? "plain" : r.prefill ? with_prefill[r.hopper][r.decode] : "decode";
+    plan->kernel = r.plain     ? "plain"
+                   : r.prefill ? with_prefill[r.hopper][r.decode]
+                   : r.cluster ? "cluster"
+                               : "decode";
     const rapt_attention &p = call->problem->attention;
     plan->tuned = !r.plain && (widest(p.cache) <= MAX_TUNED_DIM || p.max_q_len * p.group <= SHORT_ROWS);
     return RAPT_OK;
@@ -130,7 +149,7 @@ static attention_params params_of(const rapt_attention &p, const rapt_exec &exec
     return a;
 }
 
-static cudaError_t attend(attention_params a, route r, const launch_site &site) {
+static cudaError_t attend(attention_params a, route r, launch_site site) {
     cudaError_t error = cudaSuccess;
     const bool turn_queries = a.p.rotary.pairs && !r.plain && !r.appends;
     a.appends = r.appends;
@@ -142,8 +161,9 @@ static cudaError_t attend(attention_params a, route r, const launch_site &site) 
     a.side_by_side = r.decode && r.prefill && r.hopper && site.multiprocessors == site.device->multiprocessors;
     if (!error && r.plain)
         error = launch_plain(a, site);
+    site.cluster = rapt_max(r.cluster, 1);
     if (!error && r.decode)
-        error = launch_decode(a, site);
+        error = (r.cluster ? launch_cluster : launch_decode)(a, site);
     a.sweeps = !r.decode;
     if (error || !r.prefill)
         return error;
@@ -184,16 +204,7 @@ static rapt_status run(const rapt_call *call) {
     const device_scope scope(problem.device.index);
     if (scope.status)
         return scope.status;
-    launch_site site = {scope.context, (cudaStream_t)exec.stream,
-                        rapt_min(scope.context->multiprocessors, MAX_BLOCKS),
-                        call->family == MMA ? LEAST_SHARED_BYTES : scope.context->shared_bytes};
-    if (exec.max_workers && exec.max_workers < site.multiprocessors)
-        site.multiprocessors = (int)exec.max_workers;
-    if (exec.sm_margin > scope.context->multiprocessors - site.multiprocessors)
-        site.multiprocessors = exec.sm_margin < scope.context->multiprocessors
-                                   ? scope.context->multiprocessors - (int)exec.sm_margin
-                                   : 1;
-
+    const launch_site site = site_of(*call, *scope.context);
     switch (problem.op) {
     case RAPT_OP_MERGE:
         return cuda_status(launch_merge(problem.merging, site), "launching the merge");
@@ -209,9 +220,8 @@ static rapt_status run(const rapt_call *call) {
     if (problem.op == RAPT_OP_LIGHTNING)
         return cuda_status(recur(problem.lightning, *call, site), "launching lightning attention");
     const rapt_attention &p = problem.attention;
-    return cuda_status(
-        attend(params_of(p, exec, *scope.context), route_of(p, call->family, *scope.context), site),
-        "launching attention");
+    return cuda_status(attend(params_of(p, exec, *scope.context), route_of(p, call->family, site), site),
+                       "launching attention");
 }
 
 const rapt_provider rapt_cuda_provider = {RAPT_CUDA_INFO(nullptr), families, supports, run, nullptr};

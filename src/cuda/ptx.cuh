@@ -318,6 +318,34 @@ DEVICE void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
+// ---- Hopper: clusters ----
+
+// The cluster's barrier, in two halves. With ORDERS, those who wait see what this thread has written.
+template <bool ORDERS>
+DEVICE void arrive_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (ORDERS)
+        asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+    else
+        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+DEVICE void wait_for_cluster() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of another of the cluster's blocks.
+template <typename T>
+DEVICE T *in_block(T *own, unsigned rank) {
+#if __CUDA_ARCH__ >= 900
+    asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+#endif
+    return own;
+}
+
 // ---- Hopper: TMA ----
 
 DEVICE void prefetch_tensor_map(const void *map) {

@@ -4,6 +4,7 @@
 #include "plan/element.h"
 
 constexpr int HALF_WARP = 16;
+constexpr int COPIED_HEADS = 8; // that a warp takes instead, where an append is a plain copy
 
 // By half a warp, bit for bit.
 DEVICE void copy_row(char *to, const char *from, int bytes) {
@@ -38,10 +39,25 @@ DEVICE void turn_row(char *to, int to_dtype, const char *from, const rapt_attent
         store_elements(to, to_dtype, from, p.dtype, turned, p.cache.dim, descale);
 }
 
-DEVICE void append_row(const attention_params &a, int row) {
+// By half a warp, with all its loads under way at once.
+DEVICE void copy_heads(char *to, int64_t to_stride, const char *from, int64_t from_stride, int heads,
+                       int bytes) {
+    for (int at = lane_id() % HALF_WARP * 16; at < bytes; at += HALF_WARP * 16) {
+        uint4 chunks[COPIED_HEADS];
+#pragma unroll
+        for (int h = 0; h < COPIED_HEADS; h++)
+            chunks[h] = h < heads ? *(const uint4 *)(from + h * from_stride + at) : uint4{};
+#pragma unroll
+        for (int h = 0; h < COPIED_HEADS; h++)
+            if (h < heads)
+                *(uint4 *)(to + h * to_stride + at) = chunks[h];
+    }
+}
+
+DEVICE void append_row(const attention_params &a, int row, int heads) {
     const rapt_attention &p = a.p;
-    const token_owner owner = owner_of(p.appended, p.batch, row / p.cache.kv_heads);
-    const int kv_head = row % p.cache.kv_heads;
+    const int token_rows = rapt_ceil_div(p.cache.kv_heads, heads), kv_head = row % token_rows * heads;
+    const token_owner owner = owner_of(p.appended, p.batch, row / token_rows);
     rapt_sequence s;
     rapt_fault unused; // attention reports it
     rapt_resolve(&p, owner.sequence, &s, &unused);
@@ -49,6 +65,14 @@ DEVICE void append_row(const attention_params &a, int row) {
     cache_slot slot = find_slot(a, s.row, s.new_position + t, t >= 0 && t < s.new_len);
     if (!check_slot(a, s.index, slot) || slot.offset < 0)
         return;
+    if (heads > 1) {
+        const bool is_k = lane_id() < HALF_WARP;
+        const rapt_view &to = is_k ? p.cache.k : p.cache.v, &from = is_k ? p.new_k : p.new_v;
+        copy_heads(slot_address(to, slot, kv_head), to.head, rapt_at(&from, s.index, owner.token, kv_head),
+                   from.head, p.cache.kv_heads - kv_head,
+                   (is_k ? p.cache.dim : p.cache.dim_v) * rapt_dtype_bytes(p.dtype));
+        return;
+    }
     if (lane_id() >= HALF_WARP && !p.cache.latent)
         store_elements(slot_address(p.cache.v, slot, kv_head), p.cache.dtype,
                        rapt_at(&p.new_v, s.index, owner.token, kv_head), p.dtype, 0, p.cache.dim_v,
@@ -71,20 +95,26 @@ DEVICE void turn_query(const rapt_attention &p, int row) {
 }
 
 static __global__ void __launch_bounds__(32 * ROW_WARPS, 2)
-    rapt_append_kernel(const __grid_constant__ attention_params a, int key_rows, int query_rows) {
+    rapt_append_kernel(const __grid_constant__ attention_params a, int heads, int key_rows, int query_rows) {
     take_turn();
     for (int row = first_row_of_warp(); row < key_rows + query_rows; row += row_stride()) {
         if (row < key_rows)
-            append_row(a, row);
+            append_row(a, row, heads);
         else
             turn_query(a.p, row - key_rows);
     }
 }
 
 cudaError_t launch_append(const attention_params &a, bool turn_queries, const launch_site &site) {
-    const int key_rows = total_tokens(a.p.appended, a.p.batch) * a.p.cache.kv_heads;
-    const int query_rows = turn_queries ? total_tokens(a.p.queries, a.p.batch) * a.p.heads : 0;
-    return launch_rows<rapt_append_kernel>(site, key_rows + query_rows, a, key_rows, query_rows);
+    const rapt_attention &p = a.p;
+    const bool is_copy = !p.rotary.pairs && p.cache.dtype == p.dtype && !p.cache.latent &&
+                         (p.cache.dim | p.cache.dim_v) * rapt_dtype_bytes(p.dtype) % 16 == 0 &&
+                         is_aligned(p.cache.k) && is_aligned(p.cache.v) && is_aligned(p.new_k) &&
+                         is_aligned(p.new_v);
+    const int heads = is_copy ? COPIED_HEADS : 1;
+    const int key_rows = total_tokens(p.appended, p.batch) * rapt_ceil_div(p.cache.kv_heads, heads);
+    const int query_rows = turn_queries ? total_tokens(p.queries, p.batch) * p.heads : 0;
+    return launch_rows<rapt_append_kernel>(site, key_rows + query_rows, a, heads, key_rows, query_rows);
 }
 
 static __global__ void __launch_bounds__(32 * ROW_WARPS)

@@ -62,8 +62,8 @@ DEVICE sighting list_new_slots(const decode_params &d, control &c, rapt_decode_w
 // By a warp: calls put(is_value, index, bits) for each eight elements of a new token's key and value, as the
 // cache stores them. Up to the kernel's head size, the rest are zeros.
 template <typename F, typename Put>
-DEVICE void make_new_row(const rapt_attention &p, const control &c, int number, int kv_head, Put put) {
-    const new_token t = c.new_tokens[number];
+DEVICE void make_new_row(const rapt_attention &p, const new_token *tokens, int number, int kv_head, Put put) {
+    const new_token t = tokens[number];
     const int token = number - (p.appended.offsets.width ? 0 : t.sequence * p.appended.count);
     constexpr int OCTETS = F::DIM / 8;
     const bool is_bfloat = p.dtype == RAPT_BFLOAT16;
@@ -90,6 +90,16 @@ DEVICE void make_new_row(const rapt_attention &p, const control &c, int number, 
     }
 }
 
+// For make_new_row(): stores eight elements in the cache.
+template <typename Bits>
+DEVICE void store_new_octet(const attention_params &a, unsigned slot, int kv_head, bool is_value, int at,
+                            Bits bits) {
+    const rapt_cache &cache = a.p.cache;
+    const unsigned page = slot / (unsigned)cache.page_size, offset = slot % (unsigned)cache.page_size;
+    if (is_value ? !cache.latent && 8 * at < cache.dim_v : 8 * at < cache.dim)
+        ((Bits *)rapt_at(is_value ? &cache.v : &cache.k, page, offset, kv_head))[at] = bits;
+}
+
 // By a warp of each block, which goes on from `row` for at most `count` rows.
 template <typename F>
 DEVICE void store_new_rows(const decode_params &d, const control &c, int &row, int count) {
@@ -100,10 +110,8 @@ DEVICE void store_new_rows(const decode_params &d, const control &c, int &row, i
         const new_token t = c.new_tokens[index];
         if (t.sequence < 0 || token_in(c, t.slot) != index)
             continue;
-        const unsigned page = t.slot / (unsigned)cache.page_size, offset = t.slot % (unsigned)cache.page_size;
-        make_new_row<F>(d.a.p, c, index, kv_head, [&](bool is_value, int at, auto bits) {
-            if (is_value ? !cache.latent && 8 * at < cache.dim_v : 8 * at < cache.dim)
-                ((decltype(bits) *)rapt_at(is_value ? &cache.v : &cache.k, page, offset, kv_head))[at] = bits;
+        make_new_row<F>(d.a.p, c.new_tokens, index, kv_head, [&](bool is_value, int at, auto bits) {
+            store_new_octet(d.a, t.slot, kv_head, is_value, at, bits);
         });
     }
 }

@@ -156,7 +156,7 @@ struct key_loader {
 #pragma unroll 1
         for (unsigned left = new_rows; left; left &= left - 1) {
             const int r = __ffs((int)left) - 1;
-            make_new_row<F>(d.a.p, c, __shfl_sync(FULL_WARP, token, r), x.kv_head,
+            make_new_row<F>(d.a.p, c.new_tokens, __shfl_sync(FULL_WARP, token, r), x.kv_head,
                             [&](bool is_value, int index, auto bits) {
                                 const int at = index * (int)sizeof bits + (is_value ? 16 * F::K_CHUNKS : 0);
                                 store_shared(tile + chunk_offset<KEYS>(first_row + r, at / 16) + at % 16, bits);

@@ -69,10 +69,26 @@ DEVICE float4 *partial_rows(const decode_params &d, int first_team, int index, i
     return (float4 *)d.a.scratch->partials + (block * d.dealing.area_rows + place.row) * F::ROW_QUADS;
 }
 
+// By a warp.
+template <typename F>
+DEVICE void find_targets(const attention_params &a, const rapt_sequence &s, unit_rows rows, row_targets &to) {
+    const rapt_attention &p = a.p;
+    const int lane = lane_id();
+    if (lane == 0) {
+        to.count = rows.count;
+        to.v_descale = F::IS_FP8 ? rapt_descale(&p.cache.v_descale, s.index, rows.kv_head) : 1;
+    }
+    if (lane < rows.count) {
+        const query_row row = query_of_row(a, rows.kv_head, rows.first + lane);
+        to.out[lane] = rapt_at(&p.out, s.index, s.q_start + row.query, row.head);
+        to.lse[lane] = rapt_float_at(&p.lse, s.index, s.q_start + row.query, row.head);
+        to.sinks[lane] = rapt_sink(&p, row.head);
+    }
+}
+
 // By the helper.
 template <typename F>
 DEVICE void plan_ending(const decode_params &d, control &c, const rapt_piece &piece, piece_ending &ending) {
-    const rapt_attention &p = d.a.p;
     const rapt_decode_work &w = c.works[piece.work];
     const unit_rows rows = rows_of(d, w, piece.unit);
     const int lane = lane_id();
@@ -95,15 +111,9 @@ DEVICE void plan_ending(const decode_params &d, control &c, const rapt_piece &pi
     }
     if (lane == 0) {
         ending.partial = partial, ending.is_first = piece.begin == 0, ending.is_last = piece.end == w.tiles;
-        ending.targets.count = to->count = rows.count;
-        to->v_descale = F::IS_FP8 ? rapt_descale(&p.cache.v_descale, w.s.index, rows.kv_head) : 1;
+        ending.targets.count = rows.count;
     }
-    if (lane < rows.count) {
-        const query_row row = query_of_row(d.a, rows.kv_head, rows.first + lane);
-        to->out[lane] = rapt_at(&p.out, w.s.index, w.s.q_start + row.query, row.head);
-        to->lse[lane] = rapt_float_at(&p.lse, w.s.index, w.s.q_start + row.query, row.head);
-        to->sinks[lane] = rapt_sink(&p, row.head);
-    }
+    find_targets<F>(d.a, w.s, rows, *to);
 }
 
 // Where a column of a crew's output lies in its stage, spread over the banks.
@@ -127,6 +137,43 @@ DEVICE void stage_rows(float *staged, const float (&o)[F::COLUMNS / 8][4], int h
             *(float2 *)at(8 + lane_column()) = {odd[0], odd[1]};
         }
     }
+}
+
+template <typename F>
+DEVICE float *staged_rows_of(char *stages, int crew) {
+    return (float *)(stages + crew * STAGES * F::STAGE_BYTES);
+}
+
+// A math warp leaves its share of the rows from `first`, as many as a stage holds, in its crew's copy of
+// `stages`.
+template <typename F>
+DEVICE void stage_output(float2 (*top_and_sum)[ROWS], char *stages, int warp, int first, int rows,
+                         const float (&o)[F::COLUMNS / 8][4], const softmax_state &state) {
+#pragma unroll
+    for (int half = first / 8; half < (first + F::STAGED_ROWS) / 8; half++) {
+        const float sum = quad_sum(state.sum[half]);
+        if (lane_row(half) >= rows)
+            continue;
+        if (lane_column() == 0)
+            top_and_sum[warp][lane_row(half)] = {state.top[half], sum};
+        stage_rows<F>(staged_rows_of<F>(stages, warp / F::CREW), o, half, warp % F::CREW * F::COLUMNS);
+    }
+}
+
+template <typename F>
+DEVICE quad_result join_crews(const float2 (*top_and_sum)[ROWS], char *stages, int crews, int r, int quad,
+                              float factor) {
+    quad_result x, parts[F::MAX_CREWS];
+#pragma unroll
+    for (int crew = 0; crew < F::MAX_CREWS; crew++) {
+        const float2 *stats = &top_and_sum[crew * F::CREW][r];
+        // Only the warp that copied a row knows whether its page was bad.
+        if (crew < crews)
+            parts[crew] = {*(float4 *)&staged_rows_of<F>(stages, crew)[staged_float<F>(r, 4 * quad)], stats->x,
+                           F::CREW == 2 && isnan(stats[ROWS].y) ? NAN : stats->y};
+    }
+    join_all(x, parts, factor);
+    return x;
 }
 
 // `running` is in shared memory: the join of the unit's earlier pieces, where all of them are this block's.
@@ -155,35 +202,17 @@ DEVICE void finish_piece(const decode_params &d, control &c, int warp, int rows,
                          quad_result *running) {
     constexpr int QUADS = F::DIM_V / 4;
     const int threads = 32 * math_warps(), crews = math_warps() / F::CREW;
-    const auto staged = [stages](int crew) { return (float *)(stages + crew * STAGES * F::STAGE_BYTES); };
 #pragma unroll
     for (int first = 0; first < ROWS; first += F::STAGED_ROWS) {
-#pragma unroll
-        for (int half = first / 8; half < (first + F::STAGED_ROWS) / 8; half++) {
-            const float sum = quad_sum(state.sum[half]);
-            if (lane_row(half) >= rows)
-                continue;
-            if (lane_column() == 0)
-                c.top_and_sum[warp][lane_row(half)] = {state.top[half], sum};
-            stage_rows<F>(staged(warp / F::CREW), o, half, warp % F::CREW * F::COLUMNS);
-        }
+        stage_output<F>(c.top_and_sum, stages, warp, first, rows, o, state);
         // All wait for every crew's output, and for the helper's ending and next queries.
         sync_named(first ? MATH_BARRIER : PIECE_BARRIER, first ? threads : threads + 32);
 #pragma unroll 1
         for (unsigned i = first * QUADS + threadIdx.x;
              i < (unsigned)rapt_min(rows, first + F::STAGED_ROWS) * QUADS; i += threads) {
             const int r = (int)(i / QUADS), quad = (int)(i % QUADS);
-            quad_result x, parts[F::MAX_CREWS];
-#pragma unroll
-            for (int crew = 0; crew < F::MAX_CREWS; crew++) {
-                const float2 *stats = &c.top_and_sum[crew * F::CREW][r];
-                // Only the warp that copied a row knows whether its page was bad.
-                if (crew < crews)
-                    parts[crew] = {*(float4 *)&staged(crew)[staged_float<F>(r, 4 * quad)], stats->x,
-                                   F::CREW == 2 && isnan(stats[ROWS].y) ? NAN : stats->y};
-            }
-            join_all(x, parts, d.a.factor);
-            deliver<F>(d, ending, r, quad, x, running);
+            deliver<F>(d, ending, r, quad, join_crews<F>(c.top_and_sum, stages, crews, r, quad, d.a.factor),
+                       running);
         }
         sync_named(MATH_BARRIER, threads); // the stages' next writers wait for their readers
     }
