@@ -47,7 +47,7 @@ racecheck() {
 
 bench() {
     unset OMP_NUM_THREADS
-    "$python" -m rapt bench decode{,_bounds,_features} prefill{,_more,_features} lightning host --batch-invariant --json "$results/bench.json"
+    "$python" -m rapt bench decode{,_bounds,_features} prefill{,_more,_features} lightning host model --batch-invariant --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- tests memcheck racecheck bench

@@ -49,8 +49,14 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 GPU_TARGETS = [
     pytest.param(Target(name, "cuda"), marks=needs_gpu, id=name) for name in ("cuda", "cuda:mma", "cuda:plain")
 ]
+ISAS = [
+    name
+    for name in ("portable", "neon", "avx2", "avx512", "amx")
+    if rapt.supports("cpu", "bfloat16", 64, provider=f"cpu:{name}")
+]
+LOWER_ISAS = [f"cpu:{name}" for name in ISAS[:-1]]  # `cpu` is the last one
 TARGETS = [
-    *(pytest.param(Target(name), id=name) for name in ("reference", "cpu", "cpu:portable")),
+    *(pytest.param(Target(name), id=name) for name in ("reference", "cpu", *LOWER_ISAS)),
     pytest.param(Target("aten"), id="aten-cpu"),
     pytest.param(Target("aten", "cuda"), marks=needs_gpu, id="aten-gpu"),
     *GPU_TARGETS,
@@ -70,6 +76,12 @@ def target(request):
 @pytest.fixture(params=GPU_TARGETS)
 def gpu(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def here(request):
+    """A device with its default provider."""
+    return Target(request.param, request.param)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,9 +4,11 @@ import json
 
 import pytest
 import torch
-from rapt.bench import workloads
+from rapt.bench import model, padded, timing, workloads
 from rapt.bench.inputs import Inputs
 from rapt.cli import main
+from rapt.generate import models
+from tiny_models import tiny_config
 
 SHAPES = """
 [cpu_mine]
@@ -75,3 +77,24 @@ def test_wrong_file(tmp_path, old, new, message):
 def test_unknown_suite():
     with pytest.raises(SystemExit, match="there is no workload 'decoed'; the suites are decode, prefill"):
         main(["bench", "decoed"])
+
+
+@pytest.fixture
+def tiny_model(here, monkeypatch):
+    monkeypatch.setattr(timing, "PAUSE_S", 0)
+    monkeypatch.setattr(padded, "EAGER_QUERIES", 16)
+    dtype = torch.float32 if here.device == "cpu" else torch.float16
+    return models.load("llama", tiny_config("llama"), True, dtype, torch.device(here.device))
+
+
+@pytest.mark.parametrize("lengths", [[40], [5, 37, 20]])
+def test_model_contenders_agree(tiny_model, lengths):
+    result = model.measure("tiny", tiny_model, lengths, ["sdpa", "eager"], 1, None)
+    head, row = model.cells([result])
+    assert head[1:4] == ["first token: rapt", "first token: sdpa", "first token: eager"] and len(row) == 7
+
+
+def test_model_contender_that_is_wrong(tiny_model, monkeypatch):
+    monkeypatch.setitem(model.PEERS, "eager", lambda: lambda q, k, v, scale, mask: padded.eager(q, k, v, scale, None))
+    with pytest.raises(ValueError, match="the logits with eager and with Rapt differ"):
+        model.measure("tiny", tiny_model, [5, 37], ["eager"], 1, None)

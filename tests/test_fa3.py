@@ -10,11 +10,6 @@ from conftest import Target, needs_gpu
 from rapt import fa3
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def here(request):
-    return Target(request.param, request.param)
-
-
 def test_dense_and_packed_forms(here):
     qkv = here.randn(2, 40, 8, 64)
     q, k, v = qkv.split([4, 2, 2], 2)
@@ -29,6 +24,9 @@ def test_dense_and_packed_forms(here):
     bounds = here.tensor([0, 10, 40])
     out = fa3.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 30, 30, None, here.tensor([10, 7]), causal=True)
     oracle.assert_attention(out[10:], q[0, 10:], k[0, 10:17], v[0, 10:17], causal=True)
+    out = fa3.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, 30, 30, here.tensor([4, 20]), causal=True)
+    oracle.assert_attention(out[10:30], q[0, 10:30], k[0, 10:], v[0, 10:], causal=True)
+    assert not out[4:10].any() and not out[30:].any()
 
 
 def test_engine_step_with_qv(here):
@@ -60,7 +58,6 @@ FP8 = X.to(torch.float8_e4m3fn)
     [
         (lambda: fa3.flash_attn_func(FP8, FP8, FP8), "q is in FP8"),
         (lambda: fa3.flash_attn_func(X, FP8, FP8, q_descale=torch.ones(1, 1)), "q_descale is given"),
-        (lambda: fa3.flash_attn_varlen_func(X[0], X[0], X[0], ONE, ONE, 1, 1, seqused_q=ONE), "seqused_q is given"),
         (lambda: fa3.flash_attn_with_kvcache(X, X, X, qv=X), "qv is given, expected the values and keys to be views"),
         (lambda: fa3.flash_attn_with_kvcache(X, X, X, rotary_cos=X, rotary_seqlens=ONE), "rotary_seqlens is given"),
     ],

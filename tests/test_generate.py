@@ -7,52 +7,23 @@ from conftest import needs_gpu
 from rapt.cli import main
 from rapt.generate import loop, models, prompts
 from rapt.generate.runners import PagedRunner
-from transformers import AutoConfig, AutoTokenizer
-
-TINY = {
-    "vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "max_position_embeddings": 128, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
-}  # fmt: skip
-GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
-HALF_WINDOWED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
-SPECIFIC = {
-    "gemma2": {**GROUPED, **HALF_WINDOWED, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
-    "gemma3_text": {**GROUPED, **HALF_WINDOWED},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "gpt_neox": {},
-    "granite": {**GROUPED, "attention_multiplier": 0.4},
-    "minimax": {
-        **GROUPED,
-        "num_local_experts": 3,
-        "block_size": 16,
-        "layer_types": ["linear_attention", "full_attention"],
-    },
-    "mistral": {**GROUPED, "sliding_window": 7},
-    "mixtral": {**GROUPED, "sliding_window": 7, "num_local_experts": 3},
-    "phi3": {**GROUPED, "sliding_window": 7},
-    "qwen2": {**GROUPED, **HALF_WINDOWED, "use_sliding_window": True},
-    "qwen3": {**GROUPED, **HALF_WINDOWED, "use_sliding_window": True},
-    "qwen3_moe": {
-        **GROUPED,
-        "sliding_window": 7,
-        "use_sliding_window": True,
-        "num_experts": 8,
-        "moe_intermediate_size": 16,
-    },
-    "smollm3": {**GROUPED, **HALF_WINDOWED, "use_sliding_window": True},
-}
+from tiny_models import SPECIFIC, TINY, tiny_config
+from transformers import AutoTokenizer
 
 
 @pytest.mark.parametrize("model_type", models.SUPPORTED)
-def test_logits_equal_the_stock_models(model_type):
-    config = AutoConfig.for_model(model_type, **TINY, **SPECIFIC.get(model_type, GROUPED))
-    model = models.load(model_type, config, True, torch.float32, torch.device("cpu"))
+@pytest.mark.parametrize("chunk", [None, 7])
+def test_logits_equal_the_stock_models(here, model_type, chunk):
+    config = tiny_config(model_type)
+    model = models.load(model_type, config, True, torch.float32, torch.device(here.device))
     ids = [torch.randint(3, 300, (n,)).tolist() for n in (21, 1, 8)]
-    result = loop.generate(PagedRunner(model, 33, 4, None), ids, 33, keep_logits=True)
+    runner = PagedRunner(model, 33, 4, None, chunk)
+    result = loop.generate(runner, ids, 33, keep_logits=True)
+    assert runner.replayed.is_graph == (here.device == "cuda") or model_type not in ("llama", "qwen3", "gemma2")
     model.set_attn_implementation("eager")
     for request, prompt in enumerate(ids):
         with torch.no_grad():
-            expected = model(torch.tensor([prompt + result.tokens(request)[:-1]])).logits[0, -33:]
+            expected = model(here.tensor([prompt + result.tokens(request)[:-1]], torch.int64)).logits[0, -33:].cpu()
         torch.testing.assert_close(torch.stack(result.logits)[:, request], expected, rtol=1e-4, atol=1e-4)
 
 
@@ -134,6 +105,6 @@ def test_qwen3_on_tensor_cores_is_as_close_to_float32_as_eager(capsys):
     main(["generate", "--random-weights", "--compare"])
     err = capsys.readouterr().err
 
-    assert re.search(r"kernels: (hopper|prefill) for prefill, decode for decode", err)
+    assert re.search(r"kernels: (hopper|prefill) for prefill, (cluster|decode) for decode, as a graph", err)
     ours, eager = map(float, re.search(r"float32 eager: rapt (\S+), eager (\S+)", err).groups())
     assert ours <= eager

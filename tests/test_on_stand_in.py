@@ -12,7 +12,7 @@ from cases import Case, Sequence, check_case
 from rapt.cli import main
 from rapt.compat import infini
 from standins import platform
-from test_generate import GROUPED, SPECIFIC, TINY
+from tiny_models import GROUPED, SPECIFIC, TINY
 
 VENDOR = os.environ.get("RAPT_TEST_STAND_IN")
 pytestmark = pytest.mark.skipif(not VENDOR, reason="needs a stand-in")

@@ -1,5 +1,6 @@
 """Rapt: attention over paged KV caches, on CPUs, NVIDIA GPUs and other accelerators."""
 
+from rapt import compat
 from rapt._native import Plan, check, explain, sm_margin, version
 from rapt.api import (
     flash_attn_func,
@@ -18,6 +19,7 @@ __all__ = [
     "ProviderInfo",
     "Support",
     "check",
+    "compat",
     "explain",
     "flash_attn_func",
     "flash_attn_varlen_func",

@@ -102,6 +102,8 @@ class CuPy(Framework):
 class Torch(Framework):
     """tvm_ffi takes torch's tensors and current stream directly."""
 
+    NO_BACKWARD = "Rapt is for inference: its attention has no backward pass"
+
     def __init__(self) -> None:
         import torch
 
@@ -113,9 +115,9 @@ class Torch(Framework):
 
             @staticmethod
             def backward(ctx: Any, *gradients: Any) -> Any:
-                raise NotImplementedError("Rapt is for inference: its attention has no backward pass")
+                raise NotImplementedError(self.NO_BACKWARD)
 
-        self.torch = torch
+        self.torch, self.is_tracing = torch, torch.compiler.is_compiling
         self.tracks_gradients = torch.is_grad_enabled  # type: ignore[method-assign]
         self.no_backward: Callable[..., Any] = NoBackward.apply
 
@@ -136,8 +138,14 @@ class Torch(Framework):
     def require_writable(self, name: str, x: Any) -> None:
         """Torch has no read-only tensors."""
 
-    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
-        answer = operator(_native.thread.address, *arguments) if like.is_cuda or like.is_cpu else False
+    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...], may_trace: bool = True) -> None:
+        if may_trace and self.is_tracing():
+            from rapt import _ops
+
+            return _ops.call(operator, arguments)
+        # Asking for torch's number of threads makes it give that number to OpenMP in this thread too.
+        is_native = like.is_cuda or (like.is_cpu and self.torch.get_num_threads())
+        answer = operator(_native.thread.address, *arguments) if is_native else False
         if answer is not None:
             _native.settle(answer, operator, arguments, self, like)
 
@@ -150,6 +158,10 @@ class Torch(Framework):
         if not self.torch.is_grad_enabled():
             return x
         trained = [a for a in arguments if a is not None and getattr(a, "requires_grad", False)]
+        if trained and self.is_tracing():
+            from rapt import _ops
+
+            return x.copy_(_ops.forward_only(x.detach(), trained))
         return self.no_backward(x, *trained) if trained else x
 
 
@@ -168,7 +180,15 @@ KNOWN: dict[type, Framework] = {}
 
 
 def framework_of(name: str, x: Any) -> Framework:
-    framework = KNOWN.get(type(x)) or _framework_for(type(x))
+    framework = KNOWN.get(type(x))
+    if framework is not None:
+        return framework
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor) and torch.compiler.is_compiling():
+        from rapt._ops import TORCH
+
+        return TORCH
+    framework = _framework_for(type(x))
     if framework is None:
         raise TypeError(f"{name} is of type {type(x).__name__}, expected a tensor (an object with __dlpack__)")
     KNOWN[type(x)] = framework

@@ -13,12 +13,12 @@ Window: TypeAlias = Any
 Provider: TypeAlias = str | SupportsIndex | None
 
 _NO_WINDOW = (-1, -1)
-_PLAIN_SCALES = (type(None), float)
+_PLAIN_SCALES, _PLAIN_LENGTHS = (type(None), float), (type(None), int)
 
 
 def _integer(name: str, value: Any) -> int:
     try:
-        return operator.index(value)
+        return value if type(value) is int else operator.index(value)  # torch.compile would fix an index's value
     except TypeError:
         raise TypeError(f"{name} is {value!r:.80}, expected an integer") from None
 
@@ -134,7 +134,7 @@ def flash_attn_with_kvcache(
     """
     # An engine calls this for every layer of every step, so the usual case calls as few helpers as it can.
     framework = KNOWN.get(type(q)) or framework_of("q", q)
-    if cache_seqlens is not None and not (
+    if type(cache_seqlens) not in _PLAIN_LENGTHS and not (
         hasattr(cache_seqlens, "__dlpack__") and getattr(cache_seqlens, "ndim", True)
     ):
         cache_seqlens = _integer("cache_seqlens", cache_seqlens)

@@ -32,11 +32,17 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on the CPU, otherwise bfloat16")
     add("--provider", help="default: the device's own")
     add("--page-size", type=_positive, default=256, metavar="N", help="default: 256")
+    add("--prefill-chunk", type=_positive, metavar="N", help="the most tokens in a step of prefill (default: all)")
 
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("names", nargs="*", metavar="SUITE[/SHAPE]", help="default: all that this machine can run, and `host`")
+    add(
+        "names",
+        nargs="*",
+        metavar="SUITE[/SHAPE]",
+        help="default: all that this machine can run, and `host`, but not `model`",
+    )
     add("--workloads", type=Path, metavar="FILE", help="a TOML file in the form of bench/workloads.toml")
     add("--rounds", type=_positive, default=5, metavar="N", help="turns that each contender gets (default: 5)")
     add("--peers", nargs="*", metavar="NAME", help="only these beside Rapt (default: all that are installed)")
@@ -64,7 +70,13 @@ def main(argv: list[str] | None = None) -> None:
     add = commands.add_parser("plugin", help="build and install a vendor's plug-in").add_argument
     add("vendor", metavar="VENDOR", help="ascend, cambricon, metax, nvidia, or a folder with a vendor.toml")
     add("--output", type=Path, metavar="FILE", help="write it there, in place of installing it")
-    args = parser.parse_args(argv)
+    add = commands.add_parser("run", help="run a Python program with Rapt in place of flash-attn").add_argument
+    add("arguments", nargs="+", metavar="ARGUMENT", help="as for python: a script or -m MODULE, then its arguments")
+    argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["run"] and argv[1:] not in ([], ["-h"], ["--help"]):
+        args = argparse.Namespace(command="run", arguments=argv[1:])  # the options are the program's
+    else:
+        args = parser.parse_args(argv)
     try:
         importlib.import_module(f"rapt.{args.command}.command").run(args)
     except ModuleNotFoundError as error:

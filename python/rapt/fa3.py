@@ -4,6 +4,7 @@
 As there, descales are ignored unless the cache is in FP8.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -46,6 +47,17 @@ def _latent(q: Tensor, qv: Tensor | None, k: Tensor, v: Tensor) -> tuple[Tensor,
     return torch.cat([qv, q], -1), k, k[..., : v.shape[-1]]
 
 
+def _interleave(name: str, even: Tensor, odd: Tensor) -> Tensor:
+    if even.shape != odd.shape:
+        raise ValueError(f"{name} has shape {list(even.shape)}, expected {list(odd.shape)}")
+    return torch.stack([even, odd], -1).flatten()
+
+
+def _margin(count: int) -> AbstractContextManager[None]:
+    """torch.compile cannot trace a margin, so none is set unless it is asked for."""
+    return rapt.sm_margin(count) if count != 0 else nullcontext()
+
+
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -65,7 +77,7 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    with rapt.sm_margin(sm_margin):
+    with _margin(sm_margin):
         return rapt.flash_attn_func(
             *_latent(q, qv, k, v), softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
             attention_chunk=attention_chunk, return_softmax_lse=return_attn_probs,
@@ -128,8 +140,18 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    _refuse(seqused_q=seqused_q)
-    with rapt.sm_margin(sm_margin):
+    if seqused_q is not None:
+        # Each sequence becomes two: its used queries, and the rest with no keys.
+        ends = _interleave("seqused_q", seqused_q, cu_seqlens_q.diff())
+        cu_seqlens_q = torch.cat([cu_seqlens_q[:1], ends + cu_seqlens_q[:-1].repeat_interleave(2)])
+        cu_seqlens_k = cu_seqlens_k.repeat_interleave(2)[1:]
+        if seqused_k is not None:
+            seqused_k = _interleave("seqused_k", seqused_k, torch.zeros_like(seqused_q))
+        k_descale, v_descale = (
+            x.repeat_interleave(2, 0) if x is not None and x.ndim == 2 and len(x) > 1 else x
+            for x in (k_descale, v_descale)
+        )
+    with _margin(sm_margin):
         return rapt.flash_attn_varlen_func(
             *_latent(q, qv, k, v), cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale=softmax_scale,
             causal=causal, window_size=window_size, softcap=softcap, seqused_k=seqused_k,
@@ -177,7 +199,7 @@ def flash_attn_with_kvcache(
         _refuse(**{"rotary_cos, with qv,": rotary_cos})
         k_cache = _joined(k_cache, v_cache)
         q, k, v = (torch.cat([qv, q], -1), k, v) if k is None or v is None else _latent(q, qv, k, v)
-    with rapt.sm_margin(sm_margin):
+    with _margin(sm_margin):
         return rapt.flash_attn_with_kvcache(
             q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
             page_table, softmax_scale, causal, window_size, softcap, rotary_interleaved,

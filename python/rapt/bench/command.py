@@ -18,7 +18,12 @@ from rapt.bench.floors import FLOORS
 from rapt.bench.workloads import AnyWorkload, LightningWorkload
 
 MAX_COPIES = 64
-PEERS = (*FLOORS, "torch", "cudnn", "fa2", "flash_attn", "fa3", "fla")
+PEERS = (*FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "flash_attn", "fa3", "fla", "sdpa", "eager")
+
+
+def _is_special(name: str) -> bool:
+    """A suite that is not in the file of workloads."""
+    return name == "host" or name.partition("/")[0] == "model"
 
 
 def _choose(available: list[AnyWorkload], names: list[str]) -> list[AnyWorkload]:
@@ -28,11 +33,11 @@ def _choose(available: list[AnyWorkload], names: list[str]) -> list[AnyWorkload]
     if not names:
         return [w for w in available if w.device == "cpu" or torch.cuda.is_available()]
     for name in names:
-        if name != "host" and not any(is_named(w, name) for w in available):
+        if not _is_special(name) and not any(is_named(w, name) for w in available):
             suites = ", ".join(dict.fromkeys(w.suite for w in available))
-            raise ValueError(f"there is no workload {name!r}; the suites are {suites} and host")
+            raise ValueError(f"there is no workload {name!r}; the suites are {suites}, host and model")
     chosen = [w for w in available if any(is_named(w, name) for name in names)]
-    if not torch.cuda.is_available() and ("host" in names or any(w.device == "cuda" for w in chosen)):
+    if not torch.cuda.is_available() and (any(map(_is_special, names)) or any(w.device == "cuda" for w in chosen)):
         raise ValueError("torch finds no GPU, and only suites whose names start with cpu_ run without one")
     return chosen
 
@@ -81,15 +86,22 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--chart is {args.chart}, expected a name that ends in .svg or .png")
     chosen = _choose(workloads.load(args.workloads), args.names)
     wants_host = "host" in args.names or (not args.names and not args.workloads and torch.cuda.is_available())
-    if not chosen and not wants_host:
+    model_names = [name for name in args.names if _is_special(name) and name != "host"]
+    if not chosen and not wants_host and not model_names:
         raise ValueError("no workload runs on this machine; without a GPU, a suite's name must start with cpu_")
 
+    model_results, model_table = [], ""
+    if model_names:
+        from rapt.bench import model  # needs Transformers
+
+        model_results = list(model.run(model_names, args.peers, args.rounds, args.provider))
+        model_table = report.markdown(model.cells(model_results))
     results = []
     with tqdm(chosen, unit="shape", leave=False, disable=None) as progress:
         for w in progress:
             progress.set_description(f"{w.suite}/{w.name}")
             results.append(_measure(w, args))
-    on_gpu = wants_host or any(w.device == "cuda" for w in chosen)
+    on_gpu = wants_host or model_names or any(w.device == "cuda" for w in chosen)
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     document: dict[str, Any] = {
         "rapt": rapt.__version__,
@@ -98,13 +110,16 @@ def run(args: argparse.Namespace) -> None:
         "threads": torch.get_num_threads(),
         "results": [dataclasses.asdict(r) for r in results],
     }
+    if model_results:
+        document["model"] = [dataclasses.asdict(r) for r in model_results]
     if wants_host:
         document["host_microseconds"] = timing.host_microseconds(args.provider)
 
     if args.json == "-":
         print(json.dumps(document, indent=1))
     else:
-        print(f"Rapt {rapt.__version__}, torch {torch.__version__}, {machine}\n\n{report.table(results)}")
+        title = f"Rapt {rapt.__version__}, torch {torch.__version__}, {machine}"
+        print(*filter(None, [title, report.table(results), model_table]), sep="\n\n")
         for name, us in document.get("host_microseconds", {}).items():
             print(f"host time of a decode call, {name}: {us:.1f} us")
         if args.json:

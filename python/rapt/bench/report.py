@@ -40,6 +40,14 @@ def _contenders(rows: list[Result]) -> list[str]:
     return list(dict.fromkeys(name for r in rows for name in r.times))
 
 
+def markdown(cells: list[list[str]]) -> str:
+    """The first row is the head."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in (cells[0], rule, *cells[1:])]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def table(results: list[Result]) -> str:
     """Markdown, one table for each suite."""
     tables = []
@@ -52,10 +60,7 @@ def table(results: list[Result]) -> str:
             cells.append([_label(r, rows), *times, f"{r.bytes_moved / us / 1e3:.0f}", f"{r.flops / us / 1e6:.3g}"])
         means = [statistics.geometric_mean(r.times[n] / r.times["rapt"] for r in rows if n in r.times) for n in names]
         cells.append(["Rapt's speed, geometric mean", *(f"{mean:.2f}x" for mean in means), "", ""])
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-        lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells]
-        tables.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+        tables.append(markdown(cells))
     if any(r.recorded for r in results):
         tables.append("* recorded on the same kind of GPU, not run now")
     return "\n\n".join(tables)

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import rapt
+from rapt.bench import cpu_peers
 from rapt.bench.floors import Call, floors
 from rapt.bench.inputs import FP8_DESCALE, Inputs, ancestors
 
@@ -129,7 +130,12 @@ def _fa3(x: Inputs) -> Call | None:
 
 def installed_peers(device: str) -> dict[str, Contender]:
     if device == "cpu":
-        return {**floors(device), "torch": _torch_cpu}
+        found: dict[str, Contender] = {"torch": _torch_cpu}
+        if importlib.util.find_spec("vllm"):
+            found["vllm"] = cpu_peers.vllm
+        if cpu_peers.ggml_library():
+            found["ggml"] = cpu_peers.ggml
+        return {**floors(device), **found}
     peers: dict[str, tuple[str, Contender]] = {
         "cudnn": ("torch", _cudnn),
         "fa2": ("torch", _fa2),

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer, TextStreamer
 
 import rapt
 from rapt.generate import loop, models, prompts
-from rapt.generate.runners import PagedRunner, stock_runner
+from rapt.generate.runners import PagedRunner
+from rapt.generate.stock import stock_runner
 from rapt.info import machine
 
 RANDOM_PROMPT_TOKENS, RANDOM_NEW_TOKENS, NEW_TOKENS = 2048, 16, 64
@@ -117,13 +118,14 @@ def run(args: argparse.Namespace) -> None:
     ids = _token_ids(args, texts, tokenizer, name, config, limit)
 
     model = models.load(name, config, random_weights, getattr(torch, dtype), device)
-    runner = PagedRunner(model, limit, args.page_size, args.provider)
+    runner = PagedRunner(model, limit, args.page_size, args.provider, args.prefill_chunk)
     loop.warm_up(runner, ids, device.type != "cpu")
     prefill, decode = (" and ".join(plan.kernel for plan in plans) for plans in runner.plans.values())
     provider = next(iter(runner.plans["prefill"])).provider
     lengths = ", ".join(str(len(prompt)) for prompt in ids)
     _note(f"{name}{' with random weights' * random_weights}, {dtype} on {device}; prompt tokens: {lengths}")
-    _note(f"provider {provider}, kernels: {prefill} for prefill, {decode} for decode")
+    graph = ", as a graph" if runner.replayed.is_graph else ""
+    _note(f"provider {provider}, kernels: {prefill} for prefill, {decode} for decode{graph}")
 
     ends: Any = [] if random_weights else model.generation_config.eos_token_id
     printer = _Printer(tokenizer)

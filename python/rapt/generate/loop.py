@@ -4,13 +4,20 @@ import statistics
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rapt.generate.runners import Runner
-
 WARM_UP_TOKENS = 8
+
+
+class Runner(Protocol):
+    """Both steps return the next token's logits, [B, vocabulary]."""
+
+    def prefill(self, prompts: list[list[int]]) -> Tensor: ...
+
+    def decode(self, tokens: Tensor) -> Tensor: ...
 
 
 @dataclass

@@ -1,20 +1,17 @@
-"""MiniMax's lightning layers, which do not go through Transformers' attention interface."""
+"""Hands MiniMax's lightning layers to the runner, as the attention interface does the others."""
 
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from rapt.integrations.transformers.minimax import run_layer
 
 
 def _forward(layer: Any, hidden_states: Tensor, *args: Any, rapt_runner: Any = None, **keywords: Any) -> Any:
     if rapt_runner is None:
         return type(layer).forward(layer, hidden_states, *args, **keywords)
-    projected = layer.act_fn(layer.qkv_proj(hidden_states[0]))
-    q, k, v = projected.view(-1, layer.num_attention_heads, 3, layer.head_dim).unbind(2)
-    mixed = rapt_runner.recur(layer.layer_idx, q, k, v, layer.slope_rate.float().flatten())
-    gate = torch.sigmoid(layer.output_gate(hidden_states))
-    return layer.out_proj(gate * layer.norm(mixed.flatten(1)[None])), None
+    return run_layer(layer, hidden_states, functools.partial(rapt_runner.recur, layer.layer_idx)), None
 
 
 def route_lightning_layers(model: Any) -> None:

@@ -1,0 +1,1 @@
+from rapt.fa2 import *  # noqa: F403

@@ -1,0 +1,103 @@
+"""The two functions of Transformers' attention interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import sdpa_mask
+
+import rapt
+from rapt.integrations.transformers.runs import Runs, runs_of
+
+NAME = "rapt"
+
+# Keywords by which a model changes the scores or picks keys, outside the mask.
+_REFUSED = ("position_bias", "indices", "block_indices", "head_mask")
+
+
+def make_mask(*args: Any, **keywords: Any) -> Tensor | None:
+    """sdpa's mask, so that a model may still work on it. It carries its runs, which all the layers then share."""
+    mask: Any = sdpa_mask(*args, **keywords)
+    if mask is not None and not torch.compiler.is_compiling():
+        mask.rapt_runs = runs_of(mask[:, 0])
+    return mask  # type: ignore[no-any-return]
+
+
+def _visible(mask: Any, batch: int, queries: int, keys: int) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[1] != 1:
+        given = f"has shape {list(mask.shape)}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
+        raise NotImplementedError(f"the attention mask {given}, expected a tensor [B, 1, Lq, Lk]")
+    mask = mask[:, 0, :, :keys]
+    if mask.dtype != torch.bool:
+        if not mask.is_floating_point() or not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
+            raise NotImplementedError(
+                'Rapt cannot express this attention mask: it adds a bias to the scores; use attn_implementation="sdpa"'
+            )
+        mask = mask == 0
+    return torch.broadcast_to(mask, (batch, queries, keys))
+
+
+def _same_sequence(offsets: Tensor, batch: int, queries: int) -> Tensor:
+    tokens = torch.arange(batch * queries, device=offsets.device)
+    sequences = torch.bucketize(tokens, offsets, right=True).view(batch, queries)
+    return sequences[:, :, None] == sequences[:, None]
+
+
+def _attend_runs(q: Tensor, k: Tensor, v: Tensor, runs: Runs, options: dict[str, Any]) -> Any:
+    if runs.key_order is not None:
+        k, v = (x.take_along_dim(runs.key_order[:, :, None, None], 1) for x in (k, v))
+    return rapt.flash_attn_with_kvcache(
+        q.flatten(0, 1), k, v, cache_seqlens=runs.ends, cache_batch_idx=runs.rows, cache_leftpad=runs.begins,
+        causal=runs.causal, window_size=(runs.window - 1, -1), cu_seqlens_q=runs.offsets, max_seqlen_q=runs.longest,
+        **options,
+    )  # fmt: skip
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """Takes [B, heads, tokens, D] and gives [B, Lq, H, Dv]."""
+    asked = [name for name in _REFUSED if keywords.get(name) is not None]
+    asked += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(keywords.get("output_attentions"))
+    if asked:
+        raise NotImplementedError(
+            f'{type(module).__name__} uses {asked[0]}, which Rapt lacks; use attn_implementation="eager"'
+        )
+    # Under autocast the rotary embedding leaves q and k in fp32.
+    q, k, v = (x.to(value.dtype).transpose(1, 2) for x in (query, key, value))
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    sinks = keywords.get("s_aux") if keywords.get("sinks") is None else keywords["sinks"]
+    options: dict[str, Any] = {
+        "softmax_scale": scaling,
+        "softcap": keywords.get("softcap") or 0.0,
+        "sinks": sinks if sinks is None or sinks.dtype == q.dtype else sinks.float(),
+    }
+    offsets = keywords.get("cu_seq_lens_q")  # of packed sequences
+    if offsets is not None and queries != keys:
+        raise NotImplementedError(f"cu_seq_lens_q is given with {queries} queries and {keys} keys, expected no cache")
+
+    if attention_mask is not None:
+        runs = getattr(attention_mask, "rapt_runs", None)
+        if runs is None or offsets is not None or attention_mask.shape != (batch, 1, queries, keys):
+            visible = _visible(attention_mask, batch, queries, keys)
+            runs = runs_of(visible if offsets is None else visible & _same_sequence(offsets, batch, queries))
+        return _attend_runs(q, k, v, runs, options).unflatten(0, (batch, queries)), None
+
+    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if offsets is not None:
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        out = rapt.flash_attn_varlen_func(q, k, v, offsets, offsets, queries, queries, causal=causal, **options)
+        return out.unflatten(0, (batch, queries)), None
+    if causal and queries > 1:  # as for sdpa, no mask means that further keys are a static cache's empty slots
+        k, v = k[:, :queries], v[:, :queries]
+    return rapt.flash_attn_func(q, k, v, causal=causal, **options), None

@@ -1,0 +1,137 @@
+"""The classes by which vLLM knows an attention backend."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    MultipleOf,
+)
+
+import rapt
+from rapt.integrations.vllm.layer import Layer, Step
+
+PAGE_STEP = 16  # keeps prefill on its fast path
+_FP8 = ("fp8", "fp8_e4m3")
+_ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+
+_logger = init_logger("vllm.rapt")
+
+
+class RaptBuilder(AttentionMetadataBuilder[Step]):
+    """Rapt's kernels plan their own work from vLLM's buffers, so any batch can be replayed as a graph."""
+
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+        m = common_attn_metadata
+        # The CPU platform does not ask what a backend supports.
+        if isinstance(m.causal, Tensor) or m.mm_req_doc_ranges or m.rswa_prefix_lens is not None:
+            raise NotImplementedError("Rapt cannot express this model's attention mask; unset RAPT_VLLM")
+        return Step(
+            m.num_actual_tokens, m.max_query_len, m.query_start_loc, m.max_seq_len, m.seq_lens, m.block_table_tensor,
+            m.slot_mapping, m.causal,
+        )  # fmt: skip
+
+    def use_cascade_attention(self, *args: Any, **keywords: Any) -> bool:
+        return False
+
+
+class RaptImpl(AttentionImpl[Step]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        if not RaptBackend.supports_attn_type(attn_type):
+            raise NotImplementedError(f"Rapt's backend has no attention of the type {attn_type}; unset RAPT_VLLM")
+        if not RaptBackend.supports_kv_cache_dtype(kv_cache_dtype):
+            known = ", ".join(RaptBackend.supported_kv_cache_dtypes)
+            raise NotImplementedError(f"--kv-cache-dtype is {kv_cache_dtype}, and Rapt's backend takes {known}")
+        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
+        self.kv_cache_dtype, self.is_encoder = kv_cache_dtype, attn_type in _ENCODERS
+        slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        self.layer = Layer(
+            head_size, scale, sliding_window, logits_soft_cap or 0.0, slopes, sinks, kv_cache_dtype in _FP8,
+            envs.VLLM_BATCH_INVARIANT,
+        )  # fmt: skip
+        _logger.info_once("Attention runs on Rapt %s.", rapt.__version__)
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        if not self.is_encoder:
+            self.layer.store(key, value, kv_cache, slot_mapping, (layer._k_scale, layer._v_scale))
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Step | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise NotImplementedError("Rapt does not quantise its output")
+        if attn_metadata is None:  # vLLM is measuring its memory
+            return output.zero_()
+        if self.is_encoder:
+            self.layer.encode(query, key, value, output, attn_metadata)
+        else:
+            self.layer.attend(query, kv_cache, output, attn_metadata, (layer._k_scale, layer._v_scale))
+        return output
+
+
+class RaptBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", *_FP8]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[RaptImpl]:
+        return RaptImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[RaptBuilder]:
+        return RaptBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(PAGE_STEP)]
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, *_ENCODERS)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    supports_sliding_window = supports_non_causal = supports_batch_invariance = supports_sink

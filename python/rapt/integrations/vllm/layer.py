@@ -1,0 +1,67 @@
+"""One attention layer on vLLM's tensors. It does not import vLLM, so that it can be tested wherever Rapt runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+
+
+@dataclass
+class Step:
+    """The names are those by which other parts of vLLM read a backend's metadata."""
+
+    num_actual_tokens: int
+    max_query_len: int
+    query_start_loc: Tensor
+    max_seq_len: int
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+    causal: bool
+
+
+@dataclass
+class Layer:
+    head_size: int
+    scale: float
+    window: int | None = None  # keys to either side, the query's own included
+    softcap: float = 0.0
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    is_fp8: bool = False
+    batch_invariant: bool = False
+
+    def _halves(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """The cache is [blocks, Hk, page, D + Dv], in any order in memory, and in FP8 it is held as bytes."""
+        tokens = (cache.view(torch.float8_e4m3fn) if self.is_fp8 else cache).transpose(1, 2)
+        return tokens[..., : self.head_size], tokens[..., self.head_size :]
+
+    def _descales(self, scales: tuple[Tensor, Tensor]) -> dict[str, Any]:
+        return {"k_descale": scales[0], "v_descale": scales[1]} if self.is_fp8 else {}
+
+    def store(self, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, scales: tuple[Tensor, Tensor]) -> None:
+        """k and v may have more rows than there are slots."""
+        rapt.write_cache(*self._halves(cache), k[: len(slots)], v[: len(slots)], slots, **self._descales(scales))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step, **keys: Any) -> None:
+        if self.slopes is not None:
+            self.slopes = self.slopes.to(q.device)
+        side, sinks = (self.window or 0) - 1, self.sinks
+        rapt.flash_attn_varlen_func(
+            q, k, v, step.query_start_loc, max_seqlen_q=step.max_query_len, max_seqlen_k=None, softmax_scale=self.scale,
+            window_size=(side, side), softcap=self.softcap, alibi_slopes=self.slopes, out=out,
+            sinks=sinks if sinks is None or sinks.dtype == q.dtype else sinks.float(),
+            batch_invariant=self.batch_invariant, **keys,
+        )  # fmt: skip
+
+    def attend(self, q: Tensor, cache: Tensor, out: Tensor, step: Step, scales: tuple[Tensor, Tensor]) -> None:
+        self._attend(
+            q, *self._halves(cache), out, step, cu_seqlens_k=None, seqused_k=step.seq_lens, causal=step.causal,
+            block_table=step.block_table, **self._descales(scales),
+        )  # fmt: skip
+
+    def encode(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step) -> None:
+        self._attend(q, k, v, out, step, cu_seqlens_k=step.query_start_loc)

@@ -1,0 +1,91 @@
+"""The vLLM backend's layer, on tensors laid out as vLLM's. scripts/vllm_check.py runs it inside vLLM."""
+
+import math
+import sys
+
+import oracle
+import pytest
+import torch
+from rapt.integrations import vllm
+from rapt.integrations.vllm.layer import Layer, Step
+
+PAGE, DIM = 16, 64
+
+
+class Batch:
+    """A chunk, a decode and padding, in buffers that a graph may hold. Block 0 is vLLM's null block."""
+
+    def __init__(self, here, layer, head_major):
+        self.here, self.layer = here, layer
+        cache = torch.full((9, 2, PAGE, 2 * DIM), math.nan).to(torch.float8_e4m3fn if layer.is_fp8 else torch.bfloat16)
+        cache = here.to(cache.view(torch.uint8) if layer.is_fp8 else cache)
+        self.cache = cache if head_major else cache.transpose(1, 2).contiguous().transpose(1, 2)
+        self.scales = (here.tensor(0.5, torch.float32), here.tensor(0.25, torch.float32))
+        self.qkv, self.out = here.randn(64, 12, DIM), here.randn(64, 8, DIM)
+        table = here.tensor([[3, 1, 8, 5], [7, 2, 0, 0], [0, 0, 0, 0]])
+        self.step = Step(
+            60, 60, here.tensor([0] * 4), 64, here.tensor([0] * 3), table, here.tensor([0] * 60, torch.int64), True
+        )
+        self.history = [self.qkv[:0], self.qkv[:0]]
+
+    def prepare(self, counts):
+        self.qkv.copy_(self.here.randn(64, 12, DIM))
+        slots = []
+        for b, new in enumerate(self.qkv[: sum(counts)].split(counts)):
+            positions = range(len(self.history[b]), len(self.history[b]) + len(new))
+            slots += [int(self.step.block_table[b, i // PAGE]) * PAGE + i % PAGE for i in positions]
+            self.history[b] = torch.cat([self.history[b], new])
+        self.step.slot_mapping.copy_(torch.tensor(slots + [-1] * (60 - len(slots))))
+        self.step.query_start_loc.copy_(torch.tensor([0, *counts, 0]).cumsum(0))
+        self.step.seq_lens.copy_(torch.tensor([*map(len, self.history), 0]))
+
+    def run(self):
+        q, k, v = self.qkv.split([8, 2, 2], 1)
+        self.layer.store(k, v, self.cache, self.step.slot_mapping, self.scales)
+        self.layer.attend(q, self.cache, self.out, self.step, self.scales)
+
+    def assert_right(self, counts, **options):
+        for out, tokens in zip(self.out[: sum(counts)].split(counts), self.history, strict=True):
+            q, k, v = tokens.split([8, 2, 2], 1)
+            if self.layer.is_fp8:
+                k, v = (
+                    (x / s).to(torch.float8_e4m3fn).to(x.dtype) * s for x, s in zip((k, v), self.scales, strict=True)
+                )
+            oracle.assert_attention(out, q[-len(out) :], k, v, scale=0.1, causal=True, **options)
+        assert not self.out[sum(counts) :].any()
+
+
+@pytest.mark.parametrize("head_major", [False, True])
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_steps(here, head_major, is_fp8):
+    sinks, slopes = here.randn(8), torch.rand(8)
+    batch = Batch(here, Layer(DIM, 0.1, 20, 30.0, slopes, sinks, is_fp8), head_major)
+    run = batch.run
+    for number, counts in enumerate(([40, 17], [13, 1], [1, 1])):
+        batch.prepare(counts)
+        if number == 1:
+            batch.step.block_table[0, 0] = 0  # behind the window, so vLLM has freed it
+        if number == 1 and here.device == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                batch.run()
+            run = graph.replay
+        run()
+        batch.assert_right(counts, window=(19, 0), softcap=30.0, sinks=sinks, slopes=slopes)
+
+
+def test_encoder(here):
+    (q, k, v), out = here.randn(3, 30, 2, DIM), here.randn(30, 2, DIM)
+    Layer(DIM, 0.1, window=5).encode(q, k, v, out, Step(30, 21, here.tensor([0, 9, 30]), 21, None, None, None, True))
+    oracle.assert_attention(out[9:], q[9:], k[9:], v[9:], scale=0.1, window=(4, 4))
+
+
+def test_plug_in_is_off_until_asked_for(monkeypatch):
+    monkeypatch.delenv("RAPT_VLLM", raising=False)
+    monkeypatch.setitem(sys.modules, "vllm", None)  # importing it now raises
+    vllm.register()
+    monkeypatch.setenv("RAPT_VLLM", "1")
+    with pytest.raises(ImportError):
+        vllm.register()
+    monkeypatch.setenv("RAPT_VLLM", "yes")
+    with pytest.raises(ValueError, match="RAPT_VLLM is 'yes', expected 0 or 1"):
+        vllm.register()

@@ -1,0 +1,58 @@
+"""Configs small enough to build in a moment, with each type's attention features on."""
+
+from transformers import AutoConfig
+
+TINY = {
+    "vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "max_position_embeddings": 128, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+HALF_WINDOWED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+SPECIFIC = {
+    "bert": {},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 24,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+        "first_k_dense_replace": 2,
+    },
+    "gpt_oss": {**GROUPED, **HALF_WINDOWED, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "llama4_text": {
+        **GROUPED,
+        "attention_chunk_size": 8,
+        "no_rope_layers": [1, 0],
+        "num_local_experts": 2,
+        "intermediate_size_mlp": 96,
+    },
+    "gemma2": {**GROUPED, **HALF_WINDOWED, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
+    "gemma3_text": {**GROUPED, **HALF_WINDOWED},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "granite": {**GROUPED, "attention_multiplier": 0.4},
+    "minimax": {
+        **GROUPED,
+        "num_local_experts": 3,
+        "block_size": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+    "mistral": {**GROUPED, "sliding_window": 7},
+    "mixtral": {**GROUPED, "sliding_window": 7, "num_local_experts": 3},
+    "phi3": {**GROUPED, "sliding_window": 7},
+    "qwen2": {**GROUPED, **HALF_WINDOWED, "use_sliding_window": True},
+    "qwen3": {**GROUPED, **HALF_WINDOWED, "use_sliding_window": True},
+    "qwen3_moe": {
+        **GROUPED,
+        "sliding_window": 7,
+        "use_sliding_window": True,
+        "num_experts": 8,
+        "moe_intermediate_size": 16,
+    },
+    "smollm3": {**GROUPED, **HALF_WINDOWED, "use_sliding_window": True},
+}
+
+
+def tiny_config(model_type):
+    return AutoConfig.for_model(model_type, **TINY, **SPECIFIC.get(model_type, GROUPED))
