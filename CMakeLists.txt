@@ -7,6 +7,7 @@ option(RAPT_CUDA "Build the cuda provider if nvcc is found" ON)
 option(RAPT_PYTHON "Build the Python binding" OFF)
 option(RAPT_TESTS "Build the C tests and examples" OFF)
 option(RAPT_SANITIZE "Build with ASan and UBSan" OFF)
+option(RAPT_FUZZ "Build the libFuzzer target; needs clang and RAPT_SANITIZE" OFF)
 option(RAPT_STRICT "Fail on warnings, and on a tuned kernel that spills" OFF)
 set(RAPT_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;90a. Default: this machine's GPUs, or 80 and 90a")
 
@@ -25,32 +26,22 @@ if(RAPT_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g>")
   add_link_options(-fsanitize=address,undefined)
 endif()
+if(RAPT_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
 
-add_library(rapt SHARED
+# The shared and the static library are made of the same objects.
+add_library(rapt_objects OBJECT
   src/core/attention.c src/core/checker.c src/core/device.c src/core/dispatch.c src/core/error.c
   src/core/merge.c src/core/operands.c src/core/overlap.c src/core/values.c src/core/write_cache.c
   src/core/job.c src/core/lightning.c src/core/mirror.c src/core/needs.c src/core/plugins.c src/core/registry.c
-  src/core/softmax.c src/reference/lightning.c src/reference/reference.c
-  src/cpu/attention.c src/cpu/panels.c src/cpu/provider.c src/cpu/rows.c src/cpu/stream.c src/cpu/threads.c
-  src/cpu/lightning.c src/cpu/simd/portable.c)
-target_include_directories(rapt PUBLIC include PRIVATE src)
+  src/core/softmax.c src/reference/lightning.c src/reference/reference.c)
+set_target_properties(rapt_objects PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(rapt_objects PRIVATE include src)
 find_package(Threads REQUIRED)
-target_link_libraries(rapt PRIVATE m Threads::Threads ${CMAKE_DL_LIBS})
-if(NOT APPLE)
-  target_link_options(rapt PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
-endif()
+set(system_libraries m ${CMAKE_THREAD_LIBS_INIT} ${CMAKE_DL_LIBS})
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(rapt PRIVATE src/cpu/simd/avx2.c)
-  set_source_files_properties(src/cpu/simd/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-endif()
-
-find_package(OpenMP COMPONENTS C)
-if(OpenMP_C_FOUND)
-  target_link_libraries(rapt PRIVATE OpenMP::OpenMP_C)
-else()
-  message(WARNING "No OpenMP: the cpu provider uses one thread unless the host supplies a pool")
-endif()
+include(cmake/cpu.cmake)
 
 if(RAPT_CUDA)
   include(CheckLanguage)
@@ -59,11 +50,21 @@ endif()
 if(RAPT_CUDA AND CMAKE_CUDA_COMPILER)
   include(cmake/cuda.cmake)
 else()
-  target_sources(rapt PRIVATE src/core/no_cuda.c)
+  target_sources(rapt_objects PRIVATE src/core/no_cuda.c)
+endif()
+
+add_library(rapt SHARED $<TARGET_OBJECTS:rapt_objects>)
+target_include_directories(rapt INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(rapt PRIVATE ${system_libraries})
+set_target_properties(rapt PROPERTIES LINKER_LANGUAGE C)
+if(NOT APPLE)
+  target_link_options(rapt PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 endif()
 
 if(RAPT_PYTHON)
   include(cmake/python.cmake)
+else()
+  include(cmake/install.cmake)
 endif()
 
 if(RAPT_TESTS)

@@ -2,6 +2,7 @@
 PYTHON ?= python3
 PROMPT ?= Why is the sky blue?
 JOBS ?= 2
+FUZZ_SECONDS ?= 1200
 PIP_FLAGS ?= -q
 BIN := .venv/bin
 SOURCES := CMakeLists.txt pyproject.toml $(shell find include src python providers cmake bench -type f -not -name '*.pyc')
@@ -9,7 +10,7 @@ C_FILES := $(shell find include src python providers tests examples -name '*.[ch
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test c sanitized lint format gpu-check
+.PHONY: run test c sanitized lint format gpu-check install-check neon-check fuzz wheel
 
 run: .venv/installed
 	$(BIN)/rapt generate --compare "$$PROMPT"
@@ -41,6 +42,25 @@ sanitized: .venv/tools
 	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DRAPT_TESTS=ON -DRAPT_SANITIZE=ON -DRAPT_CUDA=OFF \
 		-DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -DCMAKE_BUILD_TYPE=RelWithDebInfo
 	$(BIN)/cmake --build build/sanitized
+
+install-check: .venv/tools
+	scripts/install-check.sh
+
+# Needs gcc-aarch64-linux-gnu and qemu-user, as Debian names them.
+neon-check: .venv/tools
+	$(BIN)/cmake -S . -B build/neon -G Ninja --toolchain cmake/aarch64.cmake -DRAPT_TESTS=ON -DRAPT_CUDA=OFF -DRAPT_STRICT=ON
+	$(BIN)/cmake --build build/neon
+	$(BIN)/ctest --test-dir build/neon --output-on-failure
+
+# Needs clang and its sanitizer runtime.
+fuzz: .venv/tools
+	CC=clang $(BIN)/cmake -S . -B build/fuzz -G Ninja -DRAPT_TESTS=ON -DRAPT_SANITIZE=ON -DRAPT_FUZZ=ON -DRAPT_CUDA=OFF \
+		-DCMAKE_BUILD_TYPE=RelWithDebInfo
+	$(BIN)/cmake --build build/fuzz --target fuzz
+	cd build/fuzz && mkdir -p corpus && tests/c/fuzz corpus -max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -timeout=20
+
+wheel: .venv/tools
+	scripts/wheel.sh
 
 lint: .venv/installed sanitized
 	$(BIN)/clang-format --dry-run -Werror $(C_FILES)

@@ -16,15 +16,26 @@ message(STATUS "Rapt: CUDA architectures ${RAPT_CUDA_ARCHITECTURES}")
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
-set_target_properties(rapt PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+set_target_properties(rapt_objects PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 
-set(cuda_options -lineinfo -Xcompiler=-Wall,-fno-exceptions)
+find_package(CUDAToolkit REQUIRED)
+get_target_property(cuda_runtime CUDA::cudart_static IMPORTED_LOCATION)
+list(PREPEND system_libraries ${cuda_runtime} rt stdc++)
+
+set(cuda_options -Xcompiler=-Wall,-fno-exceptions $<$<BOOL:${RAPT_TESTS}>:-lineinfo>)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND cuda_options --compress-mode=size)
+endif()
 foreach(architecture IN LISTS RAPT_CUDA_ARCHITECTURES)
   list(APPEND targets -gencode=arch=compute_${architecture},code=sm_${architecture})
-  if(architecture MATCHES "^[0-9]+$") # PTX lets later GPUs run the same kernels
-    list(APPEND targets -gencode=arch=compute_${architecture},code=compute_${architecture})
-  endif()
 endforeach()
+set(plain ${RAPT_CUDA_ARCHITECTURES})
+list(FILTER plain INCLUDE REGEX "^[0-9]+$")
+if(plain) # PTX lets later GPUs run the same kernels
+  list(SORT plain COMPARE NATURAL)
+  list(GET plain 0 oldest)
+  list(APPEND targets -gencode=arch=compute_${oldest},code=compute_${oldest})
+endif()
 if(RAPT_STRICT)
   list(APPEND cuda_options -Werror=all-warnings)
 endif()
@@ -33,10 +44,10 @@ set(sources
   src/cuda/context.cu src/cuda/decode/cluster.cu src/cuda/decode/decode.cu src/cuda/merge.cu src/cuda/plain.cu
   src/cuda/prefill.cu src/cuda/provider.cu src/cuda/store.cu src/cuda/lightning/chunked.cu
   src/cuda/lightning/recurrent.cu src/cuda/lightning/step.cu)
-target_sources(rapt PRIVATE ${sources})
+target_sources(rapt_objects PRIVATE ${sources})
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${targets}")
 if("90a" IN_LIST RAPT_CUDA_ARCHITECTURES)
-  target_sources(rapt PRIVATE src/cuda/hopper/prefill.cu)
+  target_sources(rapt_objects PRIVATE src/cuda/hopper/prefill.cu)
   set_source_files_properties(src/cuda/hopper/prefill.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 endif()
 if(RAPT_STRICT) # prefill.cu is left out: at D = 128 it keeps ten values on the stack to have tiles of 64 keys
@@ -44,8 +55,8 @@ if(RAPT_STRICT) # prefill.cu is left out: at D = 128 it keeps ten values on the 
                src/cuda/lightning/chunked.cu src/cuda/lightning/recurrent.cu src/cuda/lightning/step.cu
                APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 endif()
-target_compile_definitions(rapt PRIVATE "RAPT_HOPPER=$<IN_LIST:90a,${RAPT_CUDA_ARCHITECTURES}>")
-target_compile_options(rapt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+target_compile_definitions(rapt_objects PRIVATE "RAPT_HOPPER=$<IN_LIST:90a,${RAPT_CUDA_ARCHITECTURES}>")
+target_compile_options(rapt_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 list(TRANSFORM RAPT_CUDA_ARCHITECTURES PREPEND "sm_" OUTPUT_VARIABLE names)
 list(JOIN names " " names)
 set_source_files_properties(src/cuda/context.cu PROPERTIES COMPILE_DEFINITIONS "RAPT_CUDA_ARCHITECTURES=\"${names}\"")

@@ -3,8 +3,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-find src python tests examples -name '*.c' -print0 |
+find src python tests examples -name '*.c' -not -name neon.c -print0 |
     xargs -0 -n 4 -P "${JOBS:-2}" clang-tidy --quiet -p build/sanitized --extra-arg=-fno-openmp
+
+clang-tidy --quiet src/cpu/simd/neon.c -- --target=aarch64-linux-gnu -std=c11 -Iinclude -Isrc
 
 # The plug-ins and their stand-ins. Torch's headers take most of the time, and give the analyser no end of paths.
 torch=$(python -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")

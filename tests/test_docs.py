@@ -1,19 +1,37 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from rapt.generate.models import SUPPORTED
 
 ROOT = Path(__file__).parent.parent
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+SAMPLES = [
+    pytest.param(sample, id=page.name, marks=[pytest.mark.download] * ("HuggingFaceTB" in sample))
+    for page in PAGES
+    for sample in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/lightning.md", "docs/providers.md"])
-def test_samples_run(page):
-    """Each sample ends in an assertion of its own."""
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert samples
-    for sample in samples:
-        exec(sample, {})
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_sample_runs(sample, monkeypatch):
+    assert "\nassert " in sample
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    if "compat.install" in sample:  # it changes the process for good
+        subprocess.run([sys.executable, "-c", sample], check=True)
+    else:
+        exec(sample, {"__name__": "sample"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
 def test_every_supported_model_is_listed():

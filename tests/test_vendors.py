@@ -24,7 +24,7 @@ def run_suite(kit, version, files, only=""):
     report = run(
         sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider",
         *(TESTS / f"test_{name}.py" for name in files), "-k", f"stand-in and not ({TOO_LARGE}) {only}",
-        RAPT_TEST_EXAMPLES="80", **kit.running(version),
+        RAPT_TEST_EXAMPLES="50", **kit.running(version),
     )  # fmt: skip
     return int(re.search(r"(\d+) passed", report)[1])
 

@@ -4,7 +4,8 @@
 #include "core/provider.h"
 
 static const char remedy[] =
-    "Rapt was built without CUDA; put the CUDA toolkit's nvcc on PATH and install it again";
+    "Rapt was built without CUDA; install the release wheel, or put the CUDA toolkit's nvcc on PATH and "
+    "install it again (with pip, add --force-reinstall --no-deps --no-cache-dir)";
 
 static rapt_status refuse(void) {
     return rapt_fail(RAPT_ERROR_UNSUPPORTED, "%s", remedy);

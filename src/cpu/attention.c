@@ -7,7 +7,11 @@
 #include <stdlib.h>
 
 enum {
-    ITEMS_PER_WORKER = 8, /* an item that costs more than this share of a worker's load is split */
+    /* An item that costs more than such a share of a worker's load is split. A prefill's partial results are
+       large. */
+    STREAMS_PER_WORKER = 4,
+    PANELS_PER_WORKER = 2,
+    TALL_ITEMS_PER_WORKER = 4, /* that must remain when items grow past RAPT_CPU_ROWS */
     MIN_SPLIT_KEYS = 128,
     INVARIANT_KEYS = 512, /* of a part, at least, where the split may depend on the sequence alone */
     INVARIANT_PARTS = 64,
@@ -16,8 +20,9 @@ enum {
 
 typedef struct job {
     const rapt_attention *p;
-    const rapt_simd *simd;
-    double item_cost; /* the most that an item should cost; 0 splits nothing */
+    const rapt_isa *isa;
+    double load; /* the cost of a worker's share; 0 splits nothing */
+    int item_rows;
 
     /* A pass over the batch counts these. With `items` set it fills them in too. */
     double cost;
@@ -44,8 +49,9 @@ static int invariant_parts(const rapt_attention *p, const rapt_cpu_item *whole) 
 static void add_parts(job *j, rapt_cpu_item whole) {
     const int keys = rapt_length(whole.keys);
     const double cost = (double)rapt_length(whole.kv_heads) * (rapt_length(whole.rows) + READ_COST) * keys;
+    const int shares = is_streamed(j->p, &whole.sequence) ? STREAMS_PER_WORKER : PANELS_PER_WORKER;
     const int wanted = j->p->batch_invariant ? invariant_parts(j->p, &whole)
-                       : j->item_cost > 0    ? (int)ceil(cost / j->item_cost)
+                       : j->load > 0         ? (int)ceil(cost * shares / j->load)
                                              : 1;
     const int step =
         rapt_round_up(rapt_max(rapt_ceil_div(keys, rapt_max(wanted, 1)), MIN_SPLIT_KEYS), RAPT_STREAM_KEYS);
@@ -58,7 +64,7 @@ static void add_parts(job *j, rapt_cpu_item whole) {
             item->keys.begin += i * step;
             item->keys.end = rapt_min(item->keys.begin + step, whole.keys.end);
             item->partial = parts > 1 ? j->partials + j->partial_floats : NULL;
-            item->parts = parts > 1 && i == 0 ? parts : 0;
+            item->part = i, item->parts = parts;
         }
         j->partial_floats += parts > 1 ? partial_size(j->p, &whole) : 0;
     }
@@ -74,52 +80,71 @@ static void add_items(job *j) {
         item.tree_start = rapt_tree_start(p, &item.sequence);
         item.tree = rapt_tree_bits(p, &item.sequence, 0, item.sequence.q_len - 1);
         const int heads = is_streamed(p, &item.sequence) ? RAPT_CPU_STREAM_HEADS : 1;
-        for (int head = 0; rows && head < p->cache.kv_heads; head += heads) {
-            item.kv_heads = (rapt_range){head, rapt_min(head + heads, p->cache.kv_heads)};
-            /* Last rows first: under a causal mask they cost the most. */
-            for (int row = (rows - 1) / RAPT_CPU_ROWS * RAPT_CPU_ROWS; row >= 0; row -= RAPT_CPU_ROWS) {
-                item.rows = (rapt_range){row, rapt_min(row + RAPT_CPU_ROWS, rows)};
-                item.keys = rapt_visible(p, &item.sequence, row / p->group, (item.rows.end - 1) / p->group);
+        /* Last rows first: under a causal mask they cost the most. */
+        for (int row = (rows - 1) / j->item_rows * j->item_rows; rows && row >= 0; row -= j->item_rows) {
+            item.rows = (rapt_range){row, rapt_min(row + j->item_rows, rows)};
+            item.keys = rapt_visible(p, &item.sequence, row / p->group, (item.rows.end - 1) / p->group);
+            for (int head = 0; head < p->cache.kv_heads; head += heads) {
+                item.kv_heads = (rapt_range){head, rapt_min(head + heads, p->cache.kv_heads)};
                 add_parts(j, item);
             }
         }
     }
 }
 
+/* A matrix unit is so fast that packing K and V counts, and a taller item packs them less often. */
+static int rows_of_item(const rapt_attention *p, const rapt_isa *isa, int workers) {
+    const int64_t all = (int64_t)p->queries.count * (p->queries.offsets.width ? 1 : p->batch) * p->heads;
+    int rows = RAPT_CPU_ROWS;
+    while (rapt_cpu_matrix_unit(p, isa) && !p->batch_invariant &&
+           rows < rapt_min(p->max_q_len * p->group, RAPT_CPU_MOST_ROWS) &&
+           all >= (int64_t)2 * rows * workers * TALL_ITEMS_PER_WORKER)
+        rows *= 2;
+    return rows;
+}
+
 /* Where each array of a worker's scratch starts, and the size of the whole, in floats. */
 typedef struct scratch_layout {
-    int q, o, k, v, size;
+    int q, o, k, v, rows, size;
 } scratch_layout;
 
-static scratch_layout lay_out_scratch(const rapt_attention *p) {
+static scratch_layout lay_out_scratch(const job *j) {
+    const rapt_attention *p = j->p;
     const int dim = rapt_round_up(p->cache.dim, RAPT_MAX_PANEL);
     const int dim_v = rapt_round_up(p->cache.dim_v, RAPT_MAX_PANEL);
-    scratch_layout at = {.q = RAPT_CPU_TILE_KEYS * RAPT_MAX_PANEL};
-    at.o = at.q + RAPT_CPU_ROWS * dim;
-    at.k = at.o + RAPT_CPU_ROWS * dim_v;
-    at.v = at.k + RAPT_CPU_TILE_KEYS * (dim + RAPT_CPU_TILE_SKEW);
-    at.size = at.v + RAPT_CPU_TILE_KEYS * (dim_v + RAPT_CPU_TILE_SKEW);
+    scratch_layout at = {.q = RAPT_CPU_MATRIX_KEYS * RAPT_MAX_PANEL};
+    at.o = at.q + j->item_rows * dim;
+    at.k = at.o + j->item_rows * dim_v;
+    at.v = at.k + RAPT_CPU_MATRIX_KEYS * (dim / 2 + RAPT_CPU_TILE_SKEW);
+    at.rows = at.v + (RAPT_CPU_TILE_KEYS + RAPT_CPU_TILE_SKEW) * (dim_v + RAPT_CPU_TILE_SKEW);
+    at.size = at.rows + RAPT_MAX_PANEL * rapt_max(dim, dim_v);
     return at;
 }
 
 static void run_item(const void *data, int64_t index, int worker) {
     const job *j = data;
     const rapt_cpu_item *item = &j->items[index];
-    const scratch_layout at = lay_out_scratch(j->p);
+    const scratch_layout at = lay_out_scratch(j);
     float *mine = j->scratch + (int64_t)worker * at.size;
-    const rapt_cpu_scratch scratch = {
-        .weights = mine, .q = mine + at.q, .o = mine + at.o, .k = mine + at.k, .v = mine + at.v};
-    (is_streamed(j->p, &item->sequence) ? rapt_cpu_stream : rapt_cpu_panels)(j->p, j->simd, item, &scratch);
+    const rapt_cpu_scratch scratch = {.weights = mine,
+                                      .q = mine + at.q,
+                                      .o = mine + at.o,
+                                      .k = mine + at.k,
+                                      .v = mine + at.v,
+                                      .rows = mine + at.rows};
+    (is_streamed(j->p, &item->sequence) ? rapt_cpu_stream : rapt_cpu_panels)(j->p, j->isa, item, &scratch);
 }
 
+/* Each part's task joins its share of the rows. */
 static void join_parts(const void *data, int64_t index, int worker) {
     const job *j = data;
-    const rapt_cpu_item *first = &j->items[index];
+    const rapt_cpu_item *first = &j->items[index - j->items[index].part];
     const int dim = j->p->cache.dim_v, rows = rapt_length(first->rows);
     rapt_cpu_item whole = *first;
     whole.partial = NULL;
     (void)worker;
-    for (int r = 0; first->parts && r < rapt_length(first->kv_heads) * rows; r++) {
+    for (int r = j->items[index].part; first->partial && r < rapt_length(first->kv_heads) * rows;
+         r += first->parts) {
         float o[RAPT_MAX_HEAD_SIZE] = {0}, top = -INFINITY, sum = 0;
         for (int i = 0; i < first->parts; i++)
             top = fmaxf(top, first[i].partial[r * (dim + 2) + dim]);
@@ -130,8 +155,8 @@ static void join_parts(const void *data, int64_t index, int worker) {
             for (int d = 0; d < dim; d++)
                 o[d] += weight * part[d];
         }
-        rapt_cpu_emit(j->p, &whole, first->kv_heads.begin + r / rows, first->rows.begin + r % rows, o, 1, top,
-                      sum);
+        rapt_cpu_emit(j->p, j->isa->simd, &whole, first->kv_heads.begin + r / rows,
+                      first->rows.begin + r % rows, o, top, sum);
     }
 }
 
@@ -140,17 +165,17 @@ static void append_head(const void *p, int64_t kv_head, int worker) {
     rapt_append_head(p, (int)kv_head);
 }
 
-rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_simd *simd, const rapt_exec *exec) {
+rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_isa *isa, const rapt_exec *exec) {
     const int workers = rapt_worker_count(exec);
-    job j = {.p = p, .simd = simd};
+    job j = {.p = p, .isa = isa, .item_rows = rows_of_item(p, isa, workers)};
     add_items(&j);
     if (workers > 1) {
-        j.item_cost = j.cost / (workers * ITEMS_PER_WORKER);
+        j.load = j.cost / workers;
         add_items(&j);
     }
 
     /* Everything is allocated before anything is written. */
-    const size_t scratch_floats = (size_t)workers * (size_t)lay_out_scratch(p).size;
+    const size_t scratch_floats = (size_t)workers * (size_t)lay_out_scratch(&j).size;
     const size_t float_bytes = (scratch_floats + (size_t)j.partial_floats) * sizeof(float);
     const size_t item_bytes = ((size_t)j.count + 1) * sizeof(rapt_cpu_item);
     j.scratch = aligned_alloc(64, (float_bytes + 63) / 64 * 64);

@@ -2,14 +2,16 @@
 #ifndef RAPT_CPU_ATTENTION_H
 #define RAPT_CPU_ATTENTION_H
 
-#include "cpu/simd/simd.h"
+#include "cpu/isa.h"
 #include "plan/host_rows.h"
 
 enum {
-    RAPT_CPU_ROWS = 256,      /* the most rows, over all its heads, that an item has */
-    RAPT_CPU_STREAM_ROWS = 8, /* up to this many rows a KV head, keys are streamed in place */
+    RAPT_CPU_ROWS = 256,       /* the most rows, over all its heads, that an item has */
+    RAPT_CPU_MOST_ROWS = 1024, /* unless a large prefill has enough items without that limit */
+    RAPT_CPU_STREAM_ROWS = 8,  /* up to this many rows a KV head, keys are streamed in place */
     RAPT_CPU_STREAM_HEADS = 32,
-    RAPT_CPU_TILE_KEYS = 96, /* keys widened at a time for the panels */
+    RAPT_CPU_TILE_KEYS = 96,                       /* keys widened at a time for the panels */
+    RAPT_CPU_MATRIX_KEYS = 2 * RAPT_CPU_TILE_KEYS, /* or packed for a matrix unit */
     /* Rows of a widened tile are a cache line longer than needed, or a column would fall into few cache sets.
      */
     RAPT_CPU_TILE_SKEW = 16
@@ -25,18 +27,24 @@ typedef struct rapt_cpu_item {
     /* Where the keys are split: [heads][rows][dim_v + 2] floats for the unscaled output, maximum and sum.
      * The parts of a split follow each other, as items and in memory. Otherwise null. */
     float *partial;
-    int parts; /* in the first item of a split; 0 in the others */
+    int part, parts;
 } rapt_cpu_item;
 
 /* A worker's memory. */
 typedef struct rapt_cpu_scratch {
-    float *q, *o;   /* RAPT_CPU_ROWS rows of the head size, rounded up to a panel's width */
-    float *k, *v;   /* RAPT_CPU_TILE_KEYS such rows, skewed */
-    float *weights; /* RAPT_CPU_TILE_KEYS * RAPT_MAX_PANEL */
+    float *q, *o;   /* an item's rows of the head size, rounded up to a panel's width */
+    float *k, *v;   /* a packed tile of either kind, skewed */
+    float *weights; /* RAPT_CPU_MATRIX_KEYS * RAPT_MAX_PANEL */
+    float *rows;    /* a panel of q or o, before or after it is transposed */
 } rapt_cpu_scratch;
 
 static inline int rapt_length(rapt_range range) {
     return range.end - range.begin;
+}
+
+/* Null unless it takes this problem's prefill. */
+static inline const rapt_matrix_unit *rapt_cpu_matrix_unit(const rapt_attention *p, const rapt_isa *isa) {
+    return p->cache.dtype == RAPT_BFLOAT16 ? isa->matrix : NULL;
 }
 
 /* A row of any type. */
@@ -45,25 +53,25 @@ static inline const char *rapt_cpu_zeros(void) {
     return (const char *)zeros;
 }
 
-rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_simd *simd, const rapt_exec *exec);
+rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_isa *isa, const rapt_exec *exec);
 
-void rapt_cpu_panels(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item,
+void rapt_cpu_panels(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
                      const rapt_cpu_scratch *scratch);
-void rapt_cpu_stream(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item,
+void rapt_cpu_stream(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
                      const rapt_cpu_scratch *scratch);
 
-/* The steps on one row that both share, in rows.c. A row's elements are `stride` floats apart. */
+/* The steps on one row that both share, in rows.c. */
 
-/* The query, turned, and scaled for the keys as they are stored. */
+/* The query, turned, and if asked scaled for the keys as they are stored. */
 void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
-                         int row, float *to, int stride);
+                         int row, float *to, bool scales);
 
-/* Applies ALiBi and the mask to the scores of `keys`. */
+/* Applies ALiBi and the mask to the scores of `keys`, which are `stride` floats apart. */
 void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range keys,
                    float *scores, int stride);
 
-/* Writes a finished row to the output, or to the item's partial result. */
-void rapt_cpu_emit(const rapt_attention *p, const rapt_cpu_item *item, int kv_head, int row, const float *o,
-                   int stride, float row_max, float row_sum);
+/* Writes a finished row to the output, or to the item's partial result. It may change `o`. */
+void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item, int kv_head,
+                   int row, float *o, float row_max, float row_sum);
 
 #endif

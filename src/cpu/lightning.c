@@ -12,7 +12,7 @@
 #include <stdlib.h>
 
 enum {
-    CHUNK = 16, /* a multiple of every panel width; the work inside a chunk grows with it */
+    CHUNK = RAPT_CPU_CHUNK,
     MIN_COLUMNS = 32,
     ITEMS_PER_WORKER = 2,
     SKEW = 16 /* keeps the rows of a matrix out of each other's cache sets */

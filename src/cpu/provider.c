@@ -1,33 +1,26 @@
 /* The `cpu` provider: picks the instruction set and the driver. */
 #include "core/provider.h"
 
-#include "core/error.h"
 #include "cpu/attention.h"
 #include "cpu/lightning.h"
 #include "cpu/threads.h"
 
-enum { BEST, PORTABLE, AVX2 };
-static const char *const families[] = {[BEST] = "", [PORTABLE] = "portable", [AVX2] = "avx2", NULL};
-
 enum { MERGE_ROWS = 256 };
 
-/* Null if this machine cannot run the family. */
-static const rapt_simd *choose_simd(int family) {
-#ifdef __x86_64__
-    /* Every processor with both of these has F16C too. */
-    if (family != PORTABLE && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return &rapt_simd_avx2;
-#endif
-    return family == AVX2 ? NULL : &rapt_simd_portable;
+static const rapt_isa *isa_of(const rapt_call *call, rapt_status *status) {
+    const rapt_isa *isa = rapt_choose_isa(call->family, status);
+    const bool is_too_wide = isa && call->problem->op == RAPT_OP_LIGHTNING && isa->simd->panel > RAPT_CPU_CHUNK;
+    return is_too_wide ? rapt_choose_isa(RAPT_ISA_AVX2, status) : isa;
 }
 
 static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
-    const rapt_simd *simd = choose_simd(call->family);
-    if (!simd)
-        return rapt_fail(RAPT_ERROR_UNSUPPORTED, "this processor lacks %s", families[call->family]);
-    plan->kernel = simd->name;
-    plan->tuned = simd->tuned;
-    return RAPT_OK;
+    rapt_status status;
+    const rapt_isa *isa = isa_of(call, &status);
+    if (isa) {
+        plan->kernel = isa->name;
+        plan->tuned = isa->simd != &rapt_simd_portable;
+    }
+    return status;
 }
 
 static int merged_rows(const rapt_merging *p) {
@@ -49,11 +42,15 @@ static void write_head(const void *p, int64_t kv_head, int worker) {
 static rapt_status run(const rapt_call *call) {
     const rapt_problem *problem = call->problem;
     const int workers = rapt_worker_count(&call->exec);
+    rapt_status status;
+    const rapt_isa *isa = isa_of(call, &status);
+    if (!isa)
+        return status;
     switch (problem->op) {
     case RAPT_OP_ATTENTION:
-        return rapt_cpu_attention(&problem->attention, choose_simd(call->family), &call->exec);
+        return rapt_cpu_attention(&problem->attention, isa, &call->exec);
     case RAPT_OP_LIGHTNING:
-        return rapt_cpu_lightning(&problem->lightning, choose_simd(call->family), &call->exec);
+        return rapt_cpu_lightning(&problem->lightning, isa->simd, &call->exec);
     case RAPT_OP_MERGE:
         rapt_run_tasks(&call->exec, workers, rapt_ceil_div(merged_rows(&problem->merging), MERGE_ROWS),
                        merge_rows, &problem->merging);
@@ -73,7 +70,7 @@ const rapt_provider rapt_cpu_provider = {.info = {.name = "cpu",
                                                   .dtypes = RAPT_FLOAT_TYPES,
                                                   .max_head_size = RAPT_MAX_HEAD_SIZE,
                                                   .features = RAPT_ALL_FEATURES & ~RAPT_FEATURE_GRAPH,
-                                                  .tested_on = "x86-64"},
-                                         .families = families,
+                                                  .tested_on = "x86-64; Arm only under qemu"},
+                                         .families = rapt_isa_names,
                                          .supports = supports,
                                          .run = run};

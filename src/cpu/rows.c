@@ -1,16 +1,14 @@
 #include "cpu/attention.h"
 
 void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
-                         int row, float *to, int stride) {
+                         int row, float *to, bool scales) {
     const int i = row / p->group;
     const char *q = rapt_at(&p->q, s->index, s->q_start + i, kv_head * p->group + row % p->group);
-    const float scale = (float)(p->scale * rapt_descale(&p->cache.k_descale, s->index, kv_head));
-    float wide[RAPT_MAX_HEAD_SIZE];
-    simd->widen(wide, q, p->dtype, p->cache.dim);
+    simd->widen(to, q, p->dtype, p->cache.dim);
     for (int d = 0; d < 2 * p->rotary.pairs; d++)
-        wide[d] = rapt_query_element(p, rapt_query_turn(p, s, i), q, d);
-    for (int d = 0; d < p->cache.dim; d++)
-        to[d * stride] = wide[d] * scale;
+        to[d] = rapt_query_element(p, rapt_query_turn(p, s, i), q, d);
+    if (scales)
+        simd->scale(to, (float)(p->scale * rapt_descale(&p->cache.k_descale, s->index, kv_head)), p->cache.dim);
 }
 
 void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range keys,
@@ -34,18 +32,13 @@ void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head,
             scores[j * stride] = -INFINITY;
 }
 
-static inline void store_scaled(void *out, int dtype, const float *o, int stride, int dim, float factor) {
-    for (int d = 0; d < dim; d++)
-        rapt_store(out, dtype, d, o[d * stride] * factor);
-}
-
-void rapt_cpu_emit(const rapt_attention *p, const rapt_cpu_item *item, int kv_head, int row, const float *o,
-                   int stride, float row_max, float row_sum) {
+void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item, int kv_head,
+                   int row, float *o, float row_max, float row_sum) {
     const int dim = p->cache.dim_v;
     if (item->partial) {
         const int at = (kv_head - item->kv_heads.begin) * rapt_length(item->rows) + row - item->rows.begin;
         float *to = item->partial + at * (dim + 2);
-        store_scaled(to, RAPT_FLOAT32, o, stride, dim, 1);
+        memcpy(to, o, (size_t)dim * sizeof *o);
         to[dim] = row_max;
         to[dim + 1] = row_sum;
         return;
@@ -53,11 +46,15 @@ void rapt_cpu_emit(const rapt_attention *p, const rapt_cpu_item *item, int kv_he
     const int b = item->sequence.index, token = item->sequence.q_start + row / p->group;
     const int head = kv_head * p->group + row % p->group;
     char *out = rapt_at(&p->out, b, token, head);
-    const rapt_closing closing = rapt_close_row(p, b, head, row_max, row_sum);
+    const rapt_closing closing =
+        p->sinks.data || p->lse.data
+            ? rapt_close_row(p, b, head, row_max, row_sum)
+            : (rapt_closing){rapt_descale(&p->cache.v_descale, b, kv_head) / row_sum, 0};
+    simd->scale(o, closing.factor, dim);
     if (row_sum == 0)
         memset(out, 0, (size_t)dim * (size_t)rapt_dtype_bytes(p->dtype));
     else
-        store_scaled(out, p->dtype, o, stride, dim, closing.factor);
+        simd->narrow(out, o, p->dtype, dim);
     if (p->lse.data)
         *rapt_float_at(&p->lse, b, token, head) = row_sum == 0 ? rapt_sink(p, head) : closing.lse;
 }

@@ -70,20 +70,21 @@ static void open_stream(const rapt_attention *p, const rapt_simd *simd, const si
     }
 }
 
-static void init_side(side *x, const rapt_view *view, int dim, const rapt_simd *simd, float *spare) {
+static void init_side(side *x, const rapt_view *view, int dim, float *spare) {
     x->view = view;
     x->dim = dim;
-    x->padded_dim = rapt_round_up(dim, simd->panel);
+    x->padded_dim = rapt_round_up(dim, RAPT_STREAM_STEP);
     x->spare = spare;
 }
 
-void rapt_cpu_stream(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item,
+void rapt_cpu_stream(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
                      const rapt_cpu_scratch *scratch) {
+    const rapt_simd *simd = isa->simd;
     const rapt_sequence *s = &item->sequence;
     const int rows = rapt_length(item->rows), heads = rapt_length(item->kv_heads), first = item->kv_heads.begin;
     side k, v;
-    init_side(&k, &p->cache.k, p->cache.dim, simd, scratch->k);
-    init_side(&v, &p->cache.v, p->cache.dim_v, simd, scratch->v);
+    init_side(&k, &p->cache.k, p->cache.dim, scratch->k);
+    init_side(&v, &p->cache.v, p->cache.dim_v, scratch->v);
     float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS] = {0}, *weights = scratch->weights;
 
     memset(scratch->q, 0, (size_t)(heads * rows * k.padded_dim) * sizeof(float));
@@ -92,7 +93,7 @@ void rapt_cpu_stream(const rapt_attention *p, const rapt_simd *simd, const rapt_
         row_max[r] = -INFINITY;
     if (item->keys.begin < item->keys.end) {
         for (int r = 0; r < heads * rows; r++)
-            rapt_cpu_load_query(p, simd, s, first + r / rows, r % rows, scratch->q + r * k.padded_dim, 1);
+            rapt_cpu_load_query(p, simd, s, first + r / rows, r % rows, scratch->q + r * k.padded_dim, true);
         locate(p, item, &k, 0, item->keys.begin);
         locate(p, item, &v, 0, item->keys.begin);
     }
@@ -128,6 +129,6 @@ void rapt_cpu_stream(const rapt_attention *p, const rapt_simd *simd, const rapt_
         }
     }
     for (int r = 0; r < heads * rows; r++)
-        rapt_cpu_emit(p, item, first + r / rows, r % rows, scratch->o + r * v.padded_dim, 1, row_max[r],
+        rapt_cpu_emit(p, simd, item, first + r / rows, r % rows, scratch->o + r * v.padded_dim, row_max[r],
                       row_sum[r]);
 }

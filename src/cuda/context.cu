@@ -29,8 +29,17 @@ rapt_status cuda_status(cudaError_t error, const char *doing) {
     if (error == cudaSuccess)
         return RAPT_OK;
     rapt_fail(RAPT_ERROR_RUNTIME, "CUDA failed while %s: %s", doing, cudaGetErrorString(error));
-    if (error == cudaErrorInsufficientDriver)
-        rapt_fail_more(". This build needs an NVIDIA driver for CUDA %d or later", CUDART_VERSION / 1000);
+    if (error == cudaErrorInsufficientDriver || error == cudaErrorCallRequiresNewerDriver ||
+        error == cudaErrorUnsupportedPtxVersion) {
+        int driver_version = 0;
+        cudaDriverGetVersion(&driver_version);
+        if (driver_version)
+            rapt_fail_more(". The NVIDIA driver, for CUDA %d.%d, is too old", driver_version / 1000,
+                           driver_version % 1000 / 10);
+        rapt_fail_more(". This build needs an NVIDIA driver for CUDA %d.%d or later; install one, or build "
+                       "Rapt with an older toolkit",
+                       CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+    }
     if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction)
         rapt_fail_more(". Rapt was built for " RAPT_CUDA_ARCHITECTURES "; build it again on this machine");
     return RAPT_ERROR_RUNTIME;

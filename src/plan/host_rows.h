@@ -105,6 +105,7 @@ static inline void rapt_clear_unowned_tokens(const rapt_lightning_problem *p) {
 static inline void rapt_prefetch_row(const char *row, int bytes) {
     for (int at = 0; at < bytes; at += 64)
         __builtin_prefetch(row + at, 0, 2);
+    __asm__ volatile(""); /* or GCC drops every call of a function that only prefetches */
 }
 
 #endif

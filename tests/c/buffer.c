@@ -9,7 +9,7 @@ const rapt_device test_device = {RAPT_CUDA, 0};
 const rapt_device test_device = {RAPT_CPU, 0};
 #endif
 
-enum { MAX_TENSORS = 128 };
+enum { MAX_TENSORS = 256 };
 static rapt_tensor live[MAX_TENSORS];
 static int live_count;
 
@@ -45,8 +45,8 @@ static rapt_tensor allocate(rapt_tensor t, rapt_device device) {
 rapt_tensor new_tensor(int dtype, int64_t ndim, const int64_t *shape) {
     const rapt_device host = {RAPT_CPU, 0};
     const rapt_tensor t = allocate(rapt_contiguous(NULL, dtype, host, ndim, shape), host);
-    for (int i = 0; dtype < RAPT_INT32 && i < element_count(&t); i++)
-        rapt_store(t.data, dtype, i, (float)random_int(-256, 256) / 128);
+    for (int i = 0; dtype != RAPT_INT32 && dtype != RAPT_INT64 && i < element_count(&t); i++)
+        rapt_store_cached(t.data, dtype, i, (float)random_int(-256, 256) / 128, 1);
     return t;
 }
 

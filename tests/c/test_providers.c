@@ -27,8 +27,9 @@ static rapt_kvcache_args random_call(int dtype) {
     a.q = new_tensor(dtype, SHAPE(tokens, heads, dim));
     a.out = new_tensor(dtype, SHAPE(tokens, heads, dim));
     a.softmax_lse = new_tensor(RAPT_FLOAT32, SHAPE(heads, tokens));
-    a.k_cache = new_tensor(dtype, SHAPE(pages, page ? page : capacity, kv_heads, dim));
-    a.v_cache = new_tensor(dtype, SHAPE(pages, page ? page : capacity, kv_heads, dim));
+    const int cache_dtype = dtype == RAPT_FLOAT32 ? dtype : ONE_OF(dtype, dtype, dtype, RAPT_FLOAT8_E4M3);
+    a.k_cache = new_tensor(cache_dtype, SHAPE(pages, page ? page : capacity, kv_heads, dim));
+    a.v_cache = new_tensor(cache_dtype, SHAPE(pages, page ? page : capacity, kv_heads, dim));
     a.cache_seqlens = new_tensor(RAPT_INT32, SHAPE(batch));
     a.cache_leftpad = new_tensor(RAPT_INT32, SHAPE(batch));
     for (int b = 0; b < batch; b++) {
@@ -67,15 +68,45 @@ static rapt_kvcache_args moved(rapt_kvcache_args a, rapt_tensor (*move)(const ra
 static void check_close(const rapt_tensor *got, const rapt_tensor *wanted, float tolerance) {
     const rapt_tensor host = to_host(got);
     for (int i = 0; i < element_count(&host); i++) {
-        const float x = rapt_load(host.data, (int)host.dtype, i),
-                    y = rapt_load(wanted->data, (int)host.dtype, i);
+        const float x = rapt_load_cached(host.data, (int)host.dtype, i),
+                    y = rapt_load_cached(wanted->data, (int)host.dtype, i);
         CHECK(x == y || fabsf(x - y) <= tolerance);
     }
 }
 
+static void check_lightning(const rapt_exec *exec) {
+    const int tokens = ONE_OF(1, 3, 40), dim = ONE_OF(5, 32), dim_v = ONE_OF(7, 48);
+    rapt_lightning_args wanted = {.size = sizeof wanted, .has_scale = 1, .scale = 0.01};
+    wanted.q = new_tensor(RAPT_FLOAT32, SHAPE(1, tokens, 1, dim));
+    wanted.k = new_tensor(RAPT_FLOAT32, SHAPE(1, tokens, 1, dim));
+    wanted.v = new_tensor(RAPT_FLOAT32, SHAPE(1, tokens, 1, dim_v));
+    wanted.out = new_tensor(RAPT_FLOAT32, SHAPE(1, tokens, 1, dim_v));
+    wanted.state = new_tensor(RAPT_FLOAT32, SHAPE(1, 1, dim, dim_v));
+    wanted.slope = new_tensor(RAPT_FLOAT32, SHAPE(1));
+    *(float *)wanted.slope.data = 0.25f;
+    wanted.initial_state_indices = wanted.final_state_indices = new_tensor(RAPT_INT32, SHAPE(1));
+    rapt_lightning_args got = wanted;
+    rapt_tensor *all[] = {&got.q,
+                          &got.k,
+                          &got.v,
+                          &got.out,
+                          &got.state,
+                          &got.slope,
+                          &got.initial_state_indices,
+                          &got.final_state_indices};
+    for (size_t i = 0; i < sizeof all / sizeof all[0]; i++)
+        *all[i] = to_device(all[i]);
+    CHECK(rapt_lightning(&wanted, &(rapt_exec){.size = sizeof(rapt_exec), .provider = "reference"}) == RAPT_OK);
+    CHECK(rapt_lightning(&got, exec) == RAPT_OK);
+    check_close(&got.out, &wanted.out, 2e-5f);
+    check_close(&got.state, &wanted.state, 2e-5f);
+}
+
 int main(int argc, char **argv) {
     const bool on_gpu = test_device.type == RAPT_CUDA;
-    const char *const cpu[] = {"cpu", "cpu:portable", NULL}, *const gpu[] = {"cuda", "cuda:mma", NULL};
+    const char *const cpu[] = {"cpu:portable", "cpu:neon", "cpu:avx2", "cpu:avx512", "cpu:amx", NULL};
+    const char *const gpu[] = {"cuda", "cuda:mma", NULL};
+    const rapt_needs any = {.size = sizeof any, .device = test_device, .dtype = RAPT_BFLOAT16, .head_size = 64};
     if (!test_device_exists())
         return SKIPPED;
     const long calls = argc > 1 ? strtol(argv[1], NULL, 10) : CALLS;
@@ -103,6 +134,8 @@ int main(int argc, char **argv) {
         exec.workspace = to_device(&garbage).data;
         for (const char *const *provider = on_gpu ? gpu : cpu; *provider;
              provider++, exec.workspace_ready = 1) {
+            if (!on_gpu && rapt_supports(&any, *provider, NULL) == RAPT_ERROR_UNSUPPORTED)
+                continue;
             const rapt_kvcache_args got = moved(original, to_device);
             exec.provider = *provider;
             CHECK(rapt_kvcache(&got, &softmax, &exec) == (on_gpu ? RAPT_OK : verdict));
@@ -116,9 +149,12 @@ int main(int argc, char **argv) {
             check_close(&got.softmax_lse, &wanted.softmax_lse, 1e-3f);
             check_close(&got.k_cache, &wanted.k_cache, 0);
             check_close(&got.v_cache, &wanted.v_cache, 0);
+            check_lightning(&exec);
         }
         free_tensors();
     }
-    printf("%ld calls agree with reference\n", calls);
+    rapt_plan best = {.size = sizeof best};
+    CHECK(rapt_supports(&any, NULL, &best) == RAPT_OK);
+    printf("%ld calls agree with reference, on kernels up to %s\n", calls, best.kernel);
     return 0;
 }

@@ -2,7 +2,7 @@
 #include <immintrin.h>
 #include <stdint.h>
 
-enum { LANES = 8 };
+enum { LANES = 8, REGISTERS = 16 };
 typedef __m256 vec;
 typedef int32_t ivec __attribute__((vector_size(32)));
 
@@ -26,6 +26,23 @@ static inline vec load_bfloat(const uint16_t *h) {
     return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i_u *)h)), spread);
 }
 
+static inline vec zip(vec a, vec b, int half) {
+    const vec low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    return half ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
+}
+
+static inline float lane_sum(vec x) {
+    x += _mm256_permute2f128_ps(x, x, 1);
+    x += _mm256_permute_ps(x, 0x4e);
+    return x[0] + x[1];
+}
+
+static inline float lane_max(vec x) {
+    x = vmax(x, _mm256_permute2f128_ps(x, x, 1));
+    x = vmax(x, _mm256_permute_ps(x, 0x4e));
+    return vmax(x, _mm256_permute_ps(x, 1))[0];
+}
+
 /* Neighbouring lanes of a added, then those of b, in each half. */
 static inline vec add_pairs(vec a, vec b) {
     return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
@@ -39,4 +56,4 @@ static inline void sum8(float *totals, const vec *x) {
 
 #include "cpu/simd/kernels.h"
 
-const rapt_simd rapt_simd_avx2 = {.name = "avx2", .tuned = true, KERNELS};
+const rapt_simd rapt_simd_avx2 = {KERNELS};

@@ -1,5 +1,5 @@
-/* The kernels of simd.h, written once. An instruction set's file first defines LANES, the vector types `vec`
- * and `ivec`, and splat, madd, vmax, load_half, load_bfloat and sum8; then it includes this. */
+/* The kernels of simd.h, written once. An instruction set's file first defines what portable.c does, and
+ * then includes this. */
 #ifndef RAPT_CPU_SIMD_KERNELS_H
 #define RAPT_CPU_SIMD_KERNELS_H
 
@@ -9,8 +9,11 @@
 /* For functions whose integer arguments are constants at every call, so that their arrays are registers. */
 #define SPECIALISED static inline __attribute__((always_inline))
 #define unrolled_for _Pragma("GCC unroll 8") for
+#define each_lane(i)                                                                                           \
+    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) /* NOLINT(bugprone-macro-parentheses) */
 
 enum { PANEL = 2 * LANES, KEYS = RAPT_STREAM_KEYS, CACHE_LINE = 64 };
+enum { PRODUCT_ROWS = REGISTERS < 32 ? 6 : 8 };
 
 SPECIALISED vec load(const float *from) {
     vec x;
@@ -105,6 +108,26 @@ static void scale(float *x, float by, int count) {
         x[i] *= by;
 }
 
+static void transpose(float *to, ptrdiff_t to_row, const float *from, ptrdiff_t from_row, int rows,
+                      int columns) {
+    for (int r = 0; r < rows; r += LANES) {
+        for (int c = 0; c < columns; c += LANES) {
+            vec x[LANES], zipped[LANES];
+            each_lane (i)
+                x[i] = load(from + (r + i) * from_row + c);
+            /* Each round moves one bit of the row's number into the column's. */
+            unrolled_for (int round = 0; round < __builtin_ctz(LANES); round++) {
+                each_lane (i)
+                    zipped[i] = zip(x[i / 2], x[i / 2 + LANES / 2], i % 2);
+                each_lane (i)
+                    x[i] = zipped[i];
+            }
+            each_lane (i)
+                store(to + (c + i) * to_row + r, x[i]);
+        }
+    }
+}
+
 static void advance_row(float *to, const float *from, float decay, float k, const float *v, float q, float *out,
                         int count) {
     int i = 0;
@@ -138,7 +161,7 @@ static void softcap(float *s, int count, float cap) {
 
 SPECIALISED void product_rows(int rows, float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step,
                               const float *b, int depth, const float *keep) {
-    vec sum[6][2];
+    vec sum[PRODUCT_ROWS][2];
     unrolled_for (int i = 0; i < rows; i++)
         sum[i][0] = sum[i][1] = splat(0);
     unrolled_for (int k = 0; k < depth; k++, a += a_step, b += PANEL) {
@@ -158,10 +181,11 @@ SPECIALISED void product_rows(int rows, float *c, const float *a, ptrdiff_t a_ro
 static void product(float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step, int rows, const float *b,
                     int depth, const float *keep) {
     while (rows > 0) {
-        /* Two rows have too few sums to hide the latency of a multiply-add, so 8 is 4 + 4. */
-        const int step = rows == 8 ? 4 : rapt_min(rows, 6);
-        if (step == 6)
-            product_rows(6, c, a, a_row, a_step, b, depth, keep);
+        /* Two rows have too few sums to hide the latency of a multiply-add, so larger steps avoid leaving them.
+         */
+        const int step = rows >= PRODUCT_ROWS && rows != PRODUCT_ROWS + 2 ? PRODUCT_ROWS : rapt_min(rows, 4);
+        if (step == PRODUCT_ROWS)
+            product_rows(PRODUCT_ROWS, c, a, a_row, a_step, b, depth, keep);
         else if (step == 4)
             product_rows(4, c, a, a_row, a_step, b, depth, keep);
         else
@@ -199,24 +223,20 @@ static void softmax_rows(float *s, int rows, float *row_max, float *row_sum, flo
         vec tops = splat(row_max[r]), sums = splat(0);
         unrolled_for (int j = 0; j < KEYS; j += LANES)
             tops = vmax(load(s + j), tops);
-        float top = tops[0], sum = 0;
-        unrolled_for (int i = 1; i < LANES; i++)
-            top = tops[i] > top ? tops[i] : top;
+        const float top = lane_max(tops);
         const vec base = finite_top(splat(top));
         unrolled_for (int j = 0; j < KEYS; j += LANES) {
             const vec weight = exp_negative(load(s + j) - base);
             store(s + j, weight);
             sums += weight;
         }
-        unrolled_for (int i = 0; i < LANES; i++)
-            sum += sums[i];
         keep[r] = exp_negative(splat(row_max[r]) - base)[0];
-        row_sum[r] = row_sum[r] * keep[r] + sum;
+        row_sum[r] = row_sum[r] * keep[r] + lane_sum(sums);
         row_max[r] = top;
     }
 }
 
-/* Eight dot products at a time: `rows` queries by 8 / rows keys. */
+/* Up to eight dot products at a time: `rows` queries by 8 / rows keys. */
 SPECIALISED void score_rows(int dtype, int rows, bool prefetch, float *s, const float *q,
                             const rapt_stream *k) {
     const int keys = 8 / rows, dim = k->dim, bytes = dim * rapt_dtype_bytes(dtype);
@@ -245,9 +265,11 @@ SPECIALISED void score_as(int dtype, float *s, const float *q, int rows, const r
     int r = 0;
     for (; r + 4 <= rows; r += 4)
         score_rows(dtype, 4, r == 0, s + r * KEYS, q + r * k->dim, k);
-    for (; r + 2 <= rows; r += 2)
+    if (rows - r == 3)
+        score_rows(dtype, 3, r == 0, s + r * KEYS, q + r * k->dim, k);
+    else if (rows - r == 2)
         score_rows(dtype, 2, r == 0, s + r * KEYS, q + r * k->dim, k);
-    if (r < rows)
+    else if (r < rows)
         score_rows(dtype, 1, r == 0, s + r * KEYS, q + r * k->dim, k);
 }
 
@@ -290,10 +312,12 @@ SPECIALISED void value_block(int dtype, int rows, int width, bool prefetch, floa
 SPECIALISED void value_rows(int dtype, int rows, bool prefetch, float *o, const float *s, const float *keep,
                             const rapt_stream *v) {
     int d = 0;
-    for (; rows < 4 && d + 4 * LANES <= v->dim; d += 4 * LANES)
+    for (; 4 * rows < REGISTERS && d + 4 * LANES <= v->dim; d += 4 * LANES)
         value_block(dtype, rows, 4, prefetch, o, s, keep, v, d);
-    for (; d < v->dim; d += 2 * LANES)
+    for (; d + 2 * LANES <= v->dim; d += 2 * LANES)
         value_block(dtype, rows, 2, prefetch, o, s, keep, v, d);
+    if (2 * LANES > RAPT_STREAM_STEP && d < v->dim)
+        value_block(dtype, rows, 1, prefetch, o, s, keep, v, d);
 }
 
 SPECIALISED void values_as(int dtype, float *o, const float *s, const float *keep, int rows,
@@ -301,9 +325,11 @@ SPECIALISED void values_as(int dtype, float *o, const float *s, const float *kee
     int r = 0;
     for (; r + 4 <= rows; r += 4)
         value_rows(dtype, 4, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
-    for (; r + 2 <= rows; r += 2)
+    if (rows - r == 3)
+        value_rows(dtype, 3, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
+    else if (rows - r == 2)
         value_rows(dtype, 2, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
-    if (r < rows)
+    else if (r < rows)
         value_rows(dtype, 1, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
 }
 
@@ -318,10 +344,10 @@ static void stream_values(float *o, const float *s, const float *keep, int rows,
         values_as(RAPT_FLOAT8_E4M3, o, s, keep, rows, v);
 }
 
-/* The rest of a rapt_simd's initialiser. */
+/* A rapt_simd's initialiser. */
 #define KERNELS                                                                                                \
-    .panel = PANEL, .widen = widen, .narrow = narrow, .scale = scale, .advance_row = advance_row,              \
-    .softcap = softcap, .product = product, .softmax_panel = softmax_panel, .stream_scores = stream_scores,    \
-    .softmax_rows = softmax_rows, .stream_values = stream_values
+    .panel = PANEL, .widen = widen, .narrow = narrow, .scale = scale, .transpose = transpose,                  \
+    .advance_row = advance_row, .softcap = softcap, .product = product, .softmax_panel = softmax_panel,        \
+    .stream_scores = stream_scores, .softmax_rows = softmax_rows, .stream_values = stream_values
 
 #endif

@@ -1,7 +1,7 @@
 /* Vectors of four floats, which the compiler maps to whatever the baseline of the target has. */
 #include "plan/element.h"
 
-enum { LANES = 4 };
+enum { LANES = 4, REGISTERS = 16 };
 typedef float vec __attribute__((vector_size(16)));
 typedef int32_t ivec __attribute__((vector_size(16)));
 typedef uint32_t uvec __attribute__((vector_size(16)));
@@ -26,12 +26,27 @@ static inline vec load_bfloat(const uint16_t *h) {
     return (vec)((uvec){h[0], h[1], h[2], h[3]} << 16);
 }
 
+/* The lanes of a and b in turn, from their lower or upper halves. */
+static inline vec zip(vec a, vec b, int half) {
+    return (vec){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
+}
+
+static inline float lane_sum(vec x) {
+    return (x[0] + x[1]) + (x[2] + x[3]);
+}
+
+/* No lane is NaN. */
+static inline float lane_max(vec x) {
+    x = vmax(x, (vec){x[2], x[3], x[0], x[1]});
+    return x[0] > x[1] ? x[0] : x[1];
+}
+
 /* totals[i] is the sum of x[i]'s lanes. */
 static inline void sum8(float *totals, const vec *x) {
     for (int i = 0; i < 8; i++)
-        totals[i] = (x[i][0] + x[i][1]) + (x[i][2] + x[i][3]);
+        totals[i] = lane_sum(x[i]);
 }
 
 #include "cpu/simd/kernels.h"
 
-const rapt_simd rapt_simd_portable = {.name = "portable", KERNELS};
+const rapt_simd rapt_simd_portable = {KERNELS};

@@ -5,7 +5,9 @@
 #include "plan/problem.h"
 
 enum {
-    RAPT_MAX_PANEL = 16,  /* the widest panel of any instruction set */
+    RAPT_MAX_PANEL = 32,   /* the widest panel of any instruction set */
+    RAPT_MATRIX_STEP = 32, /* a matrix unit's panel, and the elements that it sums at a time */
+    RAPT_STREAM_STEP = 16,
     RAPT_STREAM_KEYS = 32 /* keys that a streaming kernel takes at a time */
 };
 
@@ -14,18 +16,19 @@ typedef struct rapt_stream {
     const char *rows[RAPT_STREAM_KEYS];
     const char *const *ahead; /* as many rows to prefetch */
     int dtype;
-    int dim; /* a multiple of the panel width */
+    int dim; /* a multiple of RAPT_STREAM_STEP */
 } rapt_stream;
 
 typedef struct rapt_simd {
-    const char *name;
-    bool tuned;
     /* A panel is a matrix [n][panel]: one query row in each lane of two vectors. */
     int panel;
 
     void (*widen)(float *to, const void *from, int dtype, int count);
     void (*narrow)(void *to, const float *from, int dtype, int count);
     void (*scale)(float *x, float by, int count);
+    /* Moves bits. Both sizes are multiples of half a panel. */
+    void (*transpose)(float *to, ptrdiff_t to_row, const float *from, ptrdiff_t from_row, int rows,
+                      int columns);
     /* to = decay * from + k * v, then out += q * to. `to` may be `from`. */
     void (*advance_row)(float *to, const float *from, float decay, float k, const float *v, float q, float *out,
                         int count);
@@ -46,6 +49,22 @@ typedef struct rapt_simd {
     void (*stream_values)(float *o, const float *s, const float *keep, int rows, const rapt_stream *v);
 } rapt_simd;
 
-extern const rapt_simd rapt_simd_portable, rapt_simd_avx2;
+/* Prefill in bfloat16. In an operand, each float's place holds two elements that are neighbours along the sum.
+ */
+typedef struct rapt_matrix_unit {
+    /* A thread's products lie between these two. */
+    void (*acquire)(void);
+    void (*release)(void);
+    /* As rapt_simd's. `rows`, and twice the depth, are multiples of RAPT_MATRIX_STEP. */
+    void (*product)(float *c, const float *a, ptrdiff_t a_row, int rows, const float *b, int depth, bool adds);
+    /* Pairs the elements of two rows, and adds zeros up to a multiple of RAPT_MATRIX_STEP. */
+    void (*pair_rows)(float *to, const void *first, const void *second, int count);
+    /* One step of online softmax, for scale * s. It turns the scores into an operand, and shrinks the `dim`
+     * rows of o. A row's maximum may lag a little behind the true one. */
+    void (*softmax)(float *s, int keys, float scale, float *row_max, float *row_sum, float *o, int dim);
+} rapt_matrix_unit;
+
+extern const rapt_simd rapt_simd_portable, rapt_simd_neon, rapt_simd_avx2, rapt_simd_avx512;
+extern const rapt_matrix_unit rapt_matrix_amx;
 
 #endif

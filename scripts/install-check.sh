@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Installs the C library, moves it, and builds against it as users do. Arguments go to cmake; without any, CUDA is off.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[ $# -gt 0 ] || set -- -DRAPT_CUDA=OFF
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+cmake -S . -B build/install -G Ninja -DCMAKE_INSTALL_LIBDIR=lib "$@"
+cmake --build build/install
+cmake --install build/install --prefix "$work/first"
+mv "$work/first" "$work/rapt"
+lib=$work/rapt/lib
+
+nm -D --defined-only --format=just-symbols "$lib/librapt.so.0" | LC_ALL=C sort | diff tests/installed/symbols.txt -
+
+cmake -S tests/installed -B "$work/user" -G Ninja -DCMAKE_PREFIX_PATH="$work/rapt"
+cmake --build "$work/user"
+ctest --test-dir "$work/user" --output-on-failure
+
+export PKG_CONFIG_PATH=$lib/pkgconfig
+build_example() {
+    # shellcheck disable=SC2046
+    cc examples/paged.c $(pkg-config --cflags --libs "$@" rapt) -lm -o "$work/paged"
+}
+build_example
+LD_LIBRARY_PATH=$lib "$work/paged"
+rm "$lib"/librapt.so*
+build_example --static
+"$work/paged"

@@ -1,0 +1,81 @@
+#define _DEFAULT_SOURCE /* NOLINT(bugprone-reserved-identifier): for syscall() */
+
+#include "cpu/isa.h"
+
+#include "core/error.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if RAPT_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+const char *const rapt_isa_names[] = {"", "portable", "neon", "avx2", "avx512", "amx", NULL};
+
+static rapt_isa found[RAPT_ISA_COUNT]; /* without a name where the processor or the build lacks one */
+static char forced[32];                /* RAPT_CPU_ISA */
+static int best;                       /* 0 if that names nothing that is found */
+
+#if RAPT_AMX
+static bool may_use_amx(void) {
+    enum { BF16_AND_TILES = 1 << 22 | 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned unused, features = 0;
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+    /* Linux gives a process the tiles only when it asks. */
+    return (features & BF16_AND_TILES) == BF16_AND_TILES && __builtin_cpu_supports("avx512bf16") &&
+           syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+#endif
+
+static void add(int family, const rapt_simd *simd, const rapt_matrix_unit *matrix) {
+    found[family] = (rapt_isa){rapt_isa_names[family], simd, matrix};
+    if (!*forced || strcmp(forced, rapt_isa_names[family]) == 0)
+        best = family;
+}
+
+static void detect(void) {
+    const char *value = getenv("RAPT_CPU_ISA");
+    snprintf(forced, sizeof forced, "%s", value ? value : "");
+    add(RAPT_ISA_PORTABLE, &rapt_simd_portable, NULL);
+#ifdef __aarch64__
+    add(RAPT_ISA_NEON, &rapt_simd_neon, NULL);
+#endif
+#ifdef __x86_64__
+    /* Every processor with both of these has F16C too. */
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+        return;
+    add(RAPT_ISA_AVX2, &rapt_simd_avx2, NULL);
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+        !__builtin_cpu_supports("avx512vl"))
+        return;
+    add(RAPT_ISA_AVX512, &rapt_simd_avx512, NULL);
+#endif
+#if RAPT_AMX
+    if (may_use_amx())
+        add(RAPT_ISA_AMX, &rapt_simd_avx512, &rapt_matrix_amx);
+#endif
+}
+
+const rapt_isa *rapt_choose_isa(int family, rapt_status *status) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, detect);
+    *status = RAPT_OK;
+    if (!best) {
+        *status = rapt_fail(RAPT_ERROR_VALUE, "RAPT_CPU_ISA is '%s', expected one that runs here:", forced);
+        for (int i = 0; i < RAPT_ISA_COUNT; i++)
+            if (found[i].name)
+                rapt_fail_more(" %s", found[i].name);
+    } else if (family && !found[family].name) {
+        *status = rapt_fail(RAPT_ERROR_UNSUPPORTED, "this processor, or this build, lacks %s",
+                            rapt_isa_names[family]);
+    } else if (family > best) {
+        *status = rapt_fail(RAPT_ERROR_UNSUPPORTED, "RAPT_CPU_ISA is %s, which is below %s", forced,
+                            rapt_isa_names[family]);
+    }
+    return *status ? NULL : &found[family ? family : best];
+}

@@ -1,0 +1,319 @@
+/* A libFuzzer target for the C API. It makes a legal call of some operator, and spoils any of its shapes,
+ * strides, types and values. Each tensor gets exactly the memory that it describes, so a sanitizer sees every
+ * stray access. A refused call must leave a message and write nothing. */
+#include "fuzz.h"
+
+#include "check.h"
+#include "plan/element.h"
+
+enum { MAX_TENSORS = 24, MAX_ELEMENTS = 1 << 15 };
+enum { RARE = 254 }; /* a byte from here on spoils something */
+
+long fuzz_accepted;
+
+static const uint8_t *input, *input_end;
+static struct {
+    char *memory, *before;
+    size_t bytes;
+} buffers[MAX_TENSORS];
+static int buffer_count;
+static bool is_huge; /* some tensor has no memory, so the call may only be validated */
+
+static int byte(void) {
+    return input < input_end ? *input++ : 0;
+}
+
+static int below(int count) {
+    return count > 256 ? (byte() << 8 | byte()) % count : count > 0 ? byte() % count : 0;
+}
+
+#define PICK(...) ((const int[]){__VA_ARGS__})[below(sizeof((int[]){__VA_ARGS__}) / sizeof(int))]
+
+static int64_t wild(int64_t value) {
+    static const int64_t edges[] = {0,
+                                    -1,
+                                    -2,
+                                    65,
+                                    257,
+                                    577,
+                                    65536,
+                                    RAPT_MAX_SIZE,
+                                    RAPT_MAX_SIZE + 1,
+                                    INT32_MAX,
+                                    INT32_MIN,
+                                    INT64_C(1) << 32,
+                                    INT64_C(1) << 61,
+                                    INT64_MAX,
+                                    INT64_MIN};
+    const int kind = below(2 * sizeof edges / sizeof *edges);
+    return kind % 2 ? edges[kind / 2] : (int64_t)((uint64_t)value + (uint64_t)PICK(-1, 1, 2, 16));
+}
+
+static int64_t spoiled(int64_t value) {
+    return byte() < RARE ? value : wild(value);
+}
+
+static double real(double value) {
+    static const double edges[] = {0, -1, 1e-45, 1e-300, 3e38, 1e300, INFINITY, -INFINITY, NAN};
+    return byte() < RARE - 16 ? value : edges[below(sizeof edges / sizeof *edges)];
+}
+
+static void give_memory(rapt_tensor *t) {
+    double lowest = 0, highest = 0, elements = 1;
+    for (int i = 0; i < t->ndim && i < RAPT_MAX_DIMS; i++) {
+        *(t->strides[i] < 0 ? &lowest : &highest) += (double)t->strides[i] * ((double)t->shape[i] - 1);
+        elements *= t->shape[i] < 0 ? INFINITY : fmax((double)t->shape[i], 1);
+    }
+    const bool fits = elements <= MAX_ELEMENTS && highest - lowest <= 4 * MAX_ELEMENTS;
+    bool is_empty = false;
+    for (int i = 0; i < t->ndim && i < RAPT_MAX_DIMS; i++)
+        is_empty |= t->shape[i] == 0;
+    is_huge |= !fits;
+    const int width = rapt_dtype_bytes(t->dtype);
+    const size_t bytes = fits && !is_empty ? (size_t)(highest - lowest + 1) * (size_t)width : 0;
+    char *memory = malloc(bytes + !bytes);
+    CHECK(memory && buffer_count < MAX_TENSORS);
+    memset(memory, PICK(0x3c, 0x3c, 0x3c, 0x00, 0xbb, 0x7b, 0xff), bytes);
+    buffers[buffer_count].memory = memory;
+    buffers[buffer_count++].bytes = bytes;
+    t->data = byte() == 255 ? NULL : memory - (bytes ? (ptrdiff_t)lowest * width : 0);
+}
+
+/* Its dimensions lie in memory in any order, with gaps, and forwards or backwards. */
+static rapt_tensor make(int dtype, int ndim, const int64_t *shape) {
+    rapt_tensor t = {.dtype = byte() == 255 ? below(9) - 1 : dtype, .device = {RAPT_CPU, 0}, .ndim = ndim};
+    const int layout = byte(), turn = layout % 4;
+    uint64_t stride = 1;
+    for (int n = 0; n < ndim; n++) {
+        const int i = n ? ndim - 2 - (n - 1 + turn) % (ndim - 1) : ndim - 1;
+        t.shape[i] = byte() == 255 ? wild(shape[i]) : shape[i];
+        t.strides[i] = (int64_t)(n && layout >> (2 + n) & 1 && layout > 200 ? -stride : stride);
+        t.strides[i] = byte() == 255 ? wild(t.strides[i]) : t.strides[i];
+        stride *= (uint64_t)t.shape[i] + (layout % 7 == 1);
+    }
+    t.ndim = byte() == 255 ? below(8) - 1 : ndim;
+    give_memory(&t);
+    return t;
+}
+
+#define TENSOR(dtype, ...)                                                                                     \
+    make(dtype, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (const int64_t[]){__VA_ARGS__})
+#define MAYBE(tensor) (byte() % 3 == 1 ? (tensor) : (rapt_tensor){0})
+
+/* Values from `low` to `high`, or with `step` rising from `low` to at most `high`. */
+static rapt_tensor filled(rapt_tensor t, int low, int high, int step) {
+    if (!t.data || !buffers[buffer_count - 1].bytes || (t.dtype != RAPT_INT32 && t.dtype != RAPT_INT64) ||
+        t.ndim < 1 || t.ndim > 2)
+        return t;
+    int rising = low;
+    for (int64_t i = 0; i < t.shape[0]; i++) {
+        for (int64_t j = 0; j < (t.ndim == 2 ? t.shape[1] : 1); j++) {
+            const int64_t at = i * t.strides[0] + j * t.strides[1],
+                          value = spoiled(step ? rising : low + below(high - low + 1));
+            rising = rapt_min(rising + below(step + 1), high);
+            if (t.dtype == RAPT_INT64)
+                ((int64_t *)t.data)[at] = value;
+            else
+                ((int32_t *)t.data)[at] = (int32_t)value;
+        }
+    }
+    return t;
+}
+
+#define INDICES(low, high, ...) filled(TENSOR(PICK(RAPT_INT32, RAPT_INT64), __VA_ARGS__), low, high, 0)
+#define OFFSETS(batch, most)                                                                                   \
+    filled(TENSOR(PICK(RAPT_INT32, RAPT_INT64), (batch) + 1), 0, (batch) * (most), most)
+
+typedef struct sizes {
+    int dtype, cache_dtype, batch, queries, keys, heads, kv_heads, dim, dim_v, page, pages;
+} sizes;
+
+static sizes make_sizes(void) {
+    sizes s = {.dtype = 1 + below(3)};
+    s.cache_dtype = below(5) == 4 ? RAPT_FLOAT8_E4M3 : s.dtype;
+    s.batch = PICK(1, 2, 3, 1, 2, 0);
+    s.queries = PICK(1, 1, 2, 5, 33, 70, 0);
+    s.keys = PICK(9, 1, 31, 33, 100, 300, 0);
+    s.kv_heads = PICK(1, 1, 2, 3);
+    s.heads = s.kv_heads * PICK(1, 2, 4, 9);
+    s.dim = byte() == 255 ? 576 : PICK(8, 1, 2, 7, 16, 17, 32, 48, 64);
+    s.dim_v = below(4) == 3 ? PICK(1, 5, 16, 33) : s.dim;
+    s.page = PICK(0, 0, 1, 3, 16);
+    s.pages = 1 + below(8);
+    return s;
+}
+
+static rapt_tensor rows(const sizes *s, bool packed, int count, int heads, int dim) {
+    return packed ? TENSOR(s->dtype, s->batch * count, heads, dim)
+                  : TENSOR(s->dtype, s->batch, count, heads, dim);
+}
+
+static rapt_tensor lse(const sizes *s, bool packed) {
+    return packed ? TENSOR(RAPT_FLOAT32, s->heads, s->batch * s->queries)
+                  : TENSOR(RAPT_FLOAT32, s->batch, s->heads, s->queries);
+}
+
+static rapt_tensor cache(const sizes *s, int dim) {
+    return TENSOR(s->cache_dtype, s->page ? s->pages : s->batch, s->page ? s->page : s->keys, s->kv_heads, dim);
+}
+
+static rapt_tensor table(const sizes *s) {
+    return s->page ? INDICES(0, s->pages - 1, s->batch, rapt_ceil_div(s->keys, s->page)) : (rapt_tensor){0};
+}
+
+static rapt_tensor descale(const sizes *s) {
+    return s->cache_dtype == RAPT_FLOAT8_E4M3 ? MAYBE(TENSOR(RAPT_FLOAT32, s->kv_heads)) : (rapt_tensor){0};
+}
+
+static rapt_softmax make_softmax(const sizes *s, bool packed) {
+    rapt_softmax x = {.size = sizeof x - (byte() == 255 ? (size_t)below(sizeof x) : 0)};
+    x.has_scale = below(2), x.scale = real(0.2), x.softcap = real(PICK(0, 0, 5));
+    x.causal = below(2), x.batch_invariant = below(2);
+    x.sinks = MAYBE(TENSOR(RAPT_FLOAT32, s->heads));
+    x.k_descale = descale(s), x.v_descale = descale(s);
+    if (below(8) == 7) {
+        x.tree_mask =
+            packed ? TENSOR(RAPT_INT64, s->batch * s->queries) : TENSOR(RAPT_INT64, s->batch, s->queries);
+        return x;
+    }
+    x.has_window = below(2), x.window_left = spoiled(below(40) - 1), x.window_right = spoiled(below(9) - 1);
+    x.attention_chunk = spoiled(PICK(0, 0, 0, 1, 7));
+    x.alibi_slopes = MAYBE(TENSOR(RAPT_FLOAT32, s->batch, s->heads));
+    return x;
+}
+
+/* A pool of any size on one thread, so that the work is split as for many and a failure repeats. */
+static void in_turn(void *pool, int64_t count, void (*task)(void *, int64_t), void *data) {
+    (void)pool;
+    while (count--)
+        task(data, count);
+}
+
+/* Remembers the memory, and completes the call's exec. */
+static const rapt_exec *ready(void) {
+    static const char *const providers[] = {NULL, "cpu:portable", "reference", "cpu:avx2",
+                                            NULL, "cpu:avx512",   NULL,        "0"};
+    static rapt_plan plan = {.size = sizeof plan};
+    static rapt_exec exec;
+    for (int i = 0; i < buffer_count; i++) {
+        CHECK((buffers[i].before = malloc(buffers[i].bytes + 1)) != NULL);
+        memcpy(buffers[i].before, buffers[i].memory, buffers[i].bytes);
+    }
+    exec = (rapt_exec){.size = sizeof exec, .query = is_huge ? &plan : NULL, .parallel_for = in_turn};
+    exec.provider = providers[below(sizeof providers / sizeof *providers)];
+    exec.max_workers = byte() == 255 ? PICK(-1, 0, 70) : 1 + below(5);
+    return &exec;
+}
+
+static rapt_status kvcache(const sizes *s) {
+    const bool packed = below(2), packs_new = below(2);
+    const int appended = PICK(0, 0, 1, 4), stored = rapt_max(s->keys - appended, 0);
+    rapt_kvcache_args a = {.size = sizeof a, .max_seqlen_q = spoiled(s->queries)};
+    a.q = rows(s, packed, s->queries, s->heads, s->dim);
+    a.out = rows(s, packed, s->queries, s->heads, s->dim_v);
+    a.softmax_lse = MAYBE(lse(s, packed));
+    a.k_cache = cache(s, s->dim);
+    a.v_cache = cache(s, s->dim_v);
+    a.block_table = table(s);
+    a.has_cache_seqlen = below(4) == 3, a.cache_seqlen = spoiled(below(stored + 1));
+    a.cache_seqlens = a.has_cache_seqlen ? a.cache_seqlens : INDICES(stored / 4 - 1, stored, s->batch);
+    a.cache_batch_idx = MAYBE(INDICES(0, s->batch - 1, s->batch));
+    a.cache_leftpad = MAYBE(INDICES(0, stored / 4, s->batch));
+    a.cu_seqlens_q = packed ? OFFSETS(s->batch, s->queries) : a.cu_seqlens_q;
+    if (appended) {
+        const int pairs = below(2) * below(s->dim / 2 + 1);
+        a.k = rows(s, packs_new, appended, s->kv_heads, s->dim);
+        a.v = rows(s, packs_new, appended, s->kv_heads, s->dim_v);
+        a.cu_seqlens_k_new = packs_new ? OFFSETS(s->batch, appended) : a.cu_seqlens_k_new;
+        a.rotary_cos = pairs ? TENSOR(s->dtype, s->keys + s->queries / 2, pairs) : a.rotary_cos;
+        a.rotary_sin = pairs ? TENSOR(s->dtype, s->keys + s->queries / 2, pairs) : a.rotary_sin;
+        a.rotary_interleaved = below(2);
+    }
+    if (s->dim_v < s->dim && a.k_cache.shape[3] == s->dim && a.k.shape[3 - packs_new] == s->dim * !!appended &&
+        below(2)) {
+        a.v_cache = a.k_cache, a.v = a.k; /* latent attention */
+        a.v_cache.shape[3] = a.v.shape[3 - packs_new] = s->dim_v;
+    }
+    a.out = byte() == 255 ? a.q : a.out;
+    const rapt_softmax softmax = make_softmax(s, packed);
+    return rapt_kvcache(&a, &softmax, ready());
+}
+
+static rapt_status varlen(const sizes *s) {
+    rapt_varlen_args a = {.size = sizeof a, .max_seqlen_q = spoiled(s->queries)};
+    a.q = rows(s, true, s->queries, s->heads, s->dim);
+    a.out = rows(s, true, s->queries, s->heads, s->dim_v);
+    a.softmax_lse = MAYBE(lse(s, true));
+    a.k = s->page ? cache(s, s->dim) : TENSOR(s->cache_dtype, s->batch * s->keys, s->kv_heads, s->dim);
+    a.v = s->page ? cache(s, s->dim_v) : TENSOR(s->cache_dtype, s->batch * s->keys, s->kv_heads, s->dim_v);
+    a.block_table = table(s);
+    a.cu_seqlens_q = OFFSETS(s->batch, s->queries);
+    a.cu_seqlens_k = s->page && below(2) ? a.cu_seqlens_k : OFFSETS(s->batch, s->keys);
+    a.seqused_k = MAYBE(INDICES(-1, s->keys / 2, s->batch));
+    const rapt_softmax softmax = make_softmax(s, true);
+    return rapt_varlen(&a, &softmax, ready());
+}
+
+static rapt_status dense(const sizes *s) {
+    rapt_dense_args a = {.size = sizeof a};
+    a.q = rows(s, false, s->queries, s->heads, s->dim);
+    a.out = rows(s, false, s->queries, s->heads, s->dim_v);
+    a.softmax_lse = MAYBE(lse(s, false));
+    a.k = TENSOR(s->cache_dtype, s->batch, s->keys, s->kv_heads, s->dim);
+    a.v = TENSOR(s->cache_dtype, s->batch, s->keys, s->kv_heads, s->dim_v);
+    const rapt_softmax softmax = make_softmax(s, false);
+    return rapt_dense(&a, &softmax, ready());
+}
+
+static rapt_status merge(const sizes *s) {
+    const bool packed = below(2);
+    rapt_merge_args a = {.size = sizeof a};
+    a.out_a = rows(s, packed, s->queries, s->heads, s->dim), a.lse_a = lse(s, packed);
+    a.out_b = rows(s, packed, s->queries, s->heads, s->dim), a.lse_b = lse(s, packed);
+    a.out = rows(s, packed, s->queries, s->heads, s->dim), a.lse = lse(s, packed);
+    return rapt_merge(&a, ready());
+}
+
+static rapt_status write_cache(const sizes *s) {
+    rapt_write_cache_args a = {.size = sizeof a};
+    a.k_cache = cache(s, s->dim), a.v_cache = cache(s, s->dim_v);
+    a.k = TENSOR(s->dtype, s->queries, s->kv_heads, s->dim);
+    a.v = TENSOR(s->dtype, s->queries, s->kv_heads, s->dim_v);
+    a.slots = INDICES(-1, (s->page ? s->pages * s->page : s->batch * s->keys) - 1, s->queries);
+    a.k_descale = descale(s), a.v_descale = descale(s);
+    return rapt_write_cache(&a, ready());
+}
+
+static rapt_status lightning(const sizes *s) {
+    const bool packed = below(2);
+    rapt_lightning_args a = {.size = sizeof a, .has_scale = below(2)};
+    a.scale = real(0.5);
+    a.q = rows(s, packed, s->queries, s->kv_heads, s->dim),
+    a.k = rows(s, packed, s->queries, s->kv_heads, s->dim);
+    a.v = rows(s, packed, s->queries, s->kv_heads, s->dim_v),
+    a.out = rows(s, packed, s->queries, s->kv_heads, s->dim_v);
+    a.slope = TENSOR(RAPT_FLOAT32, s->kv_heads);
+    a.state = TENSOR(below(2) ? RAPT_FLOAT32 : s->dtype, s->pages, s->kv_heads, s->dim, s->dim_v);
+    a.initial_state_indices = INDICES(-1, s->pages - 1, s->batch);
+    a.final_state_indices = INDICES(-1, s->pages - 1, s->batch);
+    a.cu_seqlens = packed ? OFFSETS(s->batch, s->queries) : a.cu_seqlens;
+    return rapt_lightning(&a, ready());
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    static rapt_status (*const operators[])(const sizes *) = {kvcache,     varlen,    dense,   merge,
+                                                              write_cache, lightning, kvcache, kvcache};
+    input = data, input_end = data + size, is_huge = false;
+    const sizes s = make_sizes();
+    const rapt_status status = operators[below(sizeof operators / sizeof *operators)](&s);
+    CHECK(status == RAPT_OK || (status != RAPT_ERROR_RUNTIME && *rapt_last_error()));
+    fuzz_accepted += status == RAPT_OK && !is_huge;
+    while (buffer_count) {
+        buffer_count--;
+        CHECK((status == RAPT_OK && !is_huge) ||
+              memcmp(buffers[buffer_count].memory, buffers[buffer_count].before, buffers[buffer_count].bytes) ==
+                  0);
+        free(buffers[buffer_count].memory), free(buffers[buffer_count].before);
+    }
+    return 0;
+}
