@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rapt.generate.models import DEFAULT
 from rapt.integrations.transformers.attention import attend
-from tiny_models import tiny_config
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from tiny_models import TINY, tiny_config
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 TYPES = ("llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "minimax")
 every_model = pytest.mark.parametrize("model_type", TYPES)
@@ -144,6 +144,13 @@ CAUSAL = torch.ones(1, 1, 4, 4).tril()
 def test_what_rapt_cannot_express(inputs, message):
     with pytest.raises(NotImplementedError, match=message):
         pair("llama", "cpu")[0](torch.tensor([[5, 6, 7, 8]]), **inputs)
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "mpt", "xglm"])
+def test_model_with_attention_of_its_own_is_refused(model_type):
+    config = AutoConfig.for_model(model_type, **TINY)
+    with pytest.raises(NotImplementedError, match="does not take its attention from Transformers' interface"):
+        AutoModelForCausalLM.from_config(config, attn_implementation="rapt")
 
 
 def test_compiled_decode_over_a_static_cache(here):
