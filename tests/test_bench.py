@@ -98,3 +98,12 @@ def test_model_contender_that_is_wrong(tiny_model, monkeypatch):
     monkeypatch.setitem(model.PEERS, "eager", lambda: lambda q, k, v, scale, mask: padded.eager(q, k, v, scale, None))
     with pytest.raises(ValueError, match="the logits with eager and with Rapt differ"):
         model.measure("tiny", tiny_model, [5, 37], ["eager"], 1, None)
+
+
+def test_model_contender_that_does_not_fit(tiny_model, monkeypatch, capsys):
+    def too_large(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setitem(model.PEERS, "eager", lambda: too_large)
+    assert list(model.measure("tiny", tiny_model, [5], ["eager", "sdpa"], 1, None).first_token_ms) == ["rapt", "sdpa"]
+    assert "does not fit in this GPU's memory with eager" in capsys.readouterr().err

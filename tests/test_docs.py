@@ -22,7 +22,7 @@ def test_sample_runs(sample, monkeypatch):
     if "compat.install" in sample:  # it changes the process for good
         subprocess.run([sys.executable, "-c", sample], check=True)
     else:
-        exec(sample, {"__name__": "sample"})
+        exec(sample, {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

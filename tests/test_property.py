@@ -145,6 +145,11 @@ def test_many_heads(target, kv_heads, group, q_len):
     check_case(Case("kvcache", sequences, kv_heads=kv_heads, group=group, page=16, causal=True, alibi="heads"), target)
 
 
+def test_prompt_with_tall_items(target):
+    """Enough rows that a matrix unit on one or two threads takes 1024 at a time."""
+    check_case(Case("varlen", (Sequence(530, 600),), kv_heads=2, group=8, dim=32, page=16, causal=True), target)
+
+
 def test_append_of_a_prompt_to_many_heads(target):
     check_case(
         Case("ragged", (Sequence(70, 9, 70), Sequence(1, 40, 1)), kv_heads=11, dim=136, page=16, append=True), target

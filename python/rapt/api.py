@@ -24,7 +24,7 @@ def _integer(name: str, value: Any) -> int:
 
 
 def _real(name: str, value: SupportsFloat) -> float:
-    if not hasattr(value, "__float__"):
+    if type(value) not in (float, int) and not hasattr(value, "__float__"):  # torch.compile cannot always trace hasattr
         raise TypeError(f"{name} is {value!r:.80}, expected a number")
     return float(value)
 

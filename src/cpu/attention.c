@@ -41,6 +41,22 @@ static int partial_size(const rapt_attention *p, const rapt_cpu_item *item) {
     return rapt_length(item->kv_heads) * rapt_length(item->rows) * (p->cache.dim_v + 2);
 }
 
+static double cost_of(const rapt_cpu_item *item) {
+    return (double)rapt_length(item->kv_heads) * (rapt_length(item->rows) + READ_COST) *
+           rapt_length(item->keys);
+}
+
+/* The costliest first, so that the workers end together. Equal ones take the sequences in turn: threads that
+ * first touch neighbouring pages of a new output wait for each other. */
+static int compare_items(const void *first, const void *second) {
+    const rapt_cpu_item *a = first, *b = second;
+    const double difference = cost_of(b) - cost_of(a);
+    if (difference != 0)
+        return difference > 0 ? 1 : -1;
+    return a->kv_heads.begin != b->kv_heads.begin ? a->kv_heads.begin - b->kv_heads.begin
+                                                  : a->sequence.index - b->sequence.index;
+}
+
 static int invariant_parts(const rapt_attention *p, const rapt_cpu_item *whole) {
     const int row_blocks = rapt_ceil_div(whole->sequence.q_len * p->group, RAPT_CPU_ROWS);
     return rapt_min(rapt_length(whole->keys) / INVARIANT_KEYS, INVARIANT_PARTS / row_blocks);
@@ -48,7 +64,7 @@ static int invariant_parts(const rapt_attention *p, const rapt_cpu_item *whole) 
 
 static void add_parts(job *j, rapt_cpu_item whole) {
     const int keys = rapt_length(whole.keys);
-    const double cost = (double)rapt_length(whole.kv_heads) * (rapt_length(whole.rows) + READ_COST) * keys;
+    const double cost = cost_of(&whole);
     const int shares = is_streamed(j->p, &whole.sequence) ? STREAMS_PER_WORKER : PANELS_PER_WORKER;
     const int wanted = j->p->batch_invariant ? invariant_parts(j->p, &whole)
                        : j->load > 0         ? (int)ceil(cost * shares / j->load)
@@ -80,8 +96,7 @@ static void add_items(job *j) {
         item.tree_start = rapt_tree_start(p, &item.sequence);
         item.tree = rapt_tree_bits(p, &item.sequence, 0, item.sequence.q_len - 1);
         const int heads = is_streamed(p, &item.sequence) ? RAPT_CPU_STREAM_HEADS : 1;
-        /* Last rows first: under a causal mask they cost the most. */
-        for (int row = (rows - 1) / j->item_rows * j->item_rows; rows && row >= 0; row -= j->item_rows) {
+        for (int row = 0; row < rows; row += j->item_rows) {
             item.rows = (rapt_range){row, rapt_min(row + j->item_rows, rows)};
             item.keys = rapt_visible(p, &item.sequence, row / p->group, (item.rows.end - 1) / p->group);
             for (int head = 0; head < p->cache.kv_heads; head += heads) {
@@ -138,25 +153,27 @@ static void run_item(const void *data, int64_t index, int worker) {
 /* Each part's task joins its share of the rows. */
 static void join_parts(const void *data, int64_t index, int worker) {
     const job *j = data;
-    const rapt_cpu_item *first = &j->items[index - j->items[index].part];
-    const int dim = j->p->cache.dim_v, rows = rapt_length(first->rows);
-    rapt_cpu_item whole = *first;
+    rapt_cpu_item whole = j->items[index];
+    if (!whole.partial)
+        return;
+    const int dim = j->p->cache.dim_v, rows = rapt_length(whole.rows);
+    const ptrdiff_t size = partial_size(j->p, &whole);
+    const float *first = whole.partial - whole.part * size;
     whole.partial = NULL;
     (void)worker;
-    for (int r = j->items[index].part; first->partial && r < rapt_length(first->kv_heads) * rows;
-         r += first->parts) {
+    for (int r = whole.part; r < rapt_length(whole.kv_heads) * rows; r += whole.parts) {
         float o[RAPT_MAX_HEAD_SIZE] = {0}, top = -INFINITY, sum = 0;
-        for (int i = 0; i < first->parts; i++)
-            top = fmaxf(top, first[i].partial[r * (dim + 2) + dim]);
-        for (int i = 0; i < first->parts; i++) {
-            const float *part = first[i].partial + r * (dim + 2);
+        for (int i = 0; i < whole.parts; i++)
+            top = fmaxf(top, first[i * size + r * (dim + 2) + dim]);
+        for (int i = 0; i < whole.parts; i++) {
+            const float *part = first + i * size + r * (dim + 2);
             const float weight = top == -INFINITY ? 0 : expf(part[dim] - top);
             sum += weight * part[dim + 1];
             for (int d = 0; d < dim; d++)
                 o[d] += weight * part[d];
         }
-        rapt_cpu_emit(j->p, j->isa->simd, &whole, first->kv_heads.begin + r / rows,
-                      first->rows.begin + r % rows, o, top, sum);
+        rapt_cpu_emit(j->p, j->isa->simd, &whole, whole.kv_heads.begin + r / rows, whole.rows.begin + r % rows,
+                      o, top, sum);
     }
 }
 
@@ -184,6 +201,7 @@ rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_isa *isa, con
     if (j.scratch && j.items) {
         j.partials = j.scratch + scratch_floats;
         add_items(&j);
+        qsort(j.items, (size_t)j.count, sizeof *j.items, compare_items);
         if (p->append)
             rapt_run_tasks(exec, workers, p->cache.kv_heads, append_head, p);
         rapt_clear_unowned(p);

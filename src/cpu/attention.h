@@ -25,7 +25,7 @@ typedef struct rapt_cpu_item {
     int tree_start;
     uint64_t tree; /* of all the sequence's queries: what it hides may hold anything, and is not read */
     /* Where the keys are split: [heads][rows][dim_v + 2] floats for the unscaled output, maximum and sum.
-     * The parts of a split follow each other, as items and in memory. Otherwise null. */
+     * The parts of a split follow each other in memory. Otherwise null. */
     float *partial;
     int part, parts;
 } rapt_cpu_item;

@@ -3,6 +3,7 @@
 import functools
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -69,11 +70,17 @@ def measure(name: str, model: Any, lengths: list[int], peers: list[str], rounds:
     prompts, fed = [random((n,)).tolist() for n in lengths], random((NEW_TOKENS - 1, len(lengths))).to(model.device)
     result, logits = Result(name, {}, {}), {}
     for contender in ("rapt", *peers):
-        logits[contender], result.first_token_ms[contender], result.between_tokens_ms[contender] = _time(
-            _steps(contender, model, prompts, fed, provider), rounds
-        )
         gc.collect()
         torch.cuda.empty_cache()
+        try:
+            logits[contender], result.first_token_ms[contender], result.between_tokens_ms[contender] = _time(
+                _steps(contender, model, prompts, fed, provider), rounds
+            )
+        except torch.OutOfMemoryError:
+            print(f"model/{name} does not fit in this GPU's memory with {contender}", file=sys.stderr)
+            if contender == "rapt":
+                break
+            continue
         error = float(((logits[contender] - logits["rapt"]).norm(dim=-1) / logits["rapt"].norm(dim=-1)).max())
         if not error < LOGIT_ERROR:
             raise ValueError(f"in model/{name}, the logits with {contender} and with Rapt differ by {error:.2g}")
@@ -93,7 +100,13 @@ def run(names: list[str], peers: list[str] | None, rounds: int, provider: str | 
 
 
 def cells(results: list[Result]) -> list[list[str]]:
-    names = list(results[0].first_token_ms)
-    head = ["model (ms)", *(f"{part}: {name}" for part in ("first token", "between") for name in names)]
-    times = ([*r.first_token_ms.values(), *r.between_tokens_ms.values()] for r in results)
-    return [head, *([r.name, *(f"{ms:.2f}" for ms in row)] for r, row in zip(results, times, strict=True))]
+    names = list(dict.fromkeys(name for r in results for name in r.first_token_ms))
+
+    def row(r: Result) -> list[str]:
+        both = (r.first_token_ms, r.between_tokens_ms)
+        return [r.name, *(f"{times[name]:.2f}" if name in times else "-" for times in both for name in names)]
+
+    return [
+        ["model (ms)", *(f"{part}: {name}" for part in ("first token", "between") for name in names)],
+        *map(row, results),
+    ]

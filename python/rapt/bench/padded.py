@@ -25,15 +25,15 @@ Attention = Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
 
 def eager(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None) -> Tensor:
     grouped, parts = q.unflatten(1, (k.shape[1], -1)), []
-    for first in range(0, q.shape[2], EAGER_QUERIES):
+    for first in reversed(range(0, q.shape[2], EAGER_QUERIES)):  # the largest scores leave room for the others
         block = grouped[:, :, :, first : first + EAGER_QUERIES]
         rows, end = block.shape[2:4], first + block.shape[3] + k.shape[2] - q.shape[2]
         if q.shape[2] > 1:
             mask = q.new_full((rows[1], end), -math.inf).triu_(first + 1).repeat(rows[0], 1)
-        scores = block.flatten(2, 3) @ k[:, :, :end].mT * scale
-        weights = (scores if mask is None else scores.add_(mask)).softmax(-1)
-        parts.append((weights @ v[:, :, :end]).unflatten(2, rows))
-    return torch.cat(parts, 3).flatten(1, 2)
+        scores = (block.flatten(2, 3) @ k[:, :, :end].mT).mul_(scale)
+        parts.append(((scores if mask is None else scores.add_(mask)).softmax(-1) @ v[:, :, :end]).unflatten(2, rows))
+        del scores
+    return torch.cat(parts[::-1], 3).flatten(1, 2)
 
 
 def _sdpa(
