@@ -10,8 +10,11 @@
 #include "cuda/sweep.cuh"
 
 constexpr int MAX_CLUSTER = 8, MAX_CLUSTER_DIM = 128, MAX_NEW_TOKENS = 4;
-constexpr int SHORT_STEPS = 4;
-constexpr int HELPERS = 2; // the last warps: one makes the queries, and one the new rows
+// The kernel is written for ROWS. But with more than these, compute-sanitizer's racecheck reports the staging
+// of the upper ones, for a reason that is not known.
+constexpr int MAX_CLUSTER_ROWS = 8;
+constexpr int SHORT_STEPS = 4; // of a call that lets the next one start early
+constexpr int HELPERS = 2;     // the last warps: one makes the queries, and one the new rows
 
 // One sequence may have all the keys. Its blocks must then be enough to keep memory busy, or have few keys
 // each.
@@ -95,10 +98,8 @@ struct cluster_block {
         for (int i = 0; i < d.fused_tokens; i++) {
             const new_token t = c.new_tokens[i], other = c.new_tokens[rapt_min(lane_id(), d.fused_tokens - 1)];
             // Of two tokens for one slot the later wins.
-            const bool wins = __ballot_sync(FULL_WARP, lane_id() < d.fused_tokens && other.sequence >= 0 &&
-                                                           other.slot == t.slot) >>
-                                  i ==
-                              1;
+            const bool is_rival = lane_id() < d.fused_tokens && other.sequence >= 0 && other.slot == t.slot;
+            const bool wins = __ballot_sync(FULL_WARP, is_rival) >> i == 1;
             if (t.sequence >= 0)
                 make_new_row<F>(p, c.new_tokens, i, kv_head, [&](bool is_value, int at, uint4 bits) {
                     c.new_rows[i][at + is_value * F::K_CHUNKS] = bits;
@@ -307,7 +308,7 @@ struct cluster_launcher {
 
 int cluster_size_for(const rapt_attention &p, int multiprocessors) {
     if (!p.batch || p.batch_invariant || p.tree.width || p.cache.dtype != p.dtype ||
-        widest(p.cache) > MAX_CLUSTER_DIM || (int64_t)p.max_q_len * p.group > ROWS ||
+        widest(p.cache) > MAX_CLUSTER_DIM || (int64_t)p.max_q_len * p.group > MAX_CLUSTER_ROWS ||
         (p.append && total_tokens(p.appended, p.batch) > MAX_NEW_TOKENS))
         return 0;
     for (int size = MAX_CLUSTER; size > 1; size /= 2) {
