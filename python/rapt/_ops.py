@@ -95,7 +95,7 @@ def call(function: Callable[..., Any], given: tuple[Any, ...]) -> None:
             getattr(torch.ops.rapt, name)(*arguments)
 
 
-@torch.library.custom_op("rapt::forward_only", mutates_args=())
+@torch.library.custom_op("rapt::forward_only", mutates_args=(), schema="(Tensor result, Tensor[] inputs) -> Tensor")
 def forward_only(result: Tensor, inputs: list[Tensor]) -> Tensor:
     """A compiler traces the backward pass ahead of time, so the refusal has to be an operator in it."""
     return result.clone()

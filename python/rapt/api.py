@@ -135,7 +135,8 @@ def flash_attn_with_kvcache(
     # An engine calls this for every layer of every step, so the usual case calls as few helpers as it can.
     framework = KNOWN.get(type(q)) or framework_of("q", q)
     if type(cache_seqlens) not in _PLAIN_LENGTHS and not (
-        hasattr(cache_seqlens, "__dlpack__") and getattr(cache_seqlens, "ndim", True)
+        (type(cache_seqlens) is type(q) or hasattr(cache_seqlens, "__dlpack__"))
+        and getattr(cache_seqlens, "ndim", True)
     ):
         cache_seqlens = _integer("cache_seqlens", cache_seqlens)
     if num_splits != 0 and _integer("num_splits", num_splits) < 0:

@@ -47,7 +47,7 @@ static double cost_of(const rapt_cpu_item *item) {
 }
 
 /* The costliest first, so that the workers end together. Equal ones take the sequences in turn: threads that
- * first touch neighbouring pages of a new output wait for each other. */
+ * first touch neighbouring pages of a new output may contend for them. */
 static int compare_items(const void *first, const void *second) {
     const rapt_cpu_item *a = first, *b = second;
     const double difference = cost_of(b) - cost_of(a);
