@@ -60,7 +60,8 @@ SPECIALISED vec exp_negative(vec x) {
     y = madd(y, f, splat(2.40221197e-1f));
     y = madd(y, f, splat(6.93146967e-1f));
     y = madd(y, f, splat(1.0f));
-    const vec power = (vec)((((ivec)shifted + 127) & 0xff) << 23);
+    typedef uint32_t bits __attribute__((vector_size(sizeof(vec)))); /* those of a NaN may overflow an int */
+    const vec power = (vec)((((bits)shifted + 127) & 0xff) << 23);
     return (vec)((ivec)(y * power) & ~(t < splat(-100.0f)));
 }
 
