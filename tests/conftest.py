@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -43,6 +45,11 @@ class Target:
 
     def randn(self, *shape, dtype=torch.bfloat16):
         return torch.randn(*shape).to(dtype).to(self.device)
+
+
+def output_of(program, **environment):
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | environment, capture_output=True, text=True)
+    return done.stdout + done.stderr
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

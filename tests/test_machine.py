@@ -1,21 +1,14 @@
 """What depends on the machine and the build: instruction sets, threads, the driver, and the library's symbols."""
 
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import rapt
-from conftest import ISAS
+from conftest import ISAS, output_of
 from rapt._native import LIB
 
 NO_TORCH = "import sys; sys.modules['torch'] = None; import rapt\n"
-
-
-def output_of(program, **environment):
-    done = subprocess.run([sys.executable, "-c", program], env=os.environ | environment, capture_output=True, text=True)
-    return done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("name", ISAS)

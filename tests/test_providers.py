@@ -1,27 +1,19 @@
 """Choosing a provider, asking what it supports, and loading plug-ins."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import rapt
 import torch
-from conftest import needs_gpu
+from conftest import needs_gpu, output_of
 from rapt.cli import main
 from rapt.selftest import command as selftest
 from standins.kit import run
 
 ROOT = Path(__file__).parent.parent
 CALL = "import numpy, rapt; x = numpy.ones((1, 1, 1, 8), 'float32'); "
-
-
-def python(program, **environment):
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=os.environ | environment)
-    return done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(
@@ -36,7 +28,7 @@ def python(program, **environment):
 )
 def test_environment_sets_the_default(value, expected):
     program = CALL + "print(*(rapt.explain(rapt.flash_attn_func, x, x, x, provider=p).provider for p in (None, 0)))"
-    assert expected in python(program, RAPT_PROVIDER=value)
+    assert expected in output_of(program, RAPT_PROVIDER=value)
 
 
 def test_asking_without_tensors():
@@ -138,7 +130,7 @@ def test_broken_plugins_are_reported_and_the_rest_work(tmp_path):
         "for p in rapt.providers()[4:]: print(p.name, p.absent)\n"
         "rapt.flash_attn_func(x, x, x, provider=16)"
     )
-    first, *lines = python(program, RAPT_PLUGINS=":".join(f"{tmp_path}/{name}.so" for name in reasons)).splitlines()
+    first, *lines = output_of(program, RAPT_PLUGINS=":".join(f"{tmp_path}/{name}.so" for name in reasons)).splitlines()
     assert first == "24.0 24.0 8.0"
     for line, (name, reason) in zip(lines, reasons.items(), strict=False):
         assert (
@@ -155,7 +147,7 @@ def test_info_says_why_a_provider_is_absent(capsys):
     assert out.count("never on its hardware") == 3
     assert ("cuda (device cuda, slot 0) absent" in out) != torch.cuda.is_available()
     assert "aten (device any, slot 8) absent: torch is not installed" in " ".join(
-        python("import sys; sys.modules['torch'] = None; import rapt.cli; rapt.cli.main(['info'])").split()
+        output_of("import sys; sys.modules['torch'] = None; import rapt.cli; rapt.cli.main(['info'])").split()
     )
 
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import rapt
+from rapt.api import _lse_shape
 
 
 def _refuse_positions(q: Tensor, options: dict[str, Any]) -> None:
@@ -41,7 +42,7 @@ def flash_attn_with_kvcache(
     """
     _refuse_positions(q, options)
     shape = (*q.shape[:-1], v_cache.shape[-1])
-    out, lse = q.new_empty(shape), q.new_empty((*shape[:-3], shape[-2], shape[-3]), dtype=torch.float32)
+    out, lse = q.new_empty(shape), q.new_empty(_lse_shape(shape), dtype=torch.float32)
     try:
         out, lse = rapt.flash_attn_with_kvcache(
             q, k_cache, v_cache, k, v, sinks=sinks if dist.get_rank(group) == 0 else None, return_softmax_lse=True,
