@@ -150,7 +150,7 @@ struct decode_block {
             brief.end_key = rapt_min(w.keys.begin + piece.end * F::KEYS, w.keys.end);
             brief.common = common_keys(d.a, w.s, 0, w.s.q_len - 1);
         }
-        if ((is_early || d.fused_tokens) && exists)
+        if (is_early && exists)
             prefetch_queries(d, w.s, rows);
         if (is_early)
             take_turn();
