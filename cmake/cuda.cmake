@@ -54,6 +54,8 @@ if(RAPT_STRICT) # prefill.cu is left out: at D = 128 it keeps ten values on the 
   set_property(SOURCE src/cuda/decode/cluster.cu src/cuda/decode/decode.cu src/cuda/hopper/prefill.cu
                src/cuda/lightning/chunked.cu src/cuda/lightning/recurrent.cu src/cuda/lightning/step.cu
                APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
+  set_property(SOURCE src/cuda/decode/cluster.cu src/cuda/decode/decode.cu # for params_in()
+               APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-local-memory-usage)
 endif()
 target_compile_definitions(rapt_objects PRIVATE "RAPT_HOPPER=$<IN_LIST:90a,${RAPT_CUDA_ARCHITECTURES}>")
 target_compile_options(rapt_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")

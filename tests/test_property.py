@@ -138,6 +138,23 @@ def test_split_keys_of_one_request(gpu, features, kv_heads, group, q_len):
     check_case(Case("kvcache", sequences, kv_heads=kv_heads, group=group, causal=True, **features), gpu)
 
 
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"dim": 128, "page": 16},
+        {"dim": 40, "dim_v": 24, "dtype": torch.float16, "window": (100, 0), "sinks": "float32"},
+        {"dim": 64, "page": 3, "fp8": "heads"},
+        {"dim": 128, "page": 16, "fp8": "batch", "dtype": torch.float16},
+    ],
+    ids=["paged", "dense", "fp8-64", "fp8-128"],
+)
+@pytest.mark.parametrize("batch", [1, 5, 40, 100])
+def test_engine_step_on_the_smaller_decode_bodies(gpu, features, batch):
+    """These leave out rotary, remapping and most masks, so drawn cases seldom reach them with an append."""
+    sequences = tuple(Sequence(1 + b % 3, 2600 // batch + b % 7 * 19, 1 + b % 3) for b in range(batch))
+    check_case(Case("ragged", sequences, kv_heads=8, group=4, causal=True, append=True, **features), gpu)
+
+
 @pytest.mark.parametrize(("kv_heads", "group"), [(1, 71), (1, 128), (1, 300), (40, 1)])
 @pytest.mark.parametrize("q_len", [1, 5])
 def test_many_heads(target, kv_heads, group, q_len):

@@ -130,7 +130,7 @@ def test_each_call_sees_the_output_of_the_one_before(gpu):
     assert oracle.same_bits(out, chain(torch.cuda.synchronize))
 
 
-@pytest.mark.parametrize("changed", ["lengths", "table", "bad table"])
+@pytest.mark.parametrize("changed", ["lengths", "table", "bad table", "new token's page", "new token's bad page"])
 @pytest.mark.parametrize(("lengths", "columns"), [([4000, 700], 256), ([2000, 700], 128)], ids=["decode", "cluster"])
 def test_indices_that_the_kernel_ahead_is_still_writing(changed, lengths, columns):
     """Decode plans early, behind a kernel that lets it. This cache write does, and ends with the indices."""
@@ -149,8 +149,10 @@ def test_indices_that_the_kernel_ahead_is_still_writing(changed, lengths, column
 
     graph, out = capture(call)
     live[-1] = fresh[-1]
-    stale = {"lengths": (step.lengths, 33), "table": (step.table, 7), "bad table": (step.table, 9999)}[changed]
-    stale[0].fill_(stale[1])
+    stale = (
+        step.lengths if changed == "lengths" else step.table if "table" in changed else step.table[0, lengths[0] // 16]
+    )
+    stale.fill_(9999 if "bad" in changed else 33)
     before = step.k.clone()
     graph.replay()
     before.flatten(0, 1)[[lengths[0], 4096 + lengths[1]]] = new[:, 0]

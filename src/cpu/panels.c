@@ -10,8 +10,6 @@
 
 enum { STEP = RAPT_MATRIX_STEP };
 
-#define MIN_LATE_SCALE 1e-30 /* -inf times a factor that was flushed to 0 would be NaN */
-
 /* Where a tile's rows lie in the cache. */
 typedef struct tile {
     rapt_range keys;
@@ -191,7 +189,7 @@ void rapt_cpu_panels(const rapt_attention *p, const rapt_isa *isa, const rapt_cp
     const rapt_matrix_unit *matrix = rapt_cpu_matrix_unit(p, isa);
     /* Queries that stay in bfloat16 cannot carry the scale. It then goes into the exponent, if nothing comes
      * between. */
-    const bool scales_late = matrix && p->softcap == 0 && !p->slopes.data && p->scale > MIN_LATE_SCALE;
+    const bool scales_late = matrix && p->softcap == 0 && !p->slopes.data && p->scale >= RAPT_MIN_FOLDED_SCALE;
     panels w = {.p = p,
                 .simd = isa->simd,
                 .matrix = matrix,

@@ -23,9 +23,6 @@ constexpr int LEAST_SHARED_BYTES = 99 << 10;
 
 constexpr int64_t MAX_TMA_STRIDE = (INT64_C(1) << 40) - 1;
 
-// Below this the scale cannot be folded into the exponent: -inf times a flushed factor would be NaN.
-constexpr double MIN_FOLDED_SCALE = 1e-30;
-
 struct route {
     bool plain, decode, prefill;
     bool hopper;  // which prefill kernel
@@ -144,7 +141,7 @@ static attention_params params_of(const rapt_attention &p, const rapt_exec &exec
     a.sweeps = true;
     a.scale = (float)p.scale;
     a.softcap = (float)p.softcap;
-    a.shaped = p.softcap > 0 || p.slopes.data || p.tree.width || p.scale < MIN_FOLDED_SCALE;
+    a.shaped = p.softcap > 0 || p.slopes.data || p.tree.width || p.scale < RAPT_MIN_FOLDED_SCALE;
     a.factor = a.shaped ? LOG2_E : (float)(p.scale * LOG2_E);
     return a;
 }

@@ -320,14 +320,10 @@ DEVICE void grow_registers() {
 
 // ---- Hopper: clusters ----
 
-// The cluster's barrier, in two halves. With ORDERS, those who wait see what this thread has written.
-template <bool ORDERS>
+// The cluster's barrier, in two halves. Those who wait see this thread's init_barrier(), and no other write.
 DEVICE void arrive_in_cluster() {
 #if __CUDA_ARCH__ >= 900
-    if constexpr (ORDERS)
-        asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-    else
-        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
 }
 
@@ -337,13 +333,30 @@ DEVICE void wait_for_cluster() {
 #endif
 }
 
-// The same place in the shared memory of another of the cluster's blocks.
-template <typename T>
-DEVICE T *in_block(T *own, unsigned rank) {
+// Stores to the same place in the shared memory of the cluster's block `rank`, and counts the bytes on that
+// block's barrier.
+DEVICE void send_to_block(unsigned rank, float4 *place, float4 x, uint64_t *barrier) {
 #if __CUDA_ARCH__ >= 900
-    asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+    asm volatile("{\n.reg .b32 to, count;\nmapa.shared::cluster.u32 to, %0, %2;\n"
+                 "mapa.shared::cluster.u32 count, %1, %2;\n"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, "
+                 "[count];\n}" ::"r"(shared_address(place)),
+                 "r"(shared_address(barrier)), "r"(rank), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+                 : "memory");
 #endif
-    return own;
+}
+
+// Waits for `bytes` from send_to_block(), on a new barrier for one arrival. The block's thread 0 must take
+// part.
+DEVICE void receive(uint64_t *barrier, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0)
+        arrive_expecting(barrier, bytes);
+    asm volatile("{\n.reg .pred done;\nagain:\n"
+                 "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;\n"
+                 "@!done bra again;\n}" ::"r"(shared_address(barrier))
+                 : "memory");
+#endif
 }
 
 // ---- Hopper: TMA ----

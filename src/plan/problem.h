@@ -16,6 +16,9 @@
 #define RAPT_TYPE(dtype) (1u << (dtype))
 #define RAPT_FLOAT_TYPES (RAPT_TYPE(RAPT_FLOAT16) | RAPT_TYPE(RAPT_BFLOAT16) | RAPT_TYPE(RAPT_FLOAT32))
 
+/* Below this the scale cannot be folded into the exponent: -inf times a flushed factor would be NaN. */
+#define RAPT_MIN_FOLDED_SCALE 1e-30
+
 /* Vectors of contiguous elements, indexed [outer, token, head]. Strides are in bytes. `outer` is the sequence
  * or the page; its stride is 0 where all sequences are packed along `token`. */
 typedef struct rapt_view {

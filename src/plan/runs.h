@@ -52,6 +52,11 @@ RAPT_SHARED rapt_decode_work rapt_decode_work_of(const rapt_attention *p, const 
     return w;
 }
 
+/* A kernel that knows the dealing to have no segments can leave out their code. */
+RAPT_SHARED int rapt_segment_of(const rapt_dealing *d, const rapt_decode_work *w) {
+    return d->segment_step ? w->segment : 0;
+}
+
 RAPT_SHARED int64_t rapt_places_of(const rapt_dealing *d, const rapt_decode_work *w) {
     return (int64_t)w->units * (w->tiles + d->unit_cost);
 }
@@ -85,7 +90,8 @@ RAPT_SHARED rapt_piece rapt_enter_run(const rapt_dealing *d, const rapt_decode_w
     piece.unit = (int32_t)((run->begin - first_place) / (w->tiles + d->unit_cost));
     piece.origin = first_place + (int64_t)piece.unit * (w->tiles + d->unit_cost) + d->unit_cost;
     const int tile = rapt_max((int)(run->begin - piece.origin), 0);
-    piece.begin = piece.end = w->segment ? rapt_min(rapt_round_up(tile, w->segment), w->tiles) : tile;
+    const int segment = rapt_segment_of(d, w);
+    piece.begin = piece.end = segment ? rapt_min(rapt_round_up(tile, segment), w->tiles) : tile;
     return piece;
 }
 
@@ -96,7 +102,7 @@ RAPT_SHARED bool rapt_next_piece(const rapt_dealing *d, const rapt_decode_work *
     for (piece->begin = piece->end; piece->work < count && piece->origin + piece->begin < run->end;) {
         const rapt_decode_work *w = &works[piece->work];
         if (w->units && piece->begin < w->tiles) {
-            const int64_t end = w->segment ? piece->begin + w->segment : run->end - piece->origin;
+            const int64_t end = rapt_segment_of(d, w) ? piece->begin + w->segment : run->end - piece->origin;
             piece->end = (int32_t)(end < w->tiles ? end : w->tiles);
             return true;
         }
@@ -111,13 +117,14 @@ RAPT_SHARED bool rapt_next_piece(const rapt_dealing *d, const rapt_decode_work *
 }
 
 /* The tile at which a unit's last piece begins, at the latest. */
-RAPT_SHARED int rapt_last_start(const rapt_decode_work *w) {
-    return w->segment ? (w->tiles - 1) / w->segment * w->segment : w->tiles - 1;
+RAPT_SHARED int rapt_last_start(const rapt_dealing *d, const rapt_decode_work *w) {
+    return rapt_segment_of(d, w) ? (w->tiles - 1) / w->segment * w->segment : w->tiles - 1;
 }
 
 /* Whether other teams have pieces of this unit. A run shares at most two: its first and its last. */
-RAPT_SHARED bool rapt_is_shared(const rapt_decode_work *w, const rapt_run *run, const rapt_piece *piece) {
-    return piece->origin < run->begin || piece->origin + rapt_last_start(w) >= run->end;
+RAPT_SHARED bool rapt_is_shared(const rapt_dealing *d, const rapt_decode_work *w, const rapt_run *run,
+                                const rapt_piece *piece) {
+    return piece->origin < run->begin || piece->origin + rapt_last_start(d, w) >= run->end;
 }
 
 typedef struct rapt_sharing {
@@ -125,14 +132,14 @@ typedef struct rapt_sharing {
     int32_t pieces, index;
 } rapt_sharing;
 
-RAPT_SHARED rapt_sharing rapt_sharing_of(const rapt_decode_work *w, const rapt_run *run, int team,
-                                         const rapt_piece *piece) {
+RAPT_SHARED rapt_sharing rapt_sharing_of(const rapt_dealing *d, const rapt_decode_work *w, const rapt_run *run,
+                                         int team, const rapt_piece *piece) {
     rapt_sharing sharing;
     sharing.first_team = (int32_t)(piece->origin / run->length);
-    sharing.pieces = w->segment
+    sharing.pieces = rapt_segment_of(d, w)
                          ? rapt_ceil_div(w->tiles, w->segment)
                          : (int32_t)((piece->origin + w->tiles - 1) / run->length) - sharing.first_team + 1;
-    sharing.index = w->segment ? piece->begin / w->segment : team - sharing.first_team;
+    sharing.index = rapt_segment_of(d, w) ? piece->begin / w->segment : team - sharing.first_team;
     return sharing;
 }
 

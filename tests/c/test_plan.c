@@ -91,11 +91,11 @@ static void book_piece(ledger *l, const rapt_attention *p, const rapt_dealing *d
           (piece->begin % w->segment == 0 && piece->end == rapt_min(piece->begin + w->segment, w->tiles)));
     for (int tile = piece->begin; tile < piece->end; tile++)
         l->tiles[w->s.index][piece->unit][tile]++;
-    if (!rapt_is_shared(w, run, piece)) {
+    if (!rapt_is_shared(d, w, run, piece)) {
         CHECK(w->segment || (piece->begin == 0 && piece->end == w->tiles));
         return;
     }
-    const rapt_sharing sharing = rapt_sharing_of(w, run, team, piece);
+    const rapt_sharing sharing = rapt_sharing_of(d, w, run, team, piece);
     const int rows = rapt_most_rows(p, &w->s), counter = sharing.first_team;
     const rapt_partial_place place = rapt_partial_place_of(d, counter, sharing.index, rows);
     CHECK(sharing.index < sharing.pieces && place.row + rows <= AREA_ROWS);

@@ -5,16 +5,19 @@
 #include "cuda/decode/layout.cuh"
 
 #include "cuda/decode/append.cuh"
+#include "cuda/decode/bodies.cuh"
 #include "cuda/decode/queries.cuh"
 #include "cuda/decode/results.cuh"
+#include "cuda/decode/tiles.cuh"
 #include "cuda/sweep.cuh"
 
 constexpr int MAX_CLUSTER = 8, MAX_CLUSTER_DIM = 128, MAX_NEW_TOKENS = 4;
-// The kernel is written for ROWS. But with more than these, compute-sanitizer's racecheck reports the staging
-// of the upper ones, for a reason that is not known.
-constexpr int MAX_CLUSTER_ROWS = 8;
 constexpr int SHORT_STEPS = 4; // of a call that lets the next one start early
 constexpr int HELPERS = 2;     // the last warps: one makes the queries, and one the new rows
+
+// Math warps. Only the steady ones go on after the first two steps: with more, a long call's clusters share
+// memory unevenly, and the slowest ends later.
+constexpr int MAX_CLUSTER_WARPS = 9, STEADY_WARPS = 8;
 
 // One sequence may have all the keys. Its blocks must then be enough to keep memory busy, or have few keys
 // each.
@@ -22,8 +25,9 @@ constexpr int BUSY_PERCENT = 45, FEW_KEYS = 256;
 
 template <typename F>
 struct cluster_control {
+    uint64_t inbox_barrier;
     row_targets targets;
-    float2 top_and_sum[MAX_WARPS][ROWS];
+    float2 top_and_sum[MAX_CLUSTER_WARPS][ROWS];
     new_token new_tokens[MAX_NEW_TOKENS];
     uint4 new_rows[MAX_NEW_TOKENS][F::CHUNKS];
 };
@@ -34,7 +38,6 @@ constexpr int CLUSTER_CONTROL_BYTES = (sizeof(cluster_control<F>) + 127) / 128 *
 template <typename F>
 struct cluster_block {
     static constexpr int KEYS = F::KEYS, QUADS = F::DIM_V / 4;
-    static constexpr int V_OFFSET = TILE_BYTES<KEYS, F::DIM>; // in a stage
 
     const decode_params &d;
     cluster_control<F> &c;
@@ -44,25 +47,22 @@ struct cluster_block {
     // Where the other blocks leave their results for this one's rows: [row][block][ROW_QUADS].
     METHOD float4 *inbox() const { return (float4 *)(rings + warps * STAGES * F::STAGE_BYTES); }
 
+    METHOD int steady_warps() const { return rapt_min(warps, STEADY_WARPS); }
+
     // From the first visible key. Lanes without a row of their own mirror another's.
     METHOD int tile_start(int step) const {
-        return ((warp << d.team_log2) + member_of(d)) * KEYS + step * d.step_keys;
+        const int earlier = rapt_min(step, STAGES) * warps + rapt_max(step - STAGES, 0) * steady_warps();
+        return (((earlier + warp) << d.team_log2) + member_of(d)) * KEYS;
     }
     METHOD int own_key(int step) const { return tile_start(step) + lane_id() % KEYS; }
 
     METHOD cache_slot guess_slot(int step) const {
-        return find_slot(d.a, sequence, own_key(step), d.speculates && own_key(step) < d.a.p.capacity);
+        return find_slot(d.a, sequence, own_key(step),
+                         d.speculates && warp < warps && own_key(step) < d.a.p.capacity);
     }
 
     METHOD unit_rows rows_in(const rapt_sequence &s) const {
         return {kv_head, 0, s.k_len ? s.q_len * d.a.p.group : 0};
-    }
-
-    METHOD rapt_sequence resolved(int b) const {
-        rapt_sequence s;
-        rapt_fault unused;
-        rapt_resolve(&d.a.p, b, &s, &unused);
-        return s;
     }
 
     // While the kernel ahead still runs. It only asks L2 for rows, and so is harmless if the indices then
@@ -82,15 +82,14 @@ struct cluster_block {
         }
     }
 
-    METHOD void make_new_rows() const {
+    // Lane l has the l-th new token, and its sequence.
+    METHOD void make_new_rows(const rapt_sequence &s, int token) const {
         const rapt_attention &p = d.a.p;
         if (lane_id() < d.fused_tokens) {
-            const token_owner owner = owner_of(p.appended, p.batch, lane_id());
-            const rapt_sequence s = resolved(owner.sequence);
-            const int t = owner.token - s.new_start;
+            const int t = token - s.new_start;
             cache_slot slot = find_slot(d.a, s.row, s.new_position + t, t >= 0 && t < s.new_len);
             check_slot(d.a, s.index, slot);
-            c.new_tokens[lane_id()] = {slot.offset < 0 ? -1 : s.index, s.new_position + t,
+            c.new_tokens[lane_id()] = {slot.offset < 0 ? NOWHERE : s.index, s.new_position + t,
                                        slot_number(d.a, slot)};
         }
         __syncwarp(); // all lanes wait for the tokens
@@ -128,37 +127,19 @@ struct cluster_block {
     METHOD unsigned load(uint32_t stage, cache_slot slot, bool &is_legal) const {
         const rapt_cache &cache = d.a.p.cache;
         is_legal &= check_slot(d.a, sequence, slot);
-        gather_rows<KEYS, F::DIM, KEYS>(stage, 0, slot_address(cache.k, slot, kv_head), cache.dim);
-        gather_rows<KEYS, F::DIM, KEYS>(stage + V_OFFSET, 0, slot_address(cache.v, slot, kv_head), cache.dim_v);
+        const char *k = slot_address(cache.k, slot, kv_head), *v = slot_address(cache.v, slot, kv_head);
+        if (__all_sync(FULL_WARP, slot.offset >= 0) && d.fills_rows)
+            copy_rows<F, true>(cache, stage, 0, k, v);
+        else
+            copy_rows<F, false>(cache, stage, 0, k, v);
         return slot.offset >= 0 && lane_id() < KEYS ? slot_number(d.a, slot) : UINT32_MAX;
     }
 
-    METHOD void take_tile(float (&o)[1][F::COLUMNS / 8][4], softmax_state &state, const rapt_sequence &s,
-                          rapt_range common, int first_key, uint32_t stage) const {
-        using T = typename F::operand;
-        const tile_cursor<ROWS> queries(shared_address(q_tile), lane_id() % 16, lane_id() / 16);
-        float scores[1][KEYS / 8][4];
-        clear(scores[0]);
-#pragma unroll
-        for (int i = 0; i < F::DIM / 16; i++) {
-            uint32_t q[1][4];
-            load_matrices(q[0], queries.at(0, 2 * i));
-            add_scores<T>(scores, q, stage, i);
-        }
-        if (first_key < common.begin || first_key + KEYS > common.end)
-            finish_scores(scores[0], d.a, s, kv_head, 0, first_key);
-        softmax_step<true>(scores[0], o[0], state, d.a.factor);
-        add_values<T>(o, scores, stage + V_OFFSET);
-    }
-
     // Leaves the warp's result in its first stage. The copies run two steps ahead, and the page ids three.
-    METHOD void do_math() const {
-        // Most sequences' keys start at the head of their own row, so the first page ids need not wait for the
-        // length.
-        cache_slot next = guess_slot(0), after_next = guess_slot(1);
-        const rapt_sequence s = resolved(sequence);
+    METHOD void do_math(const rapt_sequence &s, cache_slot next, cache_slot after_next) const {
         const rapt_range keys = rapt_visible(&d.a.p, &s, 0, s.q_len - 1);
-        const int start = s.k_start + keys.begin, count = rows_in(s).count ? keys.end - keys.begin : 0;
+        const int start = s.k_start + keys.begin, total = rows_in(s).count ? keys.end - keys.begin : 0;
+        const int count = warp < steady_warps() ? total : rapt_min(total, STAGES * d.step_keys);
         const auto find = [&](int step) {
             return find_slot(d.a, s.row, start + own_key(step), own_key(step) < count);
         };
@@ -185,7 +166,12 @@ struct cluster_block {
                 wait_for_copies<STAGES - 1>();
                 __syncwarp(); // each lane waits for the others' copies
                 put_new_rows(stage, older_slot);
-                take_tile(o, state, s, common, keys.begin + tile_start(step), stage);
+                const int first_key = keys.begin + tile_start(step);
+                const auto finish = [&](auto &scores) {
+                    if (first_key < common.begin || first_key + KEYS > common.end)
+                        finish_scores(scores, d.a, s, kv_head, 0, first_key);
+                };
+                take_tile<F>(o, state, d.a.factor, shared_address(q_tile), nullptr, stage, warp, finish);
                 __syncwarp(); // the stage's next writers wait for its readers
             }
             const cache_slot slot = next;
@@ -197,43 +183,43 @@ struct cluster_block {
         }
         // The next call's clusters would be placed around this one's, and then share their paths to memory
         // unevenly. Only a short call gains more by its head start.
-        if (count <= SHORT_STEPS * d.step_keys)
+        if (total <= SHORT_STEPS * d.step_keys)
             let_next_kernel_start();
         if (!__all_sync(FULL_WARP, is_legal))
             state.sum[0] = state.sum[1] = NAN;
         stage_output<F>(c.top_and_sum, rings, warp, 0, rows_in(s).count, o[0], state);
     }
 
-    METHOD void help() const {
+    METHOD void help(const rapt_sequence &s, int token) const {
         if (warp == warps) {
-            const rapt_sequence s = resolved(sequence);
             make_queries<F>(d, s, rows_in(s), shared_address(q_tile), nullptr);
             find_targets<F>(d.a, s, rows_in(s), c.targets);
         } else {
-            make_new_rows();
+            make_new_rows(s, token);
         }
         arrive_named(START_BARRIER, (int)blockDim.x);
-        if (warp > warps)
-            sweep(d.a, (int)blockIdx.x, (int)gridDim.x);
     }
 
-    // Block i joins the rows i, i + blocks, and so on.
+    // By the math warps. Block i joins the rows i, i + blocks, and so on. All the rows that the call allows
+    // are sent, so that no value in a tensor decides how long a block waits.
     METHOD void join_cluster() const {
-        const int blocks = 1 << d.team_log2, rows = c.targets.count;
+        const int blocks = 1 << d.team_log2, rows = d.a.p.max_q_len * d.a.p.group;
 #pragma unroll 1
-        for (int i = (int)threadIdx.x; i < rows * QUADS; i += (int)blockDim.x) {
+        for (int i = (int)threadIdx.x; i < rows * QUADS; i += 32 * warps) {
             const int r = i / QUADS, quad = i % QUADS;
-            const quad_result x = join_crews<F>(c.top_and_sum, rings, warps, r, quad, d.a.factor);
-            float4 *row = in_block(inbox(), r & (blocks - 1)) + ((r & -blocks) + member_of(d)) * F::ROW_QUADS;
-            row[quad] = x.o;
+            const quad_result x =
+                join_crews<F, MAX_CLUSTER_WARPS>(c.top_and_sum, rings, warps, r, quad, d.a.factor);
+            float4 *row = inbox() + ((r & -blocks) + member_of(d)) * F::ROW_QUADS;
+            send_to_block(r & (blocks - 1), row + quad, x.o, &c.inbox_barrier);
             if (quad == 0)
-                *(float2 *)&row[QUADS] = {x.top, x.sum};
+                send_to_block(r & (blocks - 1), row + QUADS, {x.top, x.sum}, &c.inbox_barrier);
         }
-        arrive_in_cluster<true>();
-        wait_for_cluster(); // all wait for every block's results
+        // All wait for every block's results for this one's rows.
+        receive(&c.inbox_barrier,
+                ((rows + blocks - 1 - member_of(d)) & -blocks) * F::ROW_QUADS * (int)sizeof(float4));
 #pragma unroll 1
-        for (int first = (int)threadIdx.x / QUADS * blocks; first + member_of(d) < rows;
-             first += (int)blockDim.x / QUADS * blocks) {
+        for (int first = (int)threadIdx.x / QUADS * blocks; first + member_of(d) < c.targets.count;
+             first += 32 * warps / QUADS * blocks) {
             const int quad = (int)threadIdx.x % QUADS;
             quad_result x;
             quad_result parts[MAX_CLUSTER];
@@ -249,7 +235,9 @@ struct cluster_block {
     }
 
     METHOD void run() const {
-        arrive_in_cluster<false>();
+        if (threadIdx.x == 0)
+            init_barrier(&c.inbox_barrier, 1);
+        arrive_in_cluster();
         if (warp < warps)
             prefetch();
         if (warp == warps && !d.a.p.queries.offsets.width) {
@@ -258,19 +246,34 @@ struct cluster_block {
             prefetch_queries(d, s, {kv_head, 0, d.a.p.queries.count * d.a.p.group});
         }
         wait_for_previous_kernel();
+        // Most sequences' keys start at the head of their own row, so the first page ids need not wait for the
+        // length.
+        const cache_slot first = guess_slot(0), second = guess_slot(1);
+        token_owner owner = {sequence, 0}; // but the last helper's lanes have the new tokens' sequences
+        if (warp > warps && lane_id() < d.fused_tokens)
+            owner = owner_of(d.a.p.appended, d.a.p.batch, lane_id());
+        rapt_sequence s;
+        rapt_fault unused;
+        rapt_resolve(&d.a.p, owner.sequence, &s, &unused);
         if (warp < warps)
-            do_math();
+            do_math(s, first, second);
         else
-            help();
+            help(s, owner.token);
         wait_for_cluster(); // all wait for every block to have started, before writing to its memory
-        __syncthreads();    // all wait for every math warp's result
-        join_cluster();
+        if (warp < warps) {
+            sync_named(MATH_BARRIER, 32 * warps); // all wait for every warp's result
+            join_cluster();
+        }
+        if (warp_id() > warps) // not `warp`, or the compiler would put this code before the join's
+            sweep(d.a, (int)blockIdx.x, (int)gridDim.x);
     }
 };
 
 template <typename F>
-static __global__ void __maxnreg__(F::REGISTERS) rapt_cluster_kernel(const __grid_constant__ decode_params d) {
+static __global__ void __maxnreg__(F::REGISTERS)
+    rapt_cluster_kernel(const __grid_constant__ decode_params given) {
     extern __shared__ __align__(128) char memory[];
+    const decode_params d = params_in<F>(given);
     char *q_tile = memory + CLUSTER_CONTROL_BYTES<F>;
     const int kv_heads = d.a.p.cache.kv_heads;
     cluster_block<F>{d,
@@ -287,18 +290,22 @@ static __global__ void __maxnreg__(F::REGISTERS) rapt_cluster_kernel(const __gri
 template <typename T, int D>
 struct cluster_launcher {
     static cudaError_t run(const attention_params &a, const launch_site &site) {
-        using F = form<T, D, false>;
-        const rapt_attention &p = a.p;
+        const decode_params d = decode_params_of(a);
+        return is_plain(d) ? run_form<form<T, D, false, true>>(d, site)
+                           : run_form<form<T, D, false, false>>(d, site);
+    }
+
+    template <typename F>
+    static cudaError_t run_form(decode_params d, const launch_site &site) {
+        const rapt_attention &p = d.a.p;
         const int inbox_bytes =
             rapt_round_up(p.max_q_len * p.group, site.cluster) * F::ROW_QUADS * (int)sizeof(float4);
         const int fixed_bytes = CLUSTER_CONTROL_BYTES<F> + F::Q_BYTES + inbox_bytes;
-        const int warps = rapt_min((site.shared_bytes - fixed_bytes) / (STAGES * F::STAGE_BYTES), F::MAX_CREWS);
-        decode_params d = {};
-        d.a = a;
+        const int warps =
+            rapt_min((site.shared_bytes - fixed_bytes) / (STAGES * F::STAGE_BYTES), MAX_CLUSTER_WARPS);
         d.team_log2 = __builtin_ctz((unsigned)site.cluster);
         d.step_keys = site.cluster * warps * F::KEYS;
-        d.fused_tokens = a.appends ? total_tokens(p.appended, p.batch) : 0;
-        d.turns_queries = a.appends && p.rotary.pairs;
+        d.fills_rows = p.cache.dim == D && p.cache.dim_v == D;
         d.speculates = !p.row_of.width && !p.key_offsets.width;
         return launch<rapt_cluster_kernel<F>>(site, p.batch * p.cache.kv_heads * site.cluster,
                                               32 * (warps + HELPERS),
@@ -308,7 +315,7 @@ struct cluster_launcher {
 
 int cluster_size_for(const rapt_attention &p, int multiprocessors) {
     if (!p.batch || p.batch_invariant || p.tree.width || p.cache.dtype != p.dtype ||
-        widest(p.cache) > MAX_CLUSTER_DIM || (int64_t)p.max_q_len * p.group > MAX_CLUSTER_ROWS ||
+        widest(p.cache) > MAX_CLUSTER_DIM || (int64_t)p.max_q_len * p.group > ROWS ||
         (p.append && total_tokens(p.appended, p.batch) > MAX_NEW_TOKENS))
         return 0;
     for (int size = MAX_CLUSTER; size > 1; size /= 2) {

@@ -6,13 +6,14 @@
 // through its own ring of copies, so the warps meet only at the ends of a piece.
 #include "cuda/decode/layout.cuh"
 
-#include "cuda/decode/fp8.cuh"
+#include "cuda/decode/bodies.cuh"
 #include "cuda/decode/loader.cuh"
 #include "cuda/decode/queries.cuh"
 #include "cuda/decode/results.cuh"
 #include "cuda/sweep.cuh"
 
 constexpr int MAX_TEAM_LOG2 = 3, MIN_TEAMS = 4;
+constexpr int MAX_PLAIN_DIM = 128;    // for larger heads, not even a plain body would be small enough
 constexpr int UNIT_COST = 8;          // what a change of unit costs, in tiles
 constexpr int NEW_ROWS_PER_PIECE = 2; // that the helper appends, until the last piece
 constexpr int SEGMENT_KEYS = 400;     // roughly the least of a batch-invariant piece
@@ -32,8 +33,8 @@ struct decode_block {
     METHOD uint32_t ring() const { return shared_address(rings) + warp / F::CREW * STAGES * F::STAGE_BYTES; }
     METHOD char *steps() const { return rings + math_warps() / F::CREW * STAGES * F::STAGE_BYTES; }
 
-    // By the whole block. Returns the slot of this thread's new token.
-    METHOD sighting plan(bool is_early) const {
+    // By the whole block.
+    METHOD void plan(bool is_early) const {
         if (fits_window(d))
             watch_indices(d, c, warp, math_warps() + 1);
         if (d.fused_tokens)
@@ -42,98 +43,89 @@ struct decode_block {
         if (fits_window(d))
             take_batch<F::KEYS>(d, c);
         plan_run<F::KEYS>(d, c, spare_works());
-        if (!d.fused_tokens)
-            return {};
-        const sighting seen = list_new_slots<F::KEYS>(d, c, spare_works(), is_early);
-        __syncthreads(); // all wait for the table of new slots
-        return seen;
+        if (d.fused_tokens)
+            list_new_slots<F::KEYS>(d, c, spare_works(), is_early);
     }
 
-    // Fills both stages, and waits for the helper's first queries. Returns false if an early plan does not
-    // stand.
-    METHOD bool start(key_loader<F> &loader, unsigned &bad_stages, const sighting &new_slot,
-                      bool is_early) const {
+    // All wait for the table of new slots, and the copies for those who used the rings to make it.
+    METHOD void wait_for_new_slots() const {
+        if (d.fused_tokens)
+            sync_named(PIECE_BARRIER, (int)blockDim.x);
+    }
+
+    // Finds the first two steps. Returns whether this thread has seen that an early plan does not stand.
+    METHOD bool start(key_loader<F> &loader, bool is_early) const {
         sighting seen[STAGES];
-        bool is_outdated = false;
         loader.begin(c.start, seen, is_early);
-        if (is_early) {
-#pragma unroll 1
-            for (int stage = 0; stage < STAGES; stage++)
-                loader.prefetch(stage);
-            take_turn();
-            // Before the copies, or these loads would queue behind them.
-            const cache_slot now[] = {seen[0].look_again(d.a), seen[1].look_again(d.a),
-                                      new_slot.look_again(d.a)};
-            is_outdated = have_indices_changed(d, c, warp, math_warps()) | seen[0].is_outdated(d.a, now[0]) |
-                          seen[1].is_outdated(d.a, now[1]) | new_slot.is_outdated(d.a, now[2]);
-        }
-        bad_stages = 0;
+        wait_for_new_slots();
+        if (!is_early)
+            return false;
 #pragma unroll 1
         for (int stage = 0; stage < STAGES; stage++)
-            bad_stages |= (unsigned)!loader.load(ring(), stage) << stage;
-        return !sync_named_or(START_BARRIER, (int)blockDim.x, is_outdated);
+            loader.prefetch(stage);
+        take_turn();
+        // Before the copies, or these loads would queue behind them.
+        const cache_slot now[] = {seen[0].look_again(d.a), seen[1].look_again(d.a)};
+        const listed_slot new_slot(d, c);
+        return have_indices_changed(d, c, warp, math_warps()) | seen[0].is_outdated(d.a, now[0]) |
+               seen[1].is_outdated(d.a, now[1]) | new_slot.is_outdated(d.a);
     }
 
-    METHOD void take_tile(float (&o)[1][F::COLUMNS / 8][4], softmax_state &state, int count, int first_key,
+    METHOD void take_keys(float (&o)[1][F::COLUMNS / 8][4], softmax_state &state, int count, int first_key,
                           uint32_t stage) const {
         const piece_brief &brief = c.briefs[count % 2];
-        using T = typename F::operand;
-        const tile_cursor<ROWS> queries(q_tile(count), lane_id() % 16, lane_id() / 16);
-        float s[1][F::KEYS / 8][4];
-        clear(s[0]);
-        if constexpr (F::IS_FP8) {
-            add_fp8_scores<F>(s[0], queries, stage);
-            scale_rows(s[0], 0, brief.q_scales[lane_row(0)]);
-            scale_rows(s[0], 1, brief.q_scales[lane_row(1)]);
-        } else {
-#pragma unroll
-            for (int i = 0; i < F::DIM / 16; i++) {
-                uint32_t q[1][4];
-                load_matrices(q[0], queries.at(0, 2 * i));
-                add_scores<T>(s, q, stage, i);
-            }
-        }
-        if (first_key < brief.common.begin || first_key + F::KEYS > brief.common.end)
-            finish_scores(s[0], d.a, c.works[brief.work].s, brief.rows.kv_head, brief.rows.first, first_key);
-        softmax_step<true>(s[0], o[0], state, d.a.factor);
-        constexpr int PANEL_BYTES = F::KEYS * PANEL_ROW_BYTES;
-        const uint32_t columns =
-            stage + warp % F::CREW * (F::COLUMNS * F::ELEMENT_BYTES / PANEL_ROW_BYTES * PANEL_BYTES);
-        if constexpr (F::IS_FP8)
-            add_fp8_values<F>(o[0], s[0], columns);
-        else
-            add_values<T>(o, s, columns + F::FIRST_V_CHUNK / 8 * PANEL_BYTES);
+        take_tile<F>(o, state, d.a.factor, q_tile(count), brief.q_scales, stage, warp, [&](auto &scores) {
+            if (first_key < brief.common.begin || first_key + F::KEYS > brief.common.end)
+                finish_scores(scores, d.a, c.works[brief.work].s, brief.rows.kv_head, brief.rows.first,
+                              first_key);
+        });
     }
 
-    // The pieces of the sequences at hand. Each step uses up a stage and refills it.
-    METHOD void do_math(key_loader<F> &loader, unsigned bad_stages) const {
+    // The pieces of the sequences at hand. Each step uses up a stage and refills it, but the first two only
+    // fill. Returns false if an early plan does not stand.
+    METHOD bool do_math(bool is_early) const {
+        key_loader<F> loader(d, c, steps(), warp);
+        const bool is_outdated = start(loader, is_early);
         const int own_keys = warp / F::CREW * F::KEYS;
         float o[1][F::COLUMNS / 8][4];
         softmax_state state;
         clear(o[0]);
-        int count = 0, key = c.briefs[0].first_key, end_key = c.briefs[0].end_key; // `key` is crew 0's
+        unsigned bad_stages = 0;
+        int count = -STAGES, key = 0, end_key = 0; // `key` is crew 0's
+        const auto enter_piece = [&] {
+            key = c.briefs[count % 2].first_key, end_key = c.briefs[count % 2].end_key;
+            return key < end_key;
+        };
 #pragma unroll 1
-        for (int stage = 0; key < end_key; stage ^= 1) {
-            wait_for_copies<STAGES - 1>();
-            sync_crew<F>(warp / F::CREW); // each lane waits for the others' copies
-            if (key + own_keys < end_key)
-                take_tile(o, state, count, key + own_keys, ring() + stage * F::STAGE_BYTES);
-            if (bad_stages >> stage & 1)
-                state.sum[0] = state.sum[1] = NAN;
-            sync_crew<F>(warp / F::CREW); // the stage's next writers wait for its readers
-            key += d.step_keys;
-            if (key >= end_key) {
+        for (int stage = 0;; stage ^= 1) {
+            if (count >= 0) {
+                wait_for_copies<STAGES - 1>();
+                sync_crew<F>(warp / F::CREW); // each lane waits for the others' copies
+                if (key + own_keys < end_key)
+                    take_keys(o, state, count, key + own_keys, ring() + stage * F::STAGE_BYTES);
+                if (bad_stages >> stage & 1)
+                    state.sum[0] = state.sum[1] = NAN;
+                sync_crew<F>(warp / F::CREW); // the stage's next writers wait for its readers
+                key += d.step_keys;
+            }
+            if (count >= 0 && key >= end_key) {
                 finish_piece<F>(d, c, warp, c.briefs[count % 2].rows.count, c.endings[count % 2], o[0], state,
                                 rings + stage * F::STAGE_BYTES,
                                 (quad_result *)(steps() + math_warps() * F::STEP_BYTES));
                 count++;
-                key = c.briefs[count % 2].first_key, end_key = c.briefs[count % 2].end_key;
-                if (key >= end_key)
-                    break;
+                if (!enter_piece())
+                    return true;
                 clear(o[0]);
                 state = {};
             }
             bad_stages = (bad_stages & ~(1u << stage)) | (unsigned)!loader.load(ring(), stage) << stage;
+            if (count < 0 && !++count) {
+                // All wait for the helper's first queries, and for each other's word on the plan.
+                if (sync_named_or(START_BARRIER, (int)blockDim.x, is_outdated))
+                    return false;
+                if (!enter_piece())
+                    return true;
+            }
         }
     }
 
@@ -164,6 +156,7 @@ struct decode_block {
     METHOD bool help(bool is_early) const {
         rapt_piece piece = c.start;
         int new_row = c.has_appended ? INT32_MAX : (int)blockIdx.x;
+        wait_for_new_slots();
 #pragma unroll 1
         for (int count = 0, exists = true; exists; count++) {
             if (count)
@@ -201,18 +194,15 @@ struct decode_block {
         enum { EARLY, IN_TURN, NEXT_WINDOW };
 #pragma unroll 1
         for (int pass = d.speculates ? EARLY : IN_TURN;;) {
-            const sighting new_slot = pass == NEXT_WINDOW ? sighting{} : plan(pass == EARLY);
+            if (pass != NEXT_WINDOW)
+                plan(pass == EARLY);
             if (!fits_window(d))
                 take_window<F::KEYS>(d, c);
-            key_loader<F> loader(d, c, steps(), warp);
-            unsigned bad_stages = 0;
-            if (!(is_helper() ? help(pass == EARLY) : start(loader, bad_stages, new_slot, pass == EARLY))) {
+            if (!(is_helper() ? help(pass == EARLY) : do_math(pass == EARLY))) {
                 wait_for_copies<0>();
                 pass = IN_TURN;
                 continue;
             }
-            if (!is_helper())
-                do_math(loader, bad_stages);
             if (fits_window(d))
                 break;
             wait_for_copies<0>();
@@ -230,19 +220,21 @@ struct decode_block {
 };
 
 template <typename F>
-static __global__ void __maxnreg__(F::REGISTERS) rapt_decode_kernel(const __grid_constant__ decode_params d) {
+static __global__ void __maxnreg__(F::REGISTERS)
+    rapt_decode_kernel(const __grid_constant__ decode_params given) {
     extern __shared__ __align__(128) char memory[];
+    const decode_params d = params_in<F>(given);
     char *q_tiles = memory + CONTROL_BYTES;
     decode_block<F>{d, *(control *)memory, q_tiles, q_tiles + 2 * F::Q_BYTES, warp_id()}.run();
 }
 
 template <typename F>
-static cudaError_t launch_form(const attention_params &a, const launch_site &site) {
+static cudaError_t launch_form(decode_params d, const launch_site &site) {
     constexpr int FIXED_BYTES = CONTROL_BYTES + 2 * F::Q_BYTES,
                   RING_BYTES = STAGES * F::STAGE_BYTES + F::CREW * F::STEP_BYTES;
     constexpr int RUNNING_BYTES = ROWS * F::DIM_V / 4 * sizeof(quad_result),
                   ROW_BYTES = F::ROW_QUADS * sizeof(float4);
-    const rapt_attention &p = a.p;
+    const rapt_attention &p = d.a.p;
     // Under batch invariance, nothing that shapes a sum may depend on the batch, or on the limit on
     // multiprocessors.
     const bool has_segments =
@@ -254,12 +246,10 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
         rapt_min(rapt_min(site.device->multiprocessors, MAX_BLOCKS), rows / RAPT_TEAM_AREA_ROWS);
     const int blocks = rapt_min(site.multiprocessors, most_blocks);
 
-    decode_params d = {};
-    d.a = a;
     d.team_log2 = MAX_TEAM_LOG2;
     while (d.team_log2 && (p.cache.kv_heads % (1 << d.team_log2) || blocks >> d.team_log2 < MIN_TEAMS))
         d.team_log2--;
-    d.dealing.short_len = a.short_len;
+    d.dealing.short_len = d.a.short_len;
     d.dealing.team_heads = p.cache.kv_heads >> d.team_log2;
     d.dealing.unit_cost = UNIT_COST;
     d.dealing.least_run = crews;
@@ -271,8 +261,6 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
         d.watched[i] = watched_in(p, i);
     d.step_keys = crews * F::KEYS;
     d.fills_rows = p.cache.dim == F::DIM && (F::LATENT || p.cache.dim_v == F::DIM);
-    d.fused_tokens = a.appends ? total_tokens(p.appended, p.batch) : 0;
-    d.turns_queries = a.appends && p.rotary.pairs;
     d.speculates =
         site.device->early_launch && p.batch <= WINDOW && d.fused_tokens <= 32 * crews && !p.tree.width;
     return launch<rapt_decode_kernel<F>>(site, blocks >> d.team_log2 << d.team_log2, 32 * (crews * F::CREW + 1),
@@ -281,9 +269,15 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
 
 template <typename T, int D>
 struct decode_launcher {
+    template <bool PLAIN>
+    static cudaError_t run_body(const decode_params &d, const launch_site &site) {
+        return d.a.p.cache.dtype == RAPT_FLOAT8_E4M3 ? launch_form<form<__half, D, true, PLAIN>>(d, site)
+                                                     : launch_form<form<T, D, false, PLAIN>>(d, site);
+    }
+
     static cudaError_t run(const attention_params &a, const launch_site &site) {
-        return a.p.cache.dtype == RAPT_FLOAT8_E4M3 ? launch_form<form<__half, D, true>>(a, site)
-                                                   : launch_form<form<T, D, false>>(a, site);
+        const decode_params d = decode_params_of(a);
+        return is_plain(d) ? run_body<D <= MAX_PLAIN_DIM>(d, site) : run_body<false>(d, site);
     }
 };
 

@@ -1,4 +1,4 @@
-// What the parts of the decode kernel share: its constants, its arguments and its shared memory.
+// What the parts of the decode kernels share: constants, arguments and shared memory.
 #pragma once
 
 // The kernel reads page ids before the one ahead of it has ended, and must not find those values in L1
@@ -19,11 +19,11 @@ constexpr int BUCKETS = 3 * MAX_FUSED_TOKENS;
 // Named barriers.
 constexpr int PIECE_BARRIER = 1, MATH_BARRIER = 2, START_BARRIER = 3, FIRST_CREW_BARRIER = 4;
 
-// T is the type of the products' operands, which for a cache in FP8 is always half.
-template <typename T, int D, bool FP8>
+// T is the type of the products' operands, which for a cache in FP8 is always half. bodies.cuh explains PLAIN.
+template <typename T, int D, bool FP8, bool PLAIN>
 struct form {
     using operand = T;
-    static constexpr bool IS_FP8 = FP8, LATENT = D == LATENT_DIM;
+    static constexpr bool IS_FP8 = FP8, IS_PLAIN = PLAIN, LATENT = D == LATENT_DIM;
     static constexpr int DIM = D, DIM_V = LATENT ? LATENT_DIM_V : D;
 
     // A row of a tile is a key and then its value, in chunks of 16 bytes. A latent key holds its value.
@@ -53,7 +53,9 @@ struct decode_params {
     int team_log2;
     int fused_tokens;              // that this kernel appends
     rapt_indices watched[WATCHED]; // as watched_in() orders them
+    const decode_params *given;    // set by params_in()
     int step_keys;
+    bool is_tall;    // a KV head may have more rows than a tile
     bool fills_rows; // the head sizes are the kernel's own
     bool turns_queries, speculates;
 };
@@ -95,6 +97,9 @@ struct shared_unit {
     unsigned *counter;
     bool is_last; // to finish, so that it joins them
 };
+
+// In place of the sequence of a token that is not stored: it has none, or its page is bad.
+constexpr int NOWHERE = -1, UNREPORTED = -2;
 
 struct new_token {
     int sequence, position;
@@ -151,7 +156,7 @@ DEVICE bool next_piece(const decode_params &d, const control &c, rapt_piece &pie
 }
 
 DEVICE unit_rows rows_of(const decode_params &d, const rapt_decode_work &w, int unit) {
-    const int head = w.row_tiles == 1 ? unit : unit / w.row_tiles, first = (unit - head * w.row_tiles) * ROWS;
+    const int head = d.is_tall ? unit / w.row_tiles : unit, first = d.is_tall ? unit % w.row_tiles * ROWS : 0;
     return {(head << d.team_log2) + member_of(d), first, rapt_min(w.s.q_len * d.a.p.group - first, ROWS)};
 }
 

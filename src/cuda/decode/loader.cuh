@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/decode/append.cuh"
+#include "cuda/decode/tiles.cuh"
 
 // What a lane copies in a step.
 struct alignas(16) step_row {
@@ -67,21 +68,28 @@ struct key_loader {
 
     // Finds the first two steps. An early pass leaves it to a later one to report a bad page.
     METHOD void begin(rapt_piece start, sighting (&seen)[STAGES], bool is_early) {
-        int heads[STAGES];
+        struct {
+            int row, position, kv_head;
+            bool wanted;
+        } found[STAGES] = {};
         piece = start;
-        position = end = 0;
-#pragma unroll
+#pragma unroll 1
         for (int stage = 0; stage < STAGES; stage++) {
             const bool wanted = advance(stage);
-            seen[stage] = {find_slot(d.a, row, own_position(), wanted), row, own_position()};
-            heads[stage] = position < end ? kv_head : -1;
+            found[0] = found[1];
+            found[1] = {row, own_position(), position < end ? kv_head : -1, wanted};
+        }
+#pragma unroll
+        for (int stage = 0; stage < STAGES; stage++) {
+            const auto &x = found[stage];
+            seen[stage] = {find_slot(d.a, x.row, x.position, x.wanted), x.row, x.position};
         }
 #pragma unroll
         for (int stage = 0; stage < STAGES; stage++)
             if (lane_id() < OWN_KEYS)
                 step(stage) = {is_early && is_bad(d.a, seen[stage].slot) ? cache_slot{0, 0, -1}
                                                                          : seen[stage].slot,
-                               heads[stage]};
+                               found[stage].kv_head};
         __syncwarp(); // the mirroring lanes wait for the rows
     }
 
@@ -120,38 +128,10 @@ struct key_loader {
             prefetch_row(slot_address(cache.v, x.slot, x.kv_head), cache.dim_v * F::ELEMENT_BYTES);
     }
 
-    // Unless the tile is WHOLE, rows without an address become zeros, and those in `skipped` are left alone.
-    template <bool WHOLE>
-    METHOD void copy_rows(uint32_t stage, const step_row &x, unsigned skipped) const {
-        const rapt_cache &cache = d.a.p.cache;
-        const char *my_k = slot_address(cache.k, x.slot, x.kv_head),
-                   *my_v = slot_address(cache.v, x.slot, x.kv_head);
-        const int k_bytes = cache.dim * F::ELEMENT_BYTES, v_bytes = cache.dim_v * F::ELEMENT_BYTES;
-        const int lane = lane_id();
-#pragma unroll(WHOLE ? OWN_KEYS : 1)
-        for (int i = 0; i < OWN_KEYS; i += 4) {
-            const int r = i + lane / 8;
-            const char *k = pointer_of_lane(my_k, r), *v = F::LATENT ? nullptr : pointer_of_lane(my_v, r);
-            const uint32_t to = stage + first_row * PANEL_ROW_BYTES + chunk_offset<KEYS>(r, lane % 8);
-#pragma unroll
-            for (int first = 0; first < F::CHUNKS; first += 8) {
-                const bool is_value = !F::LATENT && first + 8 > F::K_CHUNKS && first + lane % 8 >= F::K_CHUNKS;
-                const int at = 16 * (first - (is_value ? F::K_CHUNKS : 0));
-                const char *from = (is_value ? v : k) + 16 * (lane % 8) + at;
-                if constexpr (WHOLE)
-                    copy_async(to + first / 8 * KEYS * PANEL_ROW_BYTES, from,
-                               first + 8 <= F::CHUNKS || first + lane % 8 < F::CHUNKS);
-                else
-                    copy_async_unless(skipped >> r & 1, to + first / 8 * KEYS * PANEL_ROW_BYTES, from,
-                                      k && at + 16 * (lane % 8) < (is_value ? v_bytes : k_bytes));
-            }
-        }
-    }
-
     METHOD bool load_with_care(uint32_t tile, step_row x, int work, int token) const {
         const bool legal = __all_sync(FULL_WARP, check_slot(d.a, c.first_sequence + work, x.slot));
-        const unsigned new_rows =
-            __ballot_sync(FULL_WARP, token >= 0 && x.slot.offset >= 0 && lane_id() < OWN_KEYS);
+        const bool is_new = token >= 0 && x.slot.offset >= 0, is_as_given = !F::IS_FP8 && !d.a.p.rotary.pairs;
+        const unsigned new_rows = is_as_given ? 0 : __ballot_sync(FULL_WARP, is_new && lane_id() < OWN_KEYS);
         // Before the copies, or these loads would queue behind them.
 #pragma unroll 1
         for (unsigned left = new_rows; left; left &= left - 1) {
@@ -162,7 +142,12 @@ struct key_loader {
                                 store_shared(tile + chunk_offset<KEYS>(first_row + r, at / 16) + at % 16, bits);
                             });
         }
-        copy_rows<false>(tile, x, new_rows);
+        const auto source = [&](const rapt_view &side, bool is_value) {
+            return is_new ? given_row(d.a.p, c.new_tokens, token, x.kv_head, is_value)
+                          : slot_address(side, x.slot, x.kv_head);
+        };
+        copy_rows<F, false>(d.a.p.cache, tile, first_row, source(d.a.p.cache.k, false),
+                            source(d.a.p.cache.v, true), new_rows);
         return legal;
     }
 
@@ -175,7 +160,8 @@ struct key_loader {
         if (x.kv_head >= 0) {
             const int token = d.fused_tokens && x.slot.offset >= 0 ? token_in(c, slot_number(d.a, x.slot)) : -1;
             if (__all_sync(FULL_WARP, x.slot.offset >= 0 && token < 0 && !is_bad(d.a, x.slot)) && d.fills_rows)
-                copy_rows<true>(tile, x, 0);
+                copy_rows<F, true>(d.a.p.cache, tile, first_row, slot_address(d.a.p.cache.k, x.slot, x.kv_head),
+                                   slot_address(d.a.p.cache.v, x.slot, x.kv_head));
             else
                 legal = load_with_care(tile, x, works >> 8 * stage & 0xff, token);
         }

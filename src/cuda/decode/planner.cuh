@@ -23,7 +23,7 @@ DEVICE const rapt_decode_work &work_of(const decode_params &d, const control &c,
                                        rapt_decode_work *spare) {
     if (fits_window(d))
         return c.works[b];
-    find_work(d, KEYS, b, spare + threadIdx.x);
+    find_work(*d.given, KEYS, b, spare + threadIdx.x);
     return spare[threadIdx.x];
 }
 
@@ -32,7 +32,7 @@ template <typename Control, typename Visit>
 DEVICE void for_each_value(const decode_params &d, Control &c, int warp, int warps, Visit visit) {
 #pragma unroll 1
     for (int i = warp; i < WATCHED; i += warps) {
-        const rapt_indices &from = d.watched[i];
+        const rapt_indices &from = d.given->watched[i];
 #pragma unroll 1
         for (int b = lane_id(); from.width && b < d.a.p.batch + (i < WATCHED_OFFSETS); b += 32) {
             int low = 0, high = 0;
@@ -90,7 +90,7 @@ template <int KEYS>
 DEVICE void take_window(const decode_params &d, control &c) {
     const int first = c.next.work, count = rapt_min(d.a.p.batch - first, WINDOW);
     if ((int)threadIdx.x < count)
-        find_work(d, KEYS, first + (int)threadIdx.x, &c.works[threadIdx.x]);
+        find_work(*d.given, KEYS, first + (int)threadIdx.x, &c.works[threadIdx.x]);
     if (threadIdx.x == 0)
         c.first_sequence = first, c.work_count = count, c.start = c.next, c.start.work = 0;
     __syncthreads(); // all wait for the window

@@ -78,15 +78,19 @@ DEVICE void make_queries(const decode_params &d, const rapt_sequence &s, unit_ro
 DEVICE void prefetch_queries(const decode_params &d, const rapt_sequence &s, unit_rows rows) {
     const rapt_attention &p = d.a.p;
     const int lane = lane_id();
-    if (lane < rows.count)
-        prefetch_row(query_address(d.a, s, query_of_row(d.a, rows.kv_head, rows.first + lane)),
-                     2 * p.cache.dim);
-    if (!d.fused_tokens || !s.new_len || lane < ROWS)
-        return;
-    if (lane < ROWS + 2)
-        prefetch_row(rapt_at(lane % 2 ? &p.new_v : &p.new_k, s.index, s.new_start, rows.kv_head),
-                     2 * (lane % 2 ? p.cache.dim_v : p.cache.dim));
-    else if (lane < ROWS + 4 && p.rotary.pairs)
-        prefetch_row(rapt_at(lane % 2 ? &p.rotary.sin : &p.rotary.cos, 0, s.new_position, 0),
-                     p.rotary.pairs * rapt_dtype_bytes(p.rotary.dtype));
+    const char *row = nullptr;
+    int bytes = 0;
+    const auto take = [&](bool is_mine, const void *from, int size) {
+        row = is_mine ? (const char *)from : row, bytes = is_mine ? size : bytes;
+    };
+    take(lane < rows.count, query_address(d.a, s, query_of_row(d.a, rows.kv_head, rows.first + lane)),
+         2 * p.cache.dim);
+    if (d.fused_tokens && s.new_len) {
+        const int table_bytes = p.rotary.pairs * rapt_dtype_bytes(p.rotary.dtype);
+        take(lane == ROWS, rapt_at(&p.new_k, s.index, s.new_start, rows.kv_head), 2 * p.cache.dim);
+        take(lane == ROWS + 1, rapt_at(&p.new_v, s.index, s.new_start, rows.kv_head), 2 * p.cache.dim_v);
+        take(lane == ROWS + 2 && table_bytes, rapt_at(&p.rotary.cos, 0, s.new_position, 0), table_bytes);
+        take(lane == ROWS + 3 && table_bytes, rapt_at(&p.rotary.sin, 0, s.new_position, 0), table_bytes);
+    }
+    prefetch_row(row, bytes);
 }

@@ -94,8 +94,8 @@ DEVICE void plan_ending(const decode_params &d, control &c, const rapt_piece &pi
     const int lane = lane_id();
     float4 *partial = nullptr;
     row_targets *to = &ending.targets;
-    if (rapt_is_shared(&w, &c.run, &piece)) {
-        const rapt_sharing sharing = rapt_sharing_of(&w, &c.run, team_of(d), &piece);
+    if (rapt_is_shared(&d.dealing, &w, &c.run, &piece)) {
+        const rapt_sharing sharing = rapt_sharing_of(&d.dealing, &w, &c.run, team_of(d), &piece);
         const auto rows_of_piece = [&](int index) {
             return partial_rows<F>(d, sharing.first_team, index, rows.count);
         };
@@ -160,12 +160,12 @@ DEVICE void stage_output(float2 (*top_and_sum)[ROWS], char *stages, int warp, in
     }
 }
 
-template <typename F>
+template <typename F, int MAX_CREWS = F::MAX_CREWS>
 DEVICE quad_result join_crews(const float2 (*top_and_sum)[ROWS], char *stages, int crews, int r, int quad,
                               float factor) {
-    quad_result x, parts[F::MAX_CREWS];
+    quad_result x, parts[MAX_CREWS];
 #pragma unroll
-    for (int crew = 0; crew < F::MAX_CREWS; crew++) {
+    for (int crew = 0; crew < MAX_CREWS; crew++) {
         const float2 *stats = &top_and_sum[crew * F::CREW][r];
         // Only the warp that copied a row knows whether its page was bad.
         if (crew < crews)
@@ -183,10 +183,10 @@ DEVICE void deliver(const decode_params &d, const piece_ending &to, int r, int q
     if (to.partial) {
         __stwb(&to.partial[r * F::ROW_QUADS + quad], x.o);
         if (quad == 0)
-            __stwb((float2 *)&to.partial[(r + 1) * F::ROW_QUADS - 1], float2{x.top, x.sum});
+            __stwb(&to.partial[(r + 1) * F::ROW_QUADS - 1], float4{x.top, x.sum});
         return;
     }
-    if (!to.is_first || !to.is_last) {
+    if (d.dealing.segment_step && !(to.is_first && to.is_last)) {
         quad_result &so_far = running[r * (F::DIM_V / 4) + quad], joined = to.is_first ? quad_result{} : so_far;
         join(joined, x, d.a.factor);
         so_far = x = joined;

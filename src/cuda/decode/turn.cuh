@@ -49,7 +49,7 @@ struct table_octet {
 };
 
 DEVICE bool is_turned(const rapt_rotary &r, int chunk) {
-    return 4 * chunk < r.pairs;
+    return 4u * chunk < (unsigned)r.pairs;
 }
 
 // Gives the bits of rapt_turned(). `own` is the row's chunk.
