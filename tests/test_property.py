@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import Case, Sequence, check_case
+from conftest import ISAS, Target
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
@@ -160,6 +161,15 @@ def test_engine_step_on_the_smaller_decode_bodies(gpu, features, batch):
 def test_many_heads(target, kv_heads, group, q_len):
     sequences = (Sequence(q_len, 300), Sequence(q_len, 17))
     check_case(Case("kvcache", sequences, kv_heads=kv_heads, group=group, page=16, causal=True, alibi="heads"), target)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("group", range(1, 9))
+def test_cpu_decode_of_every_group(isa, group):
+    """Each count of rows has its own kernel, and a thread goes on from an item to any other kind of item."""
+    sequences = (Sequence(1, 1100), Sequence(1, 0), Sequence(9, 20), Sequence(1, 1), Sequence(1, -1), Sequence(1, 33))
+    case = Case("ragged", sequences, group=group, dim=112, page=16, causal=True)
+    check_case(case, Target(f"cpu:{isa}"))
 
 
 def test_prompt_with_tall_items(target):

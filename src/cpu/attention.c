@@ -31,6 +31,7 @@ typedef struct job {
     float *partials;
 
     float *scratch;
+    rapt_cpu_queue *queue;
 } job;
 
 static bool is_streamed(const rapt_attention *p, const rapt_sequence *s) {
@@ -62,23 +63,34 @@ static int invariant_parts(const rapt_attention *p, const rapt_cpu_item *whole) 
     return rapt_min(rapt_length(whole->keys) / INVARIANT_KEYS, INVARIANT_PARTS / row_blocks);
 }
 
+static int wanted_parts(const job *j, const rapt_cpu_item *whole) {
+    if (j->p->batch_invariant)
+        return rapt_max(invariant_parts(j->p, whole), 1);
+    const int shares = is_streamed(j->p, &whole->sequence) ? STREAMS_PER_WORKER : PANELS_PER_WORKER;
+    return j->load > 0 ? rapt_max((int)ceil(cost_of(whole) * shares / j->load), 1) : 1;
+}
+
+/* Where the part that starts at `begin` ends. A stream's parts shrink steadily, which lets the workers end
+ * closer together than as many equal ones do. */
+static int end_of_part(const job *j, const rapt_cpu_item *whole, int part, int begin) {
+    const int left = whole->keys.end - begin, wanted = wanted_parts(j, whole);
+    const int size = is_streamed(j->p, &whole->sequence) && !j->p->batch_invariant
+                         ? 2 * rapt_ceil_div(left, wanted - part + 1)
+                         : rapt_ceil_div(rapt_length(whole->keys), wanted);
+    return begin + rapt_min(rapt_round_up(rapt_max(size, MIN_SPLIT_KEYS), RAPT_STREAM_KEYS), left);
+}
+
 static void add_parts(job *j, rapt_cpu_item whole) {
-    const int keys = rapt_length(whole.keys);
-    const double cost = cost_of(&whole);
-    const int shares = is_streamed(j->p, &whole.sequence) ? STREAMS_PER_WORKER : PANELS_PER_WORKER;
-    const int wanted = j->p->batch_invariant ? invariant_parts(j->p, &whole)
-                       : j->load > 0         ? (int)ceil(cost * shares / j->load)
-                                             : 1;
-    const int step =
-        rapt_round_up(rapt_max(rapt_ceil_div(keys, rapt_max(wanted, 1)), MIN_SPLIT_KEYS), RAPT_STREAM_KEYS);
-    const int parts = rapt_max(rapt_ceil_div(keys, step), 1);
-    j->cost += cost;
+    int parts = 0;
+    for (int key = whole.keys.begin; !parts || key < whole.keys.end; parts++)
+        key = end_of_part(j, &whole, parts, key);
+    j->cost += cost_of(&whole);
     for (int i = 0; i < parts; i++, j->count++) {
         if (j->items) {
             rapt_cpu_item *item = &j->items[j->count];
             *item = whole;
-            item->keys.begin += i * step;
-            item->keys.end = rapt_min(item->keys.begin + step, whole.keys.end);
+            item->keys.begin = i ? item[-1].keys.end : whole.keys.begin;
+            item->keys.end = end_of_part(j, &whole, i, item->keys.begin);
             item->partial = parts > 1 ? j->partials + j->partial_floats : NULL;
             item->part = i, item->parts = parts;
         }
@@ -136,9 +148,8 @@ static scratch_layout lay_out_scratch(const job *j) {
     return at;
 }
 
-static void run_item(const void *data, int64_t index, int worker) {
+static void run_items(const void *data, int64_t task, int worker) {
     const job *j = data;
-    const rapt_cpu_item *item = &j->items[index];
     const scratch_layout at = lay_out_scratch(j);
     float *mine = j->scratch + (int64_t)worker * at.size;
     const rapt_cpu_scratch scratch = {.weights = mine,
@@ -147,7 +158,15 @@ static void run_item(const void *data, int64_t index, int worker) {
                                       .k = mine + at.k,
                                       .v = mine + at.v,
                                       .rows = mine + at.rows};
-    (is_streamed(j->p, &item->sequence) ? rapt_cpu_stream : rapt_cpu_panels)(j->p, j->isa, item, &scratch);
+    (void)task;
+    for (const rapt_cpu_item *item = rapt_cpu_take(j->queue); item;) {
+        if (is_streamed(j->p, &item->sequence)) {
+            item = rapt_cpu_stream(j->p, j->isa, item, &scratch, j->queue);
+        } else {
+            rapt_cpu_panels(j->p, j->isa, item, &scratch);
+            item = rapt_cpu_take(j->queue);
+        }
+    }
 }
 
 /* Each part's task joins its share of the rows. */
@@ -205,7 +224,9 @@ rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_isa *isa, con
         if (p->append)
             rapt_run_tasks(exec, workers, p->cache.kv_heads, append_head, p);
         rapt_clear_unowned(p);
-        rapt_run_tasks(exec, workers, j.count, run_item, &j);
+        rapt_cpu_queue queue = {.items = j.items, .count = j.count};
+        j.queue = &queue;
+        rapt_run_tasks(exec, workers, j.count < workers ? j.count : workers, run_items, &j);
         if (j.partial_floats)
             rapt_run_tasks(exec, workers, j.count, join_parts, &j);
     } else {

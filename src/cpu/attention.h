@@ -5,6 +5,8 @@
 #include "cpu/isa.h"
 #include "plan/host_rows.h"
 
+#include <stdatomic.h>
+
 enum {
     RAPT_CPU_ROWS = 256,       /* the most rows, over all its heads, that an item has */
     RAPT_CPU_MOST_ROWS = 1024, /* unless a large prefill has enough items without that limit */
@@ -29,6 +31,19 @@ typedef struct rapt_cpu_item {
     float *partial;
     int part, parts;
 } rapt_cpu_item;
+
+/* Hands out each item once, in order. */
+typedef struct rapt_cpu_queue {
+    const rapt_cpu_item *items;
+    int64_t count;
+    atomic_int_fast64_t next;
+} rapt_cpu_queue;
+
+/* Null when none is left. */
+static inline const rapt_cpu_item *rapt_cpu_take(rapt_cpu_queue *queue) {
+    const int64_t index = queue->next++;
+    return index < queue->count ? &queue->items[index] : NULL;
+}
 
 /* A worker's memory. */
 typedef struct rapt_cpu_scratch {
@@ -57,8 +72,9 @@ rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_isa *isa, con
 
 void rapt_cpu_panels(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
                      const rapt_cpu_scratch *scratch);
-void rapt_cpu_stream(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
-                     const rapt_cpu_scratch *scratch);
+/* Returns the worker's next item, which it takes from the queue in time to prefetch for it. */
+const rapt_cpu_item *rapt_cpu_stream(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
+                                     const rapt_cpu_scratch *scratch, rapt_cpu_queue *queue);
 
 /* The steps on one row that both share, in rows.c. */
 

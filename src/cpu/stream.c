@@ -77,8 +77,19 @@ static void init_side(side *x, const rapt_view *view, int dim, float *spare) {
     x->spare = spare;
 }
 
-void rapt_cpu_stream(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
-                     const rapt_cpu_scratch *scratch) {
+/* Finds the tile to prefetch: the item's next one, or the first of the item that follows, or else this one. */
+static void look_ahead(const rapt_attention *p, const rapt_cpu_item *item, const rapt_cpu_item *next, side *x,
+                       int which, int key) {
+    const int heads = rapt_length(item->kv_heads);
+    if (next && rapt_length(next->keys) > 0 && rapt_length(next->kv_heads) == heads)
+        locate(p, next, x, which, next->keys.begin);
+    else
+        locate(p, item, x, which, key + KEYS < item->keys.end ? key + KEYS : key);
+    order_prefetches(x, which, heads);
+}
+
+const rapt_cpu_item *rapt_cpu_stream(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
+                                     const rapt_cpu_scratch *scratch, rapt_cpu_queue *queue) {
     const rapt_simd *simd = isa->simd;
     const rapt_sequence *s = &item->sequence;
     const int rows = rapt_length(item->rows), heads = rapt_length(item->kv_heads), first = item->kv_heads.begin;
@@ -91,25 +102,27 @@ void rapt_cpu_stream(const rapt_attention *p, const rapt_isa *isa, const rapt_cp
     memset(scratch->o, 0, (size_t)(heads * rows * v.padded_dim) * sizeof(float));
     for (int r = 0; r < RAPT_CPU_ROWS; r++)
         row_max[r] = -INFINITY;
+    const rapt_cpu_item *next = NULL;
     if (item->keys.begin < item->keys.end) {
         for (int r = 0; r < heads * rows; r++)
             rapt_cpu_load_query(p, simd, s, first + r / rows, r % rows, scratch->q + r * k.padded_dim, true);
         locate(p, item, &k, 0, item->keys.begin);
         locate(p, item, &v, 0, item->keys.begin);
+    } else {
+        next = rapt_cpu_take(queue);
     }
 
     /* Only tiles that reach outside the keys that every row sees need the mask. */
     const rapt_range common = {rapt_visible(p, s, s->q_len - 1, s->q_len - 1).begin,
                                rapt_min(rapt_visible(p, s, 0, 0).end, item->tree_start)};
     for (int key = item->keys.begin, which = 0; key < item->keys.end; key += KEYS, which ^= 1) {
-        const int count = rapt_min(KEYS, item->keys.end - key),
-                  next = key + count < item->keys.end ? key + count : key;
+        const int count = rapt_min(KEYS, item->keys.end - key);
         const bool masked = p->slopes.data || key < common.begin || key + count > common.end;
         const uint32_t read = keys_to_read(item, key, count);
-        locate(p, item, &k, !which, next);
-        locate(p, item, &v, !which, next);
-        order_prefetches(&k, !which, heads);
-        order_prefetches(&v, !which, heads);
+        if (key + count == item->keys.end)
+            next = rapt_cpu_take(queue);
+        look_ahead(p, item, next, &k, !which, key);
+        look_ahead(p, item, next, &v, !which, key);
         for (int h = 0; h < heads; h++) {
             rapt_stream stream;
             float keep[RAPT_CPU_STREAM_ROWS];
@@ -131,4 +144,5 @@ void rapt_cpu_stream(const rapt_attention *p, const rapt_isa *isa, const rapt_cp
     for (int r = 0; r < heads * rows; r++)
         rapt_cpu_emit(p, simd, item, first + r / rows, r % rows, scratch->o + r * v.padded_dim, row_max[r],
                       row_sum[r]);
+    return next;
 }

@@ -17,7 +17,7 @@ static rapt_tensor random_offsets(int batch, int longest) {
 }
 
 static rapt_kvcache_args random_call(int dtype) {
-    const int batch = random_int(1, 4), kv_heads = ONE_OF(1, 2), heads = kv_heads * ONE_OF(1, 3, 4);
+    const int batch = random_int(1, 4), kv_heads = ONE_OF(1, 2), heads = kv_heads * random_int(1, 8);
     const int dim = ONE_OF(64, 96, 128, 128, 192, 256, 40, 7), page = ONE_OF(0, 1, 5, 16, 256);
     const int longest = ONE_OF(1, 20, 150), capacity = longest == 20 ? 1300 : 400, appended = ONE_OF(0, 3);
     const int columns = page ? rapt_ceil_div(capacity, page) : 1, pages = batch * columns;

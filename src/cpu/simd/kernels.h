@@ -13,7 +13,7 @@
     _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) /* NOLINT(bugprone-macro-parentheses) */
 
 enum { PANEL = 2 * LANES, KEYS = RAPT_STREAM_KEYS, CACHE_LINE = 64 };
-enum { PRODUCT_ROWS = REGISTERS < 32 ? 6 : 8 };
+enum { PRODUCT_ROWS = REGISTERS < 32 ? 6 : 8, PASS_ROWS = REGISTERS / 4 };
 
 SPECIALISED vec load(const float *from) {
     vec x;
@@ -237,17 +237,30 @@ static void softmax_rows(float *s, int rows, float *row_max, float *row_sum, flo
     }
 }
 
-/* Up to eight dot products at a time: `rows` queries by 8 / rows keys. */
+/* A pass over streamed keys takes up to PASS_ROWS of the rows that are left, as a constant. */
+#define IS_PASS(rows, left) ((rows) <= PASS_ROWS && (left) >= (rows))
+#define CALL_FOR_PASS(kernel, dtype, left, ...)                                                                \
+    (IS_PASS(8, left)   ? kernel(dtype, 8, __VA_ARGS__)                                                        \
+     : IS_PASS(7, left) ? kernel(dtype, 7, __VA_ARGS__)                                                        \
+     : IS_PASS(6, left) ? kernel(dtype, 6, __VA_ARGS__)                                                        \
+     : IS_PASS(5, left) ? kernel(dtype, 5, __VA_ARGS__)                                                        \
+     : IS_PASS(4, left) ? kernel(dtype, 4, __VA_ARGS__)                                                        \
+     : IS_PASS(3, left) ? kernel(dtype, 3, __VA_ARGS__)                                                        \
+     : IS_PASS(2, left) ? kernel(dtype, 2, __VA_ARGS__)                                                        \
+                        : kernel(dtype, 1, __VA_ARGS__))
+
+/* `rows` queries by as many keys at a time as give 8 dot products, or 16 where there are registers for them. */
 SPECIALISED void score_rows(int dtype, int rows, bool prefetch, float *s, const float *q,
                             const rapt_stream *k) {
-    const int keys = 8 / rows, dim = k->dim, bytes = dim * rapt_dtype_bytes(dtype);
+    const int keys = rows <= 2 ? 8 / rows : rows <= 4 ? PASS_ROWS / 2 : 2;
+    const int sums = rapt_round_up(rows * keys, 8), dim = k->dim, bytes = dim * rapt_dtype_bytes(dtype);
     for (int first = 0; first < KEYS; first += keys) {
         for (int j = 0; prefetch && j < keys; j++)
             for (int at = 0; at < bytes; at += CACHE_LINE)
                 __builtin_prefetch(k->ahead[first + j] + at, 0, 2);
-        vec sum[8];
+        vec sum[16];
         unrolled_for (int i = 0; i < 8; i++)
-            sum[i] = splat(0);
+            sum[i] = sum[i + 8] = splat(0);
         for (int d = 0; d < dim; d += LANES) {
             unrolled_for (int j = 0; j < keys; j++) {
                 const vec key = load_as(dtype, k->rows[first + j], d);
@@ -255,23 +268,17 @@ SPECIALISED void score_rows(int dtype, int rows, bool prefetch, float *s, const 
                     sum[r * keys + j] = madd(load(q + r * dim + d), key, sum[r * keys + j]);
             }
         }
-        float totals[8];
-        sum8(totals, sum);
+        float totals[16];
+        unrolled_for (int i = 0; i < sums; i += 8)
+            sum8(totals + i, sum + i);
         unrolled_for (int r = 0; r < rows; r++)
             memcpy(s + r * KEYS + first, totals + r * keys, (size_t)keys * sizeof(float));
     }
 }
 
 SPECIALISED void score_as(int dtype, float *s, const float *q, int rows, const rapt_stream *k) {
-    int r = 0;
-    for (; r + 4 <= rows; r += 4)
-        score_rows(dtype, 4, r == 0, s + r * KEYS, q + r * k->dim, k);
-    if (rows - r == 3)
-        score_rows(dtype, 3, r == 0, s + r * KEYS, q + r * k->dim, k);
-    else if (rows - r == 2)
-        score_rows(dtype, 2, r == 0, s + r * KEYS, q + r * k->dim, k);
-    else if (r < rows)
-        score_rows(dtype, 1, r == 0, s + r * KEYS, q + r * k->dim, k);
+    for (int r = 0; r < rows; r += PASS_ROWS)
+        CALL_FOR_PASS(score_rows, dtype, rows - r, r == 0, s + r * KEYS, q + r * k->dim, k);
 }
 
 static void stream_scores(float *s, const float *q, int rows, const rapt_stream *k) {
@@ -289,7 +296,7 @@ static void stream_scores(float *s, const float *q, int rows, const rapt_stream 
 SPECIALISED void value_block(int dtype, int rows, int width, bool prefetch, float *o, const float *s,
                              const float *keep, const rapt_stream *v, int d) {
     const int bytes = rapt_dtype_bytes(dtype);
-    vec sum[4][4];
+    vec sum[PASS_ROWS][4];
     unrolled_for (int r = 0; r < rows; r++)
         unrolled_for (int c = 0; c < width; c++)
             sum[r][c] = splat(0);
@@ -313,7 +320,7 @@ SPECIALISED void value_block(int dtype, int rows, int width, bool prefetch, floa
 SPECIALISED void value_rows(int dtype, int rows, bool prefetch, float *o, const float *s, const float *keep,
                             const rapt_stream *v) {
     int d = 0;
-    for (; 4 * rows < REGISTERS && d + 4 * LANES <= v->dim; d += 4 * LANES)
+    for (; 4 * rows <= REGISTERS * 3 / 4 && d + 4 * LANES <= v->dim; d += 4 * LANES)
         value_block(dtype, rows, 4, prefetch, o, s, keep, v, d);
     for (; d + 2 * LANES <= v->dim; d += 2 * LANES)
         value_block(dtype, rows, 2, prefetch, o, s, keep, v, d);
@@ -323,15 +330,8 @@ SPECIALISED void value_rows(int dtype, int rows, bool prefetch, float *o, const 
 
 SPECIALISED void values_as(int dtype, float *o, const float *s, const float *keep, int rows,
                            const rapt_stream *v) {
-    int r = 0;
-    for (; r + 4 <= rows; r += 4)
-        value_rows(dtype, 4, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
-    if (rows - r == 3)
-        value_rows(dtype, 3, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
-    else if (rows - r == 2)
-        value_rows(dtype, 2, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
-    else if (r < rows)
-        value_rows(dtype, 1, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
+    for (int r = 0; r < rows; r += PASS_ROWS)
+        CALL_FOR_PASS(value_rows, dtype, rows - r, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
 }
 
 static void stream_values(float *o, const float *s, const float *keep, int rows, const rapt_stream *v) {
