@@ -119,7 +119,9 @@ struct decode_block {
                 state = {};
             }
             bad_stages = (bad_stages & ~(1u << stage)) | (unsigned)!loader.load(ring(), stage) << stage;
-            if (count < 0 && !++count) {
+            if (count >= 0)
+                continue;
+            if (++count == 0) {
                 // All wait for the helper's first queries, and for each other's word on the plan.
                 if (sync_named_or(START_BARRIER, (int)blockDim.x, is_outdated))
                     return false;
