@@ -58,7 +58,7 @@ GPU_TARGETS = [
 ]
 ISAS = [
     name
-    for name in ("portable", "neon", "avx2", "avx512", "amx")
+    for name in ("portable", "neon", "avx2", "avx512", "avx512bf16", "amx")
     if rapt.supports("cpu", "bfloat16", 64, provider=f"cpu:{name}")
 ]
 LOWER_ISAS = [f"cpu:{name}" for name in ISAS[:-1]]  # `cpu` is the last one

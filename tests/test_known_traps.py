@@ -57,6 +57,13 @@ def test_sum_of_values_beyond_fp16(target, q_len):
     assert (rapt.flash_attn_with_kvcache(q, k, torch.full_like(k, 32), provider=target.provider) == 32).all()
 
 
+def test_cpu_sum_of_millions_of_values():
+    """Added one at a time, such values would round to the same side throughout."""
+    q = torch.zeros(1, 32, 1, 8, dtype=torch.bfloat16)
+    v = torch.full((1, 1, 1, 8), 0.1, dtype=torch.bfloat16).expand(1, 2**22, 1, 8)
+    assert (rapt.flash_attn_func(q, v, v) == v[:, :32]).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @short_and_long_queries
 @pytest.mark.parametrize("slope", [0.01, 0.3, -0.3, 10])

@@ -9,19 +9,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-#if RAPT_AMX
+#if RAPT_MATRIX_UNITS
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
 
-const char *const rapt_isa_names[] = {"", "portable", "neon", "avx2", "avx512", "amx", NULL};
+const char *const rapt_isa_names[] = {"", "portable", "neon", "avx2", "avx512", "avx512bf16", "amx", NULL};
 
 static rapt_isa found[RAPT_ISA_COUNT]; /* without a name where the processor or the build lacks one */
 static char forced[32];                /* RAPT_CPU_ISA */
 static int best;                       /* 0 if that names nothing that is found */
 
-#if RAPT_AMX
+#if RAPT_MATRIX_UNITS
 static bool may_use_amx(void) {
     enum { BF16_AND_TILES = 1 << 22 | 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
     unsigned unused, features = 0;
@@ -55,7 +55,10 @@ static void detect(void) {
         return;
     add(RAPT_ISA_AVX512, &rapt_simd_avx512, NULL);
 #endif
-#if RAPT_AMX
+#if RAPT_MATRIX_UNITS
+    /* These are known to beat fp32 only on AMD's cores. */
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
+        add(RAPT_ISA_AVX512BF16, &rapt_simd_avx512, &rapt_matrix_avx512bf16);
     if (may_use_amx())
         add(RAPT_ISA_AMX, &rapt_simd_avx512, &rapt_matrix_amx);
 #endif

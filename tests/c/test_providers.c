@@ -104,7 +104,8 @@ static void check_lightning(const rapt_exec *exec) {
 
 int main(int argc, char **argv) {
     const bool on_gpu = test_device.type == RAPT_CUDA;
-    const char *const cpu[] = {"cpu:portable", "cpu:neon", "cpu:avx2", "cpu:avx512", "cpu:amx", NULL};
+    const char *const cpu[] = {"cpu:portable",   "cpu:neon", "cpu:avx2", "cpu:avx512",
+                               "cpu:avx512bf16", "cpu:amx",  NULL};
     const char *const gpu[] = {"cuda", "cuda:mma", NULL};
     const rapt_needs any = {.size = sizeof any, .device = test_device, .dtype = RAPT_BFLOAT16, .head_size = 64};
     if (!test_device_exists())

@@ -8,7 +8,6 @@
 
 /* For functions whose integer arguments are constants at every call, so that their arrays are registers. */
 #define SPECIALISED static inline __attribute__((always_inline))
-#define unrolled_for _Pragma("GCC unroll 8") for
 #define each_lane(i)                                                                                           \
     _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) /* NOLINT(bugprone-macro-parentheses) */
 

@@ -4,6 +4,8 @@
 
 #include "plan/problem.h"
 
+#define unrolled_for _Pragma("GCC unroll 8") for
+
 enum {
     RAPT_MAX_PANEL = 32,   /* the widest panel of any instruction set */
     RAPT_MATRIX_STEP = 32, /* a matrix unit's panel, and the elements that it sums at a time */
@@ -65,6 +67,6 @@ typedef struct rapt_matrix_unit {
 } rapt_matrix_unit;
 
 extern const rapt_simd rapt_simd_portable, rapt_simd_neon, rapt_simd_avx2, rapt_simd_avx512;
-extern const rapt_matrix_unit rapt_matrix_amx;
+extern const rapt_matrix_unit rapt_matrix_avx512bf16, rapt_matrix_amx;
 
 #endif

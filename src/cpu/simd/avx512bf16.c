@@ -1,0 +1,32 @@
+/* AVX-512's dot products of bfloat16 pairs, as a matrix unit. */
+#include "cpu/simd/pairs.h"
+
+enum { ROWS = 8 };
+
+static void keep_no_state(void) {}
+
+static void product(float *c, const float *a, ptrdiff_t a_row, int rows, const float *b, int depth, bool adds) {
+    for (int first = 0; first < rows; first += ROWS, a += ROWS * a_row, c += ROWS * PANEL) {
+        __m512 sum[ROWS][2];
+        unrolled_for (int i = 0; i < ROWS; i++)
+            sum[i][0] = sum[i][1] = _mm512_setzero_ps();
+        for (int k = 0; k < depth; k++) {
+            const __m512bh low = (__m512bh)_mm512_load_ps(b + k * PANEL);
+            const __m512bh high = (__m512bh)_mm512_load_ps(b + k * PANEL + LANES);
+            unrolled_for (int i = 0; i < ROWS; i++) {
+                const __m512bh pair = (__m512bh)_mm512_set1_ps(a[i * a_row + k]);
+                sum[i][0] = _mm512_dpbf16_ps(sum[i][0], pair, low);
+                sum[i][1] = _mm512_dpbf16_ps(sum[i][1], pair, high);
+            }
+        }
+        /* Adding to c only now keeps a long sum from rounding each small term away. */
+        unrolled_for (int i = 0; i < ROWS; i++) {
+            float *to = c + i * PANEL;
+            _mm512_store_ps(to, adds ? _mm512_add_ps(_mm512_load_ps(to), sum[i][0]) : sum[i][0]);
+            _mm512_store_ps(to + LANES,
+                            adds ? _mm512_add_ps(_mm512_load_ps(to + LANES), sum[i][1]) : sum[i][1]);
+        }
+    }
+}
+
+const rapt_matrix_unit rapt_matrix_avx512bf16 = {keep_no_state, keep_no_state, product, pair_rows, softmax};
