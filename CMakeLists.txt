@@ -32,7 +32,7 @@ endif()
 
 # The shared and the static library are made of the same objects.
 add_library(rapt_objects OBJECT
-  src/core/attention.c src/core/checker.c src/core/device.c src/core/dispatch.c src/core/error.c
+  src/base/census.c src/core/attention.c src/core/checker.c src/core/device.c src/core/dispatch.c src/base/error.c
   src/core/merge.c src/core/operands.c src/core/overlap.c src/core/values.c src/core/write_cache.c
   src/core/job.c src/core/lightning.c src/core/mirror.c src/core/needs.c src/core/plugins.c src/core/registry.c
   src/core/softmax.c src/reference/lightning.c src/reference/reference.c)

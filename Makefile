@@ -25,7 +25,7 @@ gpu-check: .venv/installed c
 
 .venv/tools:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q cmake ninja scikit-build-core "apache-tvm-ffi>=0.1.16,<0.2"
+	$(BIN)/pip install -q cmake ninja scikit-build-core "apache-tvm-ffi>=0.1.11,<0.2"
 	touch $@
 
 .venv/installed: .venv/tools $(SOURCES)

@@ -2,7 +2,7 @@
 
 target_sources(rapt_objects PRIVATE
   src/cpu/attention.c src/cpu/isa.c src/cpu/lightning.c src/cpu/panels.c src/cpu/provider.c src/cpu/rows.c
-  src/cpu/stream.c src/cpu/threads.c src/cpu/simd/portable.c)
+  src/cpu/quota.c src/cpu/stream.c src/cpu/threads.c src/cpu/simd/portable.c)
 
 function(add_instruction_set name)
   target_sources(rapt_objects PRIVATE src/cpu/simd/${name}.c)

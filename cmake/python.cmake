@@ -7,7 +7,8 @@ foreach(query includedir dlpack-includedir)
   list(APPEND ffi_includes ${directory})
 endforeach()
 
-add_library(rapt_binding MODULE python/binding/arguments.c python/binding/aten.c python/binding/functions.c)
+add_library(rapt_binding MODULE python/binding/arguments.c python/binding/aten.c python/binding/functions.c
+            python/binding/operators.c)
 target_include_directories(rapt_binding SYSTEM PRIVATE ${ffi_includes})
 target_link_libraries(rapt_binding PRIVATE rapt)
 if(APPLE)

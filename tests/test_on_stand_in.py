@@ -24,6 +24,8 @@ ROUTES = {
     "paged decode": (Case("kvcache", DECODE, page=256), "mha_fwd_kvcache", ["paged"]),
     "paged prefill": (Case("varlen", RAGGED, dim=128, page=256, causal=True), "mha_varlen_fwd/paged", ["packed"]),
     "fp16 paged prefill": (Case("varlen", RAGGED, torch.float16, page=256), "mha_varlen_fwd/paged", ["paged"] * 3),
+    "decode in pages of 16": (Case("kvcache", DECODE, page=16), "mha_varlen_fwd", ["paged"]),
+    "prefill in pages of 16": (Case("kvcache", (Sequence(5, 40),) * 2, page=16), "mha_varlen_fwd", ["dense"] * 2),
     "small pages": (Case("kvcache", DECODE, page=3), "mha_varlen_fwd", ["dense"] * 2),
     "dense decode": (Case("kvcache", DECODE, remap=True), "mha_fwd_kvcache", ["dense"] * 2),
     "packed prefill": (Case("varlen", RAGGED, causal=True), "mha_varlen_fwd", ["dense"] * 3),

@@ -200,6 +200,19 @@ RAPT_API rapt_status rapt_provider_at(int64_t index, rapt_provider_info *info);
  * lists, are loaded by themselves. One that fails stays in the list of providers, as absent. */
 RAPT_API rapt_status rapt_load_plugin(const char *path);
 
+/* One body of a kernel, for one type and size. The strings live as long as the library; the names may change
+ * between versions. */
+typedef struct rapt_kernel_info {
+    uint64_t size;
+    const char *provider; /* "cuda", "cpu", or "cpu:" and an instruction set */
+    const char *name;     /* on a GPU, as a profiler shows it */
+    uint64_t launches;    /* by this process so far; a graph's replays are not counted */
+} rapt_kernel_info;
+
+/* Rapt's own kernels: all those of the build for a GPU, and those that this processor can run. */
+RAPT_API int64_t rapt_kernel_count(void);
+RAPT_API rapt_status rapt_kernel_at(int64_t index, rapt_kernel_info *info);
+
 /* ---- Faults ----
  * A bad value inside a tensor (a page id, a length, ...) fails a call before anything is written. Only the
  * `cuda` provider does not wait to find out: the rows that need the value become NaN, and the device keeps its

@@ -7,7 +7,9 @@
 #include <map>
 #include <mutex>
 
-constexpr int64_t PAGE_STEP = 16, MAX_PAGE = 512, MAX_TOKEN_ELEMENTS = 65535;
+// With several queries CANN's manuals ask for pages of a multiple of 128, but for some head sizes in the
+// latest.
+constexpr int64_t PAGE_STEP = 16, PREFILL_PAGE_STEP = 128, MAX_PAGE = 512, MAX_TOKEN_ELEMENTS = 65535;
 constexpr int64_t MAX_BATCH = 4096, MAX_PACKED_QUERIES = 1 << 20, PACKED_HEAD_SIZE = 128;
 constexpr int64_t MASK_SIZE = 2048, UNBOUNDED = INT32_MAX;
 enum sparse_mode : int64_t { FULL = 0, CAUSAL = 3, BAND = 4 }; // the last two align at the bottom right
@@ -50,8 +52,11 @@ static bool reads_pages(const span_range &spans) {
         !view(job.v).is_contiguous())
         return false;
     int64_t pages = 0; // the operator wants a pool that could hold them all, even if they are shared
-    for (const rapt_span &span : spans)
+    for (const rapt_span &span : spans) {
+        if (span.q_len > 1 && job.k.shape[1] % PREFILL_PAGE_STEP)
+            return false;
         pages += (span.k_len + job.k.shape[1] - 1) / job.k.shape[1];
+    }
     return pages <= job.k.shape[0];
 }
 

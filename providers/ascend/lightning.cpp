@@ -7,17 +7,15 @@
 
 constexpr int64_t MAX_CHUNK = 64;
 
-// [H, rows, columns] of factor * exp(-slope * distance(row, column)), and 0 where the distance is negative.
-template <typename Distance>
-static view decays(queue &q, const rapt_job &job, int64_t rows, int64_t columns, double factor,
-                   Distance distance) {
+// [H, rows, columns] of part(exp(-slope * distance(row, column))), and 0 where the distance is negative.
+template <typename Part, typename Distance>
+static view decays(queue &q, const rapt_job &job, int64_t rows, int64_t columns, Part part, Distance distance) {
     const int64_t heads = job.q.shape[2];
     std::vector<float> values(heads * rows * columns);
     for (int64_t i = 0; i < heads * rows * columns; i++) {
         const int64_t tokens = distance(i / columns % rows, i % columns);
         const double slope = job.slopes[i / columns / rows];
-        values[i] =
-            tokens < 0 ? 0 : static_cast<float>(factor * std::exp(-slope * static_cast<double>(tokens)));
+        values[i] = tokens < 0 ? 0 : static_cast<float>(part(std::exp(-slope * static_cast<double>(tokens))));
     }
     return q.upload(values.data(), RAPT_FLOAT32, {heads, rows, columns});
 }
@@ -26,9 +24,17 @@ void recur(queue &q, const rapt_job &job) {
     const view pool = job.state;
     const int64_t heads = pool.shape[1], dim = pool.shape[2], dim_v = pool.shape[3];
     const int64_t chunk = std::clamp<int64_t>(job.q.shape[1], 1, MAX_CHUNK);
-    const view within = decays(q, job, chunk, chunk, job.scale, [](int64_t i, int64_t j) { return i - j; });
-    const view from_start = decays(q, job, chunk, 1, job.scale, [](int64_t i, int64_t) { return i + 1; });
-    const view to_end = decays(q, job, chunk + 1, 1, 1, [chunk](int64_t i, int64_t) { return chunk - i; });
+    const auto scaled = [&](double decay) { return job.scale * decay; };
+    const auto through = [](int64_t i, int64_t) { return i + 1; };
+    const view within = decays(q, job, chunk, chunk, scaled, [](int64_t i, int64_t j) { return i - j; });
+    const view from_start = decays(q, job, chunk, 1, scaled, through);
+    const view to_end = decays(
+        q, job, chunk, 1, [](double decay) { return decay; },
+        [chunk](int64_t i, int64_t) { return chunk - 1 - i; });
+    // A decay near 1 is applied as 1 + rest, since its rounding would add up over the chunks.
+    const view whole = decays(q, job, chunk, 1, [](double decay) { return decay > 0.5 ? 1 : decay; }, through);
+    const view rest =
+        decays(q, job, chunk, 1, [](double decay) { return decay > 0.5 ? decay - 1 : 0; }, through);
     const auto buffer = [&] {
         return q.scratch(RAPT_FLOAT32, {heads, std::max(dim, chunk), std::max({dim, dim_v, chunk})});
     };
@@ -52,10 +58,14 @@ void recur(queue &q, const rapt_job &job) {
         q.add(rows(a, dim_v), rows(b, dim_v), rows(c, dim_v));
         q.copy(tokens(job.out), rows(a, dim_v));
 
-        q.multiply(rows(a, dim), keys, to_end.slice(1, chunk + 1 - count, count));
-        q.matmul(b.reshaped(state.sizes()), rows(a, dim).transposed(1, 2), values);
-        q.multiply(c.reshaped(state.sizes()), state, to_end.slice(1, chunk - count, 1));
-        q.add(state, b.reshaped(state.sizes()), c.reshaped(state.sizes()));
+        const view added = b.reshaped(state.sizes()), kept = c.reshaped(state.sizes()),
+                   change = a.reshaped(state.sizes());
+        q.multiply(rows(a, dim), keys, to_end.slice(1, chunk - count, count));
+        q.matmul(added, rows(a, dim).transposed(1, 2), values);
+        q.multiply(kept, state, rest.slice(1, count - 1, 1));
+        q.add(change, added, kept);
+        q.multiply(kept, state, whole.slice(1, count - 1, 1));
+        q.add(state, change, kept);
     };
 
     for (int64_t i = 0; i < job.request_count; i++) {

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 static const TVMFFIAny none = {.type_index = kTVMFFINone};
 
@@ -56,9 +57,10 @@ bool next_is_none(const reader *r) {
     return peek(r)->type_index == kTVMFFINone;
 }
 
-bool next_is_integer(const reader *r) {
-    const int32_t type = peek(r)->type_index;
-    return type == kTVMFFIInt || type == kTVMFFIBool || type == kTVMFFIBigInt;
+/* Only later versions of tvm_ffi have this type; the others raise by themselves. */
+static bool is_big_integer(const TVMFFIAny *value) {
+    return value->type_index >= kTVMFFIStaticObjectBegin &&
+           strcmp(TVMFFIGetTypeInfo(value->type_index)->type_key.data, "ffi.BigInt") == 0;
 }
 
 static rapt_dtype dtype_of(reader *r, const char *name, DLDataType type) {
@@ -87,31 +89,30 @@ static rapt_device device_of(const reader *r, DLDevice device) {
     return (rapt_device){cuda ? RAPT_CUDA : r->other_device_type, device.device_id};
 }
 
-rapt_tensor read_tensor(reader *r, const char *name) {
+void read_tensor(reader *r, const char *name, rapt_tensor *t) {
     const TVMFFIAny *value = take(r);
     if (value->type_index != kTVMFFITensor) {
         if (value->type_index != kTVMFFINone)
             fail(r, "TypeError", "%s is %s, expected a tensor", name, kind_of(value));
-        return (rapt_tensor){0};
+        return;
     }
     const DLTensor *from = cell_of(value);
-    rapt_tensor t = {.data = from->data ? (char *)from->data + from->byte_offset : NULL,
-                     .dtype = dtype_of(r, name, from->dtype),
-                     .device = device_of(r, from->device),
-                     .ndim = from->ndim};
+    *t = (rapt_tensor){.data = from->data ? (char *)from->data + from->byte_offset : NULL,
+                       .dtype = dtype_of(r, name, from->dtype),
+                       .device = device_of(r, from->device),
+                       .ndim = from->ndim};
     /* tvm_ffi fills in the strides where a producer leaves them out. */
     for (int i = 0; i < from->ndim && i < RAPT_MAX_DIMS; i++) {
-        t.shape[i] = from->shape[i];
-        t.strides[i] = from->strides[i];
+        t->shape[i] = from->shape[i];
+        t->strides[i] = from->strides[i];
     }
-    return t;
 }
 
 int64_t read_integer(reader *r, const char *name) {
     const TVMFFIAny *value = take(r);
     if (value->type_index == kTVMFFIInt || value->type_index == kTVMFFIBool)
         return value->v_int64;
-    if (value->type_index == kTVMFFIBigInt)
+    if (is_big_integer(value))
         fail(r, "ValueError", "%s is beyond 64 bits, expected a smaller integer", name);
     else if (value->type_index != kTVMFFINone)
         fail(r, "TypeError", "%s is %s, expected an integer", name, kind_of(value));
@@ -119,13 +120,7 @@ int64_t read_integer(reader *r, const char *name) {
 }
 
 double read_float(reader *r, const char *name) {
-    if (next_is_none(r) || next_is_integer(r))
-        return (double)read_integer(r, name);
-    const TVMFFIAny *value = take(r);
-    if (value->type_index == kTVMFFIFloat)
-        return value->v_float64;
-    fail(r, "TypeError", "%s is %s, expected a number", name, kind_of(value));
-    return 0;
+    return peek(r)->type_index == kTVMFFIFloat ? take(r)->v_float64 : (double)read_integer(r, name);
 }
 
 const char *read_provider(reader *r) {

@@ -13,12 +13,10 @@ typedef struct reader {
     int64_t other_device_type; /* DLPack does not tell the vendors' devices apart */
 } reader;
 
-/* Whether the next argument is of this kind. */
 bool next_is_none(const reader *r);
-bool next_is_integer(const reader *r);
 
-/* None is an absent tensor, 0, and the default provider. */
-rapt_tensor read_tensor(reader *r, const char *name);
+/* None leaves a tensor as it is, and is 0 and the default provider. */
+void read_tensor(reader *r, const char *name, rapt_tensor *t);
 int64_t read_integer(reader *r, const char *name);
 double read_float(reader *r, const char *name);
 const char *read_provider(reader *r);

@@ -3,6 +3,7 @@
  * if the lane needs a workspace, or False if the call needs a guide. */
 #include "arguments.h"
 #include "aten.h"
+#include "operators.h"
 
 #include <string.h>
 #include <tvm/ffi/extra/c_env_api.h>
@@ -103,133 +104,62 @@ static int finish(call *c, rapt_status status) {
     return raise_status(status);
 }
 
-static rapt_softmax read_softmax(reader *r) {
-    rapt_softmax s = {.size = sizeof s, .has_scale = !next_is_none(r), .has_window = 1};
-    s.scale = read_float(r, "softmax_scale");
-    s.causal = read_integer(r, "causal");
-    s.window_left = read_integer(r, "window_size[0]");
-    s.window_right = read_integer(r, "window_size[1]");
-    s.softcap = read_float(r, "softcap");
-    s.alibi_slopes = read_tensor(r, "alibi_slopes");
-    if (r->next == r->end) /* the usual call leaves out the serving keywords */
-        return s;
-    s.sinks = read_tensor(r, "sinks");
-    s.k_descale = read_tensor(r, "k_descale");
-    s.v_descale = read_tensor(r, "v_descale");
-    s.attention_chunk = read_integer(r, "attention_chunk");
-    s.tree_mask = read_tensor(r, "tree_mask");
-    s.batch_invariant = read_integer(r, "batch_invariant");
-    return s;
-}
-
-FUNCTION(kvcache) {
-    reader *r = begin_operator(c);
-    rapt_kvcache_args a = {.size = sizeof a};
-    a.q = read_tensor(r, "q");
-    a.k_cache = read_tensor(r, "k_cache");
-    a.v_cache = read_tensor(r, "v_cache");
-    a.out = read_tensor(r, "out");
-    a.softmax_lse = read_tensor(r, "softmax_lse");
-    a.k = read_tensor(r, "k");
-    a.v = read_tensor(r, "v");
-    a.rotary_cos = read_tensor(r, "rotary_cos");
-    a.rotary_sin = read_tensor(r, "rotary_sin");
-    a.rotary_interleaved = read_integer(r, "rotary_interleaved");
-    a.has_cache_seqlen = next_is_integer(r);
-    if (a.has_cache_seqlen)
-        a.cache_seqlen = read_integer(r, "cache_seqlens");
+static void read_parameter(reader *r, const parameter *p, char *field) {
+    if (p->kind <= CACHE) {
+        read_tensor(r, p->label, (rapt_tensor *)field);
+        return;
+    }
+    const bool is_none = next_is_none(r);
+    if (p->kind == MAYBE_INTEGER || p->kind == MAYBE_REAL)
+        ((int64_t *)field)[-1] = !is_none;
+    if (p->kind >= REAL)
+        *(double *)field = read_float(r, p->label);
     else
-        a.cache_seqlens = read_tensor(r, "cache_seqlens");
-    a.cache_batch_idx = read_tensor(r, "cache_batch_idx");
-    a.cache_leftpad = read_tensor(r, "cache_leftpad");
-    a.block_table = read_tensor(r, "block_table");
-    a.cu_seqlens_q = read_tensor(r, "cu_seqlens_q");
-    a.cu_seqlens_k_new = read_tensor(r, "cu_seqlens_k_new");
-    a.max_seqlen_q = next_is_none(r) ? RAPT_MAX_SIZE : 0;
-    a.max_seqlen_q += read_integer(r, "max_seqlen_q");
-    const rapt_softmax softmax = read_softmax(r);
-    int code;
-    return prepare(c, a.q.device, true, &code) ? finish(c, rapt_kvcache(&a, &softmax, &c->exec)) : code;
+        *(int64_t *)field = read_integer(r, p->label) + (p->kind == BOUND && is_none ? RAPT_MAX_SIZE : 0);
 }
 
-FUNCTION(varlen) {
-    reader *r = begin_operator(c);
-    rapt_varlen_args a = {.size = sizeof a};
-    a.q = read_tensor(r, "q");
-    a.k = read_tensor(r, "k");
-    a.v = read_tensor(r, "v");
-    a.out = read_tensor(r, "out");
-    a.softmax_lse = read_tensor(r, "softmax_lse");
-    a.cu_seqlens_q = read_tensor(r, "cu_seqlens_q");
-    a.cu_seqlens_k = read_tensor(r, "cu_seqlens_k");
-    a.max_seqlen_q = read_integer(r, "max_seqlen_q");
-    a.seqused_k = read_tensor(r, "seqused_k");
-    a.block_table = read_tensor(r, "block_table");
-    const rapt_softmax softmax = read_softmax(r);
+static int run_operator(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result) {
+    const operator_row *op = self;
+    call c = {.r = {.next = args, .end = args + count}, .exec = {.size = sizeof c.exec}, .result = result};
+    operands given;
+    memset(given.args, 0, op->size);
+    given.args[0] = op->size;
+    given.softmax = (rapt_softmax){.size = sizeof given.softmax, .has_window = 1};
+    begin_operator(&c);
+    for (const parameter *p = op->parameters; p->name && c.r.next < c.r.end; p++)
+        read_parameter(&c.r, p, (char *)&given + p->offset);
+    const rapt_tensor *first = (const rapt_tensor *)((char *)&given + op->parameters[0].offset);
     int code;
-    return prepare(c, a.q.device, true, &code) ? finish(c, rapt_varlen(&a, &softmax, &c->exec)) : code;
+    return prepare(&c, first->device, op->needs_workspace, &code) ? finish(&c, op->run(&given, &c.exec)) : code;
 }
 
-FUNCTION(dense) {
-    reader *r = begin_operator(c);
-    rapt_dense_args a = {.size = sizeof a};
-    a.q = read_tensor(r, "q");
-    a.k = read_tensor(r, "k");
-    a.v = read_tensor(r, "v");
-    a.out = read_tensor(r, "out");
-    a.softmax_lse = read_tensor(r, "softmax_lse");
-    const rapt_softmax softmax = read_softmax(r);
-    int code;
-    return prepare(c, a.q.device, true, &code) ? finish(c, rapt_dense(&a, &softmax, &c->exec)) : code;
-}
-
-FUNCTION(merge) {
-    reader *r = begin_operator(c);
-    rapt_merge_args a = {.size = sizeof a};
-    a.out_a = read_tensor(r, "out_a");
-    a.lse_a = read_tensor(r, "lse_a");
-    a.out_b = read_tensor(r, "out_b");
-    a.lse_b = read_tensor(r, "lse_b");
-    a.out = read_tensor(r, "out");
-    a.lse = read_tensor(r, "lse");
-    int code;
-    return prepare(c, a.out_a.device, false, &code) ? finish(c, rapt_merge(&a, &c->exec)) : code;
-}
-
-FUNCTION(write_cache) {
-    reader *r = begin_operator(c);
-    rapt_write_cache_args a = {.size = sizeof a};
-    a.k_cache = read_tensor(r, "k_cache");
-    a.v_cache = read_tensor(r, "v_cache");
-    a.k = read_tensor(r, "k");
-    a.v = read_tensor(r, "v");
-    a.slots = read_tensor(r, "slots");
-    a.k_descale = read_tensor(r, "k_descale");
-    a.v_descale = read_tensor(r, "v_descale");
-    int code;
-    return prepare(c, a.k_cache.device, false, &code) ? finish(c, rapt_write_cache(&a, &c->exec)) : code;
-}
-
-FUNCTION(lightning) {
-    reader *r = begin_operator(c);
-    rapt_lightning_args a = {.size = sizeof a, .has_scale = 1};
-    a.q = read_tensor(r, "q");
-    a.k = read_tensor(r, "k");
-    a.v = read_tensor(r, "v");
-    a.out = read_tensor(r, "out");
-    a.slope = read_tensor(r, "slope");
-    a.state = read_tensor(r, "state");
-    a.initial_state_indices = read_tensor(r, "initial_state_indices");
-    a.final_state_indices = read_tensor(r, "final_state_indices");
-    a.cu_seqlens = read_tensor(r, "cu_seqlens");
-    a.scale = read_float(r, "scale");
-    int code;
-    return prepare(c, a.q.device, true, &code) ? finish(c, rapt_lightning(&a, &c->exec)) : code;
+/* Calls the given function with each operator's name and function, and then with each parameter's name and
+ * kind.
+ */
+FUNCTION(list_operators) {
+    TVMFFIObjectHandle take = c->r.next->v_obj;
+    TVMFFIAny unused = {0};
+    int code = 0;
+    for (const operator_row *op = operators; op->name && !code; op++) {
+        TVMFFIAny pair[] = {{.type_index = kTVMFFIRawStr, .v_c_str = op->name},
+                            {.type_index = kTVMFFIFunction}};
+        if (TVMFFIFunctionCreate((void *)op, run_operator, NULL, (TVMFFIObjectHandle *)&pair[1].v_obj))
+            return -1;
+        code = TVMFFIFunctionCall(take, pair, 2, &unused);
+        TVMFFIObjectDecRef(pair[1].v_obj);
+        for (const parameter *p = op->parameters; p->name && !code; p++) {
+            pair[0].v_c_str = p->name;
+            pair[1] = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = p->kind};
+            code = TVMFFIFunctionCall(take, pair, 2, &unused);
+        }
+    }
+    return code;
 }
 
 /* Clears a buffer for use as the lane's workspace, and returns its address. */
 FUNCTION(init_workspace) {
-    const rapt_tensor buffer = read_tensor(begin_operator(c), "workspace");
+    rapt_tensor buffer = {0};
+    read_tensor(begin_operator(c), "workspace", &buffer);
     if (c->r.failed)
         return -1;
     c->exec.stream = c->lane->stream;

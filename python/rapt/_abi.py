@@ -9,7 +9,7 @@ from rapt._native import BINDING
 
 library = ctypes.CDLL(BINDING)  # which brings librapt's symbols
 library.rapt_last_error.restype = library.rapt_feature_name.restype = c_char_p
-library.rapt_provider_count.restype = c_int64
+library.rapt_provider_count.restype = library.rapt_kernel_count.restype = c_int64
 
 ERRORS = {1: TypeError, 2: ValueError, 3: NotImplementedError, 4: RuntimeError}
 DTYPES = {1: "float16", 2: "bfloat16", 3: "float32", 4: "int32", 5: "int64", 6: "float8_e4m3fn"}
@@ -59,6 +59,10 @@ class ProviderInfo(Structure):
         (c_uint64, "size"), (c_char_p, "name"), (c_int64, "device_type slot is_default"), (c_uint64, "dtypes"),
         (c_int64, "max_head_size"), (c_uint64, "features"), (c_char_p, "tested_on absent"),
     )  # fmt: skip
+
+
+class KernelInfo(Structure):
+    _fields_ = fields((c_uint64, "size"), (c_char_p, "provider name"), (c_uint64, "launches"))
 
 
 class Job(Structure):

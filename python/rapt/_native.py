@@ -19,9 +19,21 @@ LIB = files("rapt") / "lib"
 BINDING = str(LIB / "librapt_binding.so")
 _module = tvm_ffi.load_module(BINDING)
 _module["add_aten"](importlib.util.find_spec("torch") is not None)
-kvcache, varlen, dense = _module["kvcache"], _module["varlen"], _module["dense"]
-merge, write_cache, version = _module["merge"], _module["write_cache"], _module["version"]
-lightning = _module["lightning"]
+version = _module["version"]
+
+# From python/binding/operators.c: each operator's function, and the kinds of that function's parameters by name.
+OPERATORS: dict[str, Callable[..., Any]] = {}
+PARAMETERS: dict[Callable[..., Any], dict[str, int]] = {}
+
+
+def _take(name: str, value: Any) -> None:
+    if isinstance(value, int):
+        next(reversed(PARAMETERS.values()))[name] = value
+    else:
+        OPERATORS[name], PARAMETERS[value] = value, {}
+
+
+_module["list_operators"](_take)
 
 _MAX_WORKSPACES = 64  # for each thread; past it the oldest goes back to its framework
 
@@ -77,17 +89,34 @@ def _find_workspace(allocate: Callable[[Any, int], Any], like: Any) -> None:
     lane.workspace = known[key].address
 
 
-def settle(answer: Any, operator: Callable[..., Any], arguments: tuple[Any, ...], framework: Any, like: Any) -> None:
+@contextlib.contextmanager
+def passing_workspaces() -> Iterator[None]:
+    """Calls in this block get workspaces that go back to the framework at its end."""
+    kept, thread.workspaces, thread.lane.workspace = thread.workspaces, {}, None
+    try:
+        yield
+    finally:
+        thread.workspaces, thread.lane.workspace = kept, None
+
+
+def settle(
+    answer: Any,
+    operator: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    like: Any,
+    allocate: Callable[[Any, int], Any],
+    run_guided: Callable[..., Any],
+) -> None:
     """Deals with an operator's answer that is not None. `like` is a tensor on the call's device."""
     if answer is True:
-        _find_workspace(framework.workspace, like)
+        _find_workspace(allocate, like)
         answer = operator(thread.address, *arguments)
     if answer is False:
-        answer = framework.run_guided(operator, like, arguments)
+        answer = run_guided(operator, like, arguments)
     if answer is not None and answer not in _warned:
         _warned.add(answer)
         message = f"an earlier Rapt call left NaN rows, and rapt.check() has not been called since: {answer}"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 def check(device: object = None, wait: bool = True) -> None:

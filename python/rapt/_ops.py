@@ -1,98 +1,85 @@
-"""The binding's functions as torch operators, which a call takes only while torch.compile or torch.export traces it.
+"""The binding's functions as torch operators, which a call takes only while something traces it.
 
 Like the C functions they write to outputs that the caller has allocated, so the results' shapes are traced in api.py.
 """
 
+import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rapt import _native
-from rapt._frameworks import Torch
+from rapt import _in_place, _native
 
-TORCH = Torch()  # made at import, which torch.compile runs and does not trace
+NO_BACKWARD = "Rapt is for inference: its attention has no backward pass"
 
-_OUTPUTS = "Tensor(o!) out, Tensor(l!)? lse"
-_SOFTMAX = (
-    "float? scale, bool causal, SymInt left, SymInt right, float softcap, Tensor? alibi_slopes, Tensor? sinks, "
-    "Tensor? k_descale, Tensor? v_descale, SymInt attention_chunk, Tensor? tree_mask, bool batch_invariant"
+# For each kind of python/binding/operators.h; None is a cache.
+_TYPES = (
+    "Tensor",
+    "Tensor?",
+    "Tensor({}!)",
+    "Tensor({}!)?",
+    None,
+    "bool",
+    "SymInt",
+    "SymInt?",
+    "SymInt?",
+    "float",
+    "float?",
 )
-_KVCACHE = (
-    f"{_OUTPUTS}, Tensor? k, Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved, "
-    "Tensor? cache_seqlens, SymInt? cache_seqlen, Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, "
-    f"Tensor? cu_seqlens_q, Tensor? cu_seqlens_k_new, SymInt? max_seqlen_q, {_SOFTMAX}"
-)
-_NO_SERVING = (None, None, None, 0, None, False)
-# Places among the arguments of _native.kvcache, which may stop before the serving keywords.
-_NEW_KEYS, _LENGTHS, _SERVING = 6, 11, 24
+_ABSENT = {"bool": False, "SymInt": 0}
 
 _library = torch.library.Library("rapt", "DEF")
 
 
-def _fix_offset(x: Tensor) -> None:
-    """Inductor silently takes 0 for the symbolic offset of a written view such as pool[layer] (torch 2.13 to 2.16).
-    So the sizes that make up such an offset stop being dynamic."""
-    offset: Any = x.storage_offset()
-    if x._base is not None and isinstance(offset, torch.SymInt) and not offset.node.expr.is_Symbol:
-        for size in (*x._base.shape[1:], offset):
-            int(size)
+def _run_guided(*call: Any) -> Any:
+    from rapt.aten.guide import run_guided
+
+    return run_guided(*call)
 
 
-def _define(name: str, parameters: str, function: Callable[..., Any]) -> None:
-    def run(*arguments: Any) -> None:
-        if function is _native.kvcache:
-            lengths, length = arguments[_LENGTHS : _LENGTHS + 2]
-            arguments = (*arguments[:_LENGTHS], length if lengths is None else lengths, *arguments[_LENGTHS + 2 :])
-        TORCH.call(function, arguments[1], arguments, may_trace=False)
-
-    def trace(*arguments: Any) -> None:
-        for parameter, x in zip(getattr(torch.ops.rapt, name).default._schema.arguments, arguments, strict=True):
-            if parameter.is_write and x is not None:
-                _fix_offset(x)
-
-    _library.define(f"{name}(str? provider, {parameters}) -> ()", tags=(torch.Tag.needs_fixed_stride_order,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"rapt::{name}", trace, lib=_library)
+def _workspace(like: Tensor, floats: int) -> Tensor:
+    return like.new_empty(floats, dtype=torch.float32)
 
 
-_define("kvcache", f"Tensor q, Tensor k_cache, Tensor v_cache, {_KVCACHE}", _native.kvcache)
-_define("kvcache_append", f"Tensor q, Tensor(k!) k_cache, Tensor(v!) v_cache, {_KVCACHE}", _native.kvcache)
-_define(
-    "varlen",
-    f"Tensor q, Tensor k, Tensor v, {_OUTPUTS}, Tensor cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, "
-    f"Tensor? seqused_k, Tensor? block_table, {_SOFTMAX}",
-    _native.varlen,
-)
-_define("dense", f"Tensor q, Tensor k, Tensor v, {_OUTPUTS}, {_SOFTMAX}", _native.dense)
-_define("merge", f"Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, {_OUTPUTS}", _native.merge)
-_define(
-    "write_cache",
-    "Tensor(k!) k_cache, Tensor(v!) v_cache, Tensor k, Tensor v, Tensor slots, Tensor? k_descale, Tensor? v_descale",
-    _native.write_cache,
-)
-_define(
-    "lightning",
-    "Tensor q, Tensor k, Tensor v, Tensor(o!) out, Tensor slope, Tensor(s!) state, Tensor initial_state_indices, "
-    "Tensor final_state_indices, Tensor? cu_seqlens, float scale",
-    _native.lightning,
-)
+def run(function: Callable[..., Any], like: Tensor, arguments: tuple[Any, ...]) -> None:
+    """On real tensors."""
+    # Asking for torch's number of threads makes it give that number to OpenMP in this thread too.
+    is_native = like.is_cuda or (like.is_cpu and torch.get_num_threads())
+    answer = function(_native.thread.address, *arguments) if is_native else False
+    if answer is not None:
+        _native.settle(answer, function, arguments, like, _workspace, _run_guided)
+
+
+def _define(name: str, function: Callable[..., Any], cache: str) -> tuple[Any, ...]:
+    """Returns what each parameter is when a call leaves it out."""
+    types = {n: (_TYPES[kind] or cache).format(n) for n, kind in _native.PARAMETERS[function].items()}
+
+    def implement(*arguments: Any) -> None:
+        # Inductor's CUDA graphs allow nothing to outlive a call in their pool.
+        in_pool = "torch._inductor.cudagraph_trees" in sys.modules
+        with _native.passing_workspaces() if in_pool else contextlib.nullcontext():
+            run(function, arguments[1], arguments)
+
+    _in_place.define(_library, name, {"provider": "str?", **types}, implement)
+    return None, *map(_ABSENT.get, types.values())
+
+
+_DEFAULTS = {name: _define(name, function, "Tensor") for name, function in _native.OPERATORS.items()}
+_define("kvcache_append", _native.OPERATORS["kvcache"], "Tensor({}!)")
+_NEW_KEYS = 1 + list(_native.PARAMETERS[_native.OPERATORS["kvcache"]]).index("k")
 
 
 def call(function: Callable[..., Any], given: tuple[Any, ...]) -> None:
     """Takes the arguments of one of _native's functions."""
     arguments = [x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in given]
     arguments[0] = None if given[0] is None else str(given[0])
-    if function is _native.kvcache:
-        if len(arguments) == _SERVING:
-            arguments += _NO_SERVING
-        arguments.insert(_LENGTHS + isinstance(arguments[_LENGTHS], Tensor), None)
-        (torch.ops.rapt.kvcache if arguments[_NEW_KEYS] is None else torch.ops.rapt.kvcache_append)(*arguments)
-        return
-    for name in ("varlen", "dense", "merge", "write_cache", "lightning"):
-        if function is getattr(_native, name):
-            getattr(torch.ops.rapt, name)(*arguments)
+    for name, defaults in _DEFAULTS.items():
+        if function is _native.OPERATORS[name]:
+            appends = name == "kvcache" and given[_NEW_KEYS] is not None
+            getattr(torch.ops.rapt, "kvcache_append" if appends else name)(*arguments, *defaults[len(given) :])
 
 
 @torch.library.custom_op("rapt::forward_only", mutates_args=(), schema="(Tensor result, Tensor[] inputs) -> Tensor")
@@ -103,7 +90,7 @@ def forward_only(result: Tensor, inputs: list[Tensor]) -> Tensor:
 
 @torch.library.custom_op("rapt::refuse_gradient", mutates_args=())
 def _refuse_gradient(gradient: Tensor, like: Tensor) -> Tensor:
-    raise NotImplementedError(Torch.NO_BACKWARD)
+    raise NotImplementedError(NO_BACKWARD)
 
 
 forward_only.register_fake(lambda result, inputs: torch.empty_like(result))

@@ -3,8 +3,13 @@
 import operator
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 
-from rapt import _native
-from rapt._frameworks import KNOWN, Framework, framework_of
+from rapt._arrays import Framework
+from rapt._frameworks import KNOWN, framework_of
+from rapt._native import OPERATORS
+
+__all__ = [
+    "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "lightning_attn", "merge_states", "write_cache",
+]  # fmt: skip
 
 # A torch tensor, a NumPy array, or anything else with __dlpack__.
 Tensor: TypeAlias = Any
@@ -13,7 +18,7 @@ Window: TypeAlias = Any
 Provider: TypeAlias = str | SupportsIndex | None
 
 _NO_WINDOW = (-1, -1)
-_PLAIN_SCALES, _PLAIN_LENGTHS = (type(None), float), (type(None), int)
+_PLAIN_SCALES = (type(None), float)
 
 
 def _integer(name: str, value: Any) -> int:
@@ -134,11 +139,12 @@ def flash_attn_with_kvcache(
     """
     # An engine calls this for every layer of every step, so the usual case calls as few helpers as it can.
     framework = KNOWN.get(type(q)) or framework_of("q", q)
-    if type(cache_seqlens) not in _PLAIN_LENGTHS and not (
-        (type(cache_seqlens) is type(q) or hasattr(cache_seqlens, "__dlpack__"))
+    length = None
+    if cache_seqlens is not None and not (
+        (type(cache_seqlens) is type(q) or (type(cache_seqlens) is not int and hasattr(cache_seqlens, "__dlpack__")))
         and getattr(cache_seqlens, "ndim", True)
     ):
-        cache_seqlens = _integer("cache_seqlens", cache_seqlens)
+        cache_seqlens, length = None, _integer("cache_seqlens", cache_seqlens)
     if num_splits != 0 and _integer("num_splits", num_splits) < 0:
         raise ValueError(f"num_splits is {num_splits}, expected 0 or more")
     if max_seqlen_q is not None:
@@ -157,12 +163,12 @@ def flash_attn_with_kvcache(
         softmax_scale, _, left, right, softcap, _ = _softmax(softmax_scale, causal, window_size, softcap, None)
     arguments: tuple[Any, ...] = (
         provider, q, k_cache, v_cache, out, lse, k, v, rotary_cos, rotary_sin, bool(rotary_interleaved),
-        cache_seqlens, cache_batch_idx, cache_leftpad, block_table, cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q,
-        softmax_scale, bool(causal), left, right, softcap, alibi_slopes,
+        cache_seqlens, length, cache_batch_idx, cache_leftpad, block_table, cu_seqlens_q, cu_seqlens_k_new,
+        max_seqlen_q, softmax_scale, bool(causal), left, right, softcap, alibi_slopes,
     )  # fmt: skip
     if not (sinks is k_descale is v_descale is tree_mask is None) or attention_chunk != 0 or batch_invariant:
         arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant)
-    framework.call(_native.kvcache, q, arguments)
+    framework.call(OPERATORS["kvcache"], q, arguments)
     if lse is None and not framework.tracks_gradients():
         return out
     return _results(framework, out, lse, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes, sinks))
@@ -212,7 +218,7 @@ def flash_attn_varlen_func(
         seqused_k, block_table, *_softmax(softmax_scale, causal, window_size, softcap, alibi_slopes),
         *_serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant),
     )  # fmt: skip
-    framework.call(_native.varlen, q, arguments)
+    framework.call(OPERATORS["varlen"], q, arguments)
     return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks), return_attn_probs)
 
 
@@ -249,7 +255,7 @@ def flash_attn_func(
     out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
     softmax = _softmax(softmax_scale, causal, window_size, softcap, alibi_slopes)
     softmax += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant)
-    framework.call(_native.dense, q, (_provider(provider), q, k, v, out, lse, *softmax))
+    framework.call(OPERATORS["dense"], q, (_provider(provider), q, k, v, out, lse, *softmax))
     return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks), return_attn_probs)
 
 
@@ -260,7 +266,7 @@ def merge_states(
     framework = framework_of("out_a", out_a)
     out, lse = _outputs(framework, out_a, out_a, None, None, True)
     inputs = (out_a, lse_a, out_b, lse_b)
-    framework.call(_native.merge, out_a, (_provider(provider), *inputs, out, lse))
+    framework.call(OPERATORS["merge"], out_a, (_provider(provider), *inputs, out, lse))
     return framework.result(out, inputs), framework.result(lse, inputs)
 
 
@@ -280,7 +286,7 @@ def write_cache(
     framework.require_writable("k_cache", k_cache)
     framework.require_writable("v_cache", v_cache)
     framework.call(
-        _native.write_cache, k_cache, (_provider(provider), k_cache, v_cache, k, v, slots, k_descale, v_descale)
+        OPERATORS["write_cache"], k_cache, (_provider(provider), k_cache, v_cache, k, v, slots, k_descale, v_descale)
     )
 
 
@@ -307,5 +313,5 @@ def lightning_attn(
     framework.require_writable("state", state)
     out, _ = _outputs(framework, q, v, out, None, False)
     arguments = (q, k, v, out, slope, state, initial_state_indices, final_state_indices, cu_seqlens)
-    framework.call(_native.lightning, q, (_provider(provider), *arguments, _real("scale", scale)))
+    framework.call(OPERATORS["lightning"], q, (_provider(provider), *arguments, _real("scale", scale)))
     return framework.result(out, (q, k, v, slope, state))

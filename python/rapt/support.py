@@ -61,6 +61,15 @@ def providers() -> list[ProviderInfo]:
     return [_declared(index) for index in range(_abi.library.rapt_provider_count())]
 
 
+def kernels() -> dict[tuple[str, str], int]:
+    """Each of Rapt's own kernels, by its provider and name, with how often this process has launched it."""
+    found, info = {}, _abi.KernelInfo(ctypes.sizeof(_abi.KernelInfo))
+    for index in range(_abi.library.rapt_kernel_count()):
+        _abi.raise_status(_abi.library.rapt_kernel_at(ctypes.c_int64(index), ctypes.byref(info)))
+        found[info.provider.decode(), info.name.decode()] = info.launches
+    return found
+
+
 def load_plugin(path: str | os.PathLike[str]) -> None:
     """Add a plug-in's provider. Installed ones, and those that RAPT_PLUGINS lists, load by themselves."""
     _abi.raise_status(_abi.library.rapt_load_plugin(os.fsencode(path)))

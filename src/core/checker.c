@@ -1,6 +1,6 @@
 #include "core/checker.h"
 
-#include "core/error.h"
+#include "base/error.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -8,9 +8,7 @@
 
 enum { MAX_STRUCT_BYTES = 1 << 16 };
 
-static const char *const type_names[] = {"absent", "float16", "bfloat16",     "float32",
-                                         "int32",  "int64",   "float8_e4m3fn"};
-enum { TYPE_COUNT = sizeof type_names / sizeof *type_names };
+enum { TYPE_COUNT = RAPT_FLOAT8_E4M3 + 1 };
 
 bool rapt_refuse(rapt_checker *c, const char *format, ...) {
     if (!c->status) {
@@ -50,10 +48,6 @@ bool rapt_give_struct(rapt_checker *c, const char *name, const void *ours, size_
     memcpy(theirs, ours, given < size ? given : size);
     *(uint64_t *)theirs = given;
     return true;
-}
-
-const char *rapt_dtype_name(int64_t dtype) {
-    return dtype >= 0 && dtype < TYPE_COUNT ? type_names[dtype] : "of an unknown type";
 }
 
 rapt_device_name rapt_name_device(rapt_device device) {
@@ -96,7 +90,7 @@ static rapt_status check_type(const char *name, const rapt_tensor *t, unsigned t
     rapt_fail(RAPT_ERROR_TYPE, "%s is %s, expected a tensor of ", name, rapt_dtype_name(t->dtype));
     for (int type = 0; type < TYPE_COUNT; type++)
         if (types & RAPT_TYPE(type))
-            rapt_fail_more("%s%s", type_names[type], types >> (type + 1) ? " or " : "");
+            rapt_fail_more("%s%s", rapt_dtype_name(type), types >> (type + 1) ? " or " : "");
     return RAPT_ERROR_TYPE;
 }
 

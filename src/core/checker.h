@@ -3,6 +3,7 @@
 #ifndef RAPT_CORE_CHECKER_H
 #define RAPT_CORE_CHECKER_H
 
+#include "base/error.h"
 #include "core/overlap.h"
 
 #define RAPT_INDEX_TYPES (RAPT_TYPE(RAPT_INT32) | RAPT_TYPE(RAPT_INT64))
@@ -73,8 +74,6 @@ rapt_view rapt_vectors_of(const rapt_tensor *t);
 rapt_indices rapt_indices_of(const rapt_tensor *t);
 
 bool rapt_expect_device(rapt_checker *c, rapt_device device);
-
-const char *rapt_dtype_name(int64_t dtype);
 
 /* The device as torch prints it. */
 typedef struct rapt_device_name {

@@ -1,8 +1,8 @@
 /* The public functions that are not operators. */
-#include "core/device.h"
+#include "base/device.h"
 
+#include "base/error.h"
 #include "core/checker.h"
-#include "core/error.h"
 
 const char *rapt_version(void) {
     return RAPT_VERSION;

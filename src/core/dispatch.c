@@ -1,8 +1,8 @@
 /* Chooses a provider, asks it, and runs it. */
 #include "core/dispatch.h"
 
-#include "core/device.h"
-#include "core/error.h"
+#include "base/device.h"
+#include "base/error.h"
 #include "core/job.h"
 #include "core/needs.h"
 #include "core/registry.h"

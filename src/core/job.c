@@ -1,7 +1,7 @@
 /* From a problem to the job that a plug-in gets. */
 #include "core/job.h"
 
-#include "core/error.h"
+#include "base/error.h"
 #include "core/mirror.h"
 #include "plan/host_rows.h"
 

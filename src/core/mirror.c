@@ -1,6 +1,6 @@
 #include "core/mirror.h"
 
-#include "core/error.h"
+#include "base/error.h"
 #include "core/values.h"
 
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 #ifndef RAPT_CORE_MIRROR_H
 #define RAPT_CORE_MIRROR_H
 
-#include "core/provider.h"
+#include "base/provider.h"
 
 enum { RAPT_MIRROR_BLOCKS = 16 };
 

@@ -1,7 +1,7 @@
 #include "core/needs.h"
 
-#include "core/error.h"
-#include "core/provider.h"
+#include "base/error.h"
+#include "base/provider.h"
 
 #include <inttypes.h>
 

@@ -1,7 +1,7 @@
 /* Takes the place of src/cuda in a build without nvcc: every use of a GPU is refused with the remedy. */
-#include "core/device.h"
-#include "core/error.h"
-#include "core/provider.h"
+#include "base/device.h"
+#include "base/error.h"
+#include "base/provider.h"
 
 static const char remedy[] =
     "Rapt was built without CUDA; install the release wheel, or put the CUDA toolkit's nvcc on PATH and "

@@ -1,6 +1,6 @@
 /* Finds and opens plug-in files. None is ever closed: its provider is listed for good. */
 #define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): for dladdr
-#include "core/error.h"
+#include "base/error.h"
 #include "core/registry.h"
 
 #include <dirent.h>

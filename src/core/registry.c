@@ -1,8 +1,9 @@
 #define _POSIX_C_SOURCE 200809L // NOLINT(bugprone-reserved-identifier): for strdup
 #include "core/registry.h"
 
+#include "base/census.h"
+#include "base/error.h"
 #include "core/checker.h"
-#include "core/error.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -94,11 +95,37 @@ int64_t rapt_provider_count(void) {
     return BUILT_IN + added_count;
 }
 
+static bool require_index(rapt_checker *c, int64_t index, int64_t count) {
+    return rapt_require(c, index >= 0 && index < count, "index is %" PRId64 ", expected 0 to %" PRId64, index,
+                        count - 1);
+}
+
 rapt_status rapt_provider_at(int64_t index, rapt_provider_info *info) {
     rapt_checker c = {0};
-    const int64_t count = rapt_provider_count();
-    if (rapt_require(&c, index >= 0 && index < count, "index is %" PRId64 ", expected 0 to %" PRId64, index,
-                     count - 1))
+    if (require_index(&c, index, rapt_provider_count()))
         rapt_give_struct(&c, "info", &rapt_listed((int)index)->info, sizeof *info, info);
+    return c.status;
+}
+
+int64_t rapt_kernel_count(void) {
+    int64_t count = 0;
+    for (int i = 0; i < BUILT_IN; i++)
+        if (built_in[i]->list_kernels)
+            built_in[i]->list_kernels();
+    for (const rapt_kernel *kernel = rapt_first_kernel(); kernel; kernel = kernel->next)
+        count++;
+    return count;
+}
+
+rapt_status rapt_kernel_at(int64_t index, rapt_kernel_info *info) {
+    rapt_checker c = {0};
+    if (!require_index(&c, index, rapt_kernel_count()))
+        return c.status;
+    const rapt_kernel *kernel = rapt_first_kernel();
+    while (index--)
+        kernel = kernel->next;
+    const rapt_kernel_info ours = {sizeof ours, kernel->provider, kernel->name,
+                                   __atomic_load_n(&kernel->launches, __ATOMIC_RELAXED)};
+    rapt_give_struct(&c, "info", &ours, sizeof ours, info);
     return c.status;
 }

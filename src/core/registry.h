@@ -2,7 +2,7 @@
 #ifndef RAPT_CORE_REGISTRY_H
 #define RAPT_CORE_REGISTRY_H
 
-#include "core/provider.h"
+#include "base/provider.h"
 
 /* Null past the end. */
 const rapt_provider *rapt_listed(int index);

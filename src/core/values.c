@@ -1,6 +1,6 @@
 #include "core/values.h"
 
-#include "core/error.h"
+#include "base/error.h"
 #include "plan/mask.h"
 #include "plan/request.h"
 

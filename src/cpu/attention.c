@@ -1,7 +1,7 @@
 /* Cuts a problem into items, runs them on the workers, and joins the items whose keys were split. */
 #include "cpu/attention.h"
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cpu/threads.h"
 
 #include <stdlib.h>
@@ -35,7 +35,7 @@ typedef struct job {
 } job;
 
 static bool is_streamed(const rapt_attention *p, const rapt_sequence *s) {
-    return s->q_len * p->group <= RAPT_CPU_STREAM_ROWS;
+    return s->q_len * p->group <= RAPT_STREAM_ROWS;
 }
 
 static int partial_size(const rapt_attention *p, const rapt_cpu_item *item) {
@@ -98,6 +98,13 @@ static void add_parts(job *j, rapt_cpu_item whole) {
     }
 }
 
+static rapt_kernel *kernel_for(const job *j, const rapt_sequence *s) {
+    const rapt_attention *p = j->p;
+    if (is_streamed(p, s))
+        return &j->isa->kernels->decode[p->cache.dtype][s->q_len * p->group - 1];
+    return rapt_cpu_matrix_unit(p, j->isa) ? j->isa->matrix_prefill : &j->isa->kernels->prefill[p->cache.dtype];
+}
+
 static void add_items(job *j) {
     const rapt_attention *p = j->p;
     j->cost = 0;
@@ -105,6 +112,8 @@ static void add_items(job *j) {
     for (int b = 0; b < p->batch; b++) {
         rapt_cpu_item item = {.sequence = rapt_sequence_at(p, b)};
         const int rows = item.sequence.q_len * p->group;
+        if (j->items && rows)
+            rapt_count_launch(kernel_for(j, &item.sequence));
         item.tree_start = rapt_tree_start(p, &item.sequence);
         item.tree = rapt_tree_bits(p, &item.sequence, 0, item.sequence.q_len - 1);
         const int heads = is_streamed(p, &item.sequence) ? RAPT_CPU_STREAM_HEADS : 1;
@@ -221,14 +230,18 @@ rapt_status rapt_cpu_attention(const rapt_attention *p, const rapt_isa *isa, con
         j.partials = j.scratch + scratch_floats;
         add_items(&j);
         qsort(j.items, (size_t)j.count, sizeof *j.items, compare_items);
-        if (p->append)
+        if (p->append) {
+            rapt_count_launch(&rapt_cpu_append_kernel);
             rapt_run_tasks(exec, workers, p->cache.kv_heads, append_head, p);
+        }
         rapt_clear_unowned(p);
         rapt_cpu_queue queue = {.items = j.items, .count = j.count};
         j.queue = &queue;
         rapt_run_tasks(exec, workers, j.count < workers ? j.count : workers, run_items, &j);
-        if (j.partial_floats)
+        if (j.partial_floats) {
+            rapt_count_launch(&rapt_cpu_combine_kernel);
             rapt_run_tasks(exec, workers, j.count, join_parts, &j);
+        }
     } else {
         status = rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate %zu bytes of scratch memory",
                            float_bytes + item_bytes);

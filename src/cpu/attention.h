@@ -10,7 +10,6 @@
 enum {
     RAPT_CPU_ROWS = 256,       /* the most rows, over all its heads, that an item has */
     RAPT_CPU_MOST_ROWS = 1024, /* unless a large prefill has enough items without that limit */
-    RAPT_CPU_STREAM_ROWS = 8,  /* up to this many rows a KV head, keys are streamed in place */
     RAPT_CPU_STREAM_HEADS = 32,
     RAPT_CPU_TILE_KEYS = 96,                       /* keys widened at a time for the panels */
     RAPT_CPU_MATRIX_KEYS = 2 * RAPT_CPU_TILE_KEYS, /* or packed for a matrix unit */

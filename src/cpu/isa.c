@@ -2,7 +2,7 @@
 
 #include "cpu/isa.h"
 
-#include "core/error.h"
+#include "base/error.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -32,8 +32,34 @@ static bool may_use_amx(void) {
 }
 #endif
 
+rapt_kernel rapt_cpu_append_kernel, rapt_cpu_combine_kernel, rapt_cpu_merge_kernel, rapt_cpu_write_kernel;
+
+static void list_kernels(rapt_cpu_kernels *kernels, const char *provider, const rapt_simd *simd) {
+    const int types[] = {RAPT_FLOAT16, RAPT_BFLOAT16, RAPT_FLOAT32, RAPT_FLOAT8_E4M3};
+    for (int i = 0; i < 4; i++) {
+        const char *type = rapt_dtype_name(types[i]);
+        rapt_list_kernel(&kernels->prefill[types[i]], provider, "prefill<%s>", type);
+        for (int rows = 1; rows <= RAPT_STREAM_ROWS; rows++)
+            rapt_list_kernel(&kernels->decode[types[i]][rows - 1], provider, "decode<%s, %d>", type, rows);
+    }
+    if (simd->panel <= RAPT_CPU_CHUNK) {
+        rapt_list_kernel(&kernels->lightning_step, provider, "lightning_step");
+        rapt_list_kernel(&kernels->lightning_chunked, provider, "lightning_chunked");
+    }
+}
+
+/* A matrix unit comes with AVX-512's vectors. */
 static void add(int family, const rapt_simd *simd, const rapt_matrix_unit *matrix) {
-    found[family] = (rapt_isa){rapt_isa_names[family], simd, matrix};
+    static rapt_cpu_kernels kernels[RAPT_ISA_AVX512 + 1];
+    static rapt_kernel prefills[RAPT_ISA_COUNT];
+    static char providers[RAPT_ISA_COUNT][16];
+    found[family] = (rapt_isa){rapt_isa_names[family], simd, matrix,
+                               &kernels[rapt_min(family, RAPT_ISA_AVX512)], &prefills[family]};
+    snprintf(providers[family], sizeof *providers, "cpu:%s", rapt_isa_names[family]);
+    if (matrix)
+        rapt_list_kernel(&prefills[family], providers[family], "prefill<bfloat16>");
+    else
+        list_kernels(found[family].kernels, providers[family], simd);
     if (!*forced || strcmp(forced, rapt_isa_names[family]) == 0)
         best = family;
 }
@@ -41,6 +67,10 @@ static void add(int family, const rapt_simd *simd, const rapt_matrix_unit *matri
 static void detect(void) {
     const char *value = getenv("RAPT_CPU_ISA");
     snprintf(forced, sizeof forced, "%s", value ? value : "");
+    rapt_list_kernel(&rapt_cpu_append_kernel, "cpu", "append");
+    rapt_list_kernel(&rapt_cpu_combine_kernel, "cpu", "combine");
+    rapt_list_kernel(&rapt_cpu_merge_kernel, "cpu", "merge");
+    rapt_list_kernel(&rapt_cpu_write_kernel, "cpu", "write");
     add(RAPT_ISA_PORTABLE, &rapt_simd_portable, NULL);
 #ifdef __aarch64__
     add(RAPT_ISA_NEON, &rapt_simd_neon, NULL);
@@ -64,9 +94,13 @@ static void detect(void) {
 #endif
 }
 
-const rapt_isa *rapt_choose_isa(int family, rapt_status *status) {
+void rapt_detect_isas(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, detect);
+}
+
+const rapt_isa *rapt_choose_isa(int family, rapt_status *status) {
+    rapt_detect_isas();
     *status = RAPT_OK;
     if (!best) {
         *status = rapt_fail(RAPT_ERROR_VALUE, "RAPT_CPU_ISA is '%s', expected one that runs here:", forced);

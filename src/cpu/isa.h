@@ -2,13 +2,26 @@
 #ifndef RAPT_CPU_ISA_H
 #define RAPT_CPU_ISA_H
 
+#include "base/census.h"
 #include "cpu/simd/simd.h"
+
+/* The bodies of the drivers on one set of vectors, by the cache's type. */
+typedef struct rapt_cpu_kernels {
+    rapt_kernel decode[RAPT_FLOAT8_E4M3 + 1][RAPT_STREAM_ROWS], prefill[RAPT_FLOAT8_E4M3 + 1];
+    rapt_kernel lightning_step, lightning_chunked;
+} rapt_cpu_kernels;
 
 typedef struct rapt_isa {
     const char *name;
     const rapt_simd *simd;
     const rapt_matrix_unit *matrix; /* or null */
+    rapt_cpu_kernels *kernels;
+    rapt_kernel *matrix_prefill;
 } rapt_isa;
+
+/* Those that no instruction set has a version of. */
+extern rapt_kernel rapt_cpu_append_kernel, rapt_cpu_combine_kernel, rapt_cpu_merge_kernel,
+    rapt_cpu_write_kernel;
 
 /* The `cpu` provider's kernel families. 0 is the best that RAPT_CPU_ISA allows, and a later one is faster. */
 enum {
@@ -22,6 +35,9 @@ enum {
     RAPT_ISA_COUNT
 };
 extern const char *const rapt_isa_names[RAPT_ISA_COUNT + 1];
+
+/* Finds the instruction sets and lists their kernels, once. */
+void rapt_detect_isas(void);
 
 /* Null, with the message and the status set, if it cannot run here. */
 const rapt_isa *rapt_choose_isa(int family, rapt_status *status);

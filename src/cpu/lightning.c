@@ -5,7 +5,7 @@
  * [S; V]. */
 #include "cpu/lightning.h"
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cpu/threads.h"
 #include "plan/host_rows.h"
 
@@ -42,7 +42,10 @@ typedef struct item {
     rapt_request r;
     int head, first, columns;
     int dim, depth; /* Dk rounded up to even, and the rows of a panel of the stack */
-    float powers[CHUNK + 1];
+    double powers[CHUNK + 1];
+    /* The state is this times the stack. A slow decay gathers here and is applied only once it has halved the
+     * state: in fp32, chunk by chunk, its rounding would add up. */
+    double pending;
 } item;
 
 static char *state_row(const item *w, int slot, int d) {
@@ -66,6 +69,7 @@ static void stream_token(const item *w) {
     static const float zeros[RAPT_MAX_STATE_SIZE];
     float q[RAPT_MAX_STATE_SIZE], k[RAPT_MAX_STATE_SIZE], v[RAPT_MAX_STATE_SIZE], row[RAPT_MAX_STATE_SIZE];
     float out[RAPT_MAX_STATE_SIZE] = {0};
+    const rapt_decay decay = rapt_decay_of(w->powers[1] ? *rapt_float_at(&p->slopes, 0, 0, w->head) : INFINITY);
     widen_key_row(w, q, &p->q, 0);
     widen_key_row(w, k, &p->k, 0);
     w->simd->widen(v, token_row(w, &p->v, 0), p->dtype, w->columns);
@@ -76,7 +80,7 @@ static void stream_token(const item *w) {
         float *to = w->r.destination >= 0 && in_fp32 ? (float *)state_row(w, w->r.destination, d) : row;
         if (from == row)
             w->simd->widen(row, state_row(w, w->r.source, d), p->state_dtype, w->columns);
-        w->simd->advance_row(to, from, w->powers[1], k[d], v, q[d] * (float)p->scale, out, w->columns);
+        w->simd->advance_row(to, from, decay, k[d], v, q[d] * (float)p->scale, out, w->columns);
         if (w->r.destination >= 0 && !in_fp32)
             w->simd->narrow(state_row(w, w->r.destination, d), row, p->state_dtype, w->columns);
     }
@@ -95,19 +99,22 @@ static void stack_row(const item *w, int d, float *row, bool into) {
 }
 
 /* Fills `left` and k for a chunk: row i of `left` is scale * [decay^(i + 1) q[i] | decay^(i - j) q[i].k[j]],
- * and k[j] ends up weighted by its decay to the end of the chunk. Rows past `count` are finite and unused. */
-static void prepare_chunk(const item *w, int first, int count) {
+ * and k[j] ends up weighted by its decay to the end of the chunk. Rows past `count` are finite and unused.
+ * Returns the factor by which the stack decays. */
+static float prepare_chunk(item *w, int first, int count) {
     scratch *m = w->memory;
     const int width = w->simd->panel;
-    const float scale = (float)w->p->scale;
+    const double scale = w->p->scale;
+    float scaled[CHUNK];
     for (int i = 0; i < CHUNK; i++) {
+        scaled[i] = (float)(scale * w->powers[i]);
         float *q = m->left + i * w->depth;
         widen_key_row(w, q, &w->p->q, first + rapt_min(i, count - 1));
         widen_key_row(w, m->k[i], &w->p->k, first + rapt_min(i, count - 1));
         float *lane = m->q_panels + (i - i % width) * w->dim + i % width;
         for (int d = 0; d < w->dim; d++)
             lane[d * width] = q[d];
-        w->simd->scale(q, scale * w->powers[i + 1], w->dim);
+        w->simd->scale(q, (float)(scale * w->pending * w->powers[i + 1]), w->dim);
     }
     for (int panel = 0; panel < CHUNK; panel += width) {
         float scores[CHUNK * RAPT_MAX_PANEL]; /* [j][i - panel] */
@@ -115,11 +122,13 @@ static void prepare_chunk(const item *w, int first, int count) {
                          m->q_panels + panel * w->dim, w->dim, NULL);
         for (int i = panel; i < panel + width; i++)
             for (int j = 0; j < CHUNK; j++)
-                m->left[i * w->depth + w->dim + j] =
-                    j <= i ? scale * w->powers[i - j] * scores[j * width + i - panel] : 0;
+                m->left[i * w->depth + w->dim + j] = j <= i ? scaled[i - j] * scores[j * width + i - panel] : 0;
     }
+    const double decay = w->pending * w->powers[count];
+    w->pending = decay < 0.5 ? 1 : decay;
     for (int j = 0; j < count; j++)
-        w->simd->scale(m->k[j], w->powers[count - 1 - j], w->dim);
+        w->simd->scale(m->k[j], (float)(w->powers[count - 1 - j] / w->pending), w->dim);
+    return (float)(decay / w->pending);
 }
 
 static void prefetch_token(const item *w, int t) {
@@ -131,17 +140,17 @@ static void prefetch_token(const item *w, int t) {
     rapt_prefetch_row(token_row(w, &p->out, t), w->columns * bytes);
 }
 
-static void run_chunk(const item *w, int first, int count) {
+static void run_chunk(item *w, int first, int count) {
     scratch *m = w->memory;
     const int width = w->simd->panel, panels = rapt_ceil_div(w->columns, width);
     float row[RAPT_MAX_STATE_SIZE] = {0}, keep[RAPT_MAX_PANEL], out[CHUNK * RAPT_MAX_PANEL];
-    prepare_chunk(w, first, count);
+    const float decay = prepare_chunk(w, first, count);
     for (int j = 0; j < count; j++) {
         w->simd->widen(row, token_row(w, &w->p->v, first + j), w->p->dtype, w->columns);
         stack_row(w, w->dim + j, row, true);
     }
     for (int i = 0; i < width; i++)
-        keep[i] = w->powers[count];
+        keep[i] = decay;
     for (int panel = 0, ahead = 0; panel < panels; panel++) {
         for (; ahead * panels < (panel + 1) * CHUNK && first + CHUNK + ahead < w->r.length; ahead++)
             prefetch_token(w, first + CHUNK + ahead);
@@ -157,7 +166,7 @@ static void run_chunk(const item *w, int first, int count) {
         w->simd->narrow(token_row(w, &w->p->out, first + i), m->out[i], w->p->dtype, w->columns);
 }
 
-static void run_chunks(const item *w) {
+static void run_chunks(item *w) {
     for (int d = 0; d < w->dim; d++) {
         float row[RAPT_MAX_STATE_SIZE] = {0};
         if (w->r.source >= 0 && d < w->p->dim)
@@ -169,6 +178,7 @@ static void run_chunks(const item *w) {
     for (int d = 0; w->r.destination >= 0 && d < w->p->dim; d++) {
         float row[RAPT_MAX_STATE_SIZE];
         stack_row(w, d, row, false);
+        w->simd->scale(row, (float)w->pending, w->columns);
         w->simd->narrow(state_row(w, w->r.destination, d), row, w->p->state_dtype, w->columns);
     }
 }
@@ -183,27 +193,34 @@ static void run_item(const void *data, int64_t index, int worker) {
               .head = (int)(index / j->splits % p->heads),
               .first = (int)(index % j->splits) * j->columns,
               .dim = rapt_round_up(p->dim, 2),
-              .powers = {1}};
+              .powers = {1},
+              .pending = 1};
     w.columns = rapt_min(j->columns, p->dim_v - w.first);
     w.depth = w.dim + CHUNK;
     const double decay = exp(-(double)*rapt_float_at(&p->slopes, 0, 0, w.head));
     double power = 1;
     for (int i = 1; i <= CHUNK; i++) {
         power *= decay;
-        w.powers[i] = power < NEGLIGIBLE ? 0 : (float)power;
+        w.powers[i] = power < NEGLIGIBLE ? 0 : power;
     }
-    (w.r.length == 1 ? stream_token : run_chunks)(&w);
+    if (w.r.length == 1)
+        stream_token(&w);
+    else
+        run_chunks(&w);
 }
 
-rapt_status rapt_cpu_lightning(const rapt_lightning_problem *p, const rapt_simd *simd, const rapt_exec *exec) {
+rapt_status rapt_cpu_lightning(const rapt_lightning_problem *p, const rapt_isa *isa, const rapt_exec *exec) {
     const int workers = rapt_worker_count(exec), heads = p->batch * p->heads;
     const int wanted = workers > 1 ? rapt_ceil_div(workers * ITEMS_PER_WORKER, rapt_max(heads, 1)) : 1;
-    job j = {.p = p, .simd = simd, .columns = rapt_round_up(rapt_ceil_div(p->dim_v, wanted), MIN_COLUMNS)};
+    job j = {.p = p, .simd = isa->simd, .columns = rapt_round_up(rapt_ceil_div(p->dim_v, wanted), MIN_COLUMNS)};
     j.splits = rapt_ceil_div(p->dim_v, j.columns);
     j.scratches = aligned_alloc(64, (size_t)workers * sizeof(scratch));
     if (!j.scratches)
         return rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate %zu bytes of scratch memory",
                          (size_t)workers * sizeof(scratch));
+    for (int b = 0; b < p->batch; b++)
+        rapt_count_launch(rapt_request_at(p, b).length == 1 ? &isa->kernels->lightning_step
+                                                            : &isa->kernels->lightning_chunked);
     rapt_clear_unowned_tokens(p);
     rapt_run_tasks(exec, workers, (int64_t)heads * j.splits, run_item, &j);
     free(j.scratches);

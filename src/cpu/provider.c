@@ -1,5 +1,5 @@
 /* The `cpu` provider: picks the instruction set and the driver. */
-#include "core/provider.h"
+#include "base/provider.h"
 
 #include "cpu/attention.h"
 #include "cpu/lightning.h"
@@ -50,12 +50,14 @@ static rapt_status run(const rapt_call *call) {
     case RAPT_OP_ATTENTION:
         return rapt_cpu_attention(&problem->attention, isa, &call->exec);
     case RAPT_OP_LIGHTNING:
-        return rapt_cpu_lightning(&problem->lightning, isa->simd, &call->exec);
+        return rapt_cpu_lightning(&problem->lightning, isa, &call->exec);
     case RAPT_OP_MERGE:
+        rapt_count_launch(&rapt_cpu_merge_kernel);
         rapt_run_tasks(&call->exec, workers, rapt_ceil_div(merged_rows(&problem->merging), MERGE_ROWS),
                        merge_rows, &problem->merging);
         break;
     case RAPT_OP_WRITE:
+        rapt_count_launch(&rapt_cpu_write_kernel);
         if (problem->writing.tokens)
             rapt_run_tasks(&call->exec, workers, problem->writing.cache.kv_heads, write_head,
                            &problem->writing);
@@ -73,4 +75,5 @@ const rapt_provider rapt_cpu_provider = {.info = {.name = "cpu",
                                                   .tested_on = "x86-64; Arm only under qemu"},
                                          .families = rapt_isa_names,
                                          .supports = supports,
-                                         .run = run};
+                                         .run = run,
+                                         .list_kernels = rapt_detect_isas};

@@ -125,7 +125,7 @@ const rapt_cpu_item *rapt_cpu_stream(const rapt_attention *p, const rapt_isa *is
         look_ahead(p, item, next, &v, !which, key);
         for (int h = 0; h < heads; h++) {
             rapt_stream stream;
-            float keep[RAPT_CPU_STREAM_ROWS];
+            float keep[RAPT_STREAM_ROWS];
             open_stream(p, simd, &k, which, h, read, &stream);
             simd->stream_scores(weights, scratch->q + h * rows * k.padded_dim, rows, &stream);
             if (p->softcap > 0)

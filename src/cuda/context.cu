@@ -1,7 +1,7 @@
 #include "cuda/context.cuh"
 
-#include "core/device.h"
-#include "core/error.h"
+#include "base/device.h"
+#include "base/error.h"
 
 #include <inttypes.h>
 #include <pthread.h>

@@ -1,11 +1,13 @@
 // The host's side of the kernels: their arguments, the workspace's layout, and the launchers.
 #pragma once
 
-#include "core/device.h"
+#include "base/census.h"
+#include "base/device.h"
 #include "cuda/context.cuh"
 #include "plan/divide.h"
 
 #include <pthread.h>
+#include <string.h>
 
 constexpr int MAX_BLOCKS = 256; // of a persistent kernel
 
@@ -76,6 +78,18 @@ int cluster_size_for(const rapt_attention &p, int multiprocessors);
 
 constexpr int STATIC_SHARED_BYTES = 2 << 10; // left over for a kernel's own variables
 
+// Any kernel that can be launched joins the census when the library loads, under the compiler's name for it.
+template <auto KERNEL>
+static rapt_kernel *list_kernel() noexcept {
+    static rapt_kernel kernel;
+    const char *name = strstr(strstr(__PRETTY_FUNCTION__, "KERNEL = "), "rapt_");
+    rapt_list_kernel(&kernel, "cuda", "%.*s", (int)strcspn(name, ";]"), name);
+    return &kernel;
+}
+
+template <auto KERNEL>
+static rapt_kernel *const CENSUS_ENTRY = list_kernel<KERNEL>();
+
 template <auto KERNEL, typename... Arguments>
 static cudaError_t launch(const launch_site &site, int64_t blocks, int threads, int shared_bytes,
                           const Arguments &...arguments) {
@@ -106,6 +120,7 @@ static cudaError_t launch(const launch_site &site, int64_t blocks, int threads, 
                                        site.stream,
                                        attributes,
                                        site.device->early_launch ? 1u + (site.cluster > 1) : 0u};
+    rapt_count_launch(CENSUS_ENTRY<KERNEL>);
     return cudaLaunchKernelEx(&config, KERNEL, arguments...);
 }
 

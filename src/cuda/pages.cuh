@@ -29,8 +29,8 @@ DEVICE bool is_bad(const attention_params &a, cache_slot slot) {
 
 // A slot with where it was found, so that it can be looked up again.
 struct sighting {
-    cache_slot slot = {0, 0, -1};
-    int row = 0, position = 0;
+    cache_slot slot;
+    int row, position;
 
     METHOD cache_slot look_again(const attention_params &a) const {
         return find_slot(a, row, position, slot.offset >= 0);

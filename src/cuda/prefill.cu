@@ -129,7 +129,7 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
     softmax_state state[M];
 #pragma unroll
     for (int m = 0; m < M; m++)
-        clear(o[m]);
+        clear(o[m]), state[m] = new_softmax();
     const tile_cursor<ROWS<D>> q_cursor(q_tile, warp_row + lane_id() % 16, lane_id() / 16);
 
 #pragma unroll 1

@@ -1,7 +1,7 @@
 // The `cuda` provider: chooses the kernels for a problem and launches them in order.
-#include "core/provider.h"
+#include "base/provider.h"
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/lightning/common.cuh"
 #include "cuda/pages.cuh"
 #include "cuda/softmax.cuh"

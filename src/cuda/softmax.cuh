@@ -156,8 +156,14 @@ DEVICE void clear(float (&x)[N][4]) {
 
 // `sum` is this lane's share until the quad adds it up.
 struct softmax_state {
-    float top[2] = {-INFINITY, -INFINITY}, sum[2] = {0, 0};
+    float top[2], sum[2];
 };
+
+// Not default member initialisers: in an array of arrays, nvcc 13.0 applies those only to each row's first
+// element. No struct that a kernel keeps in an array may have them.
+DEVICE softmax_state new_softmax() {
+    return {{-INFINITY, -INFINITY}, {0, 0}};
+}
 
 // Turns a tile's scores into weights, and shrinks the earlier output to match. With SKIPS, only if a maximum
 // moves, which gives the same bits.

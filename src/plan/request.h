@@ -8,6 +8,18 @@
 /* exp(-slope) is 0 long before this, and unlike infinity it can be multiplied by a distance of 0. */
 #define RAPT_MAX_SLOPE 1e4f
 
+/* A token's decay, as a sum: a state becomes whole * S + (rest * S + k v). Near 1 a single float would be off
+ * by a large part of the slope, and that error would be raised to the power of the length. */
+typedef struct rapt_decay {
+    float whole, rest;
+} rapt_decay;
+
+RAPT_SHARED rapt_decay rapt_decay_of(float slope) {
+    const bool is_slow = slope < 0.5f;
+    const rapt_decay decay = {is_slow ? 1 : expf(-slope), is_slow ? expm1f(-slope) : 0};
+    return decay;
+}
+
 typedef struct rapt_request {
     int32_t index;
     int32_t start, length;       /* of its tokens */

@@ -1,7 +1,7 @@
 /* The oracle: every operator as plain loops in double precision, on one thread. */
 #include "reference/reference.h"
 
-#include "core/provider.h"
+#include "base/provider.h"
 #include "plan/host_rows.h"
 
 static double score(const rapt_attention *p, const rapt_sequence *s, const double *q, int i, int h, int j) {
@@ -28,6 +28,7 @@ static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, i
     for (int j = keys.begin; j < keys.end; j++)
         if (rapt_tree_shows(tree_start, tree, j))
             top = fmax(top, score(p, s, q, i, h, j));
+    top = top == -INFINITY ? 0 : top; /* scores of -inf hide their keys, even if those are all */
     double sum = rapt_sink(p, h) == -INFINITY ? 0 : exp(rapt_sink(p, h) - top);
     for (int j = keys.begin; j < keys.end; j++) {
         if (!rapt_tree_shows(tree_start, tree, j))

@@ -42,6 +42,9 @@ struct attention {
 void check_pages(const attention &a, int64_t page) {
     TORCH_CHECK(page > 0 && page % 16 == 0 && page <= 512 && a.k.dim() == 3 && a.k.size(1) == page,
                 "page size");
+    const int64_t queries = a.q.numel() / a.q.size(-1) / a.q.size(-2);
+    TORCH_CHECK(queries == static_cast<int64_t>(a.k_lens.size()) || page % 128 == 0,
+                "page size for several queries");
     TORCH_CHECK(a.k.size(2) == a.kv_heads * a.q.size(-1) && a.k.size(2) <= 65535, "Hk * D");
     TORCH_CHECK(a.table.scalar_type() == at::kInt && a.table.is_contiguous() && a.table.dim() == 2 &&
                     a.table.size(0) == static_cast<int64_t>(a.k_lens.size()),

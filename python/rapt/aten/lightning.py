@@ -24,7 +24,13 @@ def _run(job: Job, requests: Tensor, length: int, slopes: Tensor) -> None:
         within = (q @ k.mT * decay[:, (i[:, None] - i).abs()]).tril()
         out = (within @ v + q * decay[:, 1:, None] @ state) * job.scale
         job.out[outer, start + first + i] = out.transpose(1, 2).to(job.out.dtype)
-        state = state * decay[:, -1, None, None] + (k * decay[:, :-1, None].flip(1)).mT @ v
+        # A decay near 1 is applied as 1 + rest, since its rounding would add up over the chunks.
+        is_slow = slopes * count < 0.5
+        whole, rest = (
+            x[..., None].to(job.wide).to(job.device)
+            for x in ((-slopes * count * ~is_slow).exp(), (-slopes * count).expm1() * is_slow)
+        )
+        state = state * whole + (state * rest + (k * decay[:, :-1, None].flip(1)).mT @ v)
     if len(stored):
         job.state[destinations[stored].to(job.device)] = state[stored.to(job.device)].to(job.state.dtype)
 

@@ -128,16 +128,17 @@ static void transpose(float *to, ptrdiff_t to_row, const float *from, ptrdiff_t 
     }
 }
 
-static void advance_row(float *to, const float *from, float decay, float k, const float *v, float q, float *out,
-                        int count) {
+static void advance_row(float *to, const float *from, rapt_decay decay, float k, const float *v, float q,
+                        float *out, int count) {
     int i = 0;
     for (; i + LANES <= count; i += LANES) {
-        const vec s = madd(splat(decay), load(from + i), splat(k) * load(v + i));
+        const vec old = load(from + i);
+        const vec s = madd(splat(decay.whole), old, madd(splat(decay.rest), old, splat(k) * load(v + i)));
         store(to + i, s);
         store(out + i, madd(splat(q), s, load(out + i)));
     }
     for (; i < count; i++) {
-        to[i] = decay * from[i] + k * v[i];
+        to[i] = decay.whole * from[i] + (decay.rest * from[i] + k * v[i]);
         out[i] += q * to[i];
     }
 }

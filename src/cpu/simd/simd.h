@@ -2,13 +2,15 @@
 #ifndef RAPT_CPU_SIMD_SIMD_H
 #define RAPT_CPU_SIMD_SIMD_H
 
-#include "plan/problem.h"
+#include "plan/request.h"
 
 #define unrolled_for _Pragma("GCC unroll 8") for
 
 enum {
     RAPT_MAX_PANEL = 32,   /* the widest panel of any instruction set */
     RAPT_MATRIX_STEP = 32, /* a matrix unit's panel, and the elements that it sums at a time */
+    RAPT_CPU_CHUNK = 16,   /* tokens of lightning attention at a time: a multiple of the panel width */
+    RAPT_STREAM_ROWS = 8,  /* up to this many rows a KV head, keys are streamed in place */
     RAPT_STREAM_STEP = 16,
     RAPT_STREAM_KEYS = 32 /* keys that a streaming kernel takes at a time */
 };
@@ -32,8 +34,8 @@ typedef struct rapt_simd {
     void (*transpose)(float *to, ptrdiff_t to_row, const float *from, ptrdiff_t from_row, int rows,
                       int columns);
     /* to = decay * from + k * v, then out += q * to. `to` may be `from`. */
-    void (*advance_row)(float *to, const float *from, float decay, float k, const float *v, float q, float *out,
-                        int count);
+    void (*advance_row)(float *to, const float *from, rapt_decay decay, float k, const float *v, float q,
+                        float *out, int count);
     /* s = cap * tanh(s / cap); count is a multiple of the panel width. */
     void (*softcap)(float *s, int count, float cap);
 

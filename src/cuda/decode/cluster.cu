@@ -151,7 +151,7 @@ struct cluster_block {
         const rapt_range common = common_keys(d.a, s, 0, s.q_len - 1);
         const uint32_t ring = shared_address(rings) + warp * STAGES * F::STAGE_BYTES;
         float o[1][F::COLUMNS / 8][4];
-        softmax_state state;
+        softmax_state state = new_softmax();
         clear(o[0]);
         unsigned older_slot = 0, newer_slot = 0;
         bool is_legal = true;
@@ -221,13 +221,12 @@ struct cluster_block {
         for (int first = (int)threadIdx.x / QUADS * blocks; first + member_of(d) < c.targets.count;
              first += 32 * warps / QUADS * blocks) {
             const int quad = (int)threadIdx.x % QUADS;
-            quad_result x;
+            quad_result x = no_keys();
             quad_result parts[MAX_CLUSTER];
 #pragma unroll
             for (int block = 0; block < MAX_CLUSTER; block++) {
                 const float4 *row = inbox() + (first + block) * F::ROW_QUADS;
-                if (block < blocks)
-                    parts[block] = {row[quad], row[QUADS].x, row[QUADS].y};
+                parts[block] = block < blocks ? quad_result{row[quad], row[QUADS].x, row[QUADS].y} : no_keys();
             }
             join_all(x, parts, d.a.factor);
             write_quad<F>(d.a, c.targets, first + member_of(d), quad, x);

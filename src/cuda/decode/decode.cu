@@ -55,7 +55,7 @@ struct decode_block {
 
     // Finds the first two steps. Returns whether this thread has seen that an early plan does not stand.
     METHOD bool start(key_loader<F> &loader, bool is_early) const {
-        sighting seen[STAGES];
+        sighting seen[STAGES] = {};
         loader.begin(c.start, seen, is_early);
         wait_for_new_slots();
         if (!is_early)
@@ -88,7 +88,7 @@ struct decode_block {
         const bool is_outdated = start(loader, is_early);
         const int own_keys = warp / F::CREW * F::KEYS;
         float o[1][F::COLUMNS / 8][4];
-        softmax_state state;
+        softmax_state state = new_softmax();
         clear(o[0]);
         unsigned bad_stages = 0;
         int count = -STAGES, key = 0, end_key = 0; // `key` is crew 0's
@@ -116,7 +116,7 @@ struct decode_block {
                 if (!enter_piece())
                     return true;
                 clear(o[0]);
-                state = {};
+                state = new_softmax();
             }
             bad_stages = (bad_stages & ~(1u << stage)) | (unsigned)!loader.load(ring(), stage) << stage;
             if (count >= 0)

@@ -9,9 +9,13 @@ constexpr int FEW_PIECES = 4, FEW_ITEMS = 4; // or for several
 
 // Four columns of one row, over some of the keys. `o` is not yet divided by the sum.
 struct quad_result {
-    float4 o = {0, 0, 0, 0};
-    float top = -INFINITY, sum = 0;
+    float4 o;
+    float top, sum;
 };
+
+DEVICE quad_result no_keys() {
+    return {{0, 0, 0, 0}, -INFINITY, 0};
+}
 
 // Spelled out, because batch invariance needs the same bits wherever a unit's pieces are joined.
 DEVICE void join(quad_result &into, const quad_result &x, float factor) {
@@ -35,7 +39,7 @@ DEVICE void join_all(quad_result &into, const quad_result (&parts)[N], float fac
 #pragma unroll
     for (const quad_result &x : parts)
         top = fmaxf(top, x.top);
-    quad_result joined;
+    quad_result joined = no_keys();
     joined.top = top;
 #pragma unroll
     for (int i = -1; i < N; i++) {
@@ -163,10 +167,11 @@ DEVICE void stage_output(float2 (*top_and_sum)[ROWS], char *stages, int warp, in
 template <typename F, int MAX_CREWS = F::MAX_CREWS>
 DEVICE quad_result join_crews(const float2 (*top_and_sum)[ROWS], char *stages, int crews, int r, int quad,
                               float factor) {
-    quad_result x, parts[MAX_CREWS];
+    quad_result x = no_keys(), parts[MAX_CREWS];
 #pragma unroll
     for (int crew = 0; crew < MAX_CREWS; crew++) {
         const float2 *stats = &top_and_sum[crew * F::CREW][r];
+        parts[crew] = no_keys();
         // Only the warp that copied a row knows whether its page was bad.
         if (crew < crews)
             parts[crew] = {*(float4 *)&staged_rows_of<F>(stages, crew)[staged_float<F>(r, 4 * quad)], stats->x,
@@ -187,7 +192,7 @@ DEVICE void deliver(const decode_params &d, const piece_ending &to, int r, int q
         return;
     }
     if (d.dealing.segment_step && !(to.is_first && to.is_last)) {
-        quad_result &so_far = running[r * (F::DIM_V / 4) + quad], joined = to.is_first ? quad_result{} : so_far;
+        quad_result &so_far = running[r * (F::DIM_V / 4) + quad], joined = to.is_first ? no_keys() : so_far;
         join(joined, x, d.a.factor);
         so_far = x = joined;
     }
@@ -227,6 +232,9 @@ DEVICE void join_in_turn(const decode_params &d, const shared_unit &unit, unsign
 #pragma unroll 1
     for (unsigned first = threadIdx.x; first < items; first += FEW_ITEMS * threads) {
         quad_result x[FEW_ITEMS];
+#pragma unroll
+        for (quad_result &item : x)
+            item = no_keys();
 #pragma unroll 1
         for (int done = 0; done < unit.pieces; done += FEW_PIECES) {
             quad_result parts[FEW_ITEMS][FEW_PIECES];
@@ -237,6 +245,7 @@ DEVICE void join_in_turn(const decode_params &d, const shared_unit &unit, unsign
                 for (int i = 0; i < FEW_ITEMS; i++) {
                     const unsigned item = first + i * threads;
                     const float4 *row = rows + item / QUADS * F::ROW_QUADS;
+                    parts[i][j] = no_keys();
                     if (done + j < unit.pieces && item < items) {
                         const float2 stats = __ldcg((const float2 *)&row[QUADS]);
                         parts[i][j] = {__ldcg(&row[item % QUADS]), stats.x, stats.y};
@@ -263,7 +272,7 @@ DEVICE quad_result join_pieces(const shared_unit &unit, unsigned r, unsigned qua
     constexpr int STRIDE = RAPT_TEAM_AREA_ROWS * F::ROW_QUADS, LANES = 16;
     const int lane = lane_id() % LANES;
     const float4 *first = unit.first + r * F::ROW_QUADS, *rest = unit.second + r * F::ROW_QUADS - STRIDE;
-    quad_result x;
+    quad_result x = no_keys();
 #pragma unroll 1
     for (int left = unit.pieces; left > 0; left -= JOIN_BATCH, first = rest += JOIN_BATCH * STRIDE) {
         float2 stats[2];

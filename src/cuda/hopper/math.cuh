@@ -65,7 +65,7 @@ struct math_warp {
     METHOD uint32_t q_slab() const { return shared_address(shared.q[q_at.index][group()]); }
 
     METHOD void begin_item() {
-        state = {};
+        state = new_softmax();
         q_at.wait_until_full(shared.q_ring[group()]);
         if constexpr (S::Q_IN_REGISTERS) {
             const tile_cursor<SLAB_ROWS> cursor(q_slab(), warp % 4 * 16 + lane_id() % 16, lane_id() / 16);

@@ -86,7 +86,7 @@ DEVICE bool join_parts(const hopper_params &h, const job &j, int warp, float (&o
     if (!__any_sync(FULL_WARP, is_last))
         return false;
 
-    state = {};
+    state = new_softmax();
 #pragma unroll 8
     for (int i = 0; i < parts; i++) {
         const float4 x = __ldcg(&first[i * WARPS].tops_and_sums[lane]);

@@ -3,8 +3,15 @@
 #include "cuda/lightning/common.cuh"
 
 constexpr int COLUMNS = 32, LANE_COLUMNS = QUAD, LANE_ROWS = 8;
-constexpr int REGISTERS = 96; // the fewest without spills; more blocks keep more loads in flight
 constexpr int ROW_LANES = COLUMNS / LANE_COLUMNS, MAX_THREADS = RAPT_MAX_STATE_SIZE / LANE_ROWS * ROW_LANES;
+
+// In fp32 what each sum rounds away is carried to the next token, or over a long request it would pass 1e-5.
+template <int DTYPE>
+constexpr bool COMPENSATES = DTYPE == RAPT_FLOAT32;
+
+// The fewest without spills; more blocks keep more loads in flight.
+template <int DTYPE>
+constexpr int REGISTERS = COMPENSATES<DTYPE> ? 152 : 96;
 
 // Zeros from `count` on.
 template <int DTYPE, int N>
@@ -75,7 +82,7 @@ DEVICE token_patch load_token(const rapt_lightning_problem &p, const rapt_reques
 }
 
 template <int DTYPE, int STATE>
-static __global__ void __maxnreg__(REGISTERS)
+static __global__ void __maxnreg__(REGISTERS<DTYPE>)
     rapt_recurrent_kernel(const __grid_constant__ lightning_params a, int slabs, bool aligned) {
     __shared__ float sums[2][MAX_THREADS / 32][COLUMNS]; // alternating, so that a token needs one barrier
     const rapt_lightning_problem &p = a.p;
@@ -101,9 +108,8 @@ static __global__ void __maxnreg__(REGISTERS)
     if (!request_is_legal(a, r, at.head, resolved, &slope))
         return fill_output(p, b, {r.start, r.start + r.length}, at.head, first_column, COLUMNS, NAN);
 
-    // A decay near 1 is kept in two parts: its rounding error would be raised to the power of the length.
-    const float decay = expf(-slope), decay_rest = slope < 0.5f ? expm1f(-slope) - (decay - 1) : 0;
-
+    const rapt_decay decay = rapt_decay_of(slope);
+    float lost[LANE_ROWS][LANE_COLUMNS] = {};
 #pragma unroll 1
     for (int t = 0; t < r.length; t++) {
         const token_patch x = load_token<DTYPE>(p, r, t, at);
@@ -112,7 +118,10 @@ static __global__ void __maxnreg__(REGISTERS)
             float sum = 0;
 #pragma unroll
             for (int i = 0; i < LANE_ROWS; i++) {
-                s[i][c] = fmaf(decay, s[i][c], fmaf(decay_rest, s[i][c], x.k[i] * x.v[c]));
+                const float old = s[i][c], added = fmaf(decay.rest, old, fmaf(x.k[i], x.v[c], lost[i][c]));
+                s[i][c] = fmaf(decay.whole, old, added);
+                if constexpr (COMPENSATES<DTYPE>)
+                    lost[i][c] = decay.whole == 1 ? added - (s[i][c] - old) : 0;
                 sum = fmaf(x.q[i], s[i][c], sum);
             }
             sum += __shfl_xor_sync(FULL_WARP, sum, ROW_LANES);

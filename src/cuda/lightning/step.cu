@@ -55,7 +55,10 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
     if (!request_is_legal(a, r, head, resolved, &slope)) // at its barrier, all also wait for q and k
         return fill_output(p, b, {r.start, r.start + r.length}, head, first_column, lanes * QUAD, NAN);
 
-    const float decay = expf(-slope);
+    const rapt_decay decay = rapt_decay_of(slope);
+    const auto advance = [&](float old, float added) {
+        return fmaf(decay.whole, old, fmaf(decay.rest, old, added));
+    };
     char *to = rapt_at(&p.state, r.destination, row, head) + column * rapt_dtype_bytes(STATE);
     float4 sum = {};
 #pragma unroll 1
@@ -67,8 +70,8 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
             const float q = q_and_k[row].x, k = q_and_k[row].y;
             float4 x = s[i];
             if (r.length)
-                x = {decay * x.x + k * v[0], decay * x.y + k * v[1], decay * x.z + k * v[2],
-                     decay * x.w + k * v[3]};
+                x = {advance(x.x, k * v[0]), advance(x.y, k * v[1]), advance(x.z, k * v[2]),
+                     advance(x.w, k * v[3])};
             sum = {sum.x + q * x.x, sum.y + q * x.y, sum.z + q * x.z, sum.w + q * x.w};
             if (r.destination >= 0)
                 store_quad<STATE>(to, x);

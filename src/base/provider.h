@@ -1,6 +1,6 @@
 /* A provider as the library sees it, whether built in or a plug-in. */
-#ifndef RAPT_CORE_PROVIDER_H
-#define RAPT_CORE_PROVIDER_H
+#ifndef RAPT_BASE_PROVIDER_H
+#define RAPT_BASE_PROVIDER_H
 
 #include "plan/problem.h"
 
@@ -31,7 +31,8 @@ typedef struct rapt_provider {
     rapt_status (*supports)(const rapt_call *call, rapt_plan *plan);
     /* Runs what `supports` accepted. On the CPU, the values inside the tensors are already checked. */
     rapt_status (*run)(const rapt_call *call);
-    const rapt_plugin *plugin; /* in place of the two functions */
+    const rapt_plugin *plugin;  /* in place of the two functions */
+    void (*list_kernels)(void); /* optional: completes the census */
 } rapt_provider;
 
 extern const rapt_provider rapt_cpu_provider, rapt_cuda_provider, rapt_reference_provider;

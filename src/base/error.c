@@ -1,4 +1,4 @@
-#include "core/error.h"
+#include "base/error.h"
 
 #include "plan/element.h"
 
@@ -10,6 +10,12 @@ static _Thread_local char message[768];
 
 const char *rapt_last_error(void) {
     return message;
+}
+
+const char *rapt_dtype_name(int64_t dtype) {
+    static const char *const names[] = {"absent", "float16", "bfloat16",     "float32",
+                                        "int32",  "int64",   "float8_e4m3fn"};
+    return dtype >= 0 && dtype <= RAPT_FLOAT8_E4M3 ? names[dtype] : "of an unknown type";
 }
 
 rapt_status rapt_vfail(rapt_status status, const char *format, va_list args) {

@@ -1,6 +1,6 @@
 /* The calling thread's error message. */
-#ifndef RAPT_CORE_ERROR_H
-#define RAPT_CORE_ERROR_H
+#ifndef RAPT_BASE_ERROR_H
+#define RAPT_BASE_ERROR_H
 
 #include "plan/fault.h"
 
@@ -18,6 +18,8 @@ rapt_status rapt_fail_fault(const rapt_fault *fault);
 
 /* For what a plug-in's function returned, which may be RAPT_OK. */
 rapt_status rapt_fail_reason(rapt_status status, const rapt_reason *why);
+
+const char *rapt_dtype_name(int64_t dtype);
 
 /* Adds to the message. */
 void rapt_fail_more(const char *format, ...) __attribute__((format(printf, 1, 2)));

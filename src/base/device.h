@@ -1,6 +1,6 @@
 /* What the public device functions need from the CUDA runtime. */
-#ifndef RAPT_CORE_DEVICE_H
-#define RAPT_CORE_DEVICE_H
+#ifndef RAPT_BASE_DEVICE_H
+#define RAPT_BASE_DEVICE_H
 
 #include "plan/problem.h"
 

@@ -1,0 +1,70 @@
+#include "operators.h"
+
+#define ARG(field, kind) {#field, #field, kind, offsetof(ARGS, field)}
+#define LSE {"lse", "softmax_lse", MAYBE_OUTPUT, offsetof(ARGS, softmax_lse)}
+#define LABELLED(name, label, field, kind) {name, label, kind, offsetof(operands, softmax.field)}
+#define OPTION(field, kind) LABELLED(#field, #field, field, kind)
+
+/* The usual call stops before `sinks`. */
+#define SOFTMAX                                                                                                \
+    LABELLED("scale", "softmax_scale", scale, MAYBE_REAL), OPTION(causal, FLAG),                               \
+        LABELLED("left", "window_size[0]", window_left, INTEGER),                                              \
+        LABELLED("right", "window_size[1]", window_right, INTEGER), OPTION(softcap, REAL),                     \
+        OPTION(alibi_slopes, MAYBE_INPUT), OPTION(sinks, MAYBE_INPUT), OPTION(k_descale, MAYBE_INPUT),         \
+        OPTION(v_descale, MAYBE_INPUT), OPTION(attention_chunk, INTEGER), OPTION(tree_mask, MAYBE_INPUT),      \
+        OPTION(batch_invariant, FLAG)
+
+#define OPERATOR(name, call, ...)                                                                              \
+    _Static_assert(sizeof(ARGS) <= offsetof(operands, softmax), "operands has room");                          \
+    static const parameter name##_parameters[] = {__VA_ARGS__, {0}};                                           \
+    static rapt_status run_##name(const operands *given, const rapt_exec *exec) {                              \
+        const ARGS *args = (const ARGS *)given->args;                                                          \
+        return call;                                                                                           \
+    }
+
+/* clang-format off */
+#define ARGS rapt_kvcache_args
+OPERATOR(kvcache, rapt_kvcache(args, &given->softmax, exec),
+    ARG(q, INPUT), ARG(k_cache, CACHE), ARG(v_cache, CACHE), ARG(out, OUTPUT), LSE,
+    ARG(k, MAYBE_INPUT), ARG(v, MAYBE_INPUT), ARG(rotary_cos, MAYBE_INPUT), ARG(rotary_sin, MAYBE_INPUT),
+    ARG(rotary_interleaved, FLAG), ARG(cache_seqlens, MAYBE_INPUT), {"cache_seqlen", "cache_seqlens", MAYBE_INTEGER, offsetof(ARGS, cache_seqlen)},
+    ARG(cache_batch_idx, MAYBE_INPUT), ARG(cache_leftpad, MAYBE_INPUT), ARG(block_table, MAYBE_INPUT),
+    ARG(cu_seqlens_q, MAYBE_INPUT), ARG(cu_seqlens_k_new, MAYBE_INPUT), ARG(max_seqlen_q, BOUND), SOFTMAX)
+#undef ARGS
+
+#define ARGS rapt_varlen_args
+OPERATOR(varlen, rapt_varlen(args, &given->softmax, exec),
+    ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), LSE,
+    ARG(cu_seqlens_q, INPUT), ARG(cu_seqlens_k, MAYBE_INPUT), ARG(max_seqlen_q, INTEGER),
+    ARG(seqused_k, MAYBE_INPUT), ARG(block_table, MAYBE_INPUT), SOFTMAX)
+#undef ARGS
+
+#define ARGS rapt_dense_args
+OPERATOR(dense, rapt_dense(args, &given->softmax, exec),
+    ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), LSE, SOFTMAX)
+#undef ARGS
+
+#define ARGS rapt_merge_args
+OPERATOR(merge, rapt_merge(args, exec),
+    ARG(out_a, INPUT), ARG(lse_a, INPUT), ARG(out_b, INPUT), ARG(lse_b, INPUT), ARG(out, OUTPUT),
+    ARG(lse, MAYBE_OUTPUT))
+#undef ARGS
+
+#define ARGS rapt_write_cache_args
+OPERATOR(write_cache, rapt_write_cache(args, exec),
+    ARG(k_cache, OUTPUT), ARG(v_cache, OUTPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(slots, INPUT),
+    ARG(k_descale, MAYBE_INPUT), ARG(v_descale, MAYBE_INPUT))
+#undef ARGS
+
+#define ARGS rapt_lightning_args
+OPERATOR(lightning, rapt_lightning(args, exec),
+    ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), ARG(slope, INPUT), ARG(state, OUTPUT),
+    ARG(initial_state_indices, INPUT), ARG(final_state_indices, INPUT), ARG(cu_seqlens, MAYBE_INPUT),
+    ARG(scale, MAYBE_REAL))
+#undef ARGS
+
+#define ROW(name, needs_workspace) {#name, run_##name, sizeof(rapt_##name##_args), name##_parameters, needs_workspace}
+const operator_row operators[] = {
+    ROW(kvcache, true), ROW(varlen, true), ROW(dense, true), ROW(merge, false), ROW(write_cache, false),
+    ROW(lightning, true), {0}};
+/* clang-format on */

@@ -1,0 +1,99 @@
+"""What differs between the callers' frameworks: allocating, lending a tensor to C, the stream, and gradients."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm_ffi
+
+from rapt import _native
+
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+
+
+def _is_read_only(x: Any) -> bool:
+    return getattr(getattr(x, "flags", None), "writeable", True) is False
+
+
+class Framework:
+    """Any DLPack producer. Results are allocated through its array namespace, or as NumPy arrays without one."""
+
+    def shape(self, x: Any) -> Sequence[int]:
+        """Empty for what is no tensor, which C then refuses by name."""
+        return getattr(x if hasattr(x, "shape") else self.lend(x), "shape", ())
+
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        if hasattr(like, "__array_namespace__"):
+            xp = like.__array_namespace__()
+            return xp.empty(tuple(shape), dtype=xp.float32 if float32 else like.dtype, device=like.device)
+        dtype = "float32" if float32 else str(self.lend(like).dtype)
+        if like.__dlpack_device__()[0] in _DLPACK_CUDA or dtype == "bfloat16":
+            raise TypeError(
+                f"a {type(like).__name__} has no __array_namespace__ to allocate {dtype} with on its device; "
+                "convert it with torch.from_dlpack or cupy.from_dlpack"
+            )
+        import numpy
+
+        return numpy.empty(shape, dtype)
+
+    def empty_output(self, q: Any, v: Any) -> Any:
+        return self.empty(q, (*self.shape(q)[:-1], *self.shape(v)[-1:]))
+
+    def workspace(self, like: Any, floats: int) -> Any:
+        return self.lend(self.empty(like, (floats,), float32=True))
+
+    def lend(self, x: Any) -> Any:
+        if not hasattr(x, "__dlpack__"):
+            return x
+        # Only DLPack 1 can carry a read-only array, and older producers do not know the keyword.
+        return tvm_ffi.from_dlpack(x.__dlpack__(max_version=(1, 0)) if _is_read_only(x) else x)
+
+    def require_writable(self, name: str, x: Any) -> None:
+        if _is_read_only(x) or type(x).__module__.startswith("jax"):
+            raise ValueError(f"{name} is read-only, expected an array that this call can write")
+
+    def run(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
+        answer = operator(_native.thread.address, *arguments)
+        if answer is not None:
+            _native.settle(answer, operator, arguments, like, self.workspace, self.run_guided)
+
+    def run_guided(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> Any:
+        raise NotImplementedError(
+            f"a {type(like).__name__} was given, and the provider `aten` and devices other than cpu and cuda take "
+            "only torch tensors; convert it with torch.from_dlpack"
+        )
+
+    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
+        self.run(operator, like, tuple(map(self.lend, arguments)))
+        device_type, index = like.__dlpack_device__()
+        if device_type in _DLPACK_CUDA:
+            # There is no way to learn the producer's stream, so the result must be complete on return.
+            _native.check(index)
+
+    def tracks_gradients(self) -> bool:
+        return False
+
+    def result(self, x: Any, arguments: tuple[Any, ...]) -> Any:
+        return x
+
+
+class NumPy(Framework):
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        return sys.modules["numpy"].empty(shape, "float32" if float32 else like.dtype)
+
+
+class CuPy(Framework):
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(shape, "float32" if float32 else like.dtype)
+
+    def lend(self, x: Any) -> Any:
+        if not isinstance(x, sys.modules["cupy"].ndarray):
+            return super().lend(x)
+        return tvm_ffi.from_dlpack(x.__dlpack__(stream=sys.modules["cupy"].cuda.get_current_stream().ptr or None))
+
+    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
+        with like.device:
+            stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+            with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", like.device.id), stream):
+                self.run(operator, like, tuple(map(self.lend, arguments)))

@@ -1,0 +1,86 @@
+"""Calls on torch's tensors. tvm_ffi takes them and the current stream directly, and so sees only their memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from rapt import _native, _ops
+from rapt._arrays import Framework
+
+_C: Any = torch._C
+_is_compiling, _included_keys = torch.compiler.is_compiling, _C._dispatch_tls_local_include_set
+_EAGER_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView).raw_repr()
+_SCALARS = {bool, int, float, str}
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Any, *inputs: Any) -> Any:
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise NotImplementedError(_ops.NO_BACKWARD)
+
+
+def _require_readable(name: str, x: Tensor, is_traced: bool) -> None:
+    if _C._functorch.is_functorch_wrapped_tensor(x):
+        raise NotImplementedError(f"{name} is under vmap or another torch.func transform, which Rapt does not take")
+    if forward_ad.unpack_dual(x).tangent is not None:
+        raise NotImplementedError(f"{name} has a tangent, and Rapt has no forward-mode gradient")
+    if x.is_neg():
+        raise ValueError(f"{name} is a view with a pending negation, expected {name}.resolve_neg()")
+    if not is_traced and _C._dispatch_keys(x).has(_C.DispatchKey.Python):
+        raise TypeError(
+            f"{name} is a {type(x).__name__}, expected a tensor with memory, such as a DTensor's to_local()"
+        )
+
+
+class Torch(Framework):
+    tracks_gradients = staticmethod(torch.is_grad_enabled)
+
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        return like.new_empty(shape, dtype=torch.float32) if float32 else like.new_empty(shape)
+
+    def empty_output(self, q: Any, v: Any) -> Any:
+        try:
+            if q.shape[-1] == v.shape[-1] and q.is_contiguous():
+                return torch.empty_like(q)  # far quicker than parsing a shape
+        except (AttributeError, IndexError):
+            pass
+        return super().empty_output(q, v)
+
+    def require_writable(self, name: str, x: Any) -> None:
+        """Torch has no read-only tensors."""
+
+    def call(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
+        if _is_compiling():
+            return _ops.call(operator, arguments)
+        # Every tracer, dispatch mode and transform includes a dispatch key of its own.
+        is_traced = _included_keys().raw_repr() | _EAGER_KEYS != _EAGER_KEYS
+        if not is_traced and forward_ad._current_level < 0:
+            for x in arguments:
+                if x is not None and (x.is_neg() if type(x) is Tensor else type(x) not in _SCALARS):
+                    break
+            else:
+                if not like.is_meta:
+                    return _ops.run(operator, like, arguments)
+        for name, x in zip(_native.PARAMETERS[operator], arguments[1:], strict=False):
+            if isinstance(x, Tensor):
+                _require_readable(name, x, is_traced)
+        return _ops.call(operator, arguments) if is_traced or like.is_meta else _ops.run(operator, like, arguments)
+
+    def result(self, x: Any, arguments: tuple[Any, ...]) -> Any:
+        if not torch.is_grad_enabled():
+            return x
+        trained = [a for a in arguments if a is not None and getattr(a, "requires_grad", False)]
+        if trained and (_is_compiling() or _C._is_tracing()):
+            return x.copy_(_ops.forward_only(x.detach(), trained))
+        return _NoBackward.apply(x, *trained) if trained else x
+
+
+TORCH = Torch()  # made at import, which torch.compile runs and does not trace
