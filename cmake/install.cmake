@@ -19,6 +19,12 @@ install(FILES ${PROJECT_BINARY_DIR}/rapt-config-version.cmake DESTINATION ${pack
 # Relative to the file itself, so that `cmake --install --prefix` and a moved installation work.
 file(RELATIVE_PATH includes ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 list(TRANSFORM system_libraries REPLACE "^([^/-].*)$" "-l\\1" OUTPUT_VARIABLE flags)
+list(TRANSFORM flags REPLACE "^(/.*)/lib([^/]*)\\.so$" "-L\\1 -l\\2") # a static link takes the archive beside it
 list(JOIN flags " " flags)
-configure_file(cmake/rapt.pc.in rapt.pc @ONLY)
-install(FILES ${PROJECT_BINARY_DIR}/rapt.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+set(libs_rapt "-L\${libdir} -Wl,-rpath,\${libdir} -lrapt")
+set(libs_rapt-static "\${libdir}/librapt.a ${flags}")
+foreach(name rapt rapt-static)
+  set(libs ${libs_${name}})
+  configure_file(cmake/rapt.pc.in ${name}.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endforeach()

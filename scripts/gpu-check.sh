@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, on the installed package and the C test that `make c` builds:
-#   scripts/gpu-check.sh [tests] [memcheck] [racecheck] [bench]     (default: all four)
+#   scripts/gpu-check.sh [kernels] [tests] [memcheck] [racecheck] [bench]     (default: all five)
 # PYTHON names the interpreter, JOBS the number of test processes, and RESULTS the folder for logs and figures.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -12,9 +12,15 @@ mkdir -p "$results"
 pytest=("$python" -m pytest -q --tb=short --maxfail=20 -m "not download" -p no:cacheprovider -p no:benchmark)
 export OMP_NUM_THREADS=1
 
+"$python" -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'" || exit 1
+
+kernels() {
+    "${pytest[@]}" -n "${JOBS:-8}" tests/test_kernels.py -k "cuda or recipe"
+}
+
 tests() {
-    "$python" -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'" &&
-        "${pytest[@]}" -n "${JOBS:-8}" -k "not reference and not portable and not cpu and (not vendors or gpu)" &&
+    "${pytest[@]}" -n "${JOBS:-8}" --ignore tests/test_kernels.py \
+        -k "not reference and not portable and not cpu and (not vendors or gpu)" &&
         "$c_test" 300
 }
 
@@ -50,12 +56,12 @@ bench() {
     "$python" -m rapt bench decode{,_bounds,_features} prefill{,_more,_features} lightning host model --batch-invariant --json "$results/bench.json"
 }
 
-[ $# -gt 0 ] || set -- tests memcheck racecheck bench
+[ $# -gt 0 ] || set -- kernels tests memcheck racecheck bench
 status=0
 for step in "$@"; do
     case $step in
-    tests | memcheck | racecheck | bench) "$step" 2>&1 | tee "$results/$step.log" || status=1 ;;
-    *) echo "gpu-check.sh: no step '$step'; the steps are tests, memcheck, racecheck and bench" >&2 && exit 2 ;;
+    kernels | tests | memcheck | racecheck | bench) "$step" 2>&1 | tee "$results/$step.log" || status=1 ;;
+    *) echo "gpu-check.sh: no step '$step'; the steps are kernels, tests, memcheck, racecheck and bench" >&2 && exit 2 ;;
     esac
 done
 exit $status

@@ -18,13 +18,7 @@ cmake -S tests/installed -B "$work/user" -G Ninja -DCMAKE_PREFIX_PATH="$work/rap
 cmake --build "$work/user"
 ctest --test-dir "$work/user" --output-on-failure
 
-export PKG_CONFIG_PATH=$lib/pkgconfig
-build_example() {
-    # shellcheck disable=SC2046
-    cc examples/paged.c $(pkg-config --cflags --libs "$@" rapt) -lm -o "$work/paged"
-}
-build_example
-LD_LIBRARY_PATH=$lib "$work/paged"
-rm "$lib"/librapt.so*
-build_example --static
-"$work/paged"
+# The manual's own lines.
+lines=$(grep -E '^(export PKG_CONFIG_PATH|cc )' docs/c.md | sed "s#/opt/rapt#$work/rapt#")
+cp -r examples "$work"
+(cd "$work" && bash -euxc "$lines" && ldd paged | grep librapt && ! ldd paged-static | grep librapt)

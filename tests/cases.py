@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
+import hard_values
 import oracle
 import rapt
 import torch
@@ -50,6 +51,7 @@ class Case:
     tree: bool = False
     invariant: bool = False
     latent: bool = False  # V is the first dim_v columns of K
+    values: str = ""  # "" is of unit scale; otherwise one of hard_values.KINDS
 
     @property
     def needs(self):
@@ -131,6 +133,9 @@ class Batch:
             0.004 + torch.rand(shape, generator=self.random) / 20 if case.fp8 != "none" else torch.tensor(1.0)
             for _ in self.dims
         ]
+        self.scale = case.scale
+        if case.values:
+            hard_values.KINDS[case.values](self)
         for b, s in enumerate(case.sequences):
             if s.stored >= 0:
                 self.rows[0][b] = self.rows[0][b].float()
@@ -159,7 +164,7 @@ class Batch:
     def turn(self, x, positions):
         return oracle.turn(x, self.cos, self.sin, positions, self.case.rotary_interleaved)
 
-    def expected(self, b, dtype):
+    def expected(self, b, dtype, formula=oracle.attend):
         case, s = self.case, self.case.sequences[b]
         advance = case.causal or max(case.window) >= 0 or case.chunk > 0
 
@@ -167,8 +172,8 @@ class Batch:
         k, v = (rows[b].double()[s.leftpad :] for rows in self.rows)
         if case.fp8:
             k, v = k * self.descale(0, b)[:, None], v * self.descale(1, b)[:, None]
-        return oracle.attend(
-            q, k, v, dtype, scale=case.scale, softcap=case.softcap, sinks=self.sinks, **self.masks(b),
+        return formula(
+            q, k, v, dtype, scale=self.scale, softcap=case.softcap, sinks=self.sinks, **self.masks(b),
             slopes=self.slopes[b % len(self.slopes)] if case.alibi else None,
         )  # fmt: skip
 
@@ -282,7 +287,7 @@ def run_case(case, target):
     lse_memory = memory.place(torch.full((*q.shape[:-1], 1), CANARY), CANARY)
     lse = lse_memory[..., 0].transpose(-1, -2)
     arguments = {
-        "softmax_scale": case.scale, "causal": case.causal, "window_size": case.window, "softcap": case.softcap,
+        "softmax_scale": batch.scale, "causal": case.causal, "window_size": case.window, "softcap": case.softcap,
         "return_softmax_lse": True, "out": out, "softmax_lse": lse, "provider": target.provider,
         **batch.serving_arguments(memory),
     }  # fmt: skip
@@ -309,9 +314,16 @@ def run_case(case, target):
     out, lse = out.cpu().flatten(0, -3), lse.cpu().transpose(-1, -2).flatten(0, -2)
     owned = len(out) - (case.spare_queries if q.ndim == 3 else 0)
     assert (out[owned:] == 0).all() and (lse[owned:] == (batch.sinks if case.sinks else -math.inf)).all()
-    if case.sequences:
-        exact = [batch.expected(b, torch.float64) for b in range(len(batch.q))]
-        plain = torch.cat([batch.expected(b, case.dtype)[0] for b in range(len(batch.q))])
-        oracle.assert_accurate(out[:owned], torch.cat([x for x, _ in exact]), plain)
-        torch.testing.assert_close(lse[:owned].double(), torch.cat([x for _, x in exact]), rtol=0, atol=1e-3)
-        assert (out[lse == -math.inf] == 0).all()
+    assert (out[lse == -math.inf] == 0).all()
+    if not case.sequences:
+        return
+
+    def expected(*how):
+        return [torch.cat(parts) for parts in zip(*(batch.expected(b, *how) for b in range(len(batch.q))), strict=True)]
+
+    if case.values:
+        oracle.assert_within(out[:owned], lse[:owned], *expected(case.dtype, oracle.attend_with_bounds))
+    else:
+        exact, exact_lse = expected(torch.float64)
+        oracle.assert_accurate(out[:owned], exact, expected(case.dtype)[0])
+        torch.testing.assert_close(lse[:owned].double(), exact_lse, rtol=0, atol=1e-3)

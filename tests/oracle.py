@@ -24,11 +24,9 @@ def visible(q_len, k_len, causal=False, window=(-1, -1), chunk=0, tree=None):
     return mask, ahead.abs()
 
 
-def attend(q, k, v, dtype=torch.float64, *, scale=None, softcap=0.0, slopes=None, sinks=None, **masks):
-    """One sequence, [L, heads, D], with every step in `dtype`. Returns out and the LSE, [Lq, H]."""
-    group = q.shape[1] // k.shape[1]
-    q, k, v = (x.cpu().to(dtype).transpose(0, 1) for x in (q, k, v))
-    k, v = k.repeat_interleave(group, 0), v.repeat_interleave(group, 0)
+def weigh(q, k, dtype, *, scale=None, softcap=0.0, slopes=None, sinks=None, **masks):
+    """The weights, [H, Lq, Lk], and the scores with the sinks behind them."""
+    q, k = by_head(q, q.shape[1], dtype), by_head(k, q.shape[1], dtype)
     scores = product(q, k.transpose(1, 2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
@@ -38,8 +36,38 @@ def attend(q, k, v, dtype=torch.float64, *, scale=None, softcap=0.0, slopes=None
     scores = scores.masked_fill(~mask, -math.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.cpu().to(dtype)[:, None, None].expand(-1, q.shape[1], 1)], -1)
-    weights = torch.softmax(scores, -1)[..., : k.shape[1]].masked_fill(~mask, 0)
-    return product(weights, v).transpose(0, 1), torch.logsumexp(scores.double(), -1).transpose(0, 1)
+    return torch.softmax(scores, -1)[..., : k.shape[1]].masked_fill(~mask, 0), scores
+
+
+def by_head(x, heads, dtype):
+    return x.cpu().to(dtype).transpose(0, 1).repeat_interleave(heads // x.shape[1], 0)
+
+
+def attend(q, k, v, dtype=torch.float64, **options):
+    """One sequence, [L, heads, D], with every step in `dtype`. Returns out and the LSE, [Lq, H]."""
+    weights, scores = weigh(q, k, dtype, **options)
+    out = product(weights, by_head(v, q.shape[1], dtype))
+    return out.transpose(0, 1), torch.logsumexp(scores.double(), -1).transpose(0, 1)
+
+
+def attend_with_bounds(q, k, v, dtype, **options):
+    """The exact out and LSE, and the errors that rounding alone can give each: of the scores in fp32, and of the
+    weights and the output in `dtype`. With large scores the plain formula is too far off to be a yardstick."""
+    weights, scores = weigh(q, k, torch.float64, **options)
+    scale, info, lse = options.get("scale") or q.shape[-1] ** -0.5, torch.finfo(dtype), scores.logsumexp(-1)
+    q, k, v = (by_head(x, q.shape[1], torch.float64) for x in (q, k, v))
+    sizes = (q.abs() @ k.abs().mT * abs(scale) + scores[..., : k.shape[1]].abs()).masked_fill(weights < 1e-30, 0)
+    largest = torch.cat([sizes, lse.abs().nan_to_num(posinf=0)[..., None]], -1).amax(-1)
+    score_error = 4 * torch.finfo(torch.float32).eps * largest + 2e-6
+    out_error = (info.eps + 2 * score_error[..., None]) * (weights @ v.abs())
+    out_error += max(info.tiny * info.eps, 1e-30) * (1 + v.abs().sum(1, keepdim=True))  # weights that underflow
+    return [x.transpose(0, 1) for x in (weights @ v, lse, out_error, score_error + 1e-4)]
+
+
+def assert_within(out, lse, exact, exact_lse, out_error, lse_error):
+    for name, got, wanted, most in (("out", out, exact, out_error), ("lse", lse, exact_lse, lse_error)):
+        excess = ((got.double() - wanted).abs() / most).masked_fill(got == wanted, 0)
+        assert (excess <= 1).all(), f"{name} is {excess.max():.3g} bounds off, first at {(~(excess <= 1)).nonzero()[0]}"
 
 
 def product(a, b):

@@ -73,6 +73,30 @@ def test_rotary(shim, interleaved):
         apply(x, cos, sin, seqlen_offsets=6)
 
 
+def test_what_programs_import_once_they_find_flash_attn(shim):
+    assert tuple(map(int, shim("flash_attn").__version__.split("."))) == (2, 8, 3)
+    apply, x, angles = shim("flash_attn.ops.triton.rotary").apply_rotary, torch.randn(1, 3, 2, 16), torch.randn(8, 6)
+    rotated = apply(x, angles.cos(), angles.sin(), 2, interleaved=True)
+    torch.testing.assert_close(rotated[0], oracle.turn(x[0], angles.cos(), angles.sin(), torch.arange(2, 5), True))
+    torch.testing.assert_close(apply(rotated, angles.cos(), angles.sin(), 2, interleaved=True, conjugate=True), x)
+
+
+def test_run_finds_a_command_on_path(tmp_path):
+    (tmp_path / "serve").write_text(
+        f"#!{sys.executable}\nimport flash_attn, sys\nprint(flash_attn.__doc__, sys.argv[1:])"
+    )
+    (tmp_path / "serve").chmod(0o755)
+    for command, expected in (
+        ("serve", "in place of flash-attn 2. ['-m']"),
+        ("absent", "neither a file nor a command"),
+    ):
+        done = subprocess.run(
+            [sys.executable, "-m", "rapt", "run", command, "-m"], env=os.environ | {"PATH": str(tmp_path)},
+            capture_output=True, text=True,
+        )  # fmt: skip
+        assert expected in done.stdout + done.stderr
+
+
 PROGRAM = """
 import importlib.metadata, importlib.util, multiprocessing, sys
 
@@ -92,8 +116,8 @@ if __name__ == "__main__":
     ("command", "setup", "expected"),
     [
         ([], "import rapt", "real 9 --help -- x"),
-        ([], "import rapt; rapt.compat.install()", "shim 2.8.3+rapt --help -- x"),
-        (["-m", "rapt", "run"], "", "shim 2.8.3+rapt --help -- x"),
+        ([], "import rapt; rapt.compat.install()", "shim 2.8.3 --help -- x"),
+        (["-m", "rapt", "run"], "", "shim 2.8.3 --help -- x"),
         ([], "import flash_attn, rapt; rapt.compat.install()", "flash_attn is already imported"),
     ],
 )

@@ -71,6 +71,10 @@ def test_prompt_files(tmp_path):
         path.write_text("déjà", encoding=encoding)
         with pytest.raises(ValueError, match="UTF-8"):
             prompts.read(path)
+    for nothing in (b"", b"\xef\xbb\xbf\r\n"):
+        path.write_bytes(nothing)
+        with pytest.raises(ValueError, match=r"prompt\.txt is empty"):
+            prompts.read(path)
 
 
 @pytest.mark.download

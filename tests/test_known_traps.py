@@ -168,3 +168,34 @@ def test_two_threads(target):
         results = list(pool.map(lambda call: [call() for _ in range(20)], calls))
     for outs, first in zip(results, expected, strict=True):
         assert all(oracle.same_bits(out, first) for out in outs)
+
+
+@pytest.mark.parametrize("q_len", [1, 70])
+def test_scores_of_minus_infinity_hide_their_keys(target, q_len):
+    q, k, v = (target.randn(2, n, 1, 64) for n in (q_len, 900, 900))
+    q[..., 0], k[0, ..., 0], k[1, :700, :, 0] = 1, -math.inf, -math.inf
+    out, lse = rapt.flash_attn_func(q, k, v, return_softmax_lse=True, provider=target.provider)
+    oracle.assert_attention(out[1], q[1], k[1, 700:], v[1, 700:])
+    assert (out[0] == 0).all() and (lse[0] == -math.inf).all()
+
+
+@pytest.mark.parametrize("q_len", [1, 70])
+def test_a_descale_of_zero(target, q_len):
+    q, (k, v) = target.randn(1, q_len, 1, 64), target.randn(2, 1, 90, 1, 64, dtype=torch.float8_e4m3fn)
+    zero, options = target.tensor(0, torch.float32), {"provider": target.provider}
+    oracle.assert_attention(
+        rapt.flash_attn_func(q, k, v, k_descale=zero, **options)[0], q[0], 0 * k[0].float(), v[0].float()
+    )
+    assert (rapt.flash_attn_func(q, k, v, v_descale=zero, **options) == 0).all()
+    new = target.to(torch.tensor([2.0, -3, 0, 1]).repeat(1, 1, 16).bfloat16())
+    rapt.write_cache(k, v, new, new, target.tensor([0]), k_descale=zero, **options)
+    torch.testing.assert_close(k[0, 0, 0, :3].cpu().float(), torch.tensor([448, -448, math.nan]), equal_nan=True)
+
+
+@pytest.mark.parametrize("q_len", [1, 70])
+@pytest.mark.parametrize("keys", [2**18, 2**21])
+def test_sums_over_very_many_keys(here, q_len, keys):
+    """Equal values make every truncation count in one direction."""
+    q, k = here.randn(1, q_len, 1, 16, dtype=torch.float16), here.randn(1, keys, 1, 16, dtype=torch.float16)
+    out = rapt.flash_attn_func(q, k, torch.ones_like(k[:, :1]).expand_as(k), batch_invariant=True)
+    assert (out - 1).abs().max() <= 2e-3 + 0.01 * (keys - 2**18) / 1e6

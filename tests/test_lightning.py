@@ -7,68 +7,15 @@ import oracle
 import pytest
 import rapt
 import torch
-from cases import CANARY, Case, Memory, offsets
+from cases import CANARY
 from conftest import Target, needs_gpu
 from hypothesis import given
 from hypothesis import strategies as st
+from recurrent_cases import TOLERANCE, assert_close, check_requests, recurrence
 
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE))
 decode_and_prefill = pytest.mark.parametrize("tokens", [1, 70])
 one_of = st.sampled_from
-
-
-def recurrence(q, k, v, slope, state, scale=1.0):
-    """One request: [T, H, D] and a state [H, Dk, Dv]. Returns the output and the last state."""
-    q, k, v, slope, state = (x.cpu().double() for x in (q, k, v, slope, state))
-    out, decay = torch.empty_like(v), torch.exp(-slope)[:, None, None]
-    for t in range(len(q)):
-        state = decay * state + k[t, :, :, None] * v[t, :, None, :]
-        out[t] = scale * (q[t, :, None] @ state)[:, 0]
-    return out, state
-
-
-def assert_close(got, exact, dtype):
-    assert (got.cpu().double() - exact).norm() <= TOLERANCE[dtype] * exact.norm()
-
-
-def check_requests(
-    target, requests, *, dtype=torch.bfloat16, heads=2, dims=(64, 64), slopes=(0.01, 0.3), slots=8, packed=True,
-    spare=0, scale=1.0, narrow_pool=False, layout="plain", index_dtype=torch.int32, sizes=(1, 1, 1, 1),
-):  # fmt: skip
-    """A request is (tokens, source, destination). `sizes` scales q, k, v and the pool. Slots that are no source
-    hold NaN, as does the memory round every input."""
-    memory = Memory(Case("kvcache", (), layout=layout, index_dtype=index_dtype), target.device)
-    lengths, sources, destinations = ([r[i] for r in requests] for i in range(3))
-    bounds = offsets(lengths)
-    shape = (bounds[-1] + spare,) if packed else (len(requests), max(lengths, default=0))
-    q, k, v = (
-        memory.place((torch.randn(*shape, heads, dim) * size).to(dtype))
-        for dim, size in zip((dims[0], *dims), sizes, strict=False)
-    )
-    out = memory.place(torch.full(v.shape, CANARY, dtype=dtype), CANARY)
-    before = (torch.randn(slots, heads, *dims) * sizes[3]).to(dtype if narrow_pool else torch.float32)
-    before[[slot for slot in range(slots) if slot not in sources]] = math.nan
-    pool = memory.place(before, CANARY)
-    slope = torch.tensor([slopes[h % len(slopes)] for h in range(heads)], dtype=torch.float32)
-    rapt.lightning_attn(
-        q, k, v, target.to(slope), pool, memory.indices(sources), memory.indices(destinations),
-        cu_seqlens=memory.indices(bounds) if packed else None, scale=scale, out=out, provider=target.provider,
-    )  # fmt: skip
-
-    memory.assert_only_written(out, pool)
-    others = [slot for slot in range(slots) if slot not in destinations]
-    assert oracle.same_bits(pool[others], before[others])
-    q, k, v, out = (x.cpu().flatten(0, -3) for x in (q, k, v, out))
-    assert (out[bounds[-1] :] == 0).all()
-    for b, (length, source, destination) in enumerate(requests):
-        rows = slice(bounds[b], bounds[b + 1])
-        start = before[source] if source >= 0 else torch.zeros(heads, *dims)
-        exact, state = recurrence(q[rows], k[rows], v[rows], slope, start, scale)
-        assert_close(out[rows], exact, dtype)
-        if destination >= 0:
-            assert_close(pool[destination], state, dtype)
-            assert length or torch.equal(pool[destination].cpu(), start.to(pool.dtype))
 
 
 @given(data=st.data())
@@ -153,6 +100,24 @@ def test_slow_decay_over_4096_steps(target):
 
 def test_slow_decay_in_fp32_over_a_long_prompt(target):
     check_requests(target, [(8192, 0, 0)], dtype=torch.float32, dims=(8, 8), slopes=(1e-5, 1.3e-4))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1), (torch.float32, 0), (torch.float16, 0.1)])
+def test_slow_decays_over_256k_tokens(target, dtype, size):
+    """With keys of 0 the state only decays, and no noise hides a bias in its rounding."""
+    tokens = 2**18 if target.is_complete else 2**14
+    slope = torch.tensor([0, 4e-9, 1e-7, 1e-6, 1.3e-5])
+    (q, k, v), before = (torch.randn(3, tokens, 5, 8) * size).to(dtype), torch.randn(1, 5, 8, 8)
+    q[-1] = 1
+    pool, slot = target.to(before.clone()), target.tensor([0])
+    out = rapt.lightning_attn(
+        *(target.to(x)[None] for x in (q, k, v)), target.to(slope), pool, slot, slot, provider=target.provider
+    )
+    decays = torch.exp(-slope.double() * torch.arange(tokens, -1, -1)[:, None])
+    exact = torch.einsum("thk,thv->hkv", k * decays[1:, :, None], v.double()) + before[0] * decays[0, :, None, None]
+    for head in range(5):
+        assert_close(pool[0, head], exact[head], dtype)
+        assert_close(out[0, -1, head], exact[head].sum(0), dtype)
 
 
 @decode_and_prefill

@@ -50,6 +50,25 @@ def test_torch_sets_the_threads_and_shares_its_pool():
     assert output_of(THREADS, OMP_NUM_THREADS="7") == "0 2 "
 
 
+FORK = """
+import os, signal, numpy, torch
+torch.set_num_threads(3)
+x = numpy.ones((1, 300, 8, 16), "f")
+{}
+if os.fork() == 0:
+    signal.alarm(20)
+    import rapt
+    print(rapt.flash_attn_func(x, x, 3 * x).mean().round(3), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.parametrize("parent", ["import rapt; rapt.flash_attn_func(x, x, x)", "torch.ones(1 << 22).sum()"])
+def test_a_forked_child_computes(parent):
+    assert output_of(FORK.format(parent), OMP_NUM_THREADS="3", PYTHONWARNINGS="ignore") == "3.0\n"
+
+
 def test_driver_that_is_too_old(tmp_path):
     if next(p for p in rapt.providers() if p.name == "cuda").absent:
         pytest.skip("built without CUDA")

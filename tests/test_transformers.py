@@ -2,6 +2,10 @@
 
 import copy
 import functools
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import rapt.integrations.transformers
@@ -11,7 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rapt.generate.models import DEFAULT
 from rapt.integrations.transformers.attention import attend
+from rapt.integrations.transformers.mask import make_mask
 from tiny_models import TINY, tiny_config
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 TYPES = ("llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "minimax")
@@ -185,3 +191,50 @@ def test_real_model():
     model.set_attn_implementation("sdpa")
     assert torch.equal(ours, model.generate(**inputs, max_new_tokens=12, do_sample=False))
     assert "Paris" in tokenizer.decode(ours[0])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_whole_forward_compiled(here, cache):
+    ours, stock = pair("llama", here.device)
+    compiled = copy.deepcopy(ours)
+    compiled.forward = torch.compile(compiled.forward, backend="aot_eager", fullgraph=True)
+    ids = torch.randint(3, 300, (2, 9), device=here.device)
+    if cache == "dynamic":
+        assert_close(compiled(ids).logits, stock(ids).logits)
+    else:
+        options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
+        assert torch.equal(compiled.generate(ids, **options), stock.generate(ids, **options))
+
+
+def test_a_sample_of_all_model_types():
+    script = Path(__file__).parent.parent / "scripts/transformers_check.py"
+    named = ["gemma4_text", "pegasus_x", "videoprism", "mllama", "deepseek_v4"]
+    done = subprocess.run(
+        [sys.executable, script, "--jobs=1", "--sample=12", "--verbose", *named], capture_output=True, text=True
+    )
+    right = re.search(r"^right: : (.*)", done.stdout, re.MULTILINE)
+    assert done.returncode == 0 and right and set(named[:4]) <= set(right[1].split()), done.stdout + done.stderr
+
+
+def test_a_causal_prompt_makes_no_mask():
+    class Largest(TorchDispatchMode):
+        nbytes = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                self.nbytes = max(self.nbytes, result.untyped_storage().nbytes())
+            return result
+
+    ids = torch.randint(3, 300, (1, 2048))
+    with Largest() as largest:
+        pair("llama", "cpu")[0](ids, attention_mask=torch.ones_like(ids), logits_to_keep=1)
+    assert 0 < largest.nbytes < 2048 * 2048
+
+
+def test_a_mask_that_the_model_changes():
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    mask = make_mask(1, 5, 5, device="cpu")
+    mask[..., :1] = torch.finfo(mask.dtype).min
+    expected = (q @ k.mT / 8**0.5 + mask).softmax(-1) @ v
+    assert_close(attend(None, q, k, v, mask)[0][:, 1:], expected.transpose(1, 2)[:, 1:])

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import types
 
 import oracle
 import pytest
@@ -77,6 +78,24 @@ def test_encoder(here):
     (q, k, v), out = here.randn(3, 30, 2, DIM), here.randn(30, 2, DIM)
     Layer(DIM, 0.1, window=5).encode(q, k, v, out, Step(30, 21, here.tensor([0, 9, 30]), 21, None, None, None, True))
     oracle.assert_attention(out[9:], q[9:], k[9:], v[9:], scale=0.1, window=(4, 4))
+
+
+def test_a_layer_is_checked_at_start_up(here):
+    assert Layer(128, 0.1).check(here.device, torch.bfloat16, 8, 2) is None
+    with pytest.raises(NotImplementedError, match=r"heads of 640 .* expected 1 to 576"):
+        Layer(640, 0.1).check(here.device, torch.bfloat16, 8, 2)
+    with pytest.raises(NotImplementedError, match="on cuda:63"):
+        Layer(128, 0.1).check("cuda:63", torch.bfloat16, 8, 2)
+    if here.device == "cuda":
+        assert "slow kernel" in Layer(100, 0.1).check("cuda", torch.bfloat16, 8, 2)
+
+
+@pytest.mark.parametrize("version", ["0.9.2", "0.36.0rc1", "1.0.0", "dev"])
+def test_another_version_is_refused(monkeypatch, version):
+    monkeypatch.setenv("RAPT_VLLM", "1")
+    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=version))
+    with pytest.raises(NotImplementedError, match=f"vLLM is {version}, and Rapt's backend needs"):
+        vllm.register()
 
 
 def test_plug_in_is_off_until_asked_for(monkeypatch):

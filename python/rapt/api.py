@@ -8,7 +8,8 @@ from rapt._frameworks import KNOWN, framework_of
 from rapt._native import OPERATORS
 
 __all__ = [
-    "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "lightning_attn", "merge_states", "write_cache",
+    "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "lightning_attn", "merge_states",
+    "write_cache",
 ]  # fmt: skip
 
 # A torch tensor, a NumPy array, or anything else with __dlpack__.

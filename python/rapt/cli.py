@@ -71,7 +71,7 @@ def main(argv: list[str] | None = None) -> None:
     add("vendor", metavar="VENDOR", help="ascend, cambricon, metax, nvidia, or a folder with a vendor.toml")
     add("--output", type=Path, metavar="FILE", help="write it there, in place of installing it")
     add = commands.add_parser("run", help="run a Python program with Rapt in place of flash-attn").add_argument
-    add("arguments", nargs="+", metavar="ARGUMENT", help="as for python: a script or -m MODULE, then its arguments")
+    add("arguments", nargs="+", metavar="ARGUMENT", help="a script, -m MODULE or a command on PATH, then its arguments")
     argv = sys.argv[1:] if argv is None else argv
     if argv[:1] == ["run"] and argv[1:] not in ([], ["-h"], ["--help"]):
         args = argparse.Namespace(command="run", arguments=argv[1:])  # the options are the program's

@@ -1,37 +1,85 @@
-/* The oracle: every operator as plain loops in double precision, on one thread. */
+/* The oracle: every operator as plain loops in double precision, on one thread. It has a mask, a rotary
+ * embedding and an append of its own, so that it cannot share a mistake with the kernels. */
 #include "reference/reference.h"
 
 #include "base/provider.h"
 #include "plan/host_rows.h"
 
-static double score(const rapt_attention *p, const rapt_sequence *s, const double *q, int i, int h, int j) {
+static int64_t floor_div(int64_t a, int64_t b) {
+    return a >= 0 ? a / b : -((b - 1 - a) / b);
+}
+
+static bool sees(const rapt_attention *p, const rapt_sequence *s, int i, int j) {
+    const int first_own = s->k_len - s->q_len, q_pos = first_own + i;
+    if (p->tree.width)
+        return j < first_own || rapt_index(&p->tree, s->index, s->q_start + i) >> (j - first_own) & 1;
+    return q_pos - j <= p->mask.left && j - q_pos <= p->mask.right &&
+           (!p->mask.chunk || floor_div(q_pos, p->mask.chunk) == j / p->mask.chunk);
+}
+
+static void rotate(const rapt_rotary *r, int position, float *x) {
+    for (int i = 0; i < r->pairs; i++) {
+        float *a = &x[r->interleaved ? 2 * i : i], *b = a + (r->interleaved ? 1 : r->pairs);
+        const float cos = rapt_load(rapt_at(&r->cos, 0, position, 0), r->dtype, i), first = *a;
+        const float sin = rapt_load(rapt_at(&r->sin, 0, position, 0), r->dtype, i);
+        *a = first * cos - *b * sin;
+        *b = first * sin + *b * cos;
+    }
+}
+
+/* What is neither rotated nor quantised keeps its bits. */
+static void put_row(char *to, int to_dtype, const char *from, int dtype, int dim, float descale,
+                    const rapt_rotary *rotary, int position) {
+    float x[RAPT_MAX_HEAD_SIZE] = {0};
+    for (int d = 0; d < dim; d++)
+        x[d] = rapt_load(from, dtype, d);
+    if (rotary)
+        rotate(rotary, position, x);
+    if (to_dtype == dtype)
+        memcpy(to, from, (size_t)rapt_dtype_bytes(dtype) * (size_t)dim);
+    for (int d = 0; d < (to_dtype != dtype ? dim : rotary ? 2 * rotary->pairs : 0); d++)
+        rapt_store_cached(to, to_dtype, d, x[d], descale);
+}
+
+/* Stores token `t` of `outer` in k and v. `row` is that of the descales. */
+static void put_token(const rapt_cache *c, int64_t page, int64_t offset, const rapt_view *k, const rapt_view *v,
+                      int dtype, int outer, int t, int row, const rapt_rotary *rotary, int position) {
+    for (int h = 0; h < c->kv_heads; h++) {
+        put_row(rapt_at(&c->k, page, offset, h), c->dtype, rapt_at(k, outer, t, h), dtype, c->dim,
+                rapt_descale(&c->k_descale, row, h), rotary, position);
+        if (!c->latent)
+            put_row(rapt_at(&c->v, page, offset, h), c->dtype, rapt_at(v, outer, t, h), dtype, c->dim_v,
+                    rapt_descale(&c->v_descale, row, h), NULL, 0);
+    }
+}
+
+static double score(const rapt_attention *p, const rapt_sequence *s, const float *q, int i, int h, int j) {
     const char *k = rapt_cached(p, &p->cache.k, s, s->k_start + j, h / p->group);
     double x = 0;
     for (int d = 0; d < p->cache.dim; d++)
-        x += q[d] * rapt_load_cached(k, p->cache.dtype, d);
+        x += (double)rapt_load(q, p->dtype, d) * rapt_load_cached(k, p->cache.dtype, d);
     x *= p->scale * rapt_descale(&p->cache.k_descale, s->index, h / p->group);
     if (p->softcap > 0)
         x = p->softcap * tanh(x / p->softcap);
     if (p->slopes.data)
-        x -= *rapt_float_at(&p->slopes, s->index, 0, h) * fabs((double)rapt_standing(s, i) - j);
+        x -= *rapt_float_at(&p->slopes, s->index, 0, h) * fabs((double)i + s->k_len - s->q_len - j);
     return x;
 }
 
 static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, int h) {
     const int token = s->q_start + i;
-    const rapt_range keys = rapt_visible(p, s, i, i);
-    const int tree_start = rapt_tree_start(p, s);
-    const uint64_t tree = rapt_tree_bits(p, s, i, i);
-    double q[RAPT_MAX_HEAD_SIZE] = {0}, out[RAPT_MAX_HEAD_SIZE] = {0}, top = rapt_sink(p, h);
-    for (int d = 0; d < p->cache.dim && keys.begin < keys.end; d++)
-        q[d] = rapt_query_element(p, rapt_query_turn(p, s, i), rapt_at(&p->q, s->index, token, h), d);
-    for (int j = keys.begin; j < keys.end; j++)
-        if (rapt_tree_shows(tree_start, tree, j))
+    float q[RAPT_MAX_HEAD_SIZE] = {0}; /* holds elements of q's type */
+    double out[RAPT_MAX_HEAD_SIZE] = {0}, top = rapt_sink(p, h);
+    if (s->k_len)
+        put_row((char *)q, p->dtype, rapt_at(&p->q, s->index, token, h), p->dtype, p->cache.dim, 1, &p->rotary,
+                s->new_position + (p->rotary.queries_advance ? i : 0));
+    for (int j = 0; j < s->k_len; j++)
+        if (sees(p, s, i, j))
             top = fmax(top, score(p, s, q, i, h, j));
     top = top == -INFINITY ? 0 : top; /* scores of -inf hide their keys, even if those are all */
-    double sum = rapt_sink(p, h) == -INFINITY ? 0 : exp(rapt_sink(p, h) - top);
-    for (int j = keys.begin; j < keys.end; j++) {
-        if (!rapt_tree_shows(tree_start, tree, j))
+    double sum = exp(rapt_sink(p, h) - top);
+    for (int j = 0; j < s->k_len; j++) {
+        if (!sees(p, s, i, j))
             continue;
         const double weight = exp(score(p, s, q, i, h, j) - top);
         const char *v = rapt_cached(p, &p->cache.v, s, s->k_start + j, h / p->group);
@@ -47,14 +95,26 @@ static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, i
 }
 
 static void attend(const rapt_attention *p) {
-    for (int h = 0; p->append && h < p->cache.kv_heads; h++)
-        rapt_append_head(p, h);
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_sequence s = rapt_sequence_at(p, b);
+        for (int t = 0, at = s.new_position; t < s.new_len; t++, at++)
+            put_token(&p->cache, rapt_page_of(p, s.row, at / p->cache.page_size), at % p->cache.page_size,
+                      &p->new_k, &p->new_v, p->dtype, b, s.new_start + t, b, &p->rotary, at);
+    }
     rapt_clear_unowned(p);
     for (int b = 0; b < p->batch; b++) {
         const rapt_sequence s = rapt_sequence_at(p, b);
         for (int i = 0; i < s.q_len; i++)
             for (int h = 0; h < p->heads; h++)
                 attend_row(p, &s, i, h);
+    }
+}
+
+static void write_cache(const rapt_writing *p) {
+    for (int t = 0; t < p->tokens; t++) {
+        const int64_t slot = rapt_index(&p->slots, t, 0), size = p->cache.page_size;
+        if (slot >= 0)
+            put_token(&p->cache, slot / size, slot % size, &p->k, &p->v, p->dtype, 0, t, t, NULL, 0);
     }
 }
 
@@ -100,8 +160,7 @@ static rapt_status run(const rapt_call *call) {
         merge(&problem->merging);
         break;
     case RAPT_OP_WRITE:
-        for (int h = 0; problem->writing.tokens && h < problem->writing.cache.kv_heads; h++)
-            rapt_write_head(&problem->writing, h);
+        write_cache(&problem->writing);
         break;
     }
     return RAPT_OK;

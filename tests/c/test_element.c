@@ -1,4 +1,4 @@
-/* The 16-bit conversions, on every value and at every midpoint. */
+/* The conversions, on every value and at every midpoint. */
 #include "check.h"
 #include "plan/element.h"
 
@@ -28,7 +28,20 @@ static void check_type(int dtype, int fraction_bits, int bias) {
     CHECK(isnan(widen(dtype, narrow(dtype, rapt_from_bits(0x7f800001)))));
 }
 
+static void check_fp8(void) {
+    for (int bits = 0; bits < 0x7f; bits++) {
+        const float step = ldexpf(1, rapt_max(bits >> 3, 1) - 10),
+                    x = (float)(bits % 8 + (bits >= 8 ? 8 : 0)) * step;
+        CHECK(rapt_widen_fp8((uint8_t)bits) == x && rapt_widen_fp8((uint8_t)(bits | 0x80)) == -x);
+        CHECK(rapt_narrow_fp8(x) == bits && rapt_narrow_fp8(-x) == (bits | 0x80));
+        CHECK(rapt_narrow_fp8(x + step / 2) == bits + bits % 2 &&
+              rapt_narrow_fp8(nextafterf(x + step / 2, 0)) == bits);
+    }
+    CHECK(rapt_narrow_fp8(INFINITY) == 0x7e && isnan(rapt_widen_fp8(rapt_narrow_fp8(NAN))));
+}
+
 int main(void) {
+    check_fp8();
     check_type(RAPT_FLOAT16, 10, 15);
     check_type(RAPT_BFLOAT16, 7, 127);
     return 0;

@@ -66,11 +66,34 @@ static rapt_kvcache_args moved(rapt_kvcache_args a, rapt_tensor (*move)(const ra
 }
 
 static void check_close(const rapt_tensor *got, const rapt_tensor *wanted, float tolerance) {
-    const rapt_tensor host = to_host(got);
+    const rapt_tensor host = got->device.type == RAPT_CPU ? *got : to_host(got);
     for (int i = 0; i < element_count(&host); i++) {
         const float x = rapt_load_cached(host.data, (int)host.dtype, i),
                     y = rapt_load_cached(wanted->data, (int)host.dtype, i);
         CHECK(x == y || fabsf(x - y) <= tolerance);
+    }
+}
+
+/* Works out the cache after the append, in place, without the library's ways of finding a slot. */
+static void append_by_hand(const rapt_kvcache_args *a) {
+    const int64_t *shape = a->k.shape, page = a->k_cache.shape[1], pairs = a->rotary_cos.shape[1];
+    const int dtype = (int)a->q.dtype;
+    for (int i = 0; a->k.dtype && i < element_count(&a->k); i++) {
+        const int64_t token_elements = shape[2] * shape[3], d = i % shape[3], b = i / token_elements / shape[1];
+        const int64_t position = ints(&a->cache_seqlens)[b] + i / token_elements % shape[1];
+        if (ints(&a->cache_seqlens)[b] < 0)
+            continue;
+        const int64_t row =
+            a->block_table.dtype ? ints(&a->block_table)[b * a->block_table.shape[1] + position / page] : b;
+        const int to = (int)((row * page + position % page) * token_elements + i % token_elements);
+        float k = rapt_load(a->k.data, dtype, i);
+        if (d < 2 * pairs) { /* the two tables are the same */
+            const float factor = rapt_load(a->rotary_cos.data, dtype, (int)(position * pairs + d % pairs));
+            const float partner = rapt_load(a->k.data, dtype, (int)(d < pairs ? i + pairs : i - pairs));
+            k = k * factor + (d < pairs ? -partner : partner) * factor;
+        }
+        rapt_store_cached(a->k_cache.data, (int)a->k_cache.dtype, to, k, 1);
+        rapt_store_cached(a->v_cache.data, (int)a->v_cache.dtype, to, rapt_load(a->v.data, dtype, i), 1);
     }
 }
 
@@ -127,6 +150,11 @@ int main(int argc, char **argv) {
             rapt_kvcache(&wanted, &softmax, &(rapt_exec){.size = sizeof(rapt_exec), .provider = "reference"});
         CHECK(verdict == RAPT_OK || (call % 4 == 3 && verdict == RAPT_ERROR_VALUE));
 
+        const rapt_kvcache_args appended = moved(original, to_host);
+        if (!verdict)
+            append_by_hand(&appended);
+        check_close(&wanted.k_cache, &appended.k_cache, 0);
+
         /* The workspace starts as garbage, and the second family finds it as the first left it. */
         rapt_exec exec = {.size = sizeof exec, .max_workers = ONE_OF(0, 0, 1, 5)};
         CHECK(rapt_workspace_size(test_device, &exec.workspace_bytes) == RAPT_OK);
@@ -148,8 +176,8 @@ int main(int argc, char **argv) {
                         : dtype == RAPT_FLOAT16 ? 2e-3f
                                                 : 1.6e-2f);
             check_close(&got.softmax_lse, &wanted.softmax_lse, 1e-3f);
-            check_close(&got.k_cache, &wanted.k_cache, 0);
-            check_close(&got.v_cache, &wanted.v_cache, 0);
+            check_close(&got.k_cache, &appended.k_cache, 0);
+            check_close(&got.v_cache, &appended.v_cache, 0);
             check_lightning(&exec);
         }
         free_tensors();

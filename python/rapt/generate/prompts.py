@@ -14,6 +14,8 @@ def read(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8: {error}") from None
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters, expected text in UTF-8")
+    if not text.removesuffix("\n"):
+        raise ValueError(f"{path} is empty, expected a prompt")
     return text.removesuffix("\n")
 
 

@@ -5,15 +5,15 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from rapt.integrations.transformers import minimax
-from rapt.integrations.transformers.attention import NAME, attend, make_mask
+from rapt.integrations.transformers.attention import NAME, attend
+from rapt.integrations.transformers.mask import make_mask
 
 _stock_check: Any = PreTrainedModel.get_correct_attn_implementation
 
 
 def _check(model: Any, requested_attention: str | None, *args: Any, **keywords: Any) -> Any:
-    """Transformers lets any model take a registered name. One with its own attention would then misread the mask."""
-    is_ready = model._supports_sdpa or model._supports_flash_attn or model._supports_attention_backend
-    if requested_attention == NAME and not (is_ready and model._can_set_attn_implementation()):
+    """Transformers lets any model take a registered name. One with its own attention would then not run on Rapt."""
+    if requested_attention == NAME and not model._can_set_attn_implementation():
         raise NotImplementedError(
             f"{type(model).__name__} does not take its attention from Transformers' interface, so it cannot run on Rapt"
         )

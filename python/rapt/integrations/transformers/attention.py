@@ -1,26 +1,20 @@
-"""The two functions of Transformers' attention interface."""
+"""The attention function. As for eager attention, the mask is all there is, and no mask means every key."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import sdpa_mask
 
 import rapt
+from rapt.integrations.transformers.mask import description_of
 from rapt.integrations.transformers.runs import Runs, runs_of
 
 NAME = "rapt"
 
 # Keywords by which a model changes the scores or picks keys, outside the mask.
 _REFUSED = ("position_bias", "indices", "block_indices", "head_mask")
-
-
-def make_mask(*args: Any, **keywords: Any) -> Tensor | None:
-    """sdpa's mask, so that a model may still work on it. It carries its runs, which all the layers then share."""
-    mask: Any = sdpa_mask(*args, **keywords)
-    if mask is not None and not torch.compiler.is_compiling():
-        mask.rapt_runs = runs_of(mask[:, 0])
-    return mask  # type: ignore[no-any-return]
+_HIDDEN = -1e9  # or less, in an additive mask
+_BIASED = 'Rapt cannot express this attention mask: it adds a bias to the scores; use attn_implementation="sdpa"'
 
 
 def _visible(mask: Any, batch: int, queries: int, keys: int) -> Tensor:
@@ -29,10 +23,13 @@ def _visible(mask: Any, batch: int, queries: int, keys: int) -> Tensor:
         raise NotImplementedError(f"the attention mask {given}, expected a tensor [B, 1, Lq, Lk]")
     mask = mask[:, 0, :, :keys]
     if mask.dtype != torch.bool:
-        if not mask.is_floating_point() or not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
-            raise NotImplementedError(
-                'Rapt cannot express this attention mask: it adds a bias to the scores; use attn_implementation="sdpa"'
-            )
+        has_no_bias = mask.new_zeros((), dtype=torch.bool)
+        if mask.is_floating_point():
+            has_no_bias = ((mask == 0) | (mask <= max(torch.finfo(mask.dtype).min, _HIDDEN))).all()
+        if torch.compiler.is_compiling():
+            torch._assert_async(has_no_bias, _BIASED)
+        elif not has_no_bias:
+            raise NotImplementedError(_BIASED)
         mask = mask == 0
     return torch.broadcast_to(mask, (batch, queries, keys))
 
@@ -61,7 +58,6 @@ def attend(
     attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
-    is_causal: bool | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, heads, tokens, D] and gives [B, Lq, H, Dv]."""
@@ -86,18 +82,23 @@ def attend(
     if offsets is not None and queries != keys:
         raise NotImplementedError(f"cu_seq_lens_q is given with {queries} queries and {keys} keys, expected no cache")
 
-    if attention_mask is not None:
-        runs = getattr(attention_mask, "rapt_runs", None)
-        if runs is None or offsets is not None or attention_mask.shape != (batch, 1, queries, keys):
-            visible = _visible(attention_mask, batch, queries, keys)
+    known = description_of(attention_mask)
+    if known is not None and known.shape != (batch, 1, queries, keys):
+        known = None
+    causal = known is not None and known.visible is None
+    if attention_mask is not None and not causal:
+        runs = known.runs if known and offsets is None else None
+        if runs is None:
+            visible = _visible(known.visible if known else attention_mask, batch, queries, keys)
             runs = runs_of(visible if offsets is None else visible & _same_sequence(offsets, batch, queries))
+            if known and offsets is None and not torch.compiler.is_compiling():
+                known.runs = runs
         return _attend_runs(q, k, v, runs, options).unflatten(0, (batch, queries)), None
 
-    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if offsets is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
         out = rapt.flash_attn_varlen_func(q, k, v, offsets, offsets, queries, queries, causal=causal, **options)
         return out.unflatten(0, (batch, queries)), None
-    if causal and queries > 1:  # as for sdpa, no mask means that further keys are a static cache's empty slots
-        k, v = k[:, :queries], v[:, :queries]
+    if known:  # further keys are a static cache's empty slots
+        k, v = k[:, : known.end], v[:, : known.end]
     return rapt.flash_attn_func(q, k, v, causal=causal, **options), None

@@ -1,7 +1,9 @@
 """The vLLM plug-in. vLLM loads it in every process, and it does nothing unless RAPT_VLLM is 1."""
 
 import os
+import re
 
+VERSIONS = ((0, 32), (0, 35))  # the first and last that the backend has been checked against
 BACKEND = "rapt.integrations.vllm.backend.RaptBackend"
 
 
@@ -11,6 +13,11 @@ def register() -> None:
         return
     if asked != "1":
         raise ValueError(f"RAPT_VLLM is {asked!r}, expected 0 or 1")
+    from vllm import __version__
+
+    if not VERSIONS[0] <= tuple(map(int, re.findall(r"\d+", __version__)[:2])) <= VERSIONS[1]:
+        known = " to ".join(f"{major}.{minor}" for major, minor in VERSIONS)
+        raise NotImplementedError(f"vLLM is {__version__}, and Rapt's backend needs {known}; unset RAPT_VLLM")
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     # CUDA takes the custom slot when --attention-backend names it. The CPU platform always takes its own.

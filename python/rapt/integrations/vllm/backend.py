@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -16,9 +17,8 @@ from vllm.v1.attention.backend import (
 )
 
 import rapt
-from rapt.integrations.vllm.layer import Layer, Step
+from rapt.integrations.vllm.layer import PAGE_STEP, Layer, Step
 
-PAGE_STEP = 16  # keeps prefill on its fast path
 _FP8 = ("fp8", "fp8_e4m3")
 _ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -74,6 +74,10 @@ class RaptImpl(AttentionImpl[Step]):
             head_size, scale, sliding_window, logits_soft_cap or 0.0, slopes, sinks, kv_cache_dtype in _FP8,
             envs.VLLM_BATCH_INVARIANT,
         )  # fmt: skip
+        # vLLM builds a model with its type as torch's default, after it has chosen the worker's GPU.
+        device = f"cuda:{torch.cuda.current_device()}" if current_platform.is_cuda() else current_platform.device_type
+        if warning := self.layer.check(device, torch.get_default_dtype(), num_heads, num_kv_heads or num_heads):
+            _logger.warning_once("%s.", warning)
         _logger.info_once("Attention runs on Rapt %s.", rapt.__version__)
 
     def do_kv_cache_update(
@@ -125,6 +129,14 @@ class RaptBackend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
         return [MultipleOf(PAGE_STEP)]
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return bool(rapt.supports("cpu", "bfloat16", head_size))
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return bool(capability.major >= 8)
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:

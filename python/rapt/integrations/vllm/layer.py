@@ -8,6 +8,8 @@ from torch import Tensor
 
 import rapt
 
+PAGE_STEP = 16  # keeps prefill on its fast path
+
 
 @dataclass
 class Step:
@@ -33,6 +35,16 @@ class Layer:
     sinks: Tensor | None = None
     is_fp8: bool = False
     batch_invariant: bool = False
+
+    def check(self, device: object, dtype: torch.dtype, heads: int, kv_heads: int) -> str | None:
+        """Raises if the layer cannot run, and returns a warning if it will be slow."""
+        features = ["paged", "varlen", "write_cache", *["fp8_cache"] * self.is_fp8]
+        answer = rapt.supports(device, dtype, self.head_size, PAGE_STEP, features, heads=heads, kv_heads=kv_heads)
+        layer = f"a layer with heads of {self.head_size} in {dtype} on {device}"
+        if answer.plan is None:
+            raise NotImplementedError(f"Rapt cannot run {layer}: {answer.reason}; unset RAPT_VLLM")
+        slow = f"Rapt has only its slow kernel, {answer.plan.kernel}, for {layer}; vLLM's own backend will be faster"
+        return None if answer.plan.tuned else slow
 
     def _halves(self, cache: Tensor) -> tuple[Tensor, Tensor]:
         """The cache is [blocks, Hk, page, D + Dv], in any order in memory, and in FP8 it is held as bytes."""

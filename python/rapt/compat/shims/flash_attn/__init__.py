@@ -2,4 +2,4 @@
 
 from rapt.fa2 import *  # noqa: F403
 
-__version__ = "2.8.3+rapt"
+__version__ = "2.8.3"

@@ -1,0 +1,98 @@
+"""The mask that a model gets: eager's, since that is the only one that every model reads rightly.
+
+It carries a description of itself, so that attention need not read its values.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from rapt.integrations.transformers.runs import Runs
+
+# Methods and properties that do not read the values. Dynamo asks for many.
+_DESCRIPTIVE = re.compile(
+    r"_?(is|has)_(?!nonzero).*|shape|ndim|dtype|device|layout|names|size|dim|stride|.*storage.*|.*grad.*|_base|_version"
+)
+
+
+@dataclass
+class Description:
+    shape: tuple[int, int, int, int]
+    visible: Tensor | None  # None: causal, with the last query at key `end` - 1
+    end: int
+    runs: Runs | None = None  # shared by the layers
+
+    def additive(self, dtype: torch.dtype, device: Any) -> Tensor:
+        visible = self.visible
+        if visible is None:
+            visible = torch.ones(self.shape[2:], dtype=torch.bool, device=device).tril(self.end - self.shape[2])
+        return torch.where(
+            visible.expand(self.shape), torch.zeros((), dtype=dtype, device=device), torch.finfo(dtype).min
+        )
+
+
+class _Unmade(Tensor):
+    """Its values are made only if the model itself computes with them. It may then change them."""
+
+    rapt: Description | None
+    values_made: Tensor
+
+    def made(self) -> Tensor:
+        if self.rapt is not None:
+            self.values_made, self.rapt = self.rapt.additive(self.dtype, self.device), None
+        return self.values_made
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.contiguous:
+            return args[0]
+        if not _DESCRIPTIVE.fullmatch((func.__self__ if func.__name__ == "__get__" else func).__name__):
+            args, kwargs = tree_map_only(cls, cls.made, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+def description_of(mask: Any) -> Description | None:
+    """Only a compiled graph does not tell whether it has written to a mask."""
+    is_changed = type(mask) is Tensor and not torch.compiler.is_compiling() and (mask.is_inference() or mask._version)
+    return None if is_changed else getattr(mask, "rapt", None)
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    mask_function: Any = causal_mask_function,
+    allow_is_causal_skip: bool = True,
+    dtype: torch.dtype = torch.float32,
+    device: Any = "cpu",
+    **keywords: Any,
+) -> Tensor | None:
+    may_skip = allow_is_causal_skip and (mask_function is causal_mask_function or bool(keywords.get("local_size")))
+    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    is_causal = may_skip and mask_function is causal_mask_function and keywords.get("attention_mask") is None
+    if is_causal and not isinstance(q_offset, Tensor) and q_length <= q_offset - kv_offset + q_length <= kv_length:
+        visible = None
+    else:
+        visible = sdpa_mask(*sizes, mask_function, allow_is_causal_skip=may_skip, device=device, **keywords)
+    if visible is None and not may_skip:
+        return None
+    end = 0 if visible is not None else min(int(q_offset) - kv_offset + q_length, kv_length)
+    description = Description((batch_size, 1, q_length, kv_length), visible, end)
+    mask: Any
+    if torch.compiler.is_compiling():  # which drops the values unless they are used
+        mask = description.additive(dtype, device)
+    elif q_length == 1 and visible is not None:  # it may be passed to a compiled step
+        with torch.inference_mode(False):
+            mask = description.additive(dtype, device)
+    else:
+        mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(description.shape).as_subclass(_Unmade)
+    mask.rapt = description
+    return mask  # type: ignore[no-any-return]
