@@ -53,7 +53,7 @@ racecheck() {
 
 bench() {
     unset OMP_NUM_THREADS
-    "$python" -m rapt bench decode{,_bounds,_features} prefill{,_more,_features} lightning host model --batch-invariant --json "$results/bench.json"
+    "$python" -m rapt bench {random_,}decode decode_{bounds,features} prefill{,_more,_features} lightning host model --batch-invariant --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- kernels tests memcheck racecheck bench

@@ -11,6 +11,7 @@ import copy
 import inspect
 import random
 import re
+import resource
 import signal
 import sys
 import warnings
@@ -45,7 +46,7 @@ SMALL = {
     r"sliding_window|attention_chunk_size|window_size|local_attention": 6,
     r"num_kv_shared_layers": 2,
 }
-MOST_PARAMETERS, SECONDS, TOLERANCE = 40_000_000, 60, 2e-3
+MOST_PARAMETERS, MOST_BYTES, SECONDS, TOLERANCE = 40_000_000, 6 << 30, 30, 2e-3
 TOKENS, PADDING = 12, 5
 
 Scenario = Callable[[Any], Any]
@@ -215,6 +216,7 @@ def compare(kind: str, model_type: str) -> tuple[str, str]:
 def check(case: tuple[str, str]) -> tuple[str, str]:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)  # type: ignore[no-untyped-call]
     torch.set_num_threads(1)
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(SECONDS)
     try:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from rapt.bench import model, padded, timing, workloads
+from rapt.bench import model, padded, report, timing, workloads
 from rapt.bench.inputs import Inputs
 from rapt.cli import main
 from rapt.generate import models
@@ -47,6 +47,22 @@ def test_bytes_and_flops_count_what_is_visible():
     assert round(by_name["prefill/len8k"].flops / 1e9, 1) == 549.8
     assert round(by_name["decode/ragged"].bytes_moved / 1e6, 1) == 453.0
     assert by_name["prefill_more/window"].flops == 4 * 32 * 128 * (1024 * 1025 // 2 + 1024 * (32768 - 1024))
+
+
+def test_a_seed_draws_the_batches():
+    first, again, other = ([w for w in workloads.load(None, seed) if w.suite == "random_decode"] for seed in (1, 1, 2))
+    assert first == again != other and len(first) == 40
+    assert all(sum(k for _, k in w.lengths) < 300000 for w in first)
+    assert {len(set(w.lengths)) > 1 for w in first} == {False, True}
+
+
+def test_the_best_peer_and_ties():
+    def row(noise, **times):
+        result = report.Result("s", "x", "float32", 1, 1, {"rapt": 100, "floor": 1, **times}, {}, {"rapt": noise})
+        return report.table([result]).splitlines()[2]
+
+    assert "0.90x fa3 " in row(0.01, cudnn=120, fa3=130, fa3_planned=90)
+    assert "tie cudnn" in row(0.05, cudnn=103) and "1.03x cudnn" in row(0.01, cudnn=103)
 
 
 def test_a_wrong_result_is_not_timed():

@@ -74,7 +74,7 @@ def test_rotary(shim, interleaved):
 
 
 def test_what_programs_import_once_they_find_flash_attn(shim):
-    assert tuple(map(int, shim("flash_attn").__version__.split("."))) == (2, 8, 3)
+    assert [int(part) for part in shim("flash_attn").__version__.split(".")] == [2, 8, 3]
     apply, x, angles = shim("flash_attn.ops.triton.rotary").apply_rotary, torch.randn(1, 3, 2, 16), torch.randn(8, 6)
     rotated = apply(x, angles.cos(), angles.sin(), 2, interleaved=True)
     torch.testing.assert_close(rotated[0], oracle.turn(x[0], angles.cos(), angles.sin(), torch.arange(2, 5), True))

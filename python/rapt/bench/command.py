@@ -18,7 +18,9 @@ from rapt.bench.floors import FLOORS
 from rapt.bench.workloads import AnyWorkload, LightningWorkload
 
 MAX_COPIES = 64
-PEERS = (*FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "flash_attn", "fa3", "fla", "sdpa", "eager")
+PEERS = (*FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "fa3", "fa3_unpaged", "fla", "sdpa", "eager")
+ALIASES = {"flash_attn": "fa2"}
+RECORDED_DRIFT = 0.03
 
 
 def _is_special(name: str) -> bool:
@@ -42,12 +44,14 @@ def _choose(available: list[AnyWorkload], names: list[str]) -> list[AnyWorkload]
     return chosen
 
 
-def _recorded(w: AnyWorkload) -> dict[str, float]:
-    """Only for a built-in shape, on the GPU that the times come from."""
-    times = json.loads((LIB / "recorded-h100.json").read_text())
-    if w.device != "cuda" or torch.cuda.get_device_name() != times["gpu"] or w not in workloads.load(None):
+def _recorded(w: AnyWorkload, measured: dict[str, float]) -> dict[str, float]:
+    """Peers that did not run, for a built-in shape on the GPU that the times come from, if the floor agrees."""
+    document = json.loads((LIB / "recorded-h100.json").read_text())
+    times = document.get(f"{w.suite}/{w.name}")
+    if not times or torch.cuda.get_device_name() != document["gpu"] or w not in workloads.load(None):
         return {}
-    return dict(times.get(f"{w.suite}/{w.name}", {}))
+    agrees = abs(measured.get("floor", 0) / times["floor"] - 1) <= RECORDED_DRIFT
+    return {name: us for name, us in times.items() if agrees and name not in measured}
 
 
 def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
@@ -55,7 +59,7 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
     entrants = {"rapt": functools.partial(operator.rapt_call, provider=args.provider)}
     for name, peer in operator.installed_peers(w.device).items():
         can_run = name in FLOORS or isinstance(w, LightningWorkload) or w.is_basic
-        if can_run and (args.peers is None or name in args.peers):
+        if can_run and (args.peers is None or name.removesuffix("_planned") in args.peers):
             entrants[name] = peer
     if args.batch_invariant and operator is softmax:
         entrants["invariant"] = functools.partial(softmax.rapt_call, provider=args.provider, invariant=True)
@@ -72,10 +76,12 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
     rounds = [{name: clock() for name, clock in clocks.items()} for _ in range(args.rounds)]
     rapt.check()
     times = {name: statistics.median(r[name] for r in rounds) for name in clocks}
-    return report.Result(w.suite, w.name, w.dtype, w.bytes_moved, w.flops, times, _recorded(w))
+    noise = {name: statistics.pstdev(r[name] for r in rounds) / times[name] for name in clocks}
+    return report.Result(w.suite, w.name, w.dtype, w.bytes_moved, w.flops, times, _recorded(w, times), noise)
 
 
 def run(args: argparse.Namespace) -> None:
+    args.peers = args.peers and [ALIASES.get(peer, peer) for peer in args.peers]
     for peer in args.peers or ():
         if peer not in PEERS:
             raise ValueError(f"there is no peer {peer!r}; the peers are {', '.join(PEERS)}")
@@ -84,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"{path} cannot be written: there is no folder {path.parent}")
     if args.chart and args.chart.suffix not in (".svg", ".png"):
         raise ValueError(f"--chart is {args.chart}, expected a name that ends in .svg or .png")
-    chosen = _choose(workloads.load(args.workloads), args.names)
+    chosen = _choose(workloads.load(args.workloads, args.seed), args.names)
     wants_host = "host" in args.names or (not args.names and not args.workloads and torch.cuda.is_available())
     model_names = [name for name in args.names if _is_special(name) and name != "host"]
     if not chosen and not wants_host and not model_names:
@@ -101,6 +107,8 @@ def run(args: argparse.Namespace) -> None:
         for w in progress:
             progress.set_description(f"{w.suite}/{w.name}")
             results.append(_measure(w, args))
+            if w.device == "cuda":  # the graphs' pools
+                torch.cuda.empty_cache()
     on_gpu = wants_host or model_names or any(w.device == "cuda" for w in chosen)
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     document: dict[str, Any] = {

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import sys
 import weakref
 from collections.abc import Callable
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -31,6 +32,14 @@ def _in_best_type(prepare: Callable[[Inputs, torch.dtype], Call], x: Inputs) -> 
             x.check("a peer", call())
             times[call] = timing.cpu_clock([call])()
     return min(times, key=times.__getitem__, default=None)
+
+
+@functools.cache
+def has_vllm() -> bool:
+    """Its build for CPUs."""
+    with contextlib.suppress(ImportError):
+        return bool(importlib.import_module("vllm.platforms").current_platform.is_cpu())
+    return False
 
 
 def _vllm(x: Inputs, dtype: torch.dtype) -> Call:
@@ -61,10 +70,14 @@ class _GgmlParams(ctypes.Structure):
 
 @functools.cache
 def ggml_library() -> Any:
-    """None unless the loader finds it."""
+    """None unless the loader finds it, built with this machine's vector instructions."""
     try:
         library = ctypes.CDLL("libggml-cpu.so")
     except OSError:
+        return None
+    vectors = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "neon")
+    if not getattr(library, f"ggml_cpu_has_{vectors}")():
+        print(f"ggml is left out: libggml-cpu.so is built without {vectors}", file=sys.stderr)
         return None
     for name, parameters in {
         "init": [_GgmlParams], "free": [c_void_p], "new_tensor_4d": [c_void_p, c_int, *[c_int64] * 4],

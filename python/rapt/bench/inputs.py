@@ -81,13 +81,14 @@ class Inputs:
         counts = [-(-n // w.page) for n in self.k_lens]
         order = torch.randperm(sum(counts), dtype=torch.int32, device=w.device, generator=self.random)
         table = order.new_full((len(counts) + w.padding, max(*counts, -(-w.capacity // w.page))), -1)
-        slots = []
-        for b, pages in enumerate(order.split(counts)):
-            table[b, : len(pages)] = pages
-            slots.append((pages[:, None] * w.page + torch.arange(w.page, device=w.device)).flatten()[: self.k_lens[b]])
+        columns, lengths = torch.arange(table.shape[1], device=w.device), self.integers(self.k_lens)
+        table[: len(counts)][columns < self.integers(counts)[:, None]] = order
+        rows = torch.repeat_interleave(lengths, output_size=len(self.k))
+        positions = torch.arange(len(self.k), device=w.device) - self.integers(self.k_offsets)[rows]
+        slots = table[rows, positions // w.page] * w.page + positions % w.page
 
         def pool(x: Tensor) -> Tensor:
-            x = x.new_zeros(len(order) * w.page, *x.shape[1:]).index_copy_(0, torch.cat(slots), x)
+            x = x.new_zeros(len(order) * w.page, *x.shape[1:]).index_copy_(0, slots, x)
             return torch.unflatten((x / FP8_DESCALE).to(torch.float8_e4m3fn) if w.fp8 else x, 0, (-1, w.page))
 
         k = pool(self.k)

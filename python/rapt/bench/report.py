@@ -1,9 +1,15 @@
 """Results as a table and as a chart."""
 
 import itertools
+import math
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
+
+from rapt.bench.floors import FLOORS
+
+NO_PEERS = ("rapt", "invariant", *FLOORS)
+LEAST_NOISE = 0.005
 
 
 @dataclass(frozen=True)
@@ -15,17 +21,31 @@ class Result:
     flops: int
     microseconds: dict[str, float]  # measured in this run
     recorded: dict[str, float]  # measured earlier, on the same kind of GPU
+    noise: dict[str, float]  # how far a contender's rounds lie apart, as a share of its time
 
     @property
     def times(self) -> dict[str, float]:
-        """Rapt's first. Recorded peers are starred: the faster of FA3's paged forms, and FLA's best."""
-        times = dict(self.microseconds)
-        if "fa3_paged" in self.recorded:
-            times["fa3*"] = min(self.recorded["fa3_paged"], self.recorded["fa3_planned"])
-            times["fa3_unpaged*"] = self.recorded["fa3_dense"]
-        if fla := [us for name, us in self.recorded.items() if name.startswith("fla_")]:
-            times["fla*"] = min(fla)
+        """Rapt's first, and recorded peers starred. `fa3` is the faster of its two paged forms."""
+        times = self.microseconds | {f"{name}*": us for name, us in self.recorded.items()}
+        if "fa3" in times and "fa3_planned" in times:
+            times["fa3"] = min(times["fa3"], times.pop("fa3_planned"))
         return times
+
+    @property
+    def best_peer(self) -> str | None:
+        times = {name: us for name, us in self.times.items() if name not in NO_PEERS}
+        return min(times, key=times.__getitem__, default=None)
+
+    def speed(self, peer: str) -> tuple[float, float]:
+        """Rapt's against a peer, and the noise of that ratio."""
+        noise = math.hypot(self.noise["rapt"], self.noise.get(peer, 0))
+        return self.times[peer] / self.times["rapt"], max(noise, LEAST_NOISE)
+
+
+def _mean(speeds: list[tuple[float, float]]) -> str:
+    ratio = statistics.geometric_mean(ratio for ratio, _ in speeds)
+    noise = max(math.hypot(*(noise for _, noise in speeds)) / len(speeds), LEAST_NOISE)
+    return "tie" if abs(math.log(ratio)) < noise else f"{ratio:.2f}x"
 
 
 def _suites(results: list[Result]) -> dict[str, list[Result]]:
@@ -53,13 +73,18 @@ def table(results: list[Result]) -> str:
     tables = []
     for suite, rows in _suites(results).items():
         names = _contenders(rows)
-        cells = [[f"{suite} (us)", *names, "rapt GB/s", "rapt TFLOP/s"]]
+        cells = [[f"{suite} (us)", *names, "against the best", "rapt GB/s", "rapt TFLOP/s"]]
         for r in rows:
             us = r.times["rapt"]
             times = [f"{r.times[name]:.1f}" if name in r.times else "-" for name in names]
-            cells.append([_label(r, rows), *times, f"{r.bytes_moved / us / 1e3:.0f}", f"{r.flops / us / 1e6:.3g}"])
-        means = [statistics.geometric_mean(r.times[n] / r.times["rapt"] for r in rows if n in r.times) for n in names]
-        cells.append(["Rapt's speed, geometric mean", *(f"{mean:.2f}x" for mean in means), "", ""])
+            best = f"{_mean([r.speed(r.best_peer)])} {r.best_peer}" if r.best_peer else "-"
+            cells.append(
+                [_label(r, rows), *times, best, f"{r.bytes_moved / us / 1e3:.0f}", f"{r.flops / us / 1e6:.3g}"]
+            )
+        columns = [[r.speed(name) for r in rows if name in r.times and name != "rapt"] for name in names]
+        columns.append([r.speed(r.best_peer) for r in rows if r.best_peer])
+        cells.append(["Rapt's speed, geometric mean", *(_mean(c) if c else "" for c in columns), "", ""])
+        cells.append(["at its worst", *(_mean([min(c)]) if c else "" for c in columns), "", ""])
         tables.append(markdown(cells))
     if any(r.recorded for r in results):
         tables.append("* recorded on the same kind of GPU, not run now")

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -101,46 +100,57 @@ def _fa2(x: Inputs) -> Call | None:
     return lambda: torch.ops.aten._flash_attention_forward(*arguments, **window)[0]
 
 
-def _flash_attn(x: Inputs) -> Call | None:
-    """The flash-attn 2 package, paged."""
-    w = x.workload
-    if w.dtype == "float32" or w.dim % 8 or w.page % 256 or w.padding:
+@functools.cache
+def _vllm_flash() -> Any:
+    """None unless vLLM's FlashAttention-3 imports and runs on this GPU."""
+    try:
+        module = importlib.import_module("vllm.vllm_flash_attn")
+    except ImportError:
         return None
-    module, (k, v, table) = importlib.import_module("flash_attn"), x.paged
-    options = {"block_table": table, "causal": w.causal, "window_size": w.window_size}
-    if len(set(x.q_lens)) == 1:
-        q, lengths = x.q.unflatten(0, (len(x.q_lens), -1)), x.integers(x.k_lens)
-        return lambda: module.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, **options)
-    bounds = (x.integers(x.q_offsets), x.integers(x.k_offsets), max(x.q_lens), max(x.k_lens))
-    return lambda: module.flash_attn_varlen_func(x.q, k, v, *bounds, **options)
+    return module if module.is_fa_version_supported(3) else None
 
 
-def _fa3(x: Inputs) -> Call | None:
-    """The flash-attn 3 package, paged."""
-    w = x.workload
-    if w.dtype == "float32" or w.dim % 8 or w.padding:
+def _fa3(x: Inputs, paged: bool = True, planned: bool = False) -> Call | None:
+    """As vLLM ships it. `planned` leaves its scheduling kernel out of the time."""
+    w, flash = x.workload, _vllm_flash()
+    if w.dtype == "float32" or w.dim % 8 or w.dim > 256 or w.padding:
         return None
-    function, (k, v, table) = importlib.import_module("flash_attn_interface").flash_attn_with_kvcache, x.paged
-    lengths, offsets, longest = x.integers(x.k_lens), x.integers(x.q_offsets), max(x.q_lens)
-    return lambda: function(
-        x.q, k, v, cache_seqlens=lengths, page_table=table, cu_seqlens_q=offsets, max_seqlen_q=longest,
-        causal=w.causal, window_size=w.window_size, num_splits=0,
-    )  # fmt: skip
+    offsets, lengths, longest = x.integers(x.q_offsets), x.integers(x.k_lens), (max(x.q_lens), max(x.k_lens))
+    options: dict[str, Any] = {"causal": w.causal, "window_size": w.window_size}
+    if planned:
+        options["scheduler_metadata"] = flash.get_scheduler_metadata(
+            len(lengths),
+            *longest,
+            *w.heads,
+            w.dim,
+            lengths,
+            x.q.dtype,
+            cu_seqlens_q=offsets,
+            page_size=w.page,
+            **options,
+        )
+    k, v, table = x.paged if paged else (x.k, x.v, None)
+    if table is None:
+        options["cu_seqlens_k"] = x.integers(x.k_offsets)
+    else:  # it reads entries past a sequence's end
+        options |= {"block_table": table.clamp_min(0), "seqused_k": lengths}
+    return functools.partial(
+        flash.flash_attn_varlen_func, x.q, k, v, longest[0], offsets, longest[1], fa_version=3, **options
+    )
 
 
 def installed_peers(device: str) -> dict[str, Contender]:
+    peers: dict[str, Contender] = dict(floors(device))
     if device == "cpu":
-        found: dict[str, Contender] = {"torch": _torch_cpu}
-        if importlib.util.find_spec("vllm"):
-            found["vllm"] = cpu_peers.vllm
+        peers["torch"] = _torch_cpu
+        if cpu_peers.has_vllm():
+            peers["vllm"] = cpu_peers.vllm
         if cpu_peers.ggml_library():
-            found["ggml"] = cpu_peers.ggml
-        return {**floors(device), **found}
-    peers: dict[str, tuple[str, Contender]] = {
-        "cudnn": ("torch", _cudnn),
-        "fa2": ("torch", _fa2),
-        "flash_attn": ("flash_attn_2_cuda", _flash_attn),
-        "fa3": ("flash_attn_interface", _fa3),
-    }
-    installed = {name: peer for name, (module, peer) in peers.items() if importlib.util.find_spec(module)}
-    return {**floors(device), **installed}
+            peers["ggml"] = cpu_peers.ggml
+        return peers
+    peers |= {"cudnn": _cudnn, "fa2": _fa2}
+    if _vllm_flash():
+        peers["fa3"] = _fa3
+        peers["fa3_planned"] = functools.partial(_fa3, planned=True)
+        peers["fa3_unpaged"] = functools.partial(_fa3, paged=False)
+    return peers

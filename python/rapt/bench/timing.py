@@ -14,7 +14,8 @@ COLD_BYTES = 256 << 20  # several times any last-level cache
 GRAPH_CALLS = 16
 LONG_CALL_US = 2000  # a graph of one such call is enough
 REPLAYS = 15
-PAUSE_S = 0.25  # lets the GPU's clock recover from the last contender
+FOREIGN_ELEMENTS = 4096
+PAUSE_S = 0.2  # lets the GPU's clock recover from the last contender
 CPU_CALLS = 3
 
 Calls = Sequence[Callable[[], object]]
@@ -29,25 +30,48 @@ def _gpu_microseconds(work: Callable[[], object]) -> float:
     return float(1000 * start.elapsed_time(end))
 
 
+def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    """Queued back to back, so that no replay's time holds the host's delay in launching it."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    return float(1000 * statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(REPLAYS)))
+
+
+@functools.cache
+def _foreign_data() -> torch.Tensor:
+    return torch.zeros(FOREIGN_ELEMENTS, device="cuda").add_(1)
+
+
+def _graph_of(calls: Calls, count: int) -> torch.cuda.CUDAGraph:
+    """As in a model, a foreign kernel stands before each call. Back to back, calls would overlap each other."""
+    graph, data = torch.cuda.CUDAGraph(), _foreign_data()
+    # torch.cuda.graph would collect garbage and empty the allocator's cache for every graph.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        try:
+            for i in range(count):
+                data.add_(1)
+                calls[i % len(calls)]()
+        finally:
+            graph.capture_end()
+    return graph
+
+
 def graph_clock(calls: Calls) -> Callable[[], float]:
     for call in calls:
         call()
     torch.cuda.synchronize()
     count = 1 if _gpu_microseconds(calls[0]) > LONG_CALL_US else -(-GRAPH_CALLS // len(calls)) * len(calls)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for i in range(count):
-            calls[i % len(calls)]()
+    graph, foreign = _graph_of(calls, count), _graph_of([lambda: None], count)
 
     def measure() -> float:
         time.sleep(PAUSE_S)
-        # Queued back to back, so that no replay's time holds the host's delay in launching it.
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-        for mark in marks:
-            graph.replay()
-            mark.record()
-        marks[-1].synchronize()
-        return float(statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(REPLAYS)) * 1000 / count)
+        return (_replay_microseconds(graph) - _replay_microseconds(foreign)) / count
 
     measure.calls = calls  # type: ignore[attr-defined]  # the graph reads their tensors
     return measure

@@ -1,5 +1,8 @@
 """The benchmark's shapes, read from TOML."""
 
+import functools
+import math
+import random
 import sys
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
@@ -89,7 +92,7 @@ class Workload(Named):
         first = standing - standing % self.chunk
         return range(max(begin, first), min(end, first + self.chunk))
 
-    @property
+    @functools.cached_property
     def bytes_moved(self) -> int:
         """Q, the output and the visible K and V, once each."""
         both, size = self.dim + self.value_size, BYTES[self.dtype]
@@ -156,7 +159,30 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
     return shapes
 
 
-def load(path: Path | None) -> list[AnyWorkload]:
+def _drawn(suite: str, rules: dict[str, Any], seed: int) -> dict[str, Any]:
+    """A suite's shapes, from its lists and ranges."""
+    lists, ranges = ("heads", "dim", "page", "tokens"), ("batch", "length")
+    if not (
+        rules.keys() == {"count", "max_keys", *lists, *ranges}
+        and all(isinstance(rules[name], list) and rules[name] for name in lists)
+        and all(_whole(rules[name], 2) for name in ranges)
+        and _whole([rules["count"], rules["max_keys"], *rules["tokens"]], 2 + len(rules["tokens"]))
+        and 4 * min(rules["batch"]) * max(min(rules["length"]), *rules["tokens"]) < rules["max_keys"]
+    ):
+        raise ValueError(f"{suite} has a count, expected the keys of random_decode, and room under max_keys")
+    draw, shapes = random.Random(seed), dict[str, Any]()
+    for number in range(rules["count"]):
+        heads, dim, page, tokens = (draw.choice(rules[name]) for name in lists)
+        spread, lengths = draw.choice([0, 0.9]), [rules["max_keys"]]
+        while sum(lengths) >= rules["max_keys"]:
+            batch, mean = (round(math.exp(draw.uniform(*map(math.log, rules[name])))) for name in ranges)
+            lengths = [max(round(mean * draw.uniform(1 - spread, 1 + spread)), tokens) for _ in range(batch)]
+        name = f"{number}:{batch}x{'~' * bool(spread)}{mean},q{tokens},h{'/'.join(map(str, heads))},d{dim},p{page}"
+        shapes[name] = {"seqs": [[1, tokens, n] for n in lengths], "heads": heads, "dim": dim, "page": page}
+    return shapes
+
+
+def load(path: Path | None, seed: int = 0) -> list[AnyWorkload]:
     """The built-in workloads if `path` is None."""
     try:
         suites = tomllib.loads((path or LIB / "workloads.toml").read_text(encoding="utf-8-sig"))
@@ -165,4 +191,6 @@ def load(path: Path | None) -> list[AnyWorkload]:
     for suite, shapes in suites.items():
         if not isinstance(shapes, dict):
             raise ValueError(f"{path}: {suite} is {shapes!r:.80}, expected a [suite] of shapes")
+        if type(shapes.get("count")) is int:
+            suites[suite] = _drawn(suite, shapes, seed)
     return [w for suite, shapes in suites.items() for name, table in shapes.items() for w in _parse(suite, name, table)]
