@@ -34,7 +34,7 @@ KINDS = {
 }
 # A config's field takes the value of the first pattern that it matches, if it is larger.
 SMALL = {
-    r".*head_dim|d_kv|d_head|head_size|kv_channels": 16,
+    r".*head_dim|d_kv|.*d_head|head_size|kv_channels": 16,
     r"(.*_)?(vocab_size|vocab_size_per_layer_input)": 300,
     r"(.*_)?(num_hidden_layers|num_layers|n_layers?|layers|depth|num_decoder_layers)": 4,
     r"(.*_)?(key_value_heads|kv_heads|attention_heads|n_heads?|num_heads)": 4,
@@ -44,7 +44,10 @@ SMALL = {
     r"num_experts_per_tok|moe_topk|moe_k|top_k_experts": 2,
     r"n_group|topk_group|first_k_dense_replace": 1,
     r"sliding_window|attention_chunk_size|window_size|local_attention": 6,
-    r"num_kv_shared_layers": 2,
+    r"num_kv_shared_layers|attn_layer_period": 2,
+    r"attn_layer_offset": 1,
+    r"mamba_n_heads|mamba_num_heads|rotary_dim": 8,
+    r"mamba_d_ssm": 128,
 }
 MOST_PARAMETERS, MOST_BYTES, SECONDS, TOLERANCE = 40_000_000, 6 << 30, 30, 2e-3
 TOKENS, PADDING = 12, 5
@@ -63,7 +66,11 @@ def shrunk(fields: dict[str, Any]) -> dict[str, Any]:
             value = value if value < 3 else 200 + value % 100
         elif type(value) is int and most:
             value = min(value, most)
-        elif isinstance(value, list) and len(value) == layers and len(value) > 4:
+        elif name in ("out_features", "out_indices", "stage_names"):
+            continue
+        elif value is None and most and re.search("head_dim|key_value_heads|experts", name):
+            value = most
+        elif isinstance(value, list) and len(value) == layers and len(value) > 4 and not name.startswith("conv"):
             kinds = list({str(x): x for x in value}.values())
             value = (kinds * 4)[:4]  # each kind of layer, the last of them included
         elif name == "per_layer_config":

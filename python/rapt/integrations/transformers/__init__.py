@@ -1,5 +1,6 @@
 """Importing this registers `attn_implementation="rapt"`."""
 
+import sys
 from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
@@ -13,7 +14,8 @@ _stock_check: Any = PreTrainedModel.get_correct_attn_implementation
 
 def _check(model: Any, requested_attention: str | None, *args: Any, **keywords: Any) -> Any:
     """Transformers lets any model take a registered name. One with its own attention would then not run on Rapt."""
-    if requested_attention == NAME and not model._can_set_attn_implementation():
+    picks_a_class = any(name.endswith("ATTENTION_CLASSES") for name in vars(sys.modules[type(model).__module__]))
+    if requested_attention == NAME and (picks_a_class or not model._can_set_attn_implementation()):
         raise NotImplementedError(
             f"{type(model).__name__} does not take its attention from Transformers' interface, so it cannot run on Rapt"
         )

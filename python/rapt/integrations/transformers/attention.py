@@ -93,7 +93,12 @@ def attend(
             runs = runs_of(visible if offsets is None else visible & _same_sequence(offsets, batch, queries))
             if known and offsets is None and not torch.compiler.is_compiling():
                 known.runs = runs
-        return _attend_runs(q, k, v, runs, options).unflatten(0, (batch, queries)), None
+        out = _attend_runs(q, k, v, runs, options).unflatten(0, (batch, queries))
+        if runs.blind is not None and attention_mask.is_floating_point() and sinks is None:
+            # Eager gives such a query the mean of all values, and some models carry that into other tokens.
+            mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
+            out = torch.where(runs.blind[..., None, None], mean, out)
+        return out, None
 
     if offsets is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))

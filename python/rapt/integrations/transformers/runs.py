@@ -22,6 +22,7 @@ class Runs:
     causal: bool
     window: int  # 0: none
     key_order: Tensor | None  # [B, Lk]; the ranges count keys in this order
+    blind: Tensor | None  # [B, Lq], if some queries see no key
 
 
 def _ranges(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,11 +63,11 @@ def runs_of(mask: Tensor) -> Runs:
                 f"Rapt cannot express this attention mask: query {query} of row {row} skips keys that other queries "
                 'see; use attn_implementation="sdpa"'
             )
-    end = first + count
+    end, blind = first + count, None if traced_decode or count.all() else count == 0
     if queries == 1:
         offsets = torch.arange(batch + 1, device=mask.device)
-        return Runs(offsets, offsets[:-1].clone(), first[:, 0], end[:, 0], 1, False, 0, key_order)
+        return Runs(offsets, offsets[:-1].clone(), first[:, 0], end[:, 0], 1, False, 0, key_order, blind)
     starts, causal, window = _starts(first, end)
     offsets = torch.nn.functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=batch * queries)
     begins, ends = first.flatten()[offsets[:-1]], end.flatten()[offsets[1:] - 1]
-    return Runs(offsets, offsets[:-1] // queries, begins, ends, int(offsets.diff().max()), causal, window, key_order)
+    return Runs(offsets, offsets[:-1] // queries, begins, ends, int(offsets.diff().max()), causal, window, key_order, blind)
