@@ -31,11 +31,10 @@ if(RAPT_FUZZ)
 endif()
 
 # The shared and the static library are made of the same objects.
-add_library(rapt_objects OBJECT
-  src/base/census.c src/core/attention.c src/core/checker.c src/core/device.c src/core/dispatch.c src/base/error.c
-  src/core/merge.c src/core/operands.c src/core/overlap.c src/core/values.c src/core/write_cache.c
-  src/core/job.c src/core/lightning.c src/core/mirror.c src/core/needs.c src/core/plugins.c src/core/registry.c
-  src/core/softmax.c src/reference/lightning.c src/reference/reference.c)
+file(GLOB sources CONFIGURE_DEPENDS src/base/*.c src/core/*.c src/core/ops/*.c src/plan/*.c src/reference/*.c src/cpu/*.c)
+add_library(rapt_objects OBJECT ${sources} src/cpu/simd/portable.c)
+# An offset that loses its upper bits is a wrong address.
+target_compile_options(rapt_objects PRIVATE "$<$<COMPILE_LANGUAGE:C>:-Wconversion;-Wno-sign-conversion>")
 set_target_properties(rapt_objects PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(rapt_objects PRIVATE include src)
 find_package(Threads REQUIRED)
@@ -50,7 +49,7 @@ endif()
 if(RAPT_CUDA AND CMAKE_CUDA_COMPILER)
   include(cmake/cuda.cmake)
 else()
-  target_sources(rapt_objects PRIVATE src/core/no_cuda.c)
+  target_sources(rapt_objects PRIVATE src/cuda/absent.c)
 endif()
 
 add_library(rapt SHARED $<TARGET_OBJECTS:rapt_objects>)

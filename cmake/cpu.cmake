@@ -1,9 +1,5 @@
 # The cpu provider. Only an instruction set's own file is compiled for it, so the library runs on any processor.
 
-target_sources(rapt_objects PRIVATE
-  src/cpu/attention.c src/cpu/isa.c src/cpu/lightning.c src/cpu/panels.c src/cpu/provider.c src/cpu/rows.c
-  src/cpu/quota.c src/cpu/stream.c src/cpu/threads.c src/cpu/simd/portable.c)
-
 function(add_instruction_set name)
   target_sources(rapt_objects PRIVATE src/cpu/simd/${name}.c)
   set_source_files_properties(src/cpu/simd/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")

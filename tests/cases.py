@@ -18,6 +18,8 @@ class Sequence:
     stored: int  # keys held before the append, left padding included; negative marks a padding row
     new: int = 0
     leftpad: int = 0
+    source: int = 0  # the sequence whose whole pages it has for its first `shared` keys
+    shared: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Case:
     tree: bool = False
     invariant: bool = False
     latent: bool = False  # V is the first dim_v columns of K
+    shared_prefix: bool = False
+    spare_keys: int = 0  # of capacity, as in a captured graph
     values: str = ""  # "" is of unit scale; otherwise one of hard_values.KINDS
 
     @property
@@ -61,7 +65,7 @@ class Case:
             "cache_batch_idx": self.remap, "cache_leftpad": any(s.leftpad for s in self.sequences), "lse": True,
             "causal": self.causal, "window": max(self.window) >= 0, "softcap": self.softcap, "alibi": self.alibi,
             "sinks": self.sinks, "fp8_cache": self.fp8, "attention_chunk": self.chunk, "tree_mask": self.tree,
-            "batch_invariant": self.invariant,
+            "batch_invariant": self.invariant, "shared_prefix": self.shared_prefix,
         }  # fmt: skip
         return {
             "dtype": self.dtype, "head_size": self.dim, "value_size": self.dim_v or None,
@@ -145,6 +149,8 @@ class Batch:
                 rows[b] = oracle.quantise(rows[b], self.descale(side, b)) if case.fp8 else rows[b].to(case.dtype)
             if case.latent:
                 self.rows[1][b] = self.rows[0][b][..., : case.dim_v]
+            for rows in self.rows:
+                rows[b][: s.shared] = rows[s.source][: s.shared].clone()
 
     def descale(self, side, b):
         return self.descales[side].expand(len(self.q), self.case.kv_heads)[b]
@@ -188,7 +194,11 @@ class Batch:
         if case.page:
             columns = -(-capacity // case.page)
             pages = torch.randperm(rows * columns + 1, generator=self.random)[1:].view(rows, columns)
-            self.table = torch.full((rows, columns), -1)
+            for b, s in enumerate(case.sequences):
+                pages[self.row_of[b], : s.shared // case.page] = pages[
+                    self.row_of[s.source], : s.shared // case.page
+                ].clone()
+            self.table = torch.full((rows, columns + case.spare_keys // case.page), -1)
             shape = (rows * columns + 1, case.page)
         else:
             shape = (1, self.key_offsets[-1] + slack) if case.entry == "varlen" else (rows, capacity)
@@ -243,7 +253,11 @@ class Batch:
 
     def serving_arguments(self, memory):
         case = self.case
-        arguments = {"attention_chunk": case.chunk, "batch_invariant": case.invariant}
+        arguments = {
+            "attention_chunk": case.chunk,
+            "batch_invariant": case.invariant,
+            "shared_prefix": case.shared_prefix,
+        }
         if case.sinks:
             arguments["sinks"] = (self.sinks.float() if case.sinks == "float32" else self.sinks).to(memory.device)
         if case.fp8 not in ("", "none"):

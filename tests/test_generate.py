@@ -109,6 +109,6 @@ def test_qwen3_on_tensor_cores_is_as_close_to_float32_as_eager(capsys):
     main(["generate", "--random-weights", "--compare"])
     err = capsys.readouterr().err
 
-    assert re.search(r"kernels: (hopper|prefill) for prefill, (cluster|decode) for decode, as a graph", err)
+    assert re.search(r"kernels: (hopper|prefill) for prefill, decode for decode, as a graph", err)
     ours, eager = map(float, re.search(r"float32 eager: rapt (\S+), eager (\S+)", err).groups())
     assert ours <= eager

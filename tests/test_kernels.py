@@ -52,6 +52,11 @@ def prompts(**fields):
     yield from attention((300, 34), group=3, **fields | {"causal": False})
 
 
+def shared(**fields):
+    lengths = [(1 + b % 2, 600 + 9 * b, 0, 0, 0, 512) for b in range(7)]
+    yield from attention(*lengths, (1, 300), group=6, shared_prefix=True, **fields)
+
+
 def lightning(lengths, dims=(64, 64), **options):
     requests = [(n, b, b) for b, n in enumerate(lengths)]
     for sizes, scale in (((1, 1, 1, 1), 1), ((200, 100, 2**-9, 1), 2**-6), ((2**-8, 1, 50, 1e4), 2**-6)):
@@ -130,48 +135,53 @@ def _decode(dtype, dim, fp8, lean):
     fields = {"dim": dim, **typed(dtype, fp8), **({"dim_v": 512, "latent": True} if dim == 576 else {})}
     fields |= {} if lean else SHAPED
     yield from attention((1, 2100), (1, 0), (2, 300), group=8, **fields)
-    yield from attention(*[(1, 30 + 17 * n) for n in range(24)], group=4, **fields | {"kv_heads": 2})
+    yield from attention((5, 1100), (1, 70), group=11, **fields)
+    yield from attention(*[(1, 30 + 17 * n) for n in range(24)], group=4, **fields | {"kv_heads": 2}, spare_keys=2**14)
     if not lean:
         yield from attention((4, 3000), group=4, invariant=True, **fields)
+        yield from shared(**fields)
     if dim == 576:
         yield from attention((300, 34), group=4, **fields | {"causal": False})
 
 
-@recipe(r"rapt_cluster_kernel<")
-def _cluster(dtype, dim, fp8, lean):
-    yield from attention((2, 1500), group=4, dim=dim, dtype=dtype, **{} if lean else SHAPED)
+@recipe(r"rapt_combine_kernel")
+def _combine():
+    yield from attention((1, 20000), group=3, **SHAPED)
 
 
-@recipe(r"rapt_hopper_kernel<")
+RECIPES["rapt_prefix_(search|merge)_kernel"] = lambda: shared(**SHAPED)
+
+
+@recipe(r"rapt_sm90_prefill_kernel<")
 def _hopper(dtype, dim, shaped):
     fields = {"dtype": dtype, "dim": dim, "dim_v": 128 * (dim == 192), **(SHAPED if shaped else {})}
     yield from prompts(**fields)
     yield from attention((40, 2500), group=2, **fields | {"page": 3})
 
 
-@recipe(r"rapt_prefill_kernel<")
+@recipe(r"rapt_sm80_prefill_kernel<")
 def _mma_prefill(dtype, dim, fp8):
     for shaped in ({}, SHAPED):
         yield from prompts(family=":mma", dim=dim, **typed(dtype, fp8), **shaped)
 
 
-@recipe(r"rapt_plain_kernel<")
+@recipe(r"rapt_fallback_kernel<")
 def _fallback(columns):
     for fields in ({"dtype": torch.float32}, {"fp8": "heads", **SHAPED}):
         yield from prompts(family=":plain", dim=50, dim_v=32 * columns, **fields)
 
 
-@recipe(r"rapt_chunked_kernel<")
+@recipe(r"rapt_lightning_chunked_kernel<")
 def _chunked(dtype, dim):
     yield from lightning([1100, 7], (dim, 72), dtype=dtype)
 
 
-@recipe(r"rapt_recurrent_kernel<")
+@recipe(r"rapt_lightning_recurrent_kernel<")
 def _recurrent(dtype, state):
     yield from lightning([77, 2], (23, 43), dtype=C_DTYPES[dtype], narrow_pool=state != 3)
 
 
-@recipe(r"rapt_step_kernel<")
+@recipe(r"rapt_lightning_step_kernel<")
 def _step(state):
     yield from lightning([1, 1], dtype=C_DTYPES[state], narrow_pool=True)
 
@@ -193,7 +203,7 @@ def test_every_kernel_has_a_recipe():
     ("provider", "name"), [pytest.param(*k, marks=[needs_gpu] * (k[0] == "cuda")) for k in KERNELS]
 )
 def test_kernel(provider, name):
-    if re.search("hopper|cluster", name) and torch.cuda.get_device_capability() != (9, 0):
+    if "sm90" in name and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     for call in calls_for(name):
         before = rapt.kernels()[provider, name]

@@ -42,6 +42,7 @@ def cases(draw, target):
         stored = -1 if (cached or seqused) and draw(st.integers(0, 7)) == 7 else draw(k_lens)
         leftpad = draw(st.integers(0, max(stored, 0))) if padded else 0
         sequences.append(Sequence(draw(q_lens), stored, draw(new_lens), leftpad))
+    invariant = rarely("batch_invariant", [True], False)
     size = st.one_of(one_of([64, 96, 128, 192, 256]), st.integers(1, 32).map(lambda n: 8 * n), st.integers(1, 256))
     dim = draw(size)
     dim, dim_v = rarely("value_size", [(dim, draw(size)), (192, 128), (576, 512), (dim + 320, draw(size))], (dim, 0), 4)
@@ -76,7 +77,9 @@ def cases(draw, target):
         fp8="" if dtype == torch.float32 else rarely("fp8_cache", ["none", "one", "heads", "batch"], "", 4),
         chunk=0 if tree else rarely("attention_chunk", [1, 7, 64, 150], 0),
         tree=tree,
-        invariant=rarely("batch_invariant", [True], False),
+        invariant=invariant,
+        shared_prefix=not invariant and draw(one_of([False, False, True])),
+        spare_keys=draw(one_of([0, 0, 2**15])),
         latent=0 < dim_v < dim and draw(st.booleans()),
     )
 

@@ -131,7 +131,7 @@ def test_each_call_sees_the_output_of_the_one_before(gpu):
 
 
 @pytest.mark.parametrize("changed", ["lengths", "table", "bad table", "new token's page", "new token's bad page"])
-@pytest.mark.parametrize(("lengths", "columns"), [([4000, 700], 256), ([2000, 700], 128)], ids=["decode", "cluster"])
+@pytest.mark.parametrize(("lengths", "columns"), [([4000, 700], 256), ([2000, 700], 128)], ids=["long", "short"])
 def test_indices_that_the_kernel_ahead_is_still_writing(changed, lengths, columns):
     """Decode plans early, behind a kernel that lets it. This cache write does, and ends with the indices."""
     gpu = Target("cuda", "cuda")
@@ -193,5 +193,5 @@ def test_hopper_kernels_are_chosen_by_themselves():
     gpu = Target("cuda", "cuda")
     x, offsets = gpu.randn(500, 2, 128), gpu.tensor([0, 1, 500])
     assert rapt.explain(rapt.flash_attn_func, x[None], x[None], x[None]).kernel == "hopper"
-    assert rapt.explain(rapt.flash_attn_func, x[None, :1], x[None], x[None]).kernel == "cluster"
+    assert rapt.explain(rapt.flash_attn_func, x[None, :1], x[None], x[None]).kernel == "decode"
     assert rapt.explain(rapt.flash_attn_varlen_func, x, x, x, offsets, offsets, 499, 499).kernel == "decode+hopper"

@@ -157,7 +157,8 @@ typedef enum rapt_feature {
     RAPT_FEATURE_FP8_CACHE = 1 << 18,
     RAPT_FEATURE_CHUNK = 1 << 19,
     RAPT_FEATURE_TREE_MASK = 1 << 20,
-    RAPT_FEATURE_BATCH_INVARIANT = 1 << 21
+    RAPT_FEATURE_BATCH_INVARIANT = 1 << 21,
+    RAPT_FEATURE_SHARED_PREFIX = 1 << 22 /* only a hint: a provider that lacks it computes as without */
 } rapt_feature;
 
 /* Such as "paged"; null for anything but one feature. */
@@ -248,6 +249,9 @@ typedef struct rapt_softmax {
     /* int64 [B, Lq] or [total_q], in place of `causal`: bit t shows the query the t-th of the last Lq keys. */
     rapt_tensor tree_mask;
     int64_t batch_invariant; /* a sequence's bits depend on that sequence alone */
+    /* Sequences may begin with the same pages: find them at each call, and read them once. Only rounding
+     * changes. */
+    int64_t shared_prefix;
 } rapt_softmax;
 
 typedef struct rapt_kvcache_args {

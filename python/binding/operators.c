@@ -12,7 +12,7 @@
         LABELLED("right", "window_size[1]", window_right, INTEGER), OPTION(softcap, REAL),                     \
         OPTION(alibi_slopes, MAYBE_INPUT), OPTION(sinks, MAYBE_INPUT), OPTION(k_descale, MAYBE_INPUT),         \
         OPTION(v_descale, MAYBE_INPUT), OPTION(attention_chunk, INTEGER), OPTION(tree_mask, MAYBE_INPUT),      \
-        OPTION(batch_invariant, FLAG)
+        OPTION(batch_invariant, FLAG), OPTION(shared_prefix, FLAG)
 
 #define OPERATOR(name, call, ...)                                                                              \
     _Static_assert(sizeof(ARGS) <= offsetof(operands, softmax), "operands has room");                          \

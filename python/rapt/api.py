@@ -56,9 +56,15 @@ def _softmax(
 
 
 def _serving(
-    sinks: Tensor, k_descale: Tensor, v_descale: Tensor, chunk: SupportsIndex, tree_mask: Tensor, invariant: bool
+    sinks: Tensor,
+    k_descale: Tensor,
+    v_descale: Tensor,
+    chunk: SupportsIndex,
+    tree_mask: Tensor,
+    invariant: bool,
+    shared: bool,
 ) -> tuple[Any, ...]:
-    return sinks, k_descale, v_descale, _integer("attention_chunk", chunk), tree_mask, bool(invariant)
+    return sinks, k_descale, v_descale, _integer("attention_chunk", chunk), tree_mask, bool(invariant), bool(shared)
 
 
 def _lse_shape(rows: Any) -> tuple[int, ...]:
@@ -128,6 +134,7 @@ def flash_attn_with_kvcache(
     attention_chunk: SupportsIndex = 0,
     tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
+    shared_prefix: bool = False,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -167,8 +174,13 @@ def flash_attn_with_kvcache(
         cache_seqlens, length, cache_batch_idx, cache_leftpad, block_table, cu_seqlens_q, cu_seqlens_k_new,
         max_seqlen_q, softmax_scale, bool(causal), left, right, softcap, alibi_slopes,
     )  # fmt: skip
-    if not (sinks is k_descale is v_descale is tree_mask is None) or attention_chunk != 0 or batch_invariant:
-        arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant)
+    if (
+        not (sinks is k_descale is v_descale is tree_mask is None)
+        or attention_chunk != 0
+        or batch_invariant
+        or shared_prefix
+    ):
+        arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
     framework.call(OPERATORS["kvcache"], q, arguments)
     if lse is None and not framework.tracks_gradients():
         return out
@@ -201,6 +213,7 @@ def flash_attn_varlen_func(
     attention_chunk: SupportsIndex = 0,
     tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
+    shared_prefix: bool = False,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -217,7 +230,7 @@ def flash_attn_varlen_func(
     arguments = (
         _provider(provider), q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, _integer("max_seqlen_q", max_seqlen_q),
         seqused_k, block_table, *_softmax(softmax_scale, causal, window_size, softcap, alibi_slopes),
-        *_serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant),
+        *_serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix),
     )  # fmt: skip
     framework.call(OPERATORS["varlen"], q, arguments)
     return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks), return_attn_probs)
@@ -243,6 +256,7 @@ def flash_attn_func(
     attention_chunk: SupportsIndex = 0,
     tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
+    shared_prefix: bool = False,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -255,7 +269,7 @@ def flash_attn_func(
     _refuse_dropout(dropout_p)
     out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
     softmax = _softmax(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    softmax += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant)
+    softmax += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
     framework.call(OPERATORS["dense"], q, (_provider(provider), q, k, v, out, lse, *softmax))
     return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks), return_attn_probs)
 

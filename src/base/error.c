@@ -18,6 +18,23 @@ const char *rapt_dtype_name(int64_t dtype) {
     return dtype >= 0 && dtype <= RAPT_FLOAT8_E4M3 ? names[dtype] : "of an unknown type";
 }
 
+const char *rapt_feature_name(uint64_t feature) {
+#define OPERATOR_NAME(name, FEATURE)                                                                           \
+    if (feature == RAPT_FEATURE_##FEATURE)                                                                     \
+        return #name;
+    RAPT_OPERATORS(OPERATOR_NAME)
+    /* In the order of their bits. */
+    static const char *const options[] = {"graph",      "paged",           "varlen",        "append",
+                                          "rotary",     "cache_batch_idx", "cache_leftpad", "causal",
+                                          "window",     "softcap",         "alibi",         "lse",
+                                          "value_size", "sinks",           "fp8_cache",     "attention_chunk",
+                                          "tree_mask",  "batch_invariant", "shared_prefix"};
+    for (size_t i = 0; i < sizeof options / sizeof *options; i++)
+        if (feature == (uint64_t)RAPT_FEATURE_GRAPH << i)
+            return options[i];
+    return NULL;
+}
+
 rapt_status rapt_vfail(rapt_status status, const char *format, va_list args) {
     vsnprintf(message, sizeof message, format, args);
     return status;

@@ -2,7 +2,7 @@
 #ifndef RAPT_BASE_PROVIDER_H
 #define RAPT_BASE_PROVIDER_H
 
-#include "plan/problem.h"
+#include "plan/features.h"
 
 #include <rapt/provider.h>
 
@@ -10,11 +10,18 @@
 extern "C" {
 #endif
 
-#define RAPT_ALL_FEATURES (2 * (uint64_t)RAPT_FEATURE_BATCH_INVARIANT - 1)
-
 /* The same in builds with and without CUDA. */
 #define RAPT_CUDA_INFO(absent)                                                                                 \
-    {0, "cuda", RAPT_CUDA, 0, 1, RAPT_FLOAT_TYPES, RAPT_MAX_HEAD_SIZE, RAPT_ALL_FEATURES, "an H100", absent}
+    {0,                                                                                                        \
+     "cuda",                                                                                                   \
+     RAPT_CUDA,                                                                                                \
+     0,                                                                                                        \
+     1,                                                                                                        \
+     RAPT_FLOAT_TYPES,                                                                                         \
+     RAPT_MAX_HEAD_SIZE,                                                                                       \
+     RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS | RAPT_FEATURE_GRAPH,                                       \
+     "an H100",                                                                                                \
+     absent}
 
 typedef struct rapt_call {
     const rapt_problem *problem;

@@ -188,8 +188,9 @@ static inline int64_t byte_stride(const rapt_tensor *t, int dim) {
 
 rapt_view rapt_view_of(const rapt_tensor *t, int outer, int token, int head) {
     if (!rapt_given(t) || !has_elements(t))
-        return (rapt_view){0};
-    return (rapt_view){t->data, byte_stride(t, outer), byte_stride(t, token), byte_stride(t, head)};
+        return (rapt_view){.dtype = (int32_t)t->dtype};
+    return (rapt_view){t->data, byte_stride(t, outer), byte_stride(t, token), byte_stride(t, head),
+                       (int32_t)t->dtype};
 }
 
 rapt_view rapt_vectors_of(const rapt_tensor *t) {

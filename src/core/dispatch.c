@@ -3,10 +3,8 @@
 
 #include "base/device.h"
 #include "base/error.h"
-#include "core/job.h"
-#include "core/needs.h"
+#include "core/plugins.h"
 #include "core/registry.h"
-#include "core/values.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -84,15 +82,43 @@ static rapt_status choose_family(const rapt_provider *provider, const char *name
     return RAPT_ERROR_VALUE;
 }
 
+/* Refuses, by name, whatever lies outside a provider's declaration. */
+static rapt_status hold_against(const rapt_needs *needs, const rapt_provider_info *info) {
+    if (info->device_type && info->device_type != needs->device.type && info->device_type != -1)
+        return rapt_fail(RAPT_ERROR_UNSUPPORTED, "the tensors are on %s", rapt_name_device(needs->device).text);
+    if (info->absent)
+        return rapt_fail(RAPT_ERROR_UNSUPPORTED, "%s", info->absent);
+    const uint64_t missing = needs->features & ~(info->features | RAPT_FEATURE_SHARED_PREFIX);
+    if (missing) {
+        rapt_fail(RAPT_ERROR_UNSUPPORTED, "it lacks ");
+        for (uint64_t left = missing; left; left &= left - 1) {
+            const char *name = rapt_feature_name(left & -left);
+            rapt_fail_more("%s%s", left == missing ? "" : ", ",
+                           name ? name : "a feature that Rapt " RAPT_VERSION " does not have yet");
+        }
+        return RAPT_ERROR_UNSUPPORTED;
+    }
+    if (!(info->dtypes & RAPT_TYPE(needs->dtype)))
+        return rapt_fail(RAPT_ERROR_UNSUPPORTED, "it lacks %s", rapt_dtype_name(needs->dtype));
+    const int64_t size = needs->head_size > needs->value_size ? needs->head_size : needs->value_size;
+    if (size > info->max_head_size &&
+        needs->features & RAPT_OPERATOR_FEATURES & ~(RAPT_FEATURE_MERGE | RAPT_FEATURE_WRITE_CACHE))
+        return rapt_fail(RAPT_ERROR_UNSUPPORTED, "the head size is %" PRId64 ", and its limit is %" PRId64,
+                         size, info->max_head_size);
+    return RAPT_OK;
+}
+
 static rapt_status ask(const rapt_provider *provider, const rapt_call *call, rapt_plan *plan) {
-    rapt_status status = rapt_hold_against(&call->needs, &provider->info);
+    rapt_status status = hold_against(&call->needs, &provider->info);
     if (status)
         return status;
     *plan = (rapt_plan){.size = sizeof *plan, .kernel = ""};
     if (provider->plugin) {
         rapt_reason why;
         why.text[0] = 0;
-        status = rapt_fail_reason(provider->plugin->supports(&call->needs, plan, &why), &why);
+        rapt_needs needs = call->needs;
+        needs.features &= provider->info.features;
+        status = rapt_fail_reason(provider->plugin->supports(&needs, plan, &why), &why);
     } else {
         status = provider->supports(call, plan);
     }
@@ -118,8 +144,7 @@ static rapt_status explain_refusal(const rapt_provider *refuser, rapt_call call)
                      *others ? others : "none");
 }
 
-/* Null, with the status and the message set, unless the chosen provider accepts the call. */
-static const rapt_provider *choose(rapt_call *call, rapt_plan *plan, rapt_status *status) {
+const rapt_provider *rapt_choose(rapt_call *call, rapt_plan *plan, rapt_status *status) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     const int64_t device_type = call->needs.device.type;
     pthread_once(&once, read_environment);
@@ -135,24 +160,11 @@ static const rapt_provider *choose(rapt_call *call, rapt_plan *plan, rapt_status
     if (!provider || *status)
         return NULL;
     *status = ask(provider, call, plan);
+    if (!*status)
+        call->needs.features &= provider->info.features; /* a plug-in never sees a hint that it lacks */
     if (*status == RAPT_ERROR_UNSUPPORTED)
         explain_refusal(provider, *call);
     return *status ? NULL : provider;
-}
-
-rapt_status rapt_supports(const rapt_needs *needs, const char *provider, rapt_plan *plan) {
-    rapt_checker c = {0};
-    rapt_call call = {.exec.provider = provider};
-    if (!rapt_take_struct(&c, "needs", &call.needs, sizeof call.needs, needs) ||
-        !rapt_complete_needs(&c, &call.needs))
-        return c.status;
-    const rapt_problem example = rapt_example_of(&call.needs);
-    rapt_plan found;
-    call.needs.size = sizeof call.needs;
-    call.problem = &example;
-    if (choose(&call, &found, &c.status) && plan)
-        rapt_give_struct(&c, "plan", &found, sizeof found, plan);
-    return c.status;
 }
 
 /* A wait would spoil the capture, with a message that does not say why. */
@@ -163,7 +175,30 @@ static bool is_being_captured(const rapt_call *call) {
            capture;
 }
 
-rapt_status rapt_dispatch(rapt_checker *c, rapt_problem *problem, const rapt_exec *exec) {
+static rapt_status check_values(const rapt_operator *op, const rapt_problem *problem) {
+    return op->check_values ? op->check_values(problem) : RAPT_OK;
+}
+
+/* A plug-in gets a job, in which every index is checked and resolved on the host. */
+static rapt_status run_plugin(const rapt_operator *op, const rapt_plugin *plugin, const rapt_call *call) {
+    rapt_job_builder b = {
+        RAPT_OK, plugin, call->problem, *call->problem, {sizeof b.job, &call->needs, call->exec.stream}};
+    rapt_reason why = {""};
+    if (op->fetch && b.problem.device.type != RAPT_CPU)
+        op->fetch(&b);
+    if (!b.status)
+        b.status = check_values(op, &b.problem);
+    if (!b.status)
+        op->describe(&b);
+    if (!b.status)
+        b.status = rapt_fail_reason(plugin->run(&b.job, &why), &why);
+    while (b.array_count)
+        free(b.arrays[--b.array_count]);
+    return b.status;
+}
+
+rapt_status rapt_dispatch(rapt_checker *c, const rapt_operator *op, rapt_problem *problem,
+                          const rapt_exec *exec) {
     rapt_call call = {.problem = problem};
     rapt_expect_apart(c);
     rapt_take_struct(c, "exec", &call.exec, sizeof call.exec, exec);
@@ -174,14 +209,14 @@ rapt_status rapt_dispatch(rapt_checker *c, rapt_problem *problem, const rapt_exe
     if (!rapt_require(c, !call.exec.parallel_for || call.exec.max_workers,
                       "exec.parallel_for is given without exec.max_workers, the size of the pool"))
         return c->status;
-    problem->device = c->device;
-    call.needs = rapt_needs_of(problem);
+    call.needs = op->needs_of(problem);
+    problem->device = call.needs.device = c->device;
 
     rapt_plan plan;
-    const rapt_provider *provider = choose(&call, &plan, &c->status);
+    const rapt_provider *provider = rapt_choose(&call, &plan, &c->status);
     if (provider && !plan.capturable && !call.exec.query && is_being_captured(&call)) {
         call.needs.features |= RAPT_FEATURE_GRAPH;
-        provider = choose(&call, &plan, &c->status);
+        provider = rapt_choose(&call, &plan, &c->status);
     }
     if (!provider)
         return c->status;
@@ -190,7 +225,7 @@ rapt_status rapt_dispatch(rapt_checker *c, rapt_problem *problem, const rapt_exe
         return c->status;
     }
     if (provider->plugin)
-        return rapt_run_plugin(provider->plugin, &call);
-    const rapt_status status = problem->device.type == RAPT_CPU ? rapt_check_values(problem) : RAPT_OK;
+        return run_plugin(op, provider->plugin, &call);
+    const rapt_status status = problem->device.type == RAPT_CPU ? check_values(op, problem) : RAPT_OK;
     return status ? status : provider->run(&call);
 }

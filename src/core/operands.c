@@ -38,7 +38,6 @@ bool rapt_expect_cache(rapt_checker *c, rapt_named k, rapt_named v, unsigned typ
                           .kv_heads = (int32_t)sizes[1],
                           .dim = (int32_t)sizes[2],
                           .dim_v = (int32_t)v.tensor->shape[shape.ndim - 1],
-                          .dtype = (int32_t)k.tensor->dtype,
                           .latent = latent};
     return true;
 }
@@ -56,9 +55,9 @@ bool rapt_expect_new_rows(rapt_checker *c, const rapt_tensor *k, const rapt_tens
 
 rapt_view rapt_optional_descale(rapt_checker *c, const char *name, const rapt_tensor *t, const char *layout,
                                 int64_t rows, const rapt_cache *cache) {
-    if (!rapt_given(t) || !rapt_require(c, cache->dtype == RAPT_FLOAT8_E4M3,
+    if (!rapt_given(t) || !rapt_require(c, cache->k.dtype == RAPT_FLOAT8_E4M3,
                                         "%s is given and the cache is %s, expected float8_e4m3fn", name,
-                                        rapt_dtype_name(cache->dtype)))
+                                        rapt_dtype_name(cache->k.dtype)))
         return (rapt_view){0};
     const int ndim = t->ndim == 0 || t->ndim == 1 ? (int)t->ndim : 2;
     rapt_shape shape = {layout, ndim, {ndim == 2 ? rows : cache->kv_heads, cache->kv_heads}};

@@ -1,5 +1,7 @@
 /* Finds and opens plug-in files. None is ever closed: its provider is listed for good. */
 #define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): for dladdr
+#include "core/plugins.h"
+
 #include "base/error.h"
 #include "core/registry.h"
 

@@ -1,7 +1,6 @@
 #define _POSIX_C_SOURCE 200809L // NOLINT(bugprone-reserved-identifier): for strdup
 #include "core/registry.h"
 
-#include "base/census.h"
 #include "base/error.h"
 #include "core/checker.h"
 
@@ -77,7 +76,9 @@ rapt_status rapt_list_plugin(const rapt_plugin *plugin, const char *origin) {
             &c, is_name(info->name) && info->tested_on && plugin->supports && plugin->fetch && plugin->run,
             "%s is incomplete, expected a lowercase name, tested_on, supports, fetch and run", origin))
         return rapt_list_absent(c.status, origin, NULL);
-    info->features &= RAPT_ALL_FEATURES & ~RAPT_FEATURE_GRAPH;
+    for (uint64_t feature = 1; feature; feature <<= 1)
+        if (feature == RAPT_FEATURE_GRAPH || !rapt_feature_name(feature))
+            info->features &= ~feature;
 
     rapt_reason why = {""};
     if (!info->absent && plugin->open && plugin->open(&why))
@@ -88,44 +89,4 @@ rapt_status rapt_list_plugin(const rapt_plugin *plugin, const char *origin) {
 
 rapt_status rapt_add_provider(const rapt_plugin *plugin) {
     return rapt_list_plugin(plugin, "plugin");
-}
-
-int64_t rapt_provider_count(void) {
-    rapt_load_installed();
-    return BUILT_IN + added_count;
-}
-
-static bool require_index(rapt_checker *c, int64_t index, int64_t count) {
-    return rapt_require(c, index >= 0 && index < count, "index is %" PRId64 ", expected 0 to %" PRId64, index,
-                        count - 1);
-}
-
-rapt_status rapt_provider_at(int64_t index, rapt_provider_info *info) {
-    rapt_checker c = {0};
-    if (require_index(&c, index, rapt_provider_count()))
-        rapt_give_struct(&c, "info", &rapt_listed((int)index)->info, sizeof *info, info);
-    return c.status;
-}
-
-int64_t rapt_kernel_count(void) {
-    int64_t count = 0;
-    for (int i = 0; i < BUILT_IN; i++)
-        if (built_in[i]->list_kernels)
-            built_in[i]->list_kernels();
-    for (const rapt_kernel *kernel = rapt_first_kernel(); kernel; kernel = kernel->next)
-        count++;
-    return count;
-}
-
-rapt_status rapt_kernel_at(int64_t index, rapt_kernel_info *info) {
-    rapt_checker c = {0};
-    if (!require_index(&c, index, rapt_kernel_count()))
-        return c.status;
-    const rapt_kernel *kernel = rapt_first_kernel();
-    while (index--)
-        kernel = kernel->next;
-    const rapt_kernel_info ours = {sizeof ours, kernel->provider, kernel->name,
-                                   __atomic_load_n(&kernel->launches, __ATOMIC_RELAXED)};
-    rapt_give_struct(&c, "info", &ours, sizeof ours, info);
-    return c.status;
 }

@@ -14,7 +14,4 @@ rapt_status rapt_list_absent(rapt_status status, const char *name, const rapt_pr
 /* rapt_add_provider(), where `origin` names the plug-in until its declaration can be read. */
 rapt_status rapt_list_plugin(const rapt_plugin *plugin, const char *origin);
 
-/* Loads the installed plug-ins, once. They may bring in torch, so calls on the CPU do without. */
-void rapt_load_installed(void);
-
 #endif

@@ -3,9 +3,8 @@
  * One token streams the state from its source to its destination. More take it in chunks: with the state as
  * panels of columns and a chunk's V stacked under it, the output is one product, [decayed Q | decayed Q K^T]
  * [S; V]. */
-#include "cpu/lightning.h"
-
 #include "base/error.h"
+#include "cpu/operators.h"
 #include "cpu/threads.h"
 #include "plan/host_rows.h"
 
@@ -29,14 +28,14 @@ typedef struct scratch {
 } scratch;
 
 typedef struct job {
-    const rapt_lightning_problem *p;
+    const rapt_recurrent *p;
     const rapt_simd *simd;
     int columns, splits; /* of an item, and items for each head */
     scratch *scratches;
 } job;
 
 typedef struct item {
-    const rapt_lightning_problem *p;
+    const rapt_recurrent *p;
     const rapt_simd *simd;
     scratch *memory;
     rapt_request r;
@@ -49,42 +48,42 @@ typedef struct item {
 } item;
 
 static char *state_row(const item *w, int slot, int d) {
-    return rapt_at(&w->p->state, slot, d, w->head) + w->first * rapt_dtype_bytes(w->p->state_dtype);
+    return rapt_at(&w->p->pool.state, slot, d, w->head) + w->first * rapt_dtype_bytes(w->p->pool.state.dtype);
 }
 
 /* The item's columns of v or out. */
 static char *token_row(const item *w, const rapt_view *view, int t) {
-    return rapt_at(view, w->r.index, w->r.start + t, w->head) + w->first * rapt_dtype_bytes(w->p->dtype);
+    return rapt_at(view, w->r.index, w->r.start + t, w->head) + w->first * rapt_dtype_bytes(view->dtype);
 }
 
 static void widen_key_row(const item *w, float *to, const rapt_view *view, int t) {
-    w->simd->widen(to, rapt_at(view, w->r.index, w->r.start + t, w->head), w->p->dtype, w->p->dim);
+    w->simd->widen(to, rapt_at(view, w->r.index, w->r.start + t, w->head), view->dtype, w->p->dim);
     if (w->p->dim < w->dim)
         to[w->p->dim] = 0;
 }
 
 static void stream_token(const item *w) {
-    const rapt_lightning_problem *p = w->p;
-    const bool in_fp32 = p->state_dtype == RAPT_FLOAT32;
+    const rapt_recurrent *p = w->p;
+    const bool in_fp32 = p->pool.state.dtype == RAPT_FLOAT32;
     static const float zeros[RAPT_MAX_STATE_SIZE];
     float q[RAPT_MAX_STATE_SIZE], k[RAPT_MAX_STATE_SIZE], v[RAPT_MAX_STATE_SIZE], row[RAPT_MAX_STATE_SIZE];
     float out[RAPT_MAX_STATE_SIZE] = {0};
     const rapt_decay decay = rapt_decay_of(w->powers[1] ? *rapt_float_at(&p->slopes, 0, 0, w->head) : INFINITY);
     widen_key_row(w, q, &p->q, 0);
     widen_key_row(w, k, &p->k, 0);
-    w->simd->widen(v, token_row(w, &p->v, 0), p->dtype, w->columns);
+    w->simd->widen(v, token_row(w, &p->v, 0), p->v.dtype, w->columns);
     for (int d = 0; d < p->dim; d++) {
         const float *from = w->r.source < 0 ? zeros
                             : in_fp32       ? (const float *)state_row(w, w->r.source, d)
                                             : row;
         float *to = w->r.destination >= 0 && in_fp32 ? (float *)state_row(w, w->r.destination, d) : row;
         if (from == row)
-            w->simd->widen(row, state_row(w, w->r.source, d), p->state_dtype, w->columns);
+            w->simd->widen(row, state_row(w, w->r.source, d), p->pool.state.dtype, w->columns);
         w->simd->advance_row(to, from, decay, k[d], v, q[d] * (float)p->scale, out, w->columns);
         if (w->r.destination >= 0 && !in_fp32)
-            w->simd->narrow(state_row(w, w->r.destination, d), row, p->state_dtype, w->columns);
+            w->simd->narrow(state_row(w, w->r.destination, d), row, p->pool.state.dtype, w->columns);
     }
-    w->simd->narrow(token_row(w, &p->out, 0), out, p->dtype, w->columns);
+    w->simd->narrow(token_row(w, &p->out, 0), out, p->out.dtype, w->columns);
 }
 
 /* Copies a row of the item's columns into row d of the stack, or out of it. */
@@ -132,8 +131,8 @@ static float prepare_chunk(item *w, int first, int count) {
 }
 
 static void prefetch_token(const item *w, int t) {
-    const rapt_lightning_problem *p = w->p;
-    const int bytes = rapt_dtype_bytes(p->dtype);
+    const rapt_recurrent *p = w->p;
+    const int bytes = rapt_dtype_bytes(p->q.dtype);
     rapt_prefetch_row(rapt_at(&p->q, w->r.index, w->r.start + t, w->head), p->dim * bytes);
     rapt_prefetch_row(rapt_at(&p->k, w->r.index, w->r.start + t, w->head), p->dim * bytes);
     rapt_prefetch_row(token_row(w, &p->v, t), w->columns * bytes);
@@ -146,7 +145,7 @@ static void run_chunk(item *w, int first, int count) {
     float row[RAPT_MAX_STATE_SIZE] = {0}, keep[RAPT_MAX_PANEL], out[CHUNK * RAPT_MAX_PANEL];
     const float decay = prepare_chunk(w, first, count);
     for (int j = 0; j < count; j++) {
-        w->simd->widen(row, token_row(w, &w->p->v, first + j), w->p->dtype, w->columns);
+        w->simd->widen(row, token_row(w, &w->p->v, first + j), w->p->v.dtype, w->columns);
         stack_row(w, w->dim + j, row, true);
     }
     for (int i = 0; i < width; i++)
@@ -163,14 +162,14 @@ static void run_chunk(item *w, int first, int count) {
                 memcpy(m->out[i] + panel * width + c, out + i * width + c, 8 * sizeof(float));
     }
     for (int i = 0; i < count; i++)
-        w->simd->narrow(token_row(w, &w->p->out, first + i), m->out[i], w->p->dtype, w->columns);
+        w->simd->narrow(token_row(w, &w->p->out, first + i), m->out[i], w->p->out.dtype, w->columns);
 }
 
 static void run_chunks(item *w) {
     for (int d = 0; d < w->dim; d++) {
         float row[RAPT_MAX_STATE_SIZE] = {0};
         if (w->r.source >= 0 && d < w->p->dim)
-            w->simd->widen(row, state_row(w, w->r.source, d), w->p->state_dtype, w->columns);
+            w->simd->widen(row, state_row(w, w->r.source, d), w->p->pool.state.dtype, w->columns);
         stack_row(w, d, row, true);
     }
     for (int first = 0; first < w->r.length; first += CHUNK)
@@ -179,13 +178,13 @@ static void run_chunks(item *w) {
         float row[RAPT_MAX_STATE_SIZE];
         stack_row(w, d, row, false);
         w->simd->scale(row, (float)w->pending, w->columns);
-        w->simd->narrow(state_row(w, w->r.destination, d), row, w->p->state_dtype, w->columns);
+        w->simd->narrow(state_row(w, w->r.destination, d), row, w->p->pool.state.dtype, w->columns);
     }
 }
 
 static void run_item(const void *data, int64_t index, int worker) {
     const job *j = data;
-    const rapt_lightning_problem *p = j->p;
+    const rapt_recurrent *p = j->p;
     item w = {.p = p,
               .simd = j->simd,
               .memory = &j->scratches[worker],
@@ -209,7 +208,8 @@ static void run_item(const void *data, int64_t index, int worker) {
         run_chunks(&w);
 }
 
-rapt_status rapt_cpu_lightning(const rapt_lightning_problem *p, const rapt_isa *isa, const rapt_exec *exec) {
+rapt_status rapt_cpu_lightning(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {
+    const rapt_recurrent *p = &problem->recurrent;
     const int workers = rapt_worker_count(exec), heads = p->batch * p->heads;
     const int wanted = workers > 1 ? rapt_ceil_div(workers * ITEMS_PER_WORKER, rapt_max(heads, 1)) : 1;
     job j = {.p = p, .simd = isa->simd, .columns = rapt_round_up(rapt_ceil_div(p->dim_v, wanted), MIN_COLUMNS)};

@@ -1,12 +1,15 @@
-#include "cpu/attention.h"
+#include "cpu/rows.h"
+
+#include "plan/append.h"
+#include "plan/combine.h"
 
 void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
                          int row, float *to, bool scales) {
     const int i = row / p->group;
     const char *q = rapt_at(&p->q, s->index, s->q_start + i, kv_head * p->group + row % p->group);
-    simd->widen(to, q, p->dtype, p->cache.dim);
+    simd->widen(to, q, p->q.dtype, p->cache.dim);
     for (int d = 0; d < 2 * p->rotary.pairs; d++)
-        to[d] = rapt_query_element(p, rapt_query_turn(p, s, i), q, d);
+        to[d] = rapt_query_element(p, rapt_rope_position(p, s, i), q, d);
     if (scales)
         simd->scale(to, (float)(p->scale * rapt_descale(&p->cache.k_descale, s->index, kv_head)), p->cache.dim);
 }
@@ -16,9 +19,9 @@ void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head,
     const int i = row / p->group, count = rapt_length(keys);
     if (p->slopes.data) {
         const float slope = *rapt_float_at(&p->slopes, s->index, 0, kv_head * p->group + row % p->group);
-        const int standing = rapt_standing(s, i) - keys.begin;
+        const int q_pos = rapt_q_pos(s, i) - keys.begin;
         for (int j = 0; j < count; j++)
-            scores[j * stride] -= slope * fabsf((float)(standing - j));
+            scores[j * stride] -= slope * fabsf((float)(q_pos - j));
     }
     const rapt_range seen = rapt_visible(p, s, i, i);
     for (int j = 0; j < rapt_min(seen.begin - keys.begin, count); j++)
@@ -46,15 +49,25 @@ void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cp
     const int b = item->sequence.index, token = item->sequence.q_start + row / p->group;
     const int head = kv_head * p->group + row % p->group;
     char *out = rapt_at(&p->out, b, token, head);
-    const rapt_closing closing =
+    if (item->prefix.end) {
+        const int at = item->prefix.first_token + row / p->group;
+        const float lse = *rapt_float_at(&item->prefix.problem->lse, 0, at, head), both = fmaxf(row_max, lse);
+        const float own = rapt_split_weight(row_max, both, RAPT_LOG2_E),
+                    shared = rapt_split_weight(lse, both, RAPT_LOG2_E);
+        const float *from = rapt_float_at(&item->prefix.problem->out, 0, at, head);
+        for (int d = 0; d < dim; d++)
+            o[d] = own * o[d] + shared * from[d];
+        row_max = both, row_sum = own * row_sum + shared;
+    }
+    const rapt_row_end closing =
         p->sinks.data || p->lse.data
-            ? rapt_close_row(p, b, head, row_max, row_sum)
-            : (rapt_closing){rapt_descale(&p->cache.v_descale, b, kv_head) / row_sum, 0};
+            ? rapt_finish_row(p, b, head, row_max, row_sum)
+            : (rapt_row_end){rapt_descale(&p->cache.v_descale, b, kv_head) / row_sum, 0};
     simd->scale(o, closing.factor, dim);
     if (row_sum == 0)
-        memset(out, 0, (size_t)dim * (size_t)rapt_dtype_bytes(p->dtype));
+        memset(out, 0, (size_t)dim * (size_t)rapt_dtype_bytes(p->out.dtype));
     else
-        simd->narrow(out, o, p->dtype, dim);
+        simd->narrow(out, o, p->out.dtype, dim);
     if (p->lse.data)
         *rapt_float_at(&p->lse, b, token, head) = row_sum == 0 ? rapt_sink(p, head) : closing.lse;
 }

@@ -1,4 +1,4 @@
-/* Elements whose type is known only at run time, and the row operations built on them. */
+/* Elements whose type is known only at run time. */
 #ifndef RAPT_PLAN_ELEMENT_H
 #define RAPT_PLAN_ELEMENT_H
 
@@ -105,71 +105,7 @@ RAPT_SHARED float rapt_descale(const rapt_view *descale, int b, int kv_head) {
 
 /* Also the LSE of a row that sees no key. */
 RAPT_SHARED float rapt_sink(const rapt_attention *p, int head) {
-    return p->sinks.data ? rapt_load(rapt_at(&p->sinks, 0, 0, head), p->sinks_dtype, 0) : -INFINITY;
-}
-
-/* How a finished row's weighted sum of values becomes its output, and its LSE. */
-typedef struct rapt_closing {
-    float factor, lse;
-} rapt_closing;
-
-/* `sum` is that of exp(score - top). The result means nothing if that is 0. */
-RAPT_SHARED rapt_closing rapt_close_row(const rapt_attention *p, int b, int head, float top, float sum) {
-    const float sink = rapt_sink(p, head), both = fmaxf(top, sink), shrink = expf(top - both);
-    const float total = sum * shrink + expf(sink - both);
-    rapt_closing closing;
-    closing.factor = shrink * rapt_descale(&p->cache.v_descale, b, head / p->group) / total;
-    closing.lse = both + logf(total);
-    return closing;
-}
-
-/* On a GPU two kernels turn rows, and must give the same bits. */
-RAPT_SHARED float rapt_turn(float x, float partner, float cos, float sin) {
-#ifdef __CUDA_ARCH__
-    return fmaf(x, cos, __fmul_rn(partner, sin));
-#else
-    return x * cos + partner * sin;
-#endif
-}
-
-/* Element i of a row turned to `position`, before rounding. Elements past the rotary size pass through. */
-RAPT_SHARED float rapt_turned(const rapt_rotary *r, int position, const void *row, int dtype, int i) {
-    const float x = rapt_load(row, dtype, i);
-    if (i >= 2 * r->pairs)
-        return x;
-    const bool second = r->interleaved ? (i & 1) != 0 : i >= r->pairs;
-    const int pair = r->interleaved ? i / 2 : i - (second ? r->pairs : 0);
-    const int apart = r->interleaved ? 1 : r->pairs;
-    const float partner = second ? rapt_load(row, dtype, i - apart) : -rapt_load(row, dtype, i + apart);
-    return rapt_turn(x, partner, rapt_load(rapt_at(&r->cos, 0, position, 0), r->dtype, pair),
-                     rapt_load(rapt_at(&r->sin, 0, position, 0), r->dtype, pair));
-}
-
-/* Element i of a query as attention sees it: turned, then rounded to its type. */
-RAPT_SHARED float rapt_query_element(const rapt_attention *p, int position, const void *row, int i) {
-    const float x = rapt_turned(&p->rotary, position, row, p->dtype, i);
-    if (p->dtype == RAPT_FLOAT32)
-        return x;
-    return p->dtype == RAPT_BFLOAT16 ? rapt_widen_bfloat(rapt_narrow_bfloat(x))
-                                     : rapt_widen_half(rapt_narrow_half(x));
-}
-
-/* Merges elements first, first + step, ... of one row; the caller with first = 0 writes the LSE too.
- * An empty side's output is not read. */
-RAPT_SHARED void rapt_merge_row(const rapt_merging *p, int64_t row, int first, int step) {
-    const int64_t h = row % p->heads, t = row / p->heads % p->tokens, b = row / p->heads / p->tokens;
-    const float lse_a = *rapt_float_at(&p->lse_a, b, t, h), lse_b = *rapt_float_at(&p->lse_b, b, t, h);
-    const bool has_a = !isinf(lse_a), has_b = !isinf(lse_b);
-    const float top = fmaxf(has_a ? lse_a : -INFINITY, has_b ? lse_b : -INFINITY);
-    const float weight_a = has_a ? expf(lse_a - top) : 0, weight_b = has_b ? expf(lse_b - top) : 0;
-    const float sum = weight_a + weight_b;
-    for (int i = first; i < p->dim; i += step) {
-        const float x = has_a ? weight_a / sum * rapt_load(rapt_at(&p->out_a, b, t, h), p->dtype, i) : 0;
-        const float y = has_b ? weight_b / sum * rapt_load(rapt_at(&p->out_b, b, t, h), p->dtype, i) : 0;
-        rapt_store(rapt_at(&p->out, b, t, h), p->dtype, i, x + y);
-    }
-    if (first == 0)
-        *rapt_float_at(&p->lse, b, t, h) = top + logf(sum);
+    return p->sinks.data ? rapt_load(rapt_at(&p->sinks, 0, 0, head), p->sinks.dtype, 0) : -INFINITY;
 }
 
 #endif

@@ -10,16 +10,16 @@ typedef struct rapt_range {
     int32_t begin, end;
 } rapt_range;
 
-/* Where query i stands among the keys. Negative if there are more queries than keys. */
-RAPT_SHARED int rapt_standing(const rapt_sequence *s, int i) {
+/* Query i's position among the keys. Negative if there are more queries than keys. */
+RAPT_SHARED int rapt_q_pos(const rapt_sequence *s, int i) {
     return i + s->k_len - s->q_len;
 }
 
-RAPT_SHARED int rapt_chunk_start(rapt_mask mask, int standing) {
-    return standing < 0 ? -mask.chunk : rapt_divide(standing, mask.by_chunk) * mask.chunk;
+RAPT_SHARED int rapt_chunk_start(rapt_mask mask, int q_pos) {
+    return q_pos < 0 ? -mask.chunk : rapt_divide(q_pos, mask.by_chunk) * mask.chunk;
 }
 
-/* The keys that a query standing anywhere from `first` to `last` sees, but for a tree mask. They have no gaps.
+/* The keys that a query at any position from `first` to `last` sees, but for a tree mask. They have no gaps.
  */
 RAPT_SHARED rapt_range rapt_window(rapt_mask mask, int k_len, int first, int last) {
     rapt_range keys;
@@ -35,7 +35,13 @@ RAPT_SHARED rapt_range rapt_window(rapt_mask mask, int k_len, int first, int las
 
 /* The keys that any of the queries `first` to `last` sees. */
 RAPT_SHARED rapt_range rapt_visible(const rapt_attention *p, const rapt_sequence *s, int first, int last) {
-    return rapt_window(p->mask, s->k_len, rapt_standing(s, first), rapt_standing(s, last));
+    return rapt_window(p->mask, s->k_len, rapt_q_pos(s, first), rapt_q_pos(s, last));
+}
+
+/* The keys that all of them see. Unlike other ranges it may be of negative length. */
+RAPT_SHARED rapt_range rapt_common_keys(const rapt_attention *p, const rapt_sequence *s, int first, int last) {
+    const rapt_range keys = {rapt_visible(p, s, last, last).begin, rapt_visible(p, s, first, first).end};
+    return keys;
 }
 
 /* A tree mask hides only keys from this one on. */

@@ -24,6 +24,7 @@
 typedef struct rapt_view {
     char *data;
     int64_t outer, token, head;
+    int32_t dtype;
 } rapt_view;
 
 /* Integers of `width` bytes (0: absent), indexed [row, column]. Strides are in bytes. */
@@ -44,17 +45,16 @@ typedef struct rapt_cache {
     rapt_view k, v;
     int32_t pages, page_size;
     int32_t kv_heads, dim, dim_v;
-    int32_t dtype;
     bool latent; /* V is the first columns of K */
     rapt_view k_descale, v_descale;
 } rapt_cache;
 
 typedef struct rapt_rotary {
     rapt_view cos, sin; /* `token` is the position */
-    int32_t dtype, positions;
+    int32_t positions;
     int32_t pairs; /* R / 2; 0 is off */
     bool interleaved;
-    bool queries_advance; /* query i turns by its own position, not by the first one's */
+    bool queries_advance; /* query i is rotated by its own position, not by the first one's */
 } rapt_rotary;
 
 /* See divide.h. */
@@ -69,7 +69,7 @@ typedef struct rapt_mask {
 } rapt_mask;
 
 typedef struct rapt_attention {
-    int32_t dtype, batch, heads;
+    int32_t batch, heads;
     int32_t group; /* query heads for each KV head */
     rapt_view q, out, lse;
     rapt_tokens queries;
@@ -91,42 +91,56 @@ typedef struct rapt_attention {
     rapt_mask mask;
     double scale, softcap;
     rapt_view slopes, sinks;
-    int32_t sinks_dtype;
     rapt_indices tree; /* [sequence, token], as q */
-    bool batch_invariant;
+    bool batch_invariant, shared_prefix;
 } rapt_attention;
 
 typedef struct rapt_merging {
-    int32_t dtype, batch, tokens, heads, dim;
+    int32_t batch, tokens, heads, dim;
     rapt_view out_a, lse_a, out_b, lse_b, out, lse;
 } rapt_merging;
 
 typedef struct rapt_writing {
-    int32_t dtype, tokens;
+    int32_t tokens;
     rapt_cache cache;
     rapt_view k, v;
     rapt_indices slots;
 } rapt_writing;
 
-typedef struct rapt_lightning_problem {
-    int32_t dtype, state_dtype, batch, heads, dim, dim_v, slots;
-    rapt_view q, k, v, out, slopes;
+typedef struct rapt_pool {
     rapt_view state; /* `outer` is the slot, and `token` the row */
-    rapt_tokens tokens;
+    int32_t slots;
     rapt_indices sources, destinations;
-    double scale;
-} rapt_lightning_problem;
+} rapt_pool;
 
-typedef enum rapt_operator { RAPT_OP_ATTENTION, RAPT_OP_MERGE, RAPT_OP_WRITE, RAPT_OP_LIGHTNING } rapt_operator;
+/* What any recurrent operator takes. */
+typedef struct rapt_recurrent {
+    int32_t batch, heads, dim, dim_v;
+    rapt_view q, k, v, out;
+    rapt_tokens tokens;
+    rapt_pool pool;
+    double scale;
+    rapt_view slopes; /* lightning attention's */
+} rapt_recurrent;
+
+/* The table of operators. X(name, FEATURE) stands for RAPT_FEATURE_<FEATURE>, for rapt_<name>_operator in
+ * core/ops, and for the functions rapt_reference_<name>, rapt_cpu_<name> and rapt_cuda_<name>. */
+#define RAPT_OPERATORS(X)                                                                                      \
+    X(softmax, SOFTMAX) X(lightning, LIGHTNING) X(merge, MERGE) X(write_cache, WRITE_CACHE)
+
+#define RAPT_OP_ID(name, FEATURE) RAPT_OP_##FEATURE,
+#define RAPT_OP_BIT(name, FEATURE) | RAPT_FEATURE_##FEATURE
+typedef enum rapt_op { RAPT_OPERATORS(RAPT_OP_ID) RAPT_OP_COUNT } rapt_op;
+enum { RAPT_OPERATOR_FEATURES = 0 RAPT_OPERATORS(RAPT_OP_BIT) };
 
 typedef struct rapt_problem {
-    rapt_operator op;
+    rapt_op op;
     rapt_device device;
     union {
         rapt_attention attention;
         rapt_merging merging;
         rapt_writing writing;
-        rapt_lightning_problem lightning;
+        rapt_recurrent recurrent;
     };
 } rapt_problem;
 
@@ -144,6 +158,10 @@ RAPT_SHARED int rapt_round_up(int n, int step) {
     return rapt_ceil_div(n, step) * step;
 }
 
+RAPT_SHARED int64_t rapt_total_tokens(const rapt_tokens *tokens, int batch) {
+    return (int64_t)tokens->count * (tokens->offsets.width ? 1 : batch);
+}
+
 RAPT_SHARED int rapt_dtype_bytes(int64_t dtype) {
     if (dtype == RAPT_INT64 || dtype == RAPT_FLOAT8_E4M3)
         return dtype == RAPT_INT64 ? 8 : 1;
@@ -156,6 +174,10 @@ RAPT_SHARED char *rapt_at(const rapt_view *view, int64_t outer, int64_t token, i
 
 RAPT_SHARED float *rapt_float_at(const rapt_view *view, int64_t outer, int64_t token, int64_t head) {
     return (float *)rapt_at(view, outer, token, head);
+}
+
+RAPT_SHARED bool rapt_is_aligned(const rapt_view *view, int bytes) {
+    return ((uintptr_t)view->data | (uint64_t)(view->outer | view->token | view->head)) % (unsigned)bytes == 0;
 }
 
 RAPT_SHARED int64_t rapt_index(const rapt_indices *indices, int64_t row, int64_t column) {

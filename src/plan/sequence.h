@@ -54,9 +54,9 @@ RAPT_SHARED bool rapt_resolve_offsets(const rapt_attention *p, int64_t used, rap
 
 RAPT_SHARED bool rapt_rotary_covers(const rapt_rotary *rotary, int stored, int q_len, int new_len,
                                     rapt_fault *fault) {
-    const int turned = rapt_max(new_len, rotary->queries_advance ? q_len : rapt_min(q_len, 1));
-    return !rotary->pairs || !turned ||
-           rapt_within(fault, RAPT_FAULT_ROTARY, (int64_t)stored + turned - 1, 0, rotary->positions - 1);
+    const int rotated = rapt_max(new_len, rotary->queries_advance ? q_len : rapt_min(q_len, 1));
+    return !rotary->pairs || !rotated ||
+           rapt_within(fault, RAPT_FAULT_ROTARY, (int64_t)stored + rotated - 1, 0, rotary->positions - 1);
 }
 
 /* Returns false on a fault. A faulted or padding sequence has no keys and appends nothing; it keeps its
@@ -111,8 +111,8 @@ RAPT_SHARED bool rapt_slot_exists(const rapt_cache *cache, int64_t slot, rapt_fa
     return rapt_within(fault, RAPT_FAULT_SLOT, slot, -1, (int64_t)cache->pages * cache->page_size - 1);
 }
 
-/* The position by which query i turns. */
-RAPT_SHARED int rapt_query_turn(const rapt_attention *p, const rapt_sequence *s, int i) {
+/* The position by which query i is rotated. */
+RAPT_SHARED int rapt_rope_position(const rapt_attention *p, const rapt_sequence *s, int i) {
     return s->new_position + (p->rotary.queries_advance ? i : 0);
 }
 

@@ -20,8 +20,8 @@ static bool sees(const rapt_attention *p, const rapt_sequence *s, int i, int j) 
 static void rotate(const rapt_rotary *r, int position, float *x) {
     for (int i = 0; i < r->pairs; i++) {
         float *a = &x[r->interleaved ? 2 * i : i], *b = a + (r->interleaved ? 1 : r->pairs);
-        const float cos = rapt_load(rapt_at(&r->cos, 0, position, 0), r->dtype, i), first = *a;
-        const float sin = rapt_load(rapt_at(&r->sin, 0, position, 0), r->dtype, i);
+        const float cos = rapt_load(rapt_at(&r->cos, 0, position, 0), r->cos.dtype, i), first = *a;
+        const float sin = rapt_load(rapt_at(&r->sin, 0, position, 0), r->cos.dtype, i);
         *a = first * cos - *b * sin;
         *b = first * sin + *b * cos;
     }
@@ -43,12 +43,12 @@ static void put_row(char *to, int to_dtype, const char *from, int dtype, int dim
 
 /* Stores token `t` of `outer` in k and v. `row` is that of the descales. */
 static void put_token(const rapt_cache *c, int64_t page, int64_t offset, const rapt_view *k, const rapt_view *v,
-                      int dtype, int outer, int t, int row, const rapt_rotary *rotary, int position) {
+                      int outer, int t, int row, const rapt_rotary *rotary, int position) {
     for (int h = 0; h < c->kv_heads; h++) {
-        put_row(rapt_at(&c->k, page, offset, h), c->dtype, rapt_at(k, outer, t, h), dtype, c->dim,
+        put_row(rapt_at(&c->k, page, offset, h), c->k.dtype, rapt_at(k, outer, t, h), k->dtype, c->dim,
                 rapt_descale(&c->k_descale, row, h), rotary, position);
         if (!c->latent)
-            put_row(rapt_at(&c->v, page, offset, h), c->dtype, rapt_at(v, outer, t, h), dtype, c->dim_v,
+            put_row(rapt_at(&c->v, page, offset, h), c->v.dtype, rapt_at(v, outer, t, h), v->dtype, c->dim_v,
                     rapt_descale(&c->v_descale, row, h), NULL, 0);
     }
 }
@@ -57,7 +57,7 @@ static double score(const rapt_attention *p, const rapt_sequence *s, const float
     const char *k = rapt_cached(p, &p->cache.k, s, s->k_start + j, h / p->group);
     double x = 0;
     for (int d = 0; d < p->cache.dim; d++)
-        x += (double)rapt_load(q, p->dtype, d) * rapt_load_cached(k, p->cache.dtype, d);
+        x += (double)rapt_load(q, p->q.dtype, d) * rapt_load_cached(k, p->cache.k.dtype, d);
     x *= p->scale * rapt_descale(&p->cache.k_descale, s->index, h / p->group);
     if (p->softcap > 0)
         x = p->softcap * tanh(x / p->softcap);
@@ -69,37 +69,38 @@ static double score(const rapt_attention *p, const rapt_sequence *s, const float
 static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, int h) {
     const int token = s->q_start + i;
     float q[RAPT_MAX_HEAD_SIZE] = {0}; /* holds elements of q's type */
-    double out[RAPT_MAX_HEAD_SIZE] = {0}, top = rapt_sink(p, h);
+    double out[RAPT_MAX_HEAD_SIZE] = {0}, row_max = rapt_sink(p, h);
     if (s->k_len)
-        put_row((char *)q, p->dtype, rapt_at(&p->q, s->index, token, h), p->dtype, p->cache.dim, 1, &p->rotary,
-                s->new_position + (p->rotary.queries_advance ? i : 0));
+        put_row((char *)q, p->q.dtype, rapt_at(&p->q, s->index, token, h), p->q.dtype, p->cache.dim, 1,
+                &p->rotary, s->new_position + (p->rotary.queries_advance ? i : 0));
     for (int j = 0; j < s->k_len; j++)
         if (sees(p, s, i, j))
-            top = fmax(top, score(p, s, q, i, h, j));
-    top = top == -INFINITY ? 0 : top; /* scores of -inf hide their keys, even if those are all */
-    double sum = exp(rapt_sink(p, h) - top);
+            row_max = fmax(row_max, score(p, s, q, i, h, j));
+    row_max = row_max == -INFINITY ? 0 : row_max; /* scores of -inf hide their keys, even if those are all */
+    double sum = exp(rapt_sink(p, h) - row_max);
     for (int j = 0; j < s->k_len; j++) {
         if (!sees(p, s, i, j))
             continue;
-        const double weight = exp(score(p, s, q, i, h, j) - top);
+        const double weight = exp(score(p, s, q, i, h, j) - row_max);
         const char *v = rapt_cached(p, &p->cache.v, s, s->k_start + j, h / p->group);
         sum += weight;
         for (int d = 0; d < p->cache.dim_v; d++)
-            out[d] += weight * rapt_load_cached(v, p->cache.dtype, d) *
+            out[d] += weight * rapt_load_cached(v, p->cache.v.dtype, d) *
                       rapt_descale(&p->cache.v_descale, s->index, h / p->group);
     }
     for (int d = 0; d < p->cache.dim_v; d++)
-        rapt_store(rapt_at(&p->out, s->index, token, h), p->dtype, d, sum == 0 ? 0 : (float)(out[d] / sum));
+        rapt_store(rapt_at(&p->out, s->index, token, h), p->out.dtype, d, sum == 0 ? 0 : (float)(out[d] / sum));
     if (p->lse.data)
-        *rapt_float_at(&p->lse, s->index, token, h) = (float)(top + log(sum));
+        *rapt_float_at(&p->lse, s->index, token, h) = (float)(row_max + log(sum));
 }
 
-static void attend(const rapt_attention *p) {
+void rapt_reference_softmax(const rapt_problem *problem) {
+    const rapt_attention *p = &problem->attention;
     for (int b = 0; b < p->batch; b++) {
         const rapt_sequence s = rapt_sequence_at(p, b);
         for (int t = 0, at = s.new_position; t < s.new_len; t++, at++)
             put_token(&p->cache, rapt_page_of(p, s.row, at / p->cache.page_size), at % p->cache.page_size,
-                      &p->new_k, &p->new_v, p->dtype, b, s.new_start + t, b, &p->rotary, at);
+                      &p->new_k, &p->new_v, b, s.new_start + t, b, &p->rotary, at);
     }
     rapt_clear_unowned(p);
     for (int b = 0; b < p->batch; b++) {
@@ -110,11 +111,12 @@ static void attend(const rapt_attention *p) {
     }
 }
 
-static void write_cache(const rapt_writing *p) {
+void rapt_reference_write_cache(const rapt_problem *problem) {
+    const rapt_writing *p = &problem->writing;
     for (int t = 0; t < p->tokens; t++) {
         const int64_t slot = rapt_index(&p->slots, t, 0), size = p->cache.page_size;
         if (slot >= 0)
-            put_token(&p->cache, slot / size, slot % size, &p->k, &p->v, p->dtype, 0, t, t, NULL, 0);
+            put_token(&p->cache, slot / size, slot % size, &p->k, &p->v, 0, t, t, NULL, 0);
     }
 }
 
@@ -129,13 +131,14 @@ static void merge_row(const rapt_merging *p, int b, int t, int h) {
     for (int d = 0; d < p->dim; d++) {
         double x = 0;
         for (int i = 0; i < 2; i++)
-            x += isinf(lse[i]) ? 0 : exp(lse[i] - total) * rapt_load(part[i], p->dtype, d);
-        rapt_store(rapt_at(&p->out, b, t, h), p->dtype, d, (float)x);
+            x += isinf(lse[i]) ? 0 : exp(lse[i] - total) * rapt_load(part[i], p->out.dtype, d);
+        rapt_store(rapt_at(&p->out, b, t, h), p->out.dtype, d, (float)x);
     }
     *rapt_float_at(&p->lse, b, t, h) = (float)total;
 }
 
-static void merge(const rapt_merging *p) {
+void rapt_reference_merge(const rapt_problem *problem) {
+    const rapt_merging *p = &problem->merging;
     const int64_t rows = (int64_t)p->batch * p->tokens * p->heads;
     for (int row = 0; row < rows; row++)
         merge_row(p, row / p->heads / p->tokens, row / p->heads % p->tokens, row % p->heads);
@@ -148,30 +151,19 @@ static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
 }
 
 static rapt_status run(const rapt_call *call) {
-    const rapt_problem *problem = call->problem;
-    switch (problem->op) {
-    case RAPT_OP_ATTENTION:
-        attend(&problem->attention);
-        break;
-    case RAPT_OP_LIGHTNING:
-        rapt_reference_lightning(&problem->lightning);
-        break;
-    case RAPT_OP_MERGE:
-        merge(&problem->merging);
-        break;
-    case RAPT_OP_WRITE:
-        write_cache(&problem->writing);
-        break;
-    }
+#define FUNCTION(name, FEATURE) rapt_reference_##name,
+    static void (*const functions[])(const rapt_problem *) = {RAPT_OPERATORS(FUNCTION)};
+    functions[call->problem->op](call->problem);
     return RAPT_OK;
 }
 
-const rapt_provider rapt_reference_provider = {.info = {.name = "reference",
-                                                        .device_type = RAPT_CPU,
-                                                        .slot = 1,
-                                                        .dtypes = RAPT_FLOAT_TYPES,
-                                                        .max_head_size = RAPT_MAX_HEAD_SIZE,
-                                                        .features = RAPT_ALL_FEATURES & ~RAPT_FEATURE_GRAPH,
-                                                        .tested_on = "x86-64"},
-                                               .supports = supports,
-                                               .run = run};
+const rapt_provider rapt_reference_provider = {
+    .info = {.name = "reference",
+             .device_type = RAPT_CPU,
+             .slot = 1,
+             .dtypes = RAPT_FLOAT_TYPES,
+             .max_head_size = RAPT_MAX_HEAD_SIZE,
+             .features = RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS,
+             .tested_on = "x86-64"},
+    .supports = supports,
+    .run = run};

@@ -3,6 +3,7 @@
 
 #include "plan/problem.h"
 
-void rapt_reference_lightning(const rapt_lightning_problem *p);
+#define RAPT_DECLARE_REFERENCE(name, FEATURE) void rapt_reference_##name(const rapt_problem *problem);
+RAPT_OPERATORS(RAPT_DECLARE_REFERENCE)
 
 #endif

@@ -1,9 +1,9 @@
 /* The logic that the GPU kernels share with the CPU, tested where there is no GPU. */
 #include "check.h"
+#include "plan/decode_schedule.h"
 #include "plan/divide.h"
-#include "plan/items.h"
-#include "plan/runs.h"
-#include "plan/split.h"
+#include "plan/tile_scheduler.h"
+#include "plan/tiles.h"
 
 #include <string.h>
 
@@ -74,74 +74,73 @@ static void masks(const rapt_attention *p) {
     }
 }
 
-enum { MAX_TEAMS = 40, AREA_ROWS = 3 * RAPT_DECODE_ROWS, MAX_UNITS = 9, TILE_KEYS = 8, WINDOW = 2 };
+enum { MAX_TEAMS = 40, AREA_ROWS = 48, MAX_UNITS = 9, TILE_KEYS = 8 };
 
 /* What all the teams of a decode call did together. */
 typedef struct ledger {
-    unsigned char tiles[MAX_BATCH][MAX_UNITS][MAX_KEYS / TILE_KEYS + 1];
-    unsigned char area[MAX_TEAMS][AREA_ROWS];
-    int arrivals[MAX_TEAMS], expected[MAX_TEAMS];
-    int64_t counter_owner[MAX_TEAMS];
+    unsigned char tiles[MAX_BATCH][MAX_UNITS][MAX_KEYS / TILE_KEYS + 2], area[2 * MAX_TEAMS * AREA_ROWS];
+    rapt_splits splits[MAX_BATCH][MAX_UNITS];
+    int splits_made[MAX_BATCH][MAX_UNITS];
 } ledger;
 
-static void book_piece(ledger *l, const rapt_attention *p, const rapt_dealing *d, const rapt_decode_work *w,
-                       const rapt_run *run, int team, const rapt_piece *piece) {
-    CHECK(piece->begin < piece->end && piece->unit < w->units);
-    CHECK(!w->segment ||
-          (piece->begin % w->segment == 0 && piece->end == rapt_min(piece->begin + w->segment, w->tiles)));
-    for (int tile = piece->begin; tile < piece->end; tile++)
-        l->tiles[w->s.index][piece->unit][tile]++;
-    if (!rapt_is_shared(d, w, run, piece)) {
-        CHECK(w->segment || (piece->begin == 0 && piece->end == w->tiles));
-        return;
-    }
-    const rapt_sharing sharing = rapt_sharing_of(d, w, run, team, piece);
-    const int rows = rapt_most_rows(p, &w->s), counter = sharing.first_team;
-    const rapt_partial_place place = rapt_partial_place_of(d, counter, sharing.index, rows);
-    CHECK(sharing.index < sharing.pieces && place.row + rows <= AREA_ROWS);
-    for (int row = 0; row < rows; row++)
-        CHECK(!l->area[place.team][place.row + row]++);
-    CHECK(!l->arrivals[counter]++ || l->counter_owner[counter] == piece->origin);
-    l->counter_owner[counter] = piece->origin;
-    l->expected[counter] = sharing.pieces;
+/* Returns whether the team shares the unit. */
+static bool take_unit(ledger *l, const rapt_decode_schedule *d, const rapt_decode_work *w, const rapt_run *run,
+                      int64_t origin, int team, int b, int unit) {
+    const rapt_range tiles = rapt_tiles_in_run(d, w, run, origin);
+    for (int tile = tiles.begin; tile < tiles.end; tile++)
+        l->tiles[b][unit][tile]++;
+    if (tiles.begin >= tiles.end || tiles.end - tiles.begin == w->tiles)
+        return false;
+    const rapt_splits s = rapt_splits_in_run(d, w, run, origin, tiles, team, 0), *first = &l->splits[b][unit];
+    CHECK(s.begin == l->splits_made[b][unit] && s.end <= s.count);
+    CHECK(!s.begin ||
+          (s.count == first->count && s.first_row == first->first_row && s.base_row == first->base_row));
+    l->splits[b][unit] = s, l->splits_made[b][unit] = s.end;
+    for (int i = s.begin; i < s.end; i++)
+        for (int row = 0; row < rapt_min(w->rows, 16); row++)
+            CHECK(!l->area[rapt_split_row(&s, i) + row]++);
+    return true;
 }
 
-/* Every tile is in exactly one piece, no two partial results share a row, and every counter gets its arrivals.
- */
+/* Every tile is in exactly one split, no two partial results share a row, and all teams agree on where they
+ * are. */
 static void decode_runs(const rapt_attention *p) {
-    const rapt_dealing d = {.short_len = 8,
-                            .team_heads = p->cache.kv_heads,
-                            .unit_cost = random_int(0, 5),
-                            .least_run = random_int(1, 7),
-                            .segment_step = ONE_OF(0, 0, 1, 7),
-                            .area_rows = AREA_ROWS};
-    const int teams = random_int(1, MAX_TEAMS);
+    const rapt_decode_schedule d = {.rows_log2 = 4,
+                                    .team_size = 1,
+                                    .head_groups = p->cache.kv_heads,
+                                    .teams = random_int(1, MAX_TEAMS),
+                                    .unit_cost = random_int(1, 5),
+                                    .least_run = random_int(1, 7),
+                                    .segment_step = ONE_OF(0, 0, 1, 7),
+                                    .area_rows = AREA_ROWS};
     rapt_decode_work works[MAX_BATCH];
-    int64_t starts[MAX_BATCH + 1] = {-d.unit_cost};
-    ledger l = {0};
+    int64_t starts[MAX_BATCH + 1] = {0};
+    static ledger l;
+    memset(&l, 0, sizeof l);
     for (int b = 0; b < p->batch; b++) {
-        works[b] = rapt_decode_work_of(p, &d, TILE_KEYS, b);
+        const rapt_sequence s = sequence(p, b);
+        works[b] = rapt_decode_work_of(s.k_len && s.q_len <= 8 ? s.q_len * p->group : 0,
+                                       rapt_visible(p, &s, 0, s.q_len - 1), TILE_KEYS);
         starts[b + 1] = starts[b] + rapt_places_of(&d, &works[b]);
     }
-    for (int team = 0; team < teams; team++) {
-        const rapt_run run = rapt_run_of(&d, starts[p->batch], teams, team);
-        int first = 0;
-        while (first < p->batch && starts[first + 1] <= run.begin)
-            first++;
-        if (first >= p->batch)
-            continue;
-        for (rapt_piece piece = rapt_enter_run(&d, &works[first], 0, starts[first], &run); first < p->batch;
-             first += WINDOW, piece.work = 0) {
-            while (rapt_next_piece(&d, works + first, rapt_min(p->batch - first, WINDOW), &run, &piece))
-                book_piece(&l, p, &d, &works[first + piece.work], &run, team, &piece);
-            if (piece.origin + piece.begin >= run.end)
-                break;
+    for (int team = 0; team < d.teams; team++) {
+        const rapt_run run = rapt_run_of(&d, d.unit_cost, starts[p->batch], d.teams, team);
+        int shared = 0;
+        for (int b = 0; b < p->batch; b++) {
+            for (int unit = 0; unit < rapt_units_of(&d, &works[b]); unit++) {
+                const int64_t origin = starts[b] + unit * (works[b].tiles + d.unit_cost) + d.unit_cost;
+                shared += origin < run.end && take_unit(&l, &d, &works[b], &run, origin, team, b, unit);
+            }
+        }
+        CHECK(shared <= 2);
+    }
+    for (int b = 0; b < p->batch; b++) {
+        for (int unit = 0; unit < rapt_units_of(&d, &works[b]); unit++) {
+            CHECK(l.splits_made[b][unit] == l.splits[b][unit].count);
+            for (int tile = 0; tile < works[b].tiles; tile++)
+                CHECK(l.tiles[b][unit][tile] == 1);
         }
     }
-    CHECK(memcmp(l.arrivals, l.expected, sizeof l.arrivals) == 0);
-    for (int b = 0; b < p->batch; b++)
-        for (int i = 0; i < works[b].units * works[b].tiles; i++)
-            CHECK(l.tiles[b][i / works[b].tiles][i % works[b].tiles] == 1);
 }
 
 static void trees(void) {
@@ -182,7 +181,7 @@ static void cover(const rapt_attention *p, const rapt_tiling *t, const rapt_sequ
     }
 }
 
-/* Every visible pair of a query head and a key is in exactly one item, and the parts fit the workspace. */
+/* Every visible pair of a query head and a key is in exactly one item, and the splits fit the workspace. */
 static void persistent_items(const rapt_attention *p) {
     const int pack = rapt_pack_heads(p->group, random_int(1, MAX_QUERIES), 16, 2);
     const rapt_tiling t = {.pack_heads = pack,
@@ -191,23 +190,23 @@ static void persistent_items(const rapt_attention *p) {
                            .keys = 16,
                            .key_alignment = ONE_OF(1, 8, 16),
                            .cached_keys = ONE_OF(100, 500),
-                           .most_parts = ONE_OF(7, 130, 900)};
+                           .most_splits = ONE_OF(7, 130, 900)};
     int64_t total = 0, slots = 0;
     for (int b = 0; b < p->batch; b++) {
         const rapt_sequence s = sequence(p, b);
-        const rapt_burden burden = rapt_burden_of(p, &t, &s, 0);
-        total += (int64_t)burden.items * burden.key_tiles;
+        const rapt_cost cost = rapt_cost_of(p, &t, &s, 0);
+        total += (int64_t)cost.items * cost.key_tiles;
     }
     for (int b = 0; b < p->batch; b++) {
         const rapt_sequence s = sequence(p, b);
-        const rapt_burden burden = rapt_burden_of(p, &t, &s, 0);
-        const int parts = rapt_parts_of(&t, burden, total);
-        slots += parts > 1 ? burden.items * parts : 0;
+        const rapt_cost cost = rapt_cost_of(p, &t, &s, 0);
+        const int splits = rapt_splits_of(&t, cost, total);
+        slots += splits > 1 ? cost.items * splits : 0;
         memset(covered, 0, sizeof covered);
-        for (int index = 0; index < burden.items * parts; index++) {
+        for (int index = 0; index < cost.items * splits; index++) {
             rapt_item item;
-            rapt_place_item(p, &t, &s, parts, index, &item);
-            rapt_bound_item(p, &t, &s, parts, &item);
+            rapt_place_item(p, &t, &s, splits, index, &item);
+            rapt_bound_item(p, &t, &s, splits, &item);
             cover(p, &t, &s, &item);
         }
         for (int i = 0; i < s.q_len; i++)
@@ -215,7 +214,7 @@ static void persistent_items(const rapt_attention *p) {
                 for (int j = 0; j < s.k_len; j++)
                     CHECK(covered[i][h][j] == sees(p, &s, i, j));
     }
-    CHECK(slots <= t.most_parts);
+    CHECK(slots <= t.most_splits);
 }
 
 int main(void) {

@@ -63,6 +63,8 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
             entrants[name] = peer
     if args.batch_invariant and operator is softmax:
         entrants["invariant"] = functools.partial(softmax.rapt_call, provider=args.provider, invariant=True)
+    if operator is softmax and getattr(w, "groups", None):
+        entrants["unshared"] = functools.partial(softmax.rapt_call, provider=args.provider, shares=False)
     count = 1 if w.device == "cpu" else min(-(-timing.COLD_BYTES // w.bytes_moved), MAX_COPIES)
     copies = [operator.Inputs(w, seed) for seed in range(count)]
     clocks = {}

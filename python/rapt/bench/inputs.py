@@ -41,6 +41,11 @@ class Inputs:
         self.v = self.k[..., : w.dim_v] if w.latent else self._randn(sum(self.k_lens), w.heads[1], w.value_size)
         self.sinks = self._randn(w.heads[0]) + 6 if w.sinks else None
         self.unturned_q = self.q
+        if w.groups:  # each sequence's first one in its group, in shuffled order
+            order = torch.randperm(len(self.q_lens), device=w.device, generator=self.random)
+            self.leaders = order[order.argsort() // w.groups[1] * w.groups[1]]
+            for x in self.batched()[1:]:
+                x[:, : w.groups[2]] = x[self.leaders, : w.groups[2]]
         if w.rotary:
             self._turn()
         for x in (self.k, self.v) if w.fp8 else ():
@@ -83,6 +88,8 @@ class Inputs:
         table = order.new_full((len(counts) + w.padding, max(*counts, -(-w.capacity // w.page))), -1)
         columns, lengths = torch.arange(table.shape[1], device=w.device), self.integers(self.k_lens)
         table[: len(counts)][columns < self.integers(counts)[:, None]] = order
+        if w.groups:
+            table[: len(counts), : w.groups[2] // w.page] = table[self.leaders, : w.groups[2] // w.page]
         rows = torch.repeat_interleave(lengths, output_size=len(self.k))
         positions = torch.arange(len(self.k), device=w.device) - self.integers(self.k_offsets)[rows]
         slots = table[rows, positions // w.page] * w.page + positions % w.page

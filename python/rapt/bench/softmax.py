@@ -26,7 +26,7 @@ def _serving_keywords(x: Inputs) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def rapt_call(x: Inputs, provider: str | None, invariant: bool = False) -> Call:
+def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, shares: bool = True) -> Call:
     w, (k, v, table), uniform = x.workload, x.paged, len(set(x.q_lens)) == 1
 
     def rows(packed: Tensor) -> Tensor:
@@ -41,6 +41,8 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False) -> Call:
         "cache_seqlens": x.integers([*stored, *[-1] * w.padding]), "block_table": table, "causal": w.causal,
         "window_size": w.window_size, "batch_invariant": invariant, "provider": provider,
     }  # fmt: skip
+    if w.groups and shares and not invariant:
+        options["shared_prefix"] = True
     if not uniform:
         options |= {
             "cu_seqlens_q": x.integers(x.q_offsets + x.q_offsets[-1:] * w.padding),

@@ -63,6 +63,7 @@ class Workload(Named):
     sinks: bool = False
     tree: bool = False
     rotary: bool = False
+    groups: list[int] | None = None  # how many, the sequences in each, their shared keys, and their own
 
     @property
     def value_size(self) -> int:
@@ -97,7 +98,8 @@ class Workload(Named):
         """Q, the output and the visible K and V, once each."""
         both, size = self.dim + self.value_size, BYTES[self.dtype]
         key = self.heads[1] * (self.dim if self.latent else both) * (1 if self.fp8 else size)
-        return sum(
+        groups, members, shared, _ = self.groups or (0, 0, 0, 0)
+        return -groups * (members - 1) * shared * key + sum(
             count * (q_len * self.heads[0] * both * size + (k_len - self.visible(0, q_len, k_len).start) * key)
             for count, q_len, k_len in self.seqs
         )
@@ -122,6 +124,10 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         if not condition:
             raise ValueError(f"{suite}/{name} is {table!r:.200}, expected {expected}")
 
+    if isinstance(table, dict) and "groups" in table:
+        require(_whole(table["groups"], 4, least=0), "groups as [how many, sequences in each, shared keys, own keys]")
+        count, members, shared, own = table["groups"]
+        table = table | {"seqs": [[count * members, 1, shared + own]]}
     kind = LightningWorkload if isinstance(table, dict) and "tokens" in table else Workload
     keys = fields(kind)[len(fields(Named)) :]
     needed, known = {f.name for f in keys if f.default is MISSING}, {"dtypes", *(f.name for f in keys)}
@@ -155,6 +161,7 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
     require(
         not w.rotary or (w.causal and not w.latent and w.dim % 2 == 0), "causal, an even dim and no latent, with rotary"
     )
+    require(not w.groups or not (w.window or w.chunk or w.rotary), "no window, chunk or rotary, with groups")
     require(not w.tree or max(s[1] for s in w.seqs) <= 64, "at most 64 queries, with tree")
     return shapes
 

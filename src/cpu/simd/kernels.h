@@ -65,8 +65,8 @@ SPECIALISED vec exp_negative(vec x) {
 }
 
 /* A maximum that is safe to subtract: a row that has seen no key has -inf. */
-SPECIALISED vec finite_top(vec top) {
-    return (vec)((ivec)top & (top != splat(-INFINITY)));
+SPECIALISED vec finite_max(vec new_max) {
+    return (vec)((ivec)new_max & (new_max != splat(-INFINITY)));
 }
 
 SPECIALISED void widen_as(int dtype, float *to, const void *from, int count) {
@@ -198,12 +198,12 @@ static void product(float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step,
 }
 
 static void softmax_panel(float *s, int keys, float *row_max, float *row_sum, float *keep) {
-    vec top[2] = {load(row_max), load(row_max + LANES)}, base[2], sum[2] = {splat(0), splat(0)};
+    vec new_max[2] = {load(row_max), load(row_max + LANES)}, base[2], sum[2] = {splat(0), splat(0)};
     for (int j = 0; j < keys; j++)
         unrolled_for (int h = 0; h < 2; h++)
-            top[h] = vmax(load(s + j * PANEL + h * LANES), top[h]);
+            new_max[h] = vmax(load(s + j * PANEL + h * LANES), new_max[h]);
     unrolled_for (int h = 0; h < 2; h++)
-        base[h] = finite_top(top[h]);
+        base[h] = finite_max(new_max[h]);
     for (int j = 0; j < keys; j++, s += PANEL) {
         unrolled_for (int h = 0; h < 2; h++) {
             const vec weight = exp_negative(load(s + h * LANES) - base[h]);
@@ -215,17 +215,17 @@ static void softmax_panel(float *s, int keys, float *row_max, float *row_sum, fl
         const vec shrink = exp_negative(load(row_max + h * LANES) - base[h]);
         store(keep + h * LANES, shrink);
         store(row_sum + h * LANES, madd(load(row_sum + h * LANES), shrink, sum[h]));
-        store(row_max + h * LANES, top[h]);
+        store(row_max + h * LANES, new_max[h]);
     }
 }
 
 static void softmax_rows(float *s, int rows, float *row_max, float *row_sum, float *keep) {
     for (int r = 0; r < rows; r++, s += KEYS) {
-        vec tops = splat(row_max[r]), sums = splat(0);
+        vec maxima = splat(row_max[r]), sums = splat(0);
         unrolled_for (int j = 0; j < KEYS; j += LANES)
-            tops = vmax(load(s + j), tops);
-        const float top = lane_max(tops);
-        const vec base = finite_top(splat(top));
+            maxima = vmax(load(s + j), maxima);
+        const float new_max = lane_max(maxima);
+        const vec base = finite_max(splat(new_max));
         unrolled_for (int j = 0; j < KEYS; j += LANES) {
             const vec weight = exp_negative(load(s + j) - base);
             store(s + j, weight);
@@ -233,7 +233,7 @@ static void softmax_rows(float *s, int rows, float *row_max, float *row_sum, flo
         }
         keep[r] = exp_negative(splat(row_max[r]) - base)[0];
         row_sum[r] = row_sum[r] * keep[r] + lane_sum(sums);
-        row_max[r] = top;
+        row_max[r] = new_max;
     }
 }
 

@@ -44,15 +44,16 @@ static inline __m512 power_of_two(__m512 t) {
 /* One half of a panel. A pair of weights is stored no later in the panel than its scores. */
 static void softmax_half(float *s, int keys, float scale, float *row_max, float *row_sum, float *o, int dim) {
     const __m512 factor = _mm512_set1_ps(scale * LOG2_E), old = _mm512_loadu_ps(row_max);
-    __m512 tops[4] = {old, old, old, old};
+    __m512 maxima[4] = {old, old, old, old};
     for (int j = 0; j < keys; j += 4)
         for (int i = 0; i < 4; i++)
-            tops[i] = _mm512_max_ps(_mm512_load_ps(s + (j + i) * PANEL), tops[i]);
-    const __m512 highest = _mm512_max_ps(_mm512_max_ps(tops[0], tops[1]), _mm512_max_ps(tops[2], tops[3]));
+            maxima[i] = _mm512_max_ps(_mm512_load_ps(s + (j + i) * PANEL), maxima[i]);
+    const __m512 highest =
+        _mm512_max_ps(_mm512_max_ps(maxima[0], maxima[1]), _mm512_max_ps(maxima[2], maxima[3]));
     const __mmask16 moves = _mm512_cmp_ps_mask((highest - old) * factor, _mm512_set1_ps(SLACK), _CMP_GT_OQ);
-    const __m512 top = _mm512_mask_mov_ps(old, moves, highest);
+    const __m512 new_max = _mm512_mask_mov_ps(old, moves, highest);
     const __m512 base =
-        _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(top, _mm512_set1_ps(-INFINITY), _CMP_NEQ_UQ), top);
+        _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(new_max, _mm512_set1_ps(-INFINITY), _CMP_NEQ_UQ), new_max);
     const __m512 keep = power_of_two((old - base) * factor);
     for (int d = 0; moves && d < dim; d++)
         _mm512_store_ps(o + d * PANEL, _mm512_load_ps(o + d * PANEL) * keep);
@@ -64,7 +65,7 @@ static void softmax_half(float *s, int keys, float scale, float *row_max, float 
         _mm512_store_si512(s + j / 2 * PANEL, as_pairs((__m512i)_mm512_cvtne2ps_pbh(odd, even)));
     }
     _mm512_storeu_ps(row_sum, _mm512_fmadd_ps(_mm512_loadu_ps(row_sum), keep, sum));
-    _mm512_storeu_ps(row_max, top);
+    _mm512_storeu_ps(row_max, new_max);
 }
 
 static void softmax(float *s, int keys, float scale, float *row_max, float *row_sum, float *o, int dim) {

@@ -2,7 +2,7 @@
 #ifndef RAPT_CPU_SIMD_SIMD_H
 #define RAPT_CPU_SIMD_SIMD_H
 
-#include "plan/request.h"
+#include "plan/pool.h"
 
 #define unrolled_for _Pragma("GCC unroll 8") for
 

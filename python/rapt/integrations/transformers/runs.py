@@ -70,4 +70,6 @@ def runs_of(mask: Tensor) -> Runs:
     starts, causal, window = _starts(first, end)
     offsets = torch.nn.functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=batch * queries)
     begins, ends = first.flatten()[offsets[:-1]], end.flatten()[offsets[1:] - 1]
-    return Runs(offsets, offsets[:-1] // queries, begins, ends, int(offsets.diff().max()), causal, window, key_order, blind)
+    return Runs(
+        offsets, offsets[:-1] // queries, begins, ends, int(offsets.diff().max()), causal, window, key_order, blind
+    )

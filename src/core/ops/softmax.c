@@ -1,0 +1,243 @@
+/* The softmax entry points: each is checked and lowered to one rapt_attention. */
+#include "core/ops/softmax.h"
+#include "core/dispatch.h"
+#include "core/operands.h"
+
+#include <inttypes.h>
+
+static const char PAGED_LAYOUT[] = "[pages, page, Hk, D]";
+
+/* The queries are packed if `offsets` is given. */
+static bool lower_queries(rapt_checker *c, rapt_attention *p, const rapt_tensor *q, const rapt_tensor *offsets,
+                          int64_t max_len) {
+    const rapt_shape shape = {offsets ? "[total_q, H, D]" : "[B, Lq, H, D]",
+                              offsets ? 3 : 4,
+                              {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}};
+    rapt_expect(c, "q", q, RAPT_FLOAT_TYPES, shape, RAPT_VECTORS);
+    rapt_expect_head_size(c, "q", q, RAPT_MAX_HEAD_SIZE);
+    rapt_expect_row_count(c, "q", q);
+    p->batch = offsets ? rapt_expect_offsets(c, "cu_seqlens_q", offsets) : (int32_t)q->shape[0];
+    if (!rapt_require(c, !offsets || max_len >= 0, "max_seqlen_q is %" PRId64 ", expected 0 or more", max_len))
+        return false;
+    p->q = rapt_vectors_of(q);
+    p->queries.count = p->max_q_len = (int32_t)q->shape[shape.ndim - 3];
+    p->heads = (int32_t)q->shape[shape.ndim - 2];
+    if (offsets) {
+        p->queries.offsets = rapt_indices_of(offsets);
+        p->max_q_len = max_len < p->max_q_len ? (int32_t)max_len : p->max_q_len;
+    }
+    return true;
+}
+
+/* `shape` leaves out the head size, which is q's. */
+static bool lower_keys(rapt_checker *c, rapt_attention *p, const rapt_tensor *q, rapt_named k, rapt_named v,
+                       rapt_shape shape) {
+    shape.sizes[shape.ndim - 1] = q->shape[q->ndim - 1];
+    const unsigned types =
+        RAPT_TYPE(p->q.dtype) | (p->q.dtype == RAPT_FLOAT32 ? 0 : RAPT_TYPE(RAPT_FLOAT8_E4M3));
+    if (!rapt_expect_cache(c, k, v, types, shape, p->append ? RAPT_WRITTEN : 0, &p->cache))
+        return false;
+    const int kv_heads = p->cache.kv_heads;
+    if (!rapt_require(c, kv_heads > 0 && p->heads > 0 && p->heads % kv_heads == 0,
+                      "q has %d heads and %s has %d, expected a positive multiple", p->heads, k.name, kv_heads))
+        return false;
+    p->group = p->heads / kv_heads;
+    p->rows = p->cache.pages;
+    p->capacity = p->length = p->cache.page_size;
+    return true;
+}
+
+static void lower_table(rapt_checker *c, rapt_attention *p, const rapt_tensor *table, const char *cache_name) {
+    if (!rapt_given(table) ||
+        !rapt_expect(c, "block_table", table, RAPT_INDEX_TYPES,
+                     (rapt_shape){"[B, columns]", 2, {RAPT_ANY, RAPT_ANY}}, 0) ||
+        !rapt_require(c, p->cache.page_size > 0, "%s has page size 0, expected 1 or more", cache_name))
+        return;
+    const int64_t capacity = table->shape[1] * p->cache.page_size;
+    p->table = rapt_indices_of(table);
+    p->rows = (int32_t)table->shape[0];
+    p->capacity = p->length = (int32_t)(capacity < RAPT_MAX_SIZE ? capacity : RAPT_MAX_SIZE);
+}
+
+static void require_rows(rapt_checker *c, const rapt_attention *p, const char *name) {
+    rapt_require(c, p->rows >= p->batch, "%s has %d rows, expected at least B = %d", name, p->rows, p->batch);
+}
+
+/* What every entry point ends with. */
+static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_tensor *q, const rapt_tensor *out,
+                          const rapt_tensor *lse, const rapt_softmax *given, const rapt_exec *exec) {
+    rapt_attention *p = &problem->attention;
+    rapt_softmax softmax;
+    if (!rapt_take_struct(c, "softmax", &softmax, sizeof softmax, given))
+        return c->status;
+    rapt_lower_softmax(c, p, &softmax);
+    const rapt_shape shape =
+        rapt_shape_like(q, q->ndim == 4 ? "[B, Lq, H, Dv]" : "[total_q, H, Dv]", p->cache.dim_v);
+    if (rapt_expect(c, "out", out, RAPT_TYPE(p->q.dtype), shape, RAPT_VECTORS | RAPT_WRITTEN))
+        p->out = rapt_vectors_of(out);
+    if (rapt_given(lse))
+        p->lse = rapt_expect_lse(c, "softmax_lse", lse, q, RAPT_WRITTEN);
+    return rapt_dispatch(c, &rapt_softmax_operator, problem, exec);
+}
+
+static void lower_append(rapt_checker *c, rapt_attention *p, const rapt_kvcache_args *a) {
+    const bool packed = rapt_given(&a->cu_seqlens_k_new);
+    const int64_t heads = p->cache.kv_heads, dim = p->cache.dim;
+    const rapt_shape shape = packed ? (rapt_shape){"[total_new, Hk, D]", 3, {RAPT_ANY, heads, dim}}
+                                    : (rapt_shape){"[B, Lnew, Hk, D]", 4, {p->batch, RAPT_ANY, heads, dim}};
+    rapt_require(c, rapt_given(&a->k) && rapt_given(&a->v), "%s is given without %s, expected both",
+                 rapt_given(&a->k) ? "k" : "v", rapt_given(&a->k) ? "v" : "k");
+    rapt_require(c, rapt_given(&a->cache_seqlens) || a->has_cache_seqlen,
+                 "k and v are given without cache_seqlens, which says where to append them");
+    if (!rapt_expect_new_rows(c, &a->k, &a->v, RAPT_TYPE(p->q.dtype), shape, &p->cache))
+        return;
+    p->new_k = rapt_vectors_of(&a->k);
+    p->new_v = rapt_vectors_of(&a->v);
+    p->appended.count = (int32_t)a->k.shape[shape.ndim - 3];
+    p->appended.offsets =
+        rapt_optional_indices(c, "cu_seqlens_k_new", &a->cu_seqlens_k_new, "[B + 1]", p->batch + 1);
+}
+
+static void lower_rotary(rapt_checker *c, rapt_attention *p, const rapt_kvcache_args *a) {
+    const rapt_tensor *cos = &a->rotary_cos, *sin = &a->rotary_sin;
+    const char *layout = "[positions, R/2]";
+    rapt_require(c, rapt_given(cos) && rapt_given(sin), "rotary_cos and rotary_sin must be given together");
+    rapt_require(c, p->append, "rotary_cos is given without k and v, expected keys to rotate");
+    if (!rapt_expect(c, "rotary_cos", cos, RAPT_TYPE(p->q.dtype) | RAPT_TYPE(RAPT_FLOAT32),
+                     (rapt_shape){layout, 2, {RAPT_ANY, RAPT_ANY}}, RAPT_VECTORS) ||
+        !rapt_expect(c, "rotary_sin", sin, RAPT_TYPE(cos->dtype), rapt_shape_like(cos, layout, cos->shape[1]),
+                     RAPT_VECTORS) ||
+        !rapt_require(c, 2 * cos->shape[1] <= p->cache.dim,
+                      "rotary_cos has %" PRId64 " columns, expected at most D / 2 = %d", cos->shape[1],
+                      p->cache.dim / 2))
+        return;
+    p->rotary = (rapt_rotary){.cos = rapt_view_of(cos, -1, 0, -1),
+                              .sin = rapt_view_of(sin, -1, 0, -1),
+                              .positions = (int32_t)cos->shape[0],
+                              .pairs = (int32_t)cos->shape[1],
+                              .interleaved = a->rotary_interleaved != 0};
+}
+
+/* After the append is known. */
+static void lower_cache_lengths(rapt_checker *c, rapt_attention *p, const rapt_kvcache_args *a) {
+    p->lengths = rapt_optional_indices(c, "cache_seqlens", &a->cache_seqlens, "[B]", p->batch);
+    if (a->has_cache_seqlen) {
+        const int appended = p->appended.offsets.width ? 0 : p->appended.count;
+        rapt_require(c, !p->lengths.width, "cache_seqlens is given both as a tensor and as a number");
+        rapt_require(c, a->cache_seqlen < 0 || a->cache_seqlen <= p->capacity - appended,
+                     "cache_seqlens is %" PRId64 " and %d keys are appended, expected at most the capacity, %d",
+                     a->cache_seqlen, appended, p->capacity);
+        p->length = a->cache_seqlen < 0 ? -1 : (int32_t)a->cache_seqlen;
+    } else if (!c->status && !p->lengths.width && p->table.width) {
+        rapt_require(c, a->block_table.shape[1] * p->cache.page_size <= RAPT_MAX_SIZE,
+                     "block_table spans more than %d keys, expected cache_seqlens to say how many are used",
+                     RAPT_MAX_SIZE);
+    }
+}
+
+rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *softmax, const rapt_exec *exec) {
+    rapt_checker c = {0};
+    rapt_problem problem = {.op = RAPT_OP_SOFTMAX};
+    rapt_attention *p = &problem.attention;
+    rapt_kvcache_args a;
+    rapt_take_struct(&c, "args", &a, sizeof a, args);
+    const bool paged = rapt_given(&a.block_table);
+    p->append = rapt_given(&a.k) || rapt_given(&a.v);
+    if (!lower_queries(&c, p, &a.q, rapt_given(&a.cu_seqlens_q) ? &a.cu_seqlens_q : NULL, a.max_seqlen_q) ||
+        !lower_keys(
+            &c, p, &a.q, (rapt_named){"k_cache", &a.k_cache}, (rapt_named){"v_cache", &a.v_cache},
+            (rapt_shape){paged ? PAGED_LAYOUT : "[rows, capacity, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY}}))
+        return c.status;
+    lower_table(&c, p, &a.block_table, "k_cache");
+    p->row_of = rapt_optional_indices(&c, "cache_batch_idx", &a.cache_batch_idx, "[B]", p->batch);
+    p->leftpad = rapt_optional_indices(&c, "cache_leftpad", &a.cache_leftpad, "[B]", p->batch);
+    if (!p->row_of.width)
+        require_rows(&c, p, paged ? "block_table" : "k_cache");
+    if (p->append)
+        lower_append(&c, p, &a);
+    rapt_require(&c, p->append || !rapt_given(&a.cu_seqlens_k_new),
+                 "cu_seqlens_k_new is given without k and v");
+    if (rapt_given(&a.rotary_cos) || rapt_given(&a.rotary_sin))
+        lower_rotary(&c, p, &a);
+    lower_cache_lengths(&c, p, &a);
+    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, softmax, exec);
+}
+
+rapt_status rapt_kvcache_basic(const rapt_tensor *q, const rapt_tensor *k_cache, const rapt_tensor *v_cache,
+                               const rapt_tensor *out, const rapt_exec *exec) {
+    const rapt_tensor absent = {0};
+    const rapt_kvcache_args args = {.size = sizeof args,
+                                    .q = q ? *q : absent,
+                                    .k_cache = k_cache ? *k_cache : absent,
+                                    .v_cache = v_cache ? *v_cache : absent,
+                                    .out = out ? *out : absent};
+    return rapt_kvcache(&args, NULL, exec);
+}
+
+rapt_status rapt_varlen(const rapt_varlen_args *args, const rapt_softmax *softmax, const rapt_exec *exec) {
+    rapt_checker c = {0};
+    rapt_problem problem = {.op = RAPT_OP_SOFTMAX};
+    rapt_attention *p = &problem.attention;
+    rapt_varlen_args a;
+    rapt_take_struct(&c, "args", &a, sizeof a, args);
+    const bool paged = rapt_given(&a.block_table);
+    const rapt_shape keys = {
+        paged ? PAGED_LAYOUT : "[total_k, Hk, D]", paged ? 4 : 3, {RAPT_ANY, RAPT_ANY, RAPT_ANY}};
+    if (!lower_queries(&c, p, &a.q, &a.cu_seqlens_q, a.max_seqlen_q) ||
+        !lower_keys(&c, p, &a.q, (rapt_named){"k", &a.k}, (rapt_named){"v", &a.v}, keys))
+        return c.status;
+    lower_table(&c, p, &a.block_table, "k");
+    if (paged)
+        require_rows(&c, p, "block_table");
+    p->varlen = true;
+    p->lengths = rapt_optional_indices(&c, "seqused_k", &a.seqused_k, "[B]", p->batch);
+    const rapt_indices offsets =
+        rapt_optional_indices(&c, "cu_seqlens_k", &a.cu_seqlens_k, "[B + 1]", p->batch + 1);
+    if (!paged || !p->lengths.width) {
+        rapt_require(&c, offsets.width,
+                     "cu_seqlens_k is absent, expected it unless block_table and seqused_k are given");
+        p->key_offsets = offsets;
+    }
+    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, softmax, exec);
+}
+
+rapt_status rapt_dense(const rapt_dense_args *args, const rapt_softmax *softmax, const rapt_exec *exec) {
+    rapt_checker c = {0};
+    rapt_problem problem = {.op = RAPT_OP_SOFTMAX};
+    rapt_attention *p = &problem.attention;
+    rapt_dense_args a;
+    rapt_take_struct(&c, "args", &a, sizeof a, args);
+    if (!lower_queries(&c, p, &a.q, NULL, 0) ||
+        !lower_keys(&c, p, &a.q, (rapt_named){"k", &a.k}, (rapt_named){"v", &a.v},
+                    (rapt_shape){"[B, Lk, Hk, D]", 4, {p->batch, RAPT_ANY, RAPT_ANY}}))
+        return c.status;
+    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, softmax, exec);
+}
+
+static rapt_needs needs_of(const rapt_problem *problem) {
+    const rapt_attention *p = &problem->attention;
+    rapt_needs needs = rapt_sized_needs(p->q.dtype, p->cache.dim, p->cache.dim_v, p->heads, p->cache.kv_heads,
+                                        rapt_features_of(p));
+    needs.page_size = p->table.width ? p->cache.page_size : 0;
+    return needs;
+}
+
+static void example(const rapt_needs *n, rapt_problem *problem) {
+    const rapt_view rows = {.dtype = (int32_t)n->dtype};
+    const rapt_view cached = {.dtype = n->features & RAPT_FEATURE_FP8_CACHE ? RAPT_FLOAT8_E4M3 : rows.dtype};
+    problem->attention =
+        (rapt_attention){.batch = 1,
+                         .heads = (int32_t)n->heads,
+                         .group = (int32_t)(n->heads / n->kv_heads),
+                         .q = rows,
+                         .out = rows,
+                         .queries.count = 1,
+                         .max_q_len = 1,
+                         .scale = 1,
+                         .batch_invariant = (n->features & RAPT_FEATURE_BATCH_INVARIANT) != 0,
+                         .cache = {cached, cached, 1, (int32_t)n->page_size, (int32_t)n->kv_heads,
+                                   (int32_t)n->head_size, (int32_t)n->value_size}};
+}
+
+const rapt_operator rapt_softmax_operator = {
+    RAPT_MAX_HEAD_SIZE, needs_of, example, rapt_check_sequences, rapt_fetch_sequences, rapt_describe_attention};

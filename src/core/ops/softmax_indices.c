@@ -1,0 +1,159 @@
+/* Softmax attention's index values on the host: checked, and for a plug-in resolved to moves and spans. */
+#include "core/ops/softmax.h"
+
+#include "plan/host_rows.h"
+
+static bool pages_exist(const rapt_attention *p, const rapt_sequence *s, int begin, int end,
+                        rapt_fault *fault) {
+    if (!p->table.width || begin == end)
+        return true;
+    for (int column = begin / p->cache.page_size; column <= (end - 1) / p->cache.page_size; column++)
+        if (!rapt_page_exists(p, rapt_page_of(p, s->row, column), fault))
+            return false;
+    return true;
+}
+
+static bool sequences_are_legal(const rapt_attention *p, rapt_fault *fault) {
+    for (int b = 0; b < p->batch; b++) {
+        rapt_sequence s;
+        if (!rapt_resolve(p, b, &s, fault) ||
+            !pages_exist(p, &s, s.new_position, s.new_position + s.new_len, fault))
+            return false;
+        if (!s.q_len)
+            continue;
+        const rapt_range keys = rapt_visible(p, &s, 0, s.q_len - 1);
+        const int tree_start = rapt_tree_start(p, &s),
+                  plain = rapt_max(rapt_min(keys.end, tree_start), keys.begin);
+        if (!pages_exist(p, &s, s.k_start + keys.begin, s.k_start + plain, fault))
+            return false;
+        const uint64_t tree = rapt_tree_bits(p, &s, 0, s.q_len - 1);
+        for (int j = plain; j < keys.end; j++)
+            if (rapt_tree_shows(tree_start, tree, j) &&
+                !pages_exist(p, &s, s.k_start + j, s.k_start + j + 1, fault))
+                return false;
+    }
+    return true;
+}
+
+rapt_status rapt_check_sequences(const rapt_problem *problem) {
+    rapt_fault fault;
+    return sequences_are_legal(&problem->attention, &fault) ? RAPT_OK : rapt_fail_fault(&fault);
+}
+
+void rapt_fetch_sequences(rapt_job_builder *b) {
+    rapt_attention *p = &b->problem.attention;
+    rapt_fetch(b, &p->queries.offsets, p->batch + 1, 1, 0);
+    rapt_fetch(b, &p->appended.offsets, p->batch + 1, 1, 0);
+    rapt_fetch(b, &p->key_offsets, p->batch + 1, 1, 0);
+    rapt_fetch(b, &p->lengths, p->batch, 1, 0);
+    rapt_fetch(b, &p->row_of, p->batch, 1, 0);
+    rapt_fetch(b, &p->leftpad, p->batch, 1, 0);
+    rapt_fetch(b, &p->tree, p->queries.offsets.width ? 1 : p->batch, p->queries.count, 0);
+    if (p->table.width)
+        rapt_fetch(b, &p->table, p->row_of.width ? p->rows : p->batch,
+                   rapt_ceil_div(p->capacity, p->cache.page_size), 0);
+}
+
+static void list_moves(rapt_job_builder *b, const rapt_attention *p) {
+    const int outer = rapt_outer_count(&p->appended, p->batch), page_size = p->cache.page_size;
+    rapt_move *moves = rapt_job_array(b, (int64_t)outer * p->appended.count, sizeof *moves);
+    rapt_job_new_rows(b, &p->cache, p->new_k, p->new_v, outer, p->appended.count);
+    b->job.moves = moves;
+    for (int i = 0; moves && i < p->batch; i++) {
+        const rapt_sequence s = rapt_sequence_at(p, i);
+        for (int t = 0, count; t < s.new_len; t += count) {
+            const int position = s.new_position + t;
+            count = rapt_min(s.new_len - t, page_size - position % page_size);
+            moves[b->job.move_count++] = (rapt_move){.outer = p->appended.offsets.width ? 0 : i,
+                                                     .token = s.new_start + t,
+                                                     .count = count,
+                                                     .page = rapt_page_of(p, s.row, position / page_size),
+                                                     .offset = position % page_size,
+                                                     .turn = position,
+                                                     .sequence = i};
+        }
+    }
+}
+
+/* Without queries if none sees a key. Only the first queries, which stand before the keys, can be blind. */
+static rapt_span span_of(const rapt_attention *p, int sequence) {
+    const rapt_sequence s = rapt_sequence_at(p, sequence);
+    const int blind = rapt_max(s.q_len - s.k_len - (p->mask.chunk ? 0 : p->mask.right), 0);
+    if (!s.k_len || !s.q_len)
+        return (rapt_span){0};
+    const rapt_range keys = rapt_visible(p, &s, blind, s.q_len - 1);
+    return (rapt_span){.sequence = sequence,
+                       .outer = p->queries.offsets.width ? 0 : sequence,
+                       .q_start = s.q_start + blind,
+                       .q_len = s.q_len - blind,
+                       .k_start = s.k_start + keys.begin,
+                       .k_len = keys.end - keys.begin,
+                       .hidden = keys.begin,
+                       .turn = rapt_rope_position(p, &s, blind)};
+}
+
+static void list_spans(rapt_job_builder *b, const rapt_attention *p) {
+    rapt_job *job = &b->job;
+    rapt_span *spans = rapt_job_array(b, p->batch, sizeof *spans);
+    if (!spans)
+        return;
+    int64_t rows = 0;
+    job->spans = spans;
+    for (int i = 0; i < p->batch; i++) {
+        const rapt_span span = span_of(p, i);
+        if (!span.q_len)
+            continue;
+        spans[job->span_count++] = span;
+        rows += span.q_len;
+        job->columns =
+            rapt_max((int)job->columns, rapt_ceil_div((int)(span.k_start + span.k_len), p->cache.page_size));
+    }
+    job->covered = rows == job->q.shape[0] * job->q.shape[1];
+
+    int32_t *pages = rapt_job_array(b, job->span_count * job->columns, sizeof *pages);
+    job->pages = pages;
+    for (int i = 0; pages && i < job->span_count; i++) {
+        const int row = rapt_sequence_at(p, (int)spans[i].sequence).row;
+        for (int column = 0; column < job->columns; column++) {
+            const int64_t page = rapt_page_of(p, row, column);
+            pages[i * job->columns + column] = page >= 0 && page < p->cache.pages ? (int32_t)page : 0;
+        }
+    }
+}
+
+static int64_t side_of(int side) {
+    return side < RAPT_MAX_SIZE ? side : -1;
+}
+
+void rapt_describe_attention(rapt_job_builder *b) {
+    const rapt_attention *p = &b->problem.attention;
+    const rapt_indices tree = b->given->attention.tree;
+    rapt_job *job = &b->job;
+    const rapt_rotary *r = &p->rotary;
+    const int outer = rapt_outer_count(&p->queries, p->batch), tokens = p->queries.count;
+    job->q = rapt_job_rows(b, p->q, outer, tokens, p->heads, p->cache.dim);
+    job->out = rapt_job_rows(b, p->out, outer, tokens, p->heads, p->cache.dim_v);
+    job->lse = rapt_job_rows(b, p->lse, outer, tokens, p->heads, 0);
+    rapt_job_cache(b, &p->cache, p->batch);
+    job->rotary_cos = rapt_job_matrix(b, r->cos.data, r->cos.dtype, r->positions, r->pairs, r->cos.token,
+                                      rapt_dtype_bytes(r->cos.dtype));
+    job->rotary_sin = rapt_job_matrix(b, r->sin.data, r->cos.dtype, r->positions, r->pairs, r->sin.token,
+                                      rapt_dtype_bytes(r->cos.dtype));
+    job->rotary_interleaved = r->interleaved;
+    job->queries_advance = r->queries_advance;
+    job->scale = p->scale;
+    job->softcap = p->softcap;
+    job->window_left = side_of(p->mask.left);
+    job->window_right = side_of(p->mask.right);
+    job->attention_chunk = p->mask.chunk;
+    job->alibi_slopes =
+        rapt_job_matrix(b, p->slopes.data, RAPT_FLOAT32, p->batch, p->heads, p->slopes.outer, p->slopes.head);
+    if (p->sinks.data)
+        job->sinks = (rapt_tensor){p->sinks.data,     p->sinks.dtype,
+                                   b->problem.device, 1,
+                                   {p->heads},        {p->sinks.head / rapt_dtype_bytes(p->sinks.dtype)}};
+    job->tree_mask = rapt_job_matrix(b, tree.data, RAPT_INT64, outer, tokens, tree.row, tree.column);
+    if (p->append)
+        list_moves(b, p);
+    list_spans(b, p);
+}

@@ -1,0 +1,85 @@
+/* The options that every softmax entry point takes, checked and lowered. */
+#include "core/ops/softmax.h"
+
+#include "core/operands.h"
+#include "plan/divide.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+
+static void lower_scores(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {
+    p->scale = softmax->has_scale ? softmax->scale : 1 / sqrt(p->cache.dim);
+    p->softcap = softmax->softcap;
+    rapt_require(c, fabs(p->scale) <= FLT_MAX / 2, "softmax_scale is %g, expected a finite float32", p->scale);
+    rapt_require(c, p->softcap == 0 || (p->softcap >= FLT_MIN && p->softcap <= FLT_MAX / 2),
+                 "softcap is %g, expected 0 (off) or a positive, finite float32", p->softcap);
+
+    const rapt_tensor *slopes = &softmax->alibi_slopes, *sinks = &softmax->sinks;
+    const bool batched = slopes->ndim == 2;
+    const rapt_shape heads = {"[H]", 1, {p->heads}};
+    if (rapt_given(slopes) && rapt_expect(c, "alibi_slopes", slopes, RAPT_TYPE(RAPT_FLOAT32),
+                                          batched ? (rapt_shape){"[B, H]", 2, {p->batch, p->heads}} : heads, 0))
+        p->slopes = batched ? rapt_view_of(slopes, 0, -1, 1) : rapt_view_of(slopes, -1, -1, 0);
+    if (rapt_given(sinks) &&
+        rapt_expect(c, "sinks", sinks, RAPT_TYPE(RAPT_FLOAT32) | RAPT_TYPE(p->q.dtype), heads, 0))
+        p->sinks = rapt_view_of(sinks, -1, -1, 0);
+}
+
+static int32_t window_side(bool has_window, int64_t side) {
+    return has_window && side >= 0 && side < RAPT_MAX_SIZE ? (int32_t)side : RAPT_MAX_SIZE;
+}
+
+static bool is_windowed(const rapt_softmax *softmax) {
+    return softmax->has_window && (softmax->window_left >= 0 || softmax->window_right >= 0);
+}
+
+static void lower_mask(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {
+    const int64_t chunk = softmax->attention_chunk;
+    p->mask.left = window_side(softmax->has_window, softmax->window_left);
+    p->mask.right = softmax->causal ? 0 : window_side(softmax->has_window, softmax->window_right);
+    p->rotary.queries_advance = softmax->causal || is_windowed(softmax) || chunk;
+    if (chunk &&
+        rapt_require(c, chunk > 0, "attention_chunk is %" PRId64 ", expected 0 (off) or more", chunk)) {
+        p->mask.chunk = chunk < RAPT_MAX_SIZE ? (int32_t)chunk : RAPT_MAX_SIZE;
+        p->mask.by_chunk = rapt_divisor_of(p->mask.chunk);
+    }
+}
+
+static void lower_tree(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {
+    const bool packed = p->queries.offsets.width != 0;
+    const char *rival = p->rotary.pairs                      ? "rotary_cos"
+                        : is_windowed(softmax)               ? "window_size"
+                        : softmax->attention_chunk           ? "attention_chunk"
+                        : rapt_given(&softmax->alibi_slopes) ? "alibi_slopes"
+                                                             : NULL;
+    rapt_require(c, !rival, "tree_mask is given with %s, which needs positions that a tree does not have",
+                 rival);
+    rapt_require(c, packed || p->max_q_len <= RAPT_MAX_TREE_SIZE,
+                 "tree_mask is given for %d queries, expected at most %d", p->max_q_len, RAPT_MAX_TREE_SIZE);
+    const rapt_shape shape = packed ? (rapt_shape){"[total_q]", 1, {p->queries.count}}
+                                    : (rapt_shape){"[B, Lq]", 2, {p->batch, p->queries.count}};
+    if (!rapt_expect(c, "tree_mask", &softmax->tree_mask, RAPT_TYPE(RAPT_INT64), shape, 0))
+        return;
+    p->tree = rapt_indices_of(&softmax->tree_mask);
+    if (packed)
+        p->tree = (rapt_indices){.data = p->tree.data, .column = p->tree.row, .width = p->tree.width};
+    p->max_q_len = rapt_min(p->max_q_len, RAPT_MAX_TREE_SIZE);
+    p->mask.right = RAPT_MAX_SIZE;
+}
+
+void rapt_lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {
+    lower_scores(c, p, softmax);
+    lower_mask(c, p, softmax);
+    if (rapt_given(&softmax->tree_mask))
+        lower_tree(c, p, softmax);
+    p->cache.k_descale =
+        rapt_optional_descale(c, "k_descale", &softmax->k_descale, "[B, Hk]", p->batch, &p->cache);
+    p->cache.v_descale =
+        rapt_optional_descale(c, "v_descale", &softmax->v_descale, "[B, Hk]", p->batch, &p->cache);
+    p->batch_invariant = softmax->batch_invariant != 0;
+    p->shared_prefix = softmax->shared_prefix != 0;
+    rapt_require(c, !p->batch_invariant || !p->shared_prefix,
+                 "shared_prefix is given with batch_invariant, and would make a sequence's bits depend on its "
+                 "neighbours");
+}

@@ -1,0 +1,81 @@
+/* rapt_write_cache, checked and lowered. */
+#include "core/dispatch.h"
+#include "core/operands.h"
+#include "plan/sequence.h"
+
+rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec *exec) {
+    rapt_checker c = {0};
+    rapt_problem problem = {.op = RAPT_OP_WRITE_CACHE};
+    rapt_writing *p = &problem.writing;
+    rapt_write_cache_args a;
+    rapt_take_struct(&c, "args", &a, sizeof a, args);
+    if (!rapt_expect_cache(&c, (rapt_named){"k_cache", &a.k_cache}, (rapt_named){"v_cache", &a.v_cache},
+                           RAPT_FLOAT_TYPES | RAPT_TYPE(RAPT_FLOAT8_E4M3),
+                           (rapt_shape){"[pages, page, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}},
+                           RAPT_WRITTEN, &p->cache))
+        return c.status;
+    const unsigned types = p->cache.k.dtype == RAPT_FLOAT8_E4M3
+                               ? RAPT_TYPE(RAPT_FLOAT16) | RAPT_TYPE(RAPT_BFLOAT16)
+                               : RAPT_TYPE(p->cache.k.dtype);
+    const rapt_shape rows = {"[tokens, Hk, D]", 3, {RAPT_ANY, p->cache.kv_heads, p->cache.dim}};
+    if (!rapt_expect_new_rows(&c, &a.k, &a.v, types, rows, &p->cache) ||
+        !rapt_expect(&c, "slots", &a.slots, RAPT_INDEX_TYPES, (rapt_shape){"[tokens]", 1, {a.k.shape[0]}}, 0))
+        return c.status;
+    p->tokens = (int32_t)a.k.shape[0];
+    p->k = rapt_vectors_of(&a.k);
+    p->v = rapt_vectors_of(&a.v);
+    p->slots = rapt_indices_of(&a.slots);
+    p->cache.k_descale =
+        rapt_optional_descale(&c, "k_descale", &a.k_descale, "[tokens, Hk]", p->tokens, &p->cache);
+    p->cache.v_descale =
+        rapt_optional_descale(&c, "v_descale", &a.v_descale, "[tokens, Hk]", p->tokens, &p->cache);
+    return rapt_dispatch(&c, &rapt_write_cache_operator, &problem, exec);
+}
+
+static rapt_needs needs_of(const rapt_problem *problem) {
+    const rapt_cache *c = &problem->writing.cache;
+    return rapt_sized_needs(problem->writing.k.dtype, c->dim, c->dim_v, c->kv_heads, c->kv_heads,
+                            RAPT_FEATURE_WRITE_CACHE |
+                                rapt_when(c->k.dtype == RAPT_FLOAT8_E4M3, RAPT_FEATURE_FP8_CACHE));
+}
+
+static rapt_status check_values(const rapt_problem *problem) {
+    const rapt_writing *p = &problem->writing;
+    for (rapt_fault fault = {0}; fault.sequence < p->tokens; fault.sequence++)
+        if (!rapt_slot_exists(&p->cache, rapt_index(&p->slots, fault.sequence, 0), &fault))
+            return rapt_fail_fault(&fault);
+    return RAPT_OK;
+}
+
+static void fetch(rapt_job_builder *b) {
+    rapt_fetch(b, &b->problem.writing.slots, b->problem.writing.tokens, 1, 0);
+}
+
+static void describe(rapt_job_builder *b) {
+    const rapt_writing *p = &b->problem.writing;
+    rapt_move *moves = rapt_job_array(b, p->tokens, sizeof *moves), *last = NULL;
+    rapt_job_cache(b, &p->cache, p->tokens);
+    rapt_job_new_rows(b, &p->cache, p->k, p->v, 1, p->tokens);
+    b->job.moves = moves;
+    const bool scaled = p->cache.k_descale.outer || p->cache.v_descale.outer;
+    for (int t = 0; moves && t < p->tokens; t++) {
+        const int64_t slot = rapt_index(&p->slots, t, 0);
+        if (slot < 0)
+            continue;
+        const rapt_move move = {.token = t,
+                                .count = 1,
+                                .page = slot / p->cache.page_size,
+                                .offset = slot % p->cache.page_size,
+                                .sequence = t};
+        if (last && !scaled && last->page == move.page && last->offset + last->count == move.offset &&
+            last->token + last->count == t) {
+            last->count++;
+        } else {
+            last = &moves[b->job.move_count++];
+            *last = move;
+        }
+    }
+}
+
+const rapt_operator rapt_write_cache_operator = {RAPT_MAX_HEAD_SIZE, needs_of, NULL,
+                                                 check_values,       fetch,    describe};

@@ -1,0 +1,71 @@
+/* What only moves rows: the append, the write by slot, and the merge. KV heads never share memory, so they can
+ * be written at once. */
+#include "cpu/operators.h"
+#include "cpu/threads.h"
+#include "plan/append.h"
+#include "plan/combine.h"
+#include "plan/host_rows.h"
+
+enum { MERGE_ROWS = 256 };
+
+static void append_head(const void *data, int64_t kv_head, int worker) {
+    const rapt_attention *p = data;
+    const int size = p->cache.page_size;
+    (void)worker;
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_sequence s = rapt_sequence_at(p, b);
+        for (int i = 0; i < 2 * s.new_len; i++) {
+            const int is_v = i % 2, position = s.new_position + i / 2;
+            rapt_row_move move =
+                rapt_move_to_cache(&p->cache, is_v, rapt_page_of(p, s.row, position / size), position % size,
+                                   is_v ? &p->new_v : &p->new_k, b, s.new_start + i / 2, (int)kv_head, b);
+            move.rotary = is_v ? NULL : &p->rotary, move.position = position;
+            rapt_move_elements(&move, 0, move.dim);
+        }
+    }
+}
+
+void rapt_cpu_append(const rapt_attention *p, const rapt_exec *exec) {
+    rapt_count_launch(&rapt_cpu_append_kernel);
+    rapt_run_tasks(exec, rapt_worker_count(exec), p->cache.kv_heads, append_head, p);
+}
+
+static void write_head(const void *data, int64_t kv_head, int worker) {
+    const rapt_writing *p = data;
+    (void)worker;
+    for (int i = 0; i < 2 * p->tokens; i++) {
+        const int64_t slot = rapt_index(&p->slots, i / 2, 0), size = p->cache.page_size;
+        if (slot < 0)
+            continue;
+        const rapt_row_move move = rapt_move_to_cache(&p->cache, i % 2, slot / size, slot % size,
+                                                      i % 2 ? &p->v : &p->k, 0, i / 2, (int)kv_head, i / 2);
+        rapt_move_elements(&move, 0, move.dim);
+    }
+}
+
+rapt_status rapt_cpu_write_cache(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {
+    const rapt_writing *p = &problem->writing;
+    (void)isa;
+    rapt_count_launch(&rapt_cpu_write_kernel);
+    rapt_run_tasks(exec, rapt_worker_count(exec), p->tokens ? p->cache.kv_heads : 0, write_head, p);
+    return RAPT_OK;
+}
+
+static int merged_rows(const rapt_merging *p) {
+    return (int)((int64_t)p->batch * p->tokens * p->heads);
+}
+
+static void merge_rows(const void *p, int64_t block, int worker) {
+    const int first = (int)block * MERGE_ROWS;
+    (void)worker;
+    for (int row = first; row < rapt_min(first + MERGE_ROWS, merged_rows(p)); row++)
+        rapt_merge_row(p, row, 0, 1);
+}
+
+rapt_status rapt_cpu_merge(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {
+    const rapt_merging *p = &problem->merging;
+    (void)isa;
+    rapt_count_launch(&rapt_cpu_merge_kernel);
+    rapt_run_tasks(exec, rapt_worker_count(exec), rapt_ceil_div(merged_rows(p), MERGE_ROWS), merge_rows, p);
+    return RAPT_OK;
+}

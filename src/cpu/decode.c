@@ -1,0 +1,150 @@
+/* A few rows for each of several KV heads: decode.
+ *
+ * K and V are read once, where they lie. All heads take a tile of keys before the next tile starts, because a
+ * token's heads are neighbours in the usual cache; meanwhile the next tile is prefetched in the order of
+ * memory. */
+#include "cpu/decode.h"
+
+#include "cpu/rows.h"
+
+#include <stdlib.h>
+
+enum { KEYS = RAPT_STREAM_KEYS };
+
+/* K or V. */
+typedef struct side {
+    const rapt_view *view;
+    int dim, padded_dim;
+    float *spare;              /* for rows that must be copied to be padded */
+    const char *tile[2][KEYS]; /* this tile's tokens and the next one's, at the item's first head */
+    const char *ahead[RAPT_CPU_STREAM_HEADS * KEYS];
+} side;
+
+static void locate(const rapt_attention *p, const rapt_cpu_item *item, side *x, int which, int key) {
+    const rapt_sequence *s = &item->sequence;
+    const int page_size = p->cache.page_size;
+    int offset = page_size;
+    for (int j = 0; j < KEYS; j++, offset++) {
+        if (j && key + j >= item->keys.end) {
+            x->tile[which][j] = x->tile[which][j - 1];
+        } else if (!rapt_tree_shows(item->tree_start, item->tree, key + j)) {
+            x->tile[which][j] = x->view->data;
+            offset = page_size;
+        } else if (offset < page_size) {
+            x->tile[which][j] = x->tile[which][j - 1] + x->view->token;
+        } else {
+            x->tile[which][j] = rapt_cached(p, x->view, s, s->k_start + key + j, item->kv_heads.begin);
+            offset = (s->k_start + key + j) % page_size;
+        }
+    }
+}
+
+static void order_prefetches(side *x, int which, int heads) {
+    const bool head_major = llabs(x->view->head) > llabs(x->view->token);
+    const int per_key = head_major ? 1 : heads, per_head = head_major ? KEYS : 1;
+    for (int j = 0; j < KEYS; j++)
+        for (int h = 0; h < heads; h++)
+            x->ahead[j * per_key + h * per_head] = x->tile[which][j] + h * x->view->head;
+}
+
+/* Bit j says that the tile's key j is to be read. */
+static uint32_t keys_to_read(const rapt_cpu_item *item, int key, int count) {
+    uint32_t read = UINT32_MAX >> (KEYS - count);
+    for (int j = rapt_max(item->tree_start - key, 0); j < count; j++)
+        read ^= (uint32_t)!rapt_tree_shows(item->tree_start, item->tree, key + j) << j;
+    return read;
+}
+
+/* One head of the tile. Rows that are not to be read are zeros. */
+static void open_stream(const rapt_simd *simd, const side *x, int which, int h, uint32_t read,
+                        rapt_stream *stream) {
+    const bool padded = x->dim != x->padded_dim;
+    stream->ahead = x->ahead + h * KEYS;
+    stream->dtype = padded ? RAPT_FLOAT32 : x->view->dtype;
+    stream->dim = x->padded_dim;
+    for (int j = 0; j < KEYS; j++)
+        stream->rows[j] = read >> j & 1 ? x->tile[which][j] + h * x->view->head : rapt_cpu_zeros();
+    for (int j = 0; padded && j < KEYS; j++) {
+        float *copy = x->spare + j * x->padded_dim;
+        simd->widen(copy, stream->rows[j], x->view->dtype, x->dim);
+        memset(copy + x->dim, 0, (size_t)(x->padded_dim - x->dim) * sizeof(float));
+        stream->rows[j] = (const char *)copy;
+    }
+}
+
+static void init_side(side *x, const rapt_view *view, int dim, float *spare) {
+    x->view = view;
+    x->dim = dim;
+    x->padded_dim = rapt_round_up(dim, RAPT_STREAM_STEP);
+    x->spare = spare;
+}
+
+/* Finds the tile to prefetch: the item's next one, or the first of the item that follows, or else this one. */
+static void look_ahead(const rapt_attention *p, const rapt_cpu_item *item, const rapt_cpu_item *next, side *x,
+                       int which, int key) {
+    const int heads = rapt_length(item->kv_heads);
+    if (next && rapt_length(next->keys) > 0 && rapt_length(next->kv_heads) == heads)
+        locate(p, next, x, which, next->keys.begin);
+    else
+        locate(p, item, x, which, key + KEYS < item->keys.end ? key + KEYS : key);
+    order_prefetches(x, which, heads);
+}
+
+const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
+                                     const rapt_cpu_scratch *scratch, rapt_cpu_queue *queue) {
+    const rapt_simd *simd = isa->simd;
+    const rapt_sequence *s = &item->sequence;
+    const int rows = rapt_length(item->rows), heads = rapt_length(item->kv_heads), first = item->kv_heads.begin;
+    side k, v;
+    init_side(&k, &p->cache.k, p->cache.dim, scratch->k);
+    init_side(&v, &p->cache.v, p->cache.dim_v, scratch->v);
+    float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS] = {0}, *weights = scratch->weights;
+
+    memset(scratch->q, 0, (size_t)(heads * rows * k.padded_dim) * sizeof(float));
+    memset(scratch->o, 0, (size_t)(heads * rows * v.padded_dim) * sizeof(float));
+    for (int r = 0; r < RAPT_CPU_ROWS; r++)
+        row_max[r] = -INFINITY;
+    const rapt_cpu_item *next = NULL;
+    if (item->keys.begin < item->keys.end) {
+        for (int r = 0; r < heads * rows; r++)
+            rapt_cpu_load_query(p, simd, s, first + r / rows, r % rows, scratch->q + r * k.padded_dim, true);
+        locate(p, item, &k, 0, item->keys.begin);
+        locate(p, item, &v, 0, item->keys.begin);
+    } else {
+        next = rapt_cpu_take(queue);
+    }
+
+    /* Only tiles that reach outside the keys that every row sees need the mask. */
+    const rapt_range common = rapt_common_keys(p, s, 0, s->q_len - 1);
+    for (int key = item->keys.begin, which = 0; key < item->keys.end; key += KEYS, which ^= 1) {
+        const int count = rapt_min(KEYS, item->keys.end - key);
+        const bool masked =
+            p->slopes.data || key < common.begin || key + count > rapt_min(common.end, item->tree_start);
+        const uint32_t read = keys_to_read(item, key, count);
+        if (key + count == item->keys.end)
+            next = rapt_cpu_take(queue);
+        look_ahead(p, item, next, &k, !which, key);
+        look_ahead(p, item, next, &v, !which, key);
+        for (int h = 0; h < heads; h++) {
+            rapt_stream stream;
+            float keep[RAPT_STREAM_ROWS];
+            open_stream(simd, &k, which, h, read, &stream);
+            simd->stream_scores(weights, scratch->q + h * rows * k.padded_dim, rows, &stream);
+            if (p->softcap > 0)
+                simd->softcap(weights, rows * KEYS, (float)p->softcap);
+            for (int r = 0; r < rows; r++) {
+                if (masked)
+                    rapt_cpu_mask(p, s, first + h, r, (rapt_range){key, key + count}, weights + r * KEYS, 1);
+                for (int j = count; j < KEYS; j++)
+                    weights[r * KEYS + j] = -INFINITY;
+            }
+            simd->softmax_rows(weights, rows, row_max + h * rows, row_sum + h * rows, keep);
+            open_stream(simd, &v, which, h, read, &stream);
+            simd->stream_values(scratch->o + h * rows * v.padded_dim, weights, keep, rows, &stream);
+        }
+    }
+    for (int r = 0; r < heads * rows; r++)
+        rapt_cpu_emit(p, simd, item, first + r / rows, r % rows, scratch->o + r * v.padded_dim, row_max[r],
+                      row_sum[r]);
+    return next;
+}

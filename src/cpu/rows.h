@@ -1,0 +1,20 @@
+#ifndef RAPT_CPU_ROWS_H
+#define RAPT_CPU_ROWS_H
+
+#include "cpu/item.h"
+
+/* The steps on one row that prefill and decode share. */
+
+/* The query, rotated, and if asked scaled for the keys as they are stored. */
+void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
+                         int row, float *to, bool scales);
+
+/* Applies ALiBi and the mask to the scores of `keys`, which are `stride` floats apart. */
+void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range keys,
+                   float *scores, int stride);
+
+/* Writes a finished row to the output, or to the item's partial result. It may change `o`. */
+void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item, int kv_head,
+                   int row, float *o, float row_max, float row_sum);
+
+#endif

@@ -1,0 +1,91 @@
+// Loads, stores and asynchronous copies.
+#pragma once
+
+#include "cuda/common/warp.cuh"
+
+// Loads 4 bytes into `low`, 8 into both, or nothing, without a branch and without using the result.
+DEVICE void load_words(int &low, int &high, const void *from, int bytes) {
+    asm volatile("{\n.reg .pred any, both;\nsetp.ne.s32 any, %3, 0;\nsetp.eq.s32 both, %3, 8;\n"
+                 "@any ld.global.b32 %0, [%2];\n@both ld.global.b32 %1, [%2 + 4];\n}"
+                 : "+r"(low), "+r"(high)
+                 : "l"(from), "r"(bytes)
+                 : "memory");
+}
+
+DEVICE int64_t join_words(int low, int high, int bytes) {
+    return bytes == 8 ? (int64_t)((uint64_t)high << 32 | (unsigned)low) : low;
+}
+
+DEVICE void store_shared(uint32_t address, uint32_t value) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+DEVICE void store_shared(uint32_t address, uint2 x) {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(x.x), "r"(x.y) : "memory");
+}
+
+DEVICE void store_shared(uint32_t address, uint4 x) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y), "r"(x.z),
+                 "r"(x.w)
+                 : "memory");
+}
+
+DEVICE uint4 load_shared(uint32_t address) {
+    uint4 x;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "r"(address)
+                 : "memory");
+    return x;
+}
+
+// 16 bytes; or 16 zeros, without touching `from`.
+DEVICE void cp_async(uint32_t to, const void *from, bool read) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(read ? 16 : 0)
+                 : "memory");
+}
+
+// The same as cp_async() for 8 bytes.
+DEVICE void cp_async_8(uint32_t to, const void *from, bool read) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(read ? 8 : 0)
+                 : "memory");
+}
+
+// Into L2.
+DEVICE void prefetch_row(const void *row, int bytes) {
+#pragma unroll 1
+    for (int at = 0; at < bytes; at += 128)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)row + at));
+}
+
+DEVICE void cp_async_commit() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int PENDING>
+DEVICE void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// ---- Hopper: TMA ----
+
+DEVICE void prefetch_tensor_map(const void *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+// One box of a tensor of four dimensions, innermost first. What lies outside the tensor arrives as zeros.
+DEVICE void tma_load(uint32_t to, const void *map, uint64_t *barrier, int x, int y, int z, int w) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, "
+                 "%4, %5, %6}], [%2];" ::"r"(to),
+                 "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
+// The same for five dimensions, from the start of the first three.
+DEVICE void tma_load(uint32_t to, const void *map, uint64_t *barrier, int fourth, int fifth) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, "
+                 "0, 0, %3, %4}], [%2];" ::"r"(to),
+                 "l"(map), "r"(shared_address(barrier)), "r"(fourth), "r"(fifth)
+                 : "memory");
+}

@@ -1,0 +1,56 @@
+// From a position in a sequence's row of the cache to an address, with the page id checked on the way.
+#pragma once
+
+#include "cuda/common/copy.cuh"
+#include "cuda/common/launch.cuh"
+#include "plan/mask.h"
+
+// A page id stays in two words until it is checked: widening an int32 would make the warp wait for its load.
+struct cache_slot {
+    int page, upper;
+    int offset; // negative: nothing to read or write
+};
+
+DEVICE const char *table_entry(const rapt_indices &table, int row, int column) {
+    return table.data + ((unsigned)row * table.row + (unsigned)column * table.column);
+}
+
+// Only starts the load of the page id, so that other work can hide its latency before check_slot.
+DEVICE cache_slot find_slot(const attention_params &a, int row, int position, bool wanted) {
+    const rapt_indices &table = a.p.table;
+    const int column = rapt_divide(position, a.page_size);
+    cache_slot slot = {row, 0, wanted ? position - column * a.p.cache.page_size : -1};
+    load_words(slot.page, slot.upper, table_entry(table, row, column), wanted ? table.width : 0);
+    return slot;
+}
+
+DEVICE bool is_bad(const attention_params &a, cache_slot slot) {
+    return slot.offset >= 0 && (slot.upper || (unsigned)slot.page >= (unsigned)a.p.cache.pages);
+}
+
+// Reports a page outside the pool, empties the slot, and returns false.
+DEVICE bool check_slot(const attention_params &a, int sequence, cache_slot &slot) {
+    if (!is_bad(a, slot))
+        return true;
+    const int64_t page = join_words(slot.page, slot.upper, a.p.table.width);
+    report(a.faults, {RAPT_FAULT_PAGE, sequence, page, 0, a.p.cache.pages - 1});
+    slot.offset = -1;
+    return false;
+}
+
+// Null for an empty slot.
+DEVICE char *slot_address(const rapt_view &side, cache_slot slot, int kv_head) {
+    return slot.offset < 0 ? nullptr
+                           : rapt_at(&side, (unsigned)slot.page, (unsigned)slot.offset, (unsigned)kv_head);
+}
+
+// Finds the sequence of the token-th of a batch's `tokens`, counted through all sequences.
+struct token_owner {
+    int sequence, token; // the token's index in its tensor
+};
+
+DEVICE token_owner owner_of(const rapt_tokens &tokens, int batch, int token) {
+    if (tokens.offsets.width)
+        return {rapt_owner_of(&tokens.offsets, batch, token), token};
+    return {token / tokens.count, token % tokens.count};
+}

@@ -1,0 +1,116 @@
+// Online softmax on tensor-core accumulators: float[N][4] is 16 rows by 8 N columns, laid out as
+// mma.cuh describes. A lane has two of the rows, its "halves", and shares each with three neighbours.
+#pragma once
+
+#include "cuda/common/launch.cuh"
+#include "plan/combine.h"
+
+constexpr float LN_2 = 0.6931471805599453f;
+
+DEVICE int lane_row(int half) {
+    return lane_id() / 4 + 8 * half;
+}
+DEVICE int lane_column() {
+    return 2 * (lane_id() % 4);
+}
+
+DEVICE float quad_max(float x) {
+    x = fmaxf(x, __shfl_xor_sync(FULL_WARP, x, 1));
+    return fmaxf(x, __shfl_xor_sync(FULL_WARP, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+    x += __shfl_xor_sync(FULL_WARP, x, 1);
+    return x + __shfl_xor_sync(FULL_WARP, x, 2);
+}
+
+template <int N>
+DEVICE float tile_max(const float (&s)[N][4], int half) {
+    float even = s[0][2 * half], odd = s[0][2 * half + 1];
+#pragma unroll
+    for (int n = 1; n < N; n++) {
+        even = fmaxf(even, s[n][2 * half]);
+        odd = fmaxf(odd, s[n][2 * half + 1]);
+    }
+    return quad_max(fmaxf(even, odd));
+}
+
+template <int N>
+DEVICE void scale_rows(float (&o)[N][4], int half, float by) {
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+        o[n][2 * half] *= by;
+        o[n][2 * half + 1] *= by;
+    }
+}
+
+template <int N>
+DEVICE void clear(float (&x)[N][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++)
+        x[i / 4][i % 4] = 0;
+}
+
+// `row_sum` is this lane's share until the quad adds it up.
+struct softmax_state {
+    float row_max[2], row_sum[2];
+};
+
+// Not default member initialisers: in an array of arrays, nvcc 13.0 applies those only to each row's first
+// element. No struct that a kernel keeps in an array may have them.
+DEVICE softmax_state new_softmax() {
+    return {{-INFINITY, -INFINITY}, {0, 0}};
+}
+
+// Turns a tile's scores into weights, and shrinks the earlier output to match. With SKIPS, only if a maximum
+// moves, which gives the same bits.
+template <bool SKIPS = false, int N, int DN>
+DEVICE void softmax_step(float (&s)[N][4], float (&o)[DN][4], softmax_state &state, float factor) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const float row_max = fmaxf(state.row_max[half], tile_max(s, half)), base = rapt_finite_max(row_max);
+        const float shrink = rapt_split_weight(state.row_max[half], row_max, factor);
+        float sum = state.row_sum[half] * shrink;
+#pragma unroll
+        for (int i = 0; i < 2 * N; i++) {
+            // Subtracting first is exact near the maximum, however large the scores are.
+            float &x = s[i / 2][2 * half + i % 2];
+            x = fast_exp2((x - base) * factor);
+            sum += x;
+        }
+        if (!SKIPS || __any_sync(FULL_WARP, row_max > state.row_max[half]))
+            scale_rows(o, half, shrink);
+        state.row_max[half] = row_max;
+        state.row_sum[half] = sum;
+    }
+}
+
+// The weights of keys 16 k to 16 k + 15, as the left operand of the second product.
+template <typename T, int N>
+DEVICE void pack_weights(uint32_t (&p)[4], const float (&s)[N][4], int k) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        p[i] = pack<T>(s[2 * k + i / 2][2 * (i % 2)], s[2 * k + i / 2][2 * (i % 2) + 1]);
+}
+
+// A row that saw no key is 0, even if a neighbour's NaN value reached it through a weight of 0.
+DEVICE float normalised(float x, float sum) {
+    return sum == 0 ? 0 : x * __fdividef(1, sum);
+}
+
+// Gives a whole row's LSE, and adds its sink to its sum.
+template <typename Sink>
+DEVICE float finish_row(const attention_params &a, float factor, float row_max, float &sum, Sink get_sink) {
+    const float lse = __fmul_rn(fmaf(row_max, factor, __log2f(sum)), LN_2);
+    if (!a.p.sinks.data)
+        return lse;
+    const float sink = get_sink(), ratio = __expf(sink - lse);
+    if (sum == 0)
+        return sink;
+    sum = fmaf(sum, ratio, sum);
+    return sink > lse ? __fadd_rn(sink, __logf(1 + __expf(lse - sink))) : __fadd_rn(lse, __logf(1 + ratio));
+}
+
+DEVICE float finish_row(const attention_params &a, int head, float row_max, float &sum) {
+    return finish_row(a, a.factor, row_max, sum, [&] { return rapt_sink(&a.p, head); });
+}

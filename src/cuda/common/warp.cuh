@@ -1,0 +1,112 @@
+// Lanes, warps, and conversions between types. A shared-memory address is a 32-bit offset in that window.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#include <stdint.h>
+
+#define METHOD __device__ __forceinline__
+#define DEVICE static METHOD
+
+constexpr unsigned FULL_WARP = 0xffffffffu;
+
+template <typename T>
+constexpr bool is_half = false;
+template <>
+inline constexpr bool is_half<__half> = true;
+
+DEVICE int lane_id() {
+    return (int)threadIdx.x % 32;
+}
+
+// Through a shuffle, which tells the compiler that the whole warp has the same value.
+DEVICE int warp_id() {
+    return __shfl_sync(FULL_WARP, (int)threadIdx.x / 32, 0);
+}
+
+// The same value, but the compiler cannot tell. What is derived from it is recomputed where it is used, and is
+// not held in registers through a loop that has none to spare.
+DEVICE int recomputed(int x) {
+    return __shfl_sync(FULL_WARP, x, lane_id());
+}
+
+// The same for a value that the whole warp shares.
+DEVICE int recomputed_uniform(int x) {
+    return __shfl_sync(FULL_WARP, x, 0);
+}
+
+// The sum over this lane and the lower ones.
+template <typename Integer>
+DEVICE Integer warp_scan(Integer x) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const Integer other = __shfl_up_sync(FULL_WARP, x, distance);
+        x += lane_id() >= distance ? other : 0;
+    }
+    return x;
+}
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+DEVICE float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+template <typename T>
+DEVICE uint32_t pack(float low, float high) {
+    uint32_t pair;
+    if constexpr (is_half<T>)
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+template <typename T>
+DEVICE float2 unpack(uint32_t pair) {
+    if constexpr (is_half<T>)
+        return {__half2float(__ushort_as_half(pair & 0xffff)), __half2float(__ushort_as_half(pair >> 16))};
+    else
+        return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+// The lower two bytes, as two halves.
+DEVICE uint32_t widen_fp8(uint32_t bytes) {
+    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2((__nv_fp8x2_storage_t)bytes, __NV_E4M3);
+    uint32_t bits;
+    memcpy(&bits, &pair, sizeof bits);
+    return bits;
+}
+
+DEVICE uint32_t pack_fp8(float low, float high) {
+    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
+// The elements of 16 bytes of a row.
+struct octet {
+    float x[8];
+};
+
+DEVICE octet widen_octet(uint4 bits, bool is_bfloat) {
+    const uint32_t pairs[4] = {bits.x, bits.y, bits.z, bits.w};
+    octet wide;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const float2 pair = is_bfloat ? unpack<__nv_bfloat16>(pairs[i]) : unpack<__half>(pairs[i]);
+        wide.x[2 * i] = pair.x, wide.x[2 * i + 1] = pair.y;
+    }
+    return wide;
+}
+
+DEVICE uint4 narrow_octet(const octet &wide, bool is_bfloat) {
+    const auto pair = [&](int i) {
+        return is_bfloat ? pack<__nv_bfloat16>(wide.x[i], wide.x[i + 1])
+                         : pack<__half>(wide.x[i], wide.x[i + 1]);
+    };
+    return {pair(0), pair(2), pair(4), pair(6)};
+}

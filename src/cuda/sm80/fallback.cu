@@ -1,0 +1,120 @@
+// Attention for every legal input, without tensor cores: any type, head size and alignment. A warp takes one
+// query row; its lanes take a key each for the scores, then a column each for the output.
+#include "cuda/common/pages.cuh"
+#include "cuda/common/tile.cuh"
+#include "plan/append.h"
+#include "plan/combine.h"
+
+template <int LANE_COLUMNS>
+struct row_result {
+    float o[LANE_COLUMNS] = {}, row_max = -INFINITY, row_sum = 0;
+};
+
+DEVICE float score(const attention_params &a, const float *q, const char *k, float scale, float slope,
+                   int distance) {
+    float x = 0;
+    for (int d = 0; d < a.p.cache.dim; d++)
+        x += q[d] * rapt_load_cached(k, a.p.cache.k.dtype, d);
+    x *= scale;
+    if (a.softcap > 0)
+        x = a.softcap * tanhf(x / a.softcap);
+    return x - slope * fabsf((float)distance);
+}
+
+// Takes in 32 keys; `v` is null in the lanes that have none.
+template <int LANE_COLUMNS>
+DEVICE void add_keys(row_result<LANE_COLUMNS> &r, const rapt_attention &p, float s, const char *v) {
+    float new_max = fmaxf(r.row_max, s);
+    for (int distance = 16; distance; distance /= 2)
+        new_max = fmaxf(new_max, __shfl_xor_sync(FULL_WARP, new_max, distance));
+    const float base = rapt_finite_max(new_max), shrink = expf(r.row_max - base), mine = expf(s - base);
+    float o[LANE_COLUMNS] = {}, sum = 0;
+    for (int j = 0; j < 32; j++) {
+        const char *row = pointer_of_lane(v, j);
+        const float weight = __shfl_sync(FULL_WARP, mine, j);
+        sum += weight;
+#pragma unroll
+        for (int i = 0; i < LANE_COLUMNS; i++)
+            if (row && 32 * i + lane_id() < p.cache.dim_v)
+                o[i] += weight * rapt_load_cached(row, p.cache.v.dtype, 32 * i + lane_id());
+    }
+#pragma unroll
+    for (int i = 0; i < LANE_COLUMNS; i++)
+        r.o[i] = r.o[i] * shrink + o[i];
+    r.row_sum = r.row_sum * shrink + sum;
+    r.row_max = new_max;
+}
+
+template <int LANE_COLUMNS>
+DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_sequence &s, int i, int head,
+                                       float *q) {
+    const rapt_attention &p = a.p;
+    const rapt_range keys = rapt_visible(&p, &s, i, i);
+    row_result<LANE_COLUMNS> r;
+    if (keys.begin == keys.end)
+        return r;
+    __syncwarp(); // the writers of q wait for the readers of the last row's
+    for (int d = lane_id(); d < p.cache.dim; d += 32)
+        q[d] = rapt_query_element(&p, rapt_rope_position(&p, &s, i),
+                                  rapt_at(&p.q, s.index, s.q_start + i, head), d);
+    __syncwarp(); // and the readers for the writers
+    const float slope = p.slopes.data ? *rapt_float_at(&p.slopes, s.index, 0, head) : 0;
+    const float scale = a.scale * rapt_descale(&p.cache.k_descale, s.index, head / p.group);
+    const uint64_t tree = rapt_tree_bits(&p, &s, i, i);
+    for (int first = keys.begin; first < keys.end; first += 32) {
+        const int key = first + lane_id();
+        cache_slot slot = find_slot(a, s.row, s.k_start + key,
+                                    key < keys.end && rapt_tree_shows(rapt_tree_start(&p, &s), tree, key));
+        float x = check_slot(a, s.index, slot) ? -INFINITY : NAN;
+        if (slot.offset >= 0)
+            x = score(a, q, slot_address(p.cache.k, slot, head / p.group), scale, slope,
+                      rapt_q_pos(&s, i) - key);
+        add_keys(r, p, x, slot_address(p.cache.v, slot, head / p.group));
+    }
+    return r;
+}
+
+template <int LANE_COLUMNS>
+static __global__ void __launch_bounds__(32 * ROW_WARPS, 4)
+    rapt_fallback_kernel(const __grid_constant__ attention_params a) {
+    __shared__ float queries[ROW_WARPS][RAPT_MAX_HEAD_SIZE];
+    const rapt_attention &p = a.p;
+    rapt_sequence s;
+    rapt_fault fault;
+    pdl_wait_and_launch_dependents();
+    for (int b = 32 * first_row_of_warp() + lane_id(); b < p.batch; b += 32 * row_stride())
+        if (!rapt_resolve(&p, b, &s, &fault))
+            report(a.faults, fault);
+
+    for (int row = first_row_of_warp(); row < rapt_total_tokens(&p.queries, p.batch) * p.heads;
+         row += row_stride()) {
+        const token_owner owner = owner_of(p.queries, p.batch, row / p.heads);
+        const int head = row % p.heads;
+        row_result<LANE_COLUMNS> r;
+        if (p.batch) {
+            const bool legal = rapt_resolve(&p, owner.sequence, &s, &fault);
+            const int i = owner.token - s.q_start;
+            if (i >= 0 && i < s.q_len) {
+                r = attend<LANE_COLUMNS>(a, s, i, head, queries[warp_id()]);
+                r.row_sum = legal ? r.row_sum : NAN;
+            }
+        }
+        const rapt_row_end closing = r.row_sum == 0
+                                         ? rapt_row_end{0, rapt_sink(&p, head)}
+                                         : rapt_finish_row(&p, owner.sequence, head, r.row_max, r.row_sum);
+#pragma unroll
+        for (int i = 0; i < LANE_COLUMNS; i++)
+            if (32 * i + lane_id() < p.cache.dim_v)
+                rapt_store(rapt_at(&p.out, owner.sequence, owner.token, head), p.out.dtype, 32 * i + lane_id(),
+                           r.row_sum == 0 ? 0 : r.o[i] * closing.factor);
+        if (p.lse.data && lane_id() == 0)
+            *rapt_float_at(&p.lse, owner.sequence, owner.token, head) = closing.lse;
+    }
+}
+
+cudaError_t launch_fallback(const attention_params &a, const launch_site &site) {
+    const int rows = (int)rapt_total_tokens(&a.p.queries, a.p.batch) * a.p.heads + a.p.batch / 32;
+    return site.route.prefill.dim == RAPT_MAX_TUNED_DIM
+               ? launch_rows<rapt_fallback_kernel<RAPT_MAX_TUNED_DIM / 32>>(site, rows, a)
+               : launch_rows<rapt_fallback_kernel<RAPT_MAX_HEAD_SIZE / 32>>(site, rows, a);
+}

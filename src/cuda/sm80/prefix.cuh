@@ -1,0 +1,52 @@
+// Shared prefixes. prefix.cu finds the groups; decode then takes each group's prefix as one more sequence,
+// whose rows are the queries of all its members; and prefix.cu merges that result with each member's own.
+#pragma once
+
+#include "cuda/common/combine.cuh"
+#include "plan/prefix.h"
+
+struct prefix_group {
+    rapt_range keys;
+    int first_member, members;
+    int q_len, first_token; // each member has room for that many tokens' results
+};
+
+struct prefix_member {
+    rapt_range keys; // empty if the sequence shares nothing
+    int first_token;
+};
+
+struct prefix_match {
+    int leader, q_len;
+    rapt_range keys;
+};
+
+struct prefix_plan {
+    int groups;
+    prefix_group group[RAPT_MAX_PREFIX_BATCH / 2];
+    prefix_member of_sequence[RAPT_MAX_PREFIX_BATCH];
+    int members[RAPT_MAX_PREFIX_BATCH];
+    alignas(16) prefix_match matches[RAPT_MAX_PREFIX_BATCH];
+};
+static_assert(SPLIT_NOTES_BYTES + sizeof(prefix_plan) <= sizeof(workspace::notes));
+
+// The results to be merged: for each token and head, that over the prefix and then the member's own.
+struct prefix_memory {
+    prefix_plan *plan; // null without shared prefixes
+    char *out;
+    float *lse;
+    int tokens; // that there is room for
+
+    METHOD row_target target(const rapt_attention &p, int token, int head, bool is_own) const {
+        const int row = (token * p.heads + head) * 2 + is_own;
+        return {out + row * 2 * p.cache.dim_v, lse + row, -INFINITY, 1};
+    }
+};
+
+static inline prefix_memory prefix_memory_of(const attention_params &a, const rapt_route &r) {
+    const int64_t rows = 2 * (int64_t)a.p.heads;
+    const int tokens = (int)(r.prefix_bytes / (rows * (2 * a.p.cache.dim_v + 4)));
+    char *out = a.scratch->partials + r.decode_bytes;
+    return {r.prefix_bytes ? (prefix_plan *)(a.scratch->notes + SPLIT_NOTES_BYTES) : nullptr, out,
+            (float *)(out + tokens * rows * 2 * a.p.cache.dim_v), tokens};
+}

@@ -1,0 +1,119 @@
+// The scheduler warp: draws tickets from the grid's counter, and turns each into a job.
+//
+// Tickets number the items of the batch in two passes: first the sequences with heavy items, then the rest, so
+// that the kernel does not end on a heavy one. A block's tickets only grow, so a window slides over the batch.
+#pragma once
+
+#include "cuda/common/mask.cuh"
+#include "cuda/sm90/prefill/layout.cuh"
+
+constexpr int HEAVY_SHARE = 8; // an item is heavy from this fraction of a block's work
+
+DEVICE rapt_cost cost_of(const hopper_params &h, int b, rapt_sequence *s) {
+    rapt_fault unused;
+    rapt_resolve(&h.a.p, b, s, &unused);
+    return rapt_cost_of(&h.a.p, &h.tiling, s, h.a.short_len);
+}
+
+// By the whole block, before it divides into roles: each warp's share of the sum of items times key tiles.
+DEVICE void sum_costs(const hopper_params &h, int64_t *warp_cost) {
+    int64_t sum = 0;
+    for (int b = (int)threadIdx.x; b < h.a.p.batch; b += (int)blockDim.x) {
+        rapt_sequence s;
+        const rapt_cost cost = cost_of(h, b, &s);
+        sum += (int64_t)cost.items * cost.key_tiles;
+    }
+    sum = warp_scan(sum);
+    if (lane_id() == 31)
+        warp_cost[threadIdx.x / 32] = sum;
+}
+
+DEVICE int64_t next_tile_index(const hopper_params &h) {
+    return lane_id() == 0 ? (int64_t)atomicAdd(&h.a.scratch->counters.tickets, 1ull) : 0;
+}
+
+struct scheduler {
+    int next = 0;      // the first sequence after the window
+    bool heavy = true; // the pass
+    int64_t items = 0; // in the window and before it
+    int slots = 0;
+
+    // False at the end of the second pass.
+    template <int D>
+    __device__ bool slide(const hopper_params &h, shared_memory<D> &shared) {
+        if (next >= h.a.p.batch) {
+            if (!heavy)
+                return false;
+            heavy = false;
+            next = 0;
+        }
+        sequence_window &window = shared.window;
+        const int lane = lane_id();
+        __syncwarp(); // the writers of the window wait for lane 0's reads of the last one
+        rapt_cost cost = {0, 0};
+        if (next + lane < h.a.p.batch)
+            cost = cost_of(h, next + lane, &window.s[lane]);
+        int64_t total = 0;
+#pragma unroll 1
+        for (const int64_t share : shared.warp_cost)
+            total += share;
+        if (heavy != ((int64_t)cost.key_tiles * HEAVY_SHARE * gridDim.x >= total))
+            cost.items = 0;
+        const int splits = rapt_splits_of(&h.tiling, cost, total), count = cost.items * splits;
+        window.splits[lane] = splits;
+
+        const int slots_through = slots + warp_scan(splits > 1 ? count : 0);
+        window.first_slot[lane] = slots_through - count;
+        slots = __shfl_sync(FULL_WARP, slots_through, 31);
+        const int64_t items_through = items + warp_scan((int64_t)count);
+        window.first_item[lane] = items_through - count;
+        items = __shfl_sync(FULL_WARP, items_through, 31);
+        next += 32;
+        __syncwarp(); // lane 0 waits for the window
+        return true;
+    }
+};
+
+// `ticket` is the block's first, in lane 0.
+template <int D, bool SCORE_MOD>
+DEVICE void schedule(const hopper_params &h, shared_memory<D> &shared, int64_t ticket) {
+    scheduler state;
+    pipeline_state<ITEM_SLOTS> at;
+    for (unsigned parity = 0;; parity ^= 1) {
+        ticket = __shfl_sync(FULL_WARP, ticket, 0);
+        while (ticket >= state.items && state.slide(h, shared)) {
+        }
+        const sequence_window &window = shared.window;
+        const int owner = __popc(__ballot_sync(FULL_WARP, window.first_item[lane_id()] <= ticket)) - 1;
+        const bool exists = ticket < state.items;
+        at.wait_until_empty(shared.job_pipeline);
+        job &j = shared.jobs[at.index];
+        if (lane_id() == 0 && exists) {
+            const int index = (int)(ticket - window.first_item[owner]);
+            j.s = window.s[owner];
+            j.poisoned = 0;
+            rapt_place_item(&h.a.p, &h.tiling, &window.s[owner], window.splits[owner], index, &j.item);
+            j.first_slot = window.first_slot[owner] + index - j.item.split;
+        }
+        __syncwarp(); // orders nothing: it ends the life of the registers above, of which there are few
+        if (SCORE_MOD && exists && h.a.p.tree.width) {
+            const uint64_t tree = tree_of_sequence(h.a.p, window.s[owner]);
+            if (lane_id() == 0)
+                j.tree = tree;
+        }
+        if (lane_id() == 0) {
+            j.splits = exists ? window.splits[owner] : 0;
+            if (exists)
+                rapt_bound_item(&h.a.p, &h.tiling, &j.s, j.splits, &j.item);
+            mbarrier_arrive(&shared.job_pipeline.full[at.index]);
+            // Every block draws exactly one ticket past the end, so after the last of those nobody draws.
+            if (ticket == state.items + gridDim.x - 1 && !exists)
+                h.a.scratch->counters.tickets = 0;
+        }
+        if (!exists)
+            return;
+        at.advance();
+        mbarrier_wait(&shared.job_wanted, parity);
+        ticket = next_tile_index(h);
+    }
+}

@@ -1,0 +1,61 @@
+/* How results over disjoint sets of keys combine, and how the whole becomes a row's output. */
+#ifndef RAPT_PLAN_COMBINE_H
+#define RAPT_PLAN_COMBINE_H
+
+#include "plan/element.h"
+
+#define RAPT_LOG2_E 1.4426950408889634f
+
+/* A maximum that is safe to subtract: a row that has seen no key has -inf. */
+RAPT_SHARED float rapt_finite_max(float row_max) {
+    return row_max == -INFINITY ? 0 : row_max;
+}
+
+/* What a split's output and sum are multiplied by, where a score's weight is exp2(factor * (score - maximum)).
+ * Subtracting first is exact near the maximum, however large the scores are. */
+RAPT_SHARED float rapt_split_weight(float split_max, float row_max, float factor) {
+    const float exponent = (split_max - rapt_finite_max(row_max)) * factor;
+#ifdef __CUDA_ARCH__
+    float weight;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"(exponent));
+    return weight;
+#else
+    return exp2f(exponent);
+#endif
+}
+
+/* How a finished row's weighted sum of values becomes its output, and its LSE. */
+typedef struct rapt_row_end {
+    float factor, lse;
+} rapt_row_end;
+
+/* `row_sum` is that of exp(score - row_max). The result means nothing if that is 0. */
+RAPT_SHARED rapt_row_end rapt_finish_row(const rapt_attention *p, int b, int head, float row_max,
+                                         float row_sum) {
+    const float sink = rapt_sink(p, head), both = fmaxf(row_max, sink), shrink = expf(row_max - both);
+    const float total = row_sum * shrink + expf(sink - both);
+    const rapt_row_end end = {shrink * rapt_descale(&p->cache.v_descale, b, head / p->group) / total,
+                              both + logf(total)};
+    return end;
+}
+
+/* Merges elements first, first + step, ... of one row; the caller with first = 0 writes the LSE too.
+ * An empty side's output is not read. */
+RAPT_SHARED void rapt_merge_row(const rapt_merging *p, int64_t row, int first, int step) {
+    const int64_t h = row % p->heads, t = row / p->heads % p->tokens, b = row / p->heads / p->tokens;
+    const float lse_a = *rapt_float_at(&p->lse_a, b, t, h), lse_b = *rapt_float_at(&p->lse_b, b, t, h);
+    const bool has_a = !isinf(lse_a), has_b = !isinf(lse_b);
+    const float row_max = fmaxf(has_a ? lse_a : -INFINITY, has_b ? lse_b : -INFINITY);
+    const float weight_a = has_a ? rapt_split_weight(lse_a, row_max, RAPT_LOG2_E) : 0;
+    const float weight_b = has_b ? rapt_split_weight(lse_b, row_max, RAPT_LOG2_E) : 0,
+                sum = weight_a + weight_b;
+    for (int i = first; i < p->dim; i += step) {
+        const float x = has_a ? weight_a / sum * rapt_load(rapt_at(&p->out_a, b, t, h), p->out.dtype, i) : 0;
+        const float y = has_b ? weight_b / sum * rapt_load(rapt_at(&p->out_b, b, t, h), p->out.dtype, i) : 0;
+        rapt_store(rapt_at(&p->out, b, t, h), p->out.dtype, i, x + y);
+    }
+    if (first == 0)
+        *rapt_float_at(&p->lse, b, t, h) = row_max + logf(sum);
+}
+
+#endif

@@ -1,0 +1,79 @@
+/* Reads and checks what the index tensors say about one request of a recurrent operator. */
+#ifndef RAPT_PLAN_POOL_H
+#define RAPT_PLAN_POOL_H
+
+#include "plan/element.h"
+#include "plan/sequence.h"
+
+/* exp(-slope) is 0 long before this, and unlike infinity it can be multiplied by a distance of 0. */
+#define RAPT_MAX_SLOPE 1e4f
+
+/* A token's decay, as a sum: a state becomes whole * S + (rest * S + k v). Near 1 a single float would be off
+ * by a large part of the slope, and that error would be raised to the power of the length. */
+typedef struct rapt_decay {
+    float whole, rest;
+} rapt_decay;
+
+RAPT_SHARED rapt_decay rapt_decay_of(float slope) {
+    const bool is_slow = slope < 0.5f;
+    const rapt_decay decay = {is_slow ? 1 : expf(-slope), is_slow ? expm1f(-slope) : 0};
+    return decay;
+}
+
+typedef struct rapt_request {
+    int32_t index;
+    int32_t start, length;       /* of its tokens */
+    int32_t source, destination; /* -1: none */
+} rapt_request;
+
+/* Returns false on a fault. A faulted request has no slots; it keeps its tokens unless cu_seqlens is the fault.
+ */
+RAPT_SHARED bool rapt_resolve_request(const rapt_recurrent *p, int b, rapt_request *r, rapt_fault *fault) {
+    const int64_t source = rapt_index(&p->pool.sources, b, 0),
+                  destination = rapt_index(&p->pool.destinations, b, 0);
+    r->index = fault->sequence = b;
+    r->start = r->length = 0;
+    r->source = r->destination = -1;
+    if (!rapt_read_tokens(&p->tokens, b, RAPT_FAULT_TOKEN_OFFSETS, &r->start, &r->length, fault) ||
+        !rapt_within(fault, RAPT_FAULT_SOURCE, source, -1, p->pool.slots - 1) ||
+        !rapt_within(fault, RAPT_FAULT_DESTINATION, destination, -1, p->pool.slots - 1))
+        return false;
+    r->source = (int32_t)source;
+    r->destination = (int32_t)destination;
+    return true;
+}
+
+/* The fault of a destination that another request also names. Always false. */
+RAPT_SHARED bool rapt_shared_slot(rapt_fault *fault, int writer, int64_t slot, int other) {
+    fault->kind = RAPT_FAULT_SHARED_SLOT;
+    fault->sequence = writer;
+    fault->value = slot;
+    fault->low = fault->high = other;
+    return false;
+}
+
+/* Whether neither of two requests writes a slot that the other names. */
+RAPT_SHARED bool rapt_slots_are_apart(const rapt_recurrent *p, const rapt_request *r, int other,
+                                      rapt_fault *fault) {
+    const int64_t source = rapt_index(&p->pool.sources, other, 0),
+                  destination = rapt_index(&p->pool.destinations, other, 0);
+    if (other == r->index)
+        return true;
+    if (r->destination >= 0 && (r->destination == source || r->destination == destination))
+        return rapt_shared_slot(fault, r->index, r->destination, other);
+    return r->source < 0 || r->source != destination || rapt_shared_slot(fault, other, destination, r->index);
+}
+
+/* False for a slope that is negative or NaN; the fault's value is then its bits. */
+RAPT_SHARED bool rapt_read_slope(const rapt_recurrent *p, int head, float *slope, rapt_fault *fault) {
+    const float given = *rapt_float_at(&p->slopes, 0, 0, head);
+    *slope = fminf(given, RAPT_MAX_SLOPE);
+    if (given >= 0)
+        return true;
+    fault->kind = RAPT_FAULT_SLOPE;
+    fault->sequence = head;
+    fault->value = fault->low = fault->high = rapt_to_bits(given);
+    return false;
+}
+
+#endif

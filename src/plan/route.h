@@ -1,0 +1,109 @@
+/* Which kernels a problem gets on an NVIDIA GPU, and how they are launched. It depends only on the problem's
+ * shapes and a description of the GPU, so it runs, and is tested, without one. */
+#ifndef RAPT_PLAN_ROUTE_H
+#define RAPT_PLAN_ROUTE_H
+
+#include "plan/decode_schedule.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum rapt_family { RAPT_FAMILY_BEST, RAPT_FAMILY_MMA, RAPT_FAMILY_PLAIN } rapt_family;
+
+typedef struct rapt_gpu {
+    int32_t capability; /* 90 for an H100 */
+    int32_t multiprocessors;
+    int32_t shared_bytes; /* the most that a block can have */
+    bool has_sm90_code;
+    /* What the call asks for. */
+    int32_t usable; /* multiprocessors that a persistent kernel may take */
+    rapt_family family;
+} rapt_gpu;
+
+/* Features that only kernels tell apart, above those of rapt.h. */
+#define RAPT_TRAIT(bit) (UINT64_C(1) << (32 + (bit)))
+#define RAPT_TRAIT_FLOAT32 RAPT_TRAIT(0)
+#define RAPT_TRAIT_UNALIGNED RAPT_TRAIT(1)   /* rows that are not whole, aligned vectors of 16 bytes */
+#define RAPT_TRAIT_WIDE RAPT_TRAIT(2)        /* head sizes past the tensor-core kernels' */
+#define RAPT_TRAIT_LATENT RAPT_TRAIT(3)      /* the same, but with V inside K */
+#define RAPT_TRAIT_NO_TMA RAPT_TRAIT(4)      /* strides that a tensor map cannot hold */
+#define RAPT_TRAIT_UNEVEN_ROPE RAPT_TRAIT(5) /* rotated queries do not fit in `out` */
+#define RAPT_TRAIT_TINY_SCALE RAPT_TRAIT(6)  /* below RAPT_MIN_FOLDED_SCALE */
+#define RAPT_TRAIT_KEY_OFFSETS RAPT_TRAIT(7) /* cu_seqlens_k */
+#define RAPT_TRAIT_MANY_TOKENS RAPT_TRAIT(8) /* a recurrent request may have more than one */
+#define RAPT_TRAIT_UNALIGNED_POOL RAPT_TRAIT(9)
+
+typedef enum rapt_kernel_id {
+    RAPT_NO_KERNEL,
+    RAPT_DECODE_LEAN,
+    RAPT_DECODE,
+    RAPT_SM90_PREFILL_LEAN,
+    RAPT_SM90_PREFILL,
+    RAPT_SM80_PREFILL,
+    RAPT_FALLBACK,
+    RAPT_LIGHTNING_STEP,
+    RAPT_LIGHTNING_CHUNKED,
+    RAPT_LIGHTNING_RECURRENT,
+    RAPT_KERNEL_IDS
+} rapt_kernel_id;
+
+typedef struct rapt_kernel_spec {
+    uint64_t features;
+    int32_t dims[6]; /* the head sizes that it is built for, in rising order; smaller ones are padded */
+} rapt_kernel_spec;
+
+extern const rapt_kernel_spec rapt_kernel_specs[RAPT_KERNEL_IDS];
+
+/* What the kernels and the route must agree on. */
+enum {
+    RAPT_MAX_TUNED_DIM = 256,
+    RAPT_LATENT_DIM = 576,
+    RAPT_LATENT_DIM_V = 512,
+    RAPT_MAX_BLOCKS = 256,        /* of the sm90 prefill kernel */
+    RAPT_MAX_DECODE_BLOCKS = 512, /* that leave partial results */
+    RAPT_PARTIAL_BYTES = 31 << 19,
+    RAPT_DECODE_ROW_BYTES = 48, /* of shared memory for each row, beside its query */
+    RAPT_DECODE_STATIC_BYTES = 512,
+    RAPT_SM90_PREFILL_BYTES = 227 << 10
+};
+#define RAPT_PANEL_BYTES(bytes) (((bytes) + 127) / 128 * 128)
+#define RAPT_SM80_PREFILL_BYTES(dim) (((dim) <= 128 ? 256 : 192) * RAPT_PANEL_BYTES(2 * (dim)))
+#define RAPT_CHUNKED_BYTES(dim, stages) (64 * (256 + (stages) * (2 * RAPT_PANEL_BYTES(2 * (dim)) + 128)))
+#define RAPT_DECODE_TILE_KEYS(dim, fp8) ((fp8) || (dim) == 64 ? 32 : 16)
+#define RAPT_DECODE_KEY_BYTES(dim, fp8)                                                                        \
+    RAPT_PANEL_BYTES(((dim) == RAPT_LATENT_DIM ? 1 : 2) * ((fp8) ? 1 : 2) * (dim))
+#define RAPT_DECODE_WARP_KEYS(dim, fp8) (RAPT_DECODE_TILE_KEYS(dim, fp8) / ((dim) > 128 ? 2 : 1))
+#define RAPT_PARTIAL_ROW_BYTES(dim_v) (4 * (dim_v) + 32)
+
+typedef struct rapt_launch {
+    rapt_kernel_id kernel;
+    int32_t dim, shared_bytes;
+    int32_t warps, stages; /* where the kernel leaves them open */
+} rapt_launch;
+
+/* The lengths are on the device, so a batch that may be mixed gets two kernels. Sequences with up to
+ * `short_len` tokens are the first one's, and each skips the other's. */
+typedef struct rapt_route {
+    uint64_t features; /* the problem's, with its traits */
+    rapt_launch decode, prefill;
+    int32_t short_len;
+    const char *name; /* null if no kernel declares the features */
+    bool tuned;
+
+    /* Softmax attention's. */
+    rapt_decode_schedule schedule;
+    int32_t side_by_side_percent; /* of decode's blocks that stay, where both kernels have work; or 0 */
+    int32_t cached_bytes;         /* of K and V, that prefill may count on L2 to hold */
+    /* The workspace has decode's partial results, the results over shared prefixes, and prefill's. */
+    int32_t decode_bytes, prefix_bytes;
+} rapt_route;
+
+rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu);
+rapt_route rapt_route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,109 @@
+/* How the persistent prefill kernel cuts a batch into items, which its blocks take in order.
+ *
+ * An item is a tile of queries for a pack of query heads that share a KV head, with all the keys that they see
+ * or, where there are too few items to fill the GPU, one split of those keys. */
+#ifndef RAPT_PLAN_TILE_SCHEDULER_H
+#define RAPT_PLAN_TILE_SCHEDULER_H
+
+#include "plan/mask.h"
+
+enum { RAPT_MIN_SPLIT_TILES = 4 };
+
+typedef struct rapt_tiling {
+    int32_t pack_heads, packs; /* packs * pack_heads is H */
+    int32_t queries, keys;     /* of a tile */
+    int32_t key_alignment;     /* a tile starts at a position that is a multiple of this */
+    int32_t cached_keys;       /* how many keys of one head stay in L2 */
+    int32_t most_splits;       /* of all split items together */
+} rapt_tiling;
+
+/* The divisor of the group that needs the fewest tiles for `q_len` queries; of equals the largest, whose tiles
+ * span the fewest queries and so waste the least on the diagonal. A tile is `slabs` slabs of `slab_rows` rows.
+ */
+static inline int rapt_pack_heads(int group, int q_len, int slab_rows, int slabs) {
+    int best = 1;
+    int64_t fewest = INT64_MAX;
+    for (int heads = 1; heads <= rapt_min(group, slab_rows); heads++) {
+        if (group % heads)
+            continue;
+        const int64_t tiles = (int64_t)(group / heads) * rapt_ceil_div(q_len, slab_rows / heads * slabs);
+        if (tiles <= fewest) {
+            fewest = tiles;
+            best = heads;
+        }
+    }
+    return best;
+}
+
+/* A sequence before any split. */
+typedef struct rapt_cost {
+    int32_t items;
+    int32_t key_tiles; /* of its longest item, roughly */
+} rapt_cost;
+
+RAPT_SHARED rapt_cost rapt_cost_of(const rapt_attention *p, const rapt_tiling *t, const rapt_sequence *s,
+                                   int short_len) {
+    const rapt_range keys = rapt_visible(p, s, rapt_max(s->q_len - t->queries, 0), s->q_len - 1);
+    rapt_cost cost;
+    cost.items = s->k_len && s->q_len > short_len ? rapt_ceil_div(s->q_len, t->queries) * t->packs : 0;
+    cost.key_tiles = rapt_ceil_div(keys.end - keys.begin, t->keys);
+    return cost;
+}
+
+/* Into how many splits a sequence's items are split, where `total` is the batch's sum of items times key tiles.
+ * Rounding down keeps the splits of the whole batch within most_splits. One block combines an item's splits,
+ * each at about half the cost of a tile, so more than sqrt(2 tiles) of them would lose time. */
+RAPT_SHARED int rapt_splits_of(const rapt_tiling *t, rapt_cost cost, int64_t total) {
+    const int64_t share = (int64_t)cost.key_tiles * t->most_splits;
+    int splits = 1;
+    while (cost.items && (splits + 1) * total <= share &&
+           (splits + 1) * RAPT_MIN_SPLIT_TILES <= cost.key_tiles && splits * splits < 2 * cost.key_tiles)
+        splits++;
+    return splits;
+}
+
+typedef struct rapt_item {
+    int32_t first_query, first_head, kv_head;
+    int32_t split;
+    int32_t first_key; /* of its first tile; negative if alignment puts that in the left padding */
+    int32_t tiles;     /* at least one, even if it sees no key */
+    rapt_range keys;   /* that any of its queries sees; empty if none lies in this split */
+    rapt_range common; /* that all of them see */
+} rapt_item;
+
+/* A sequence's items come in sections of as many KV heads as stay in L2. Within a section the last queries come
+ * first, because under a causal mask they take the longest. The splits of an item are neighbours. */
+RAPT_SHARED void rapt_place_item(const rapt_attention *p, const rapt_tiling *t, const rapt_sequence *s,
+                                 int splits, int index, rapt_item *item) {
+    item->split = index % splits;
+    index /= splits;
+    const int query_tiles = rapt_ceil_div(s->q_len, t->queries);
+    const int section_heads = rapt_min(rapt_max(t->cached_keys / s->k_len, 1), p->cache.kv_heads);
+    const int section_packs = section_heads * (p->group / t->pack_heads);
+    const int first_pack = index / (section_packs * query_tiles) * section_packs;
+    const int packs = rapt_min(section_packs, t->packs - first_pack);
+    index -= first_pack * query_tiles;
+    item->first_head = (first_pack + index % packs) * t->pack_heads;
+    item->kv_head = item->first_head / p->group;
+    item->first_query = (query_tiles - 1 - index / packs) * t->queries;
+}
+
+/* Fills in the rest of a placed item. */
+RAPT_SHARED void rapt_bound_item(const rapt_attention *p, const rapt_tiling *t, const rapt_sequence *s,
+                                 int splits, rapt_item *item) {
+    const int first = item->first_query, last = rapt_min(first + t->queries, s->q_len) - 1;
+    const rapt_range keys = rapt_visible(p, s, first, last);
+    /* Where packed keys start depends on the neighbours. */
+    const int aligned = keys.begin - ((p->key_offsets.width ? 0 : s->k_start) + keys.begin) % t->key_alignment;
+    const int tiles = keys.begin < keys.end ? rapt_ceil_div(keys.end - aligned, t->keys) : 0;
+    const int begin = tiles * item->split / splits, end = tiles * (item->split + 1) / splits;
+
+    item->first_key = aligned + begin * t->keys;
+    item->tiles = rapt_max(end - begin, 1);
+    item->keys.begin = begin < end ? keys.begin : 0;
+    item->keys.end = begin < end ? keys.end : 0;
+    item->common = rapt_common_keys(p, s, first, last);
+    item->common.end = begin < end ? item->common.end : 0;
+}
+
+#endif

@@ -1,0 +1,137 @@
+/* On five GPUs, every legal problem gets kernels that declare all of its features and fit. */
+#include "check.h"
+#include "plan/features.h"
+#include "plan/route.h"
+
+#include <string.h>
+
+static const rapt_gpu gpus[] = {
+    {80, 108, 163 << 10, true}, /* A100 */
+    {89, 142, 99 << 10, true},  /* L40S */
+    {90, 132, 227 << 10, true}, /* H100 */
+    {90, 78, 227 << 10, true},  /* H20 */
+    {120, 170, 99 << 10, true}, /* RTX 5090 */
+};
+
+static _Alignas(16) char memory[32];
+static int reached[RAPT_KERNEL_IDS];
+
+static bool rarely(void) {
+    return random_int(0, 7) == 0;
+}
+
+static rapt_view view(int dtype) {
+    return (rapt_view){memory + (random_int(0, 39) ? 0 : 2), random_int(0, 39) ? 1 << 20 : INT64_C(1) << 41,
+                       4096, 1024, dtype};
+}
+
+static rapt_indices maybe_indices(bool exist) {
+    return (rapt_indices){.width = exist ? 4 : 0};
+}
+
+static rapt_attention random_attention(void) {
+    const int dtype = ONE_OF(RAPT_FLOAT16, RAPT_BFLOAT16, RAPT_BFLOAT16, RAPT_FLOAT32);
+    const int cached = dtype != RAPT_FLOAT32 && rarely() ? RAPT_FLOAT8_E4M3 : dtype;
+    const int dim = ONE_OF(64, 96, 128, 192, 256, 576, 8 * random_int(1, 72), random_int(1, 576));
+    const int dim_v = ONE_OF(dim, dim, rapt_min(dim, 512), 8 * random_int(1, 72));
+    rapt_attention p = {.batch = ONE_OF(0, 1, 2, random_int(1, 400), 100000),
+                        .group = ONE_OF(1, 4, 7, 16, 128),
+                        .q = view(dtype),
+                        .out = view(dtype),
+                        .max_q_len = ONE_OF(0, 1, 1, 4, 7, 64, 3000),
+                        .cache = {view(cached), view(cached), 1000, ONE_OF(1, 16, 528), ONE_OF(1, 2, 8, 11, 40),
+                                  dim, dim_v, dim_v < dim && !rarely()},
+                        .capacity = ONE_OF(0, 100, 2048, 1 << 17, RAPT_MAX_SIZE),
+                        .append = rarely(),
+                        .rotary.pairs = rarely(),
+                        .table = maybe_indices(!rarely()),
+                        .row_of = maybe_indices(rarely()),
+                        .leftpad = maybe_indices(rarely()),
+                        .key_offsets = maybe_indices(rarely()),
+                        .tree = maybe_indices(rarely()),
+                        .queries.offsets = maybe_indices(ONE_OF(0, 1)),
+                        .mask = {ONE_OF(RAPT_MAX_SIZE, 100), ONE_OF(RAPT_MAX_SIZE, 0), rarely() * 500},
+                        .scale = rarely() ? -1 : 1,
+                        .softcap = rarely(),
+                        .slopes.data = rarely() ? memory : NULL,
+                        .batch_invariant = rarely()};
+    p.heads = p.group * p.cache.kv_heads;
+    p.queries.count = p.max_q_len + (p.queries.offsets.width ? p.batch : 0);
+    p.shared_prefix = !p.batch_invariant && rarely();
+    return p;
+}
+
+static void check_launch(const rapt_route *r, const rapt_launch *l, const rapt_gpu *gpu, int dim) {
+    if (!l->kernel)
+        return;
+    reached[l->kernel]++;
+    CHECK(!(r->features & ~rapt_kernel_specs[l->kernel].features) && l->dim >= dim);
+    CHECK(l->shared_bytes <= (gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes));
+    if (l->kernel == RAPT_SM90_PREFILL || l->kernel == RAPT_SM90_PREFILL_LEAN)
+        CHECK(gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST);
+}
+
+static void check_schedule(const rapt_attention *p, const rapt_route *r, const rapt_gpu *gpu) {
+    const rapt_decode_schedule *d = &r->schedule;
+    const int64_t blocks = (int64_t)d->teams * d->team_size;
+    CHECK(d->teams > 0 && blocks <= INT32_MAX && d->team_size * d->head_groups == p->cache.kv_heads);
+    CHECK(16 * r->decode.warps >= (r->decode.dim == RAPT_LATENT_DIM ? 2 : 1) << d->rows_log2);
+    CHECK(d->area_rows >= 1 << d->rows_log2 && r->decode_bytes + r->prefix_bytes <= RAPT_PARTIAL_BYTES);
+    CHECK(d->splits == 1 ||
+          (blocks <= RAPT_MAX_DECODE_BLOCKS &&
+           2 * blocks * d->area_rows * RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) <= r->decode_bytes));
+    CHECK(gpu->usable == gpu->multiprocessors || blocks <= gpu->usable);
+}
+
+static void check_softmax(const rapt_gpu *gpu) {
+    rapt_attention p = random_attention();
+    const rapt_route r = rapt_route_softmax(&p, gpu);
+    const int dim = rapt_max(p.cache.dim, p.cache.dim_v);
+    CHECK(r.name && (r.features & UINT32_MAX) == rapt_features_of(&p));
+    CHECK(r.prefill.kernel || (r.decode.kernel && (r.short_len >= p.max_q_len || !p.batch)));
+    check_launch(&r, &r.decode, gpu, dim);
+    check_launch(&r, &r.prefill, gpu, r.prefill.kernel == RAPT_FALLBACK ? p.cache.dim_v : dim);
+    if (r.decode.kernel)
+        check_schedule(&p, &r, gpu);
+    if (!p.batch_invariant || !r.decode.kernel)
+        return;
+    /* Nothing that shapes a sum depends on the rest of the batch. */
+    rapt_gpu whole = *gpu;
+    whole.usable = whole.multiprocessors;
+    p.batch = p.max_q_len = p.queries.count = p.capacity = 1;
+    const rapt_route alone = rapt_route_softmax(&p, &whole);
+    CHECK(!memcmp(&alone.decode, &r.decode, sizeof r.decode) && alone.short_len == r.short_len);
+    CHECK(alone.schedule.area_rows == r.schedule.area_rows && alone.schedule.rows_log2 == r.schedule.rows_log2);
+}
+
+static void check_lightning(const rapt_gpu *gpu) {
+    const int dtype = ONE_OF(RAPT_FLOAT16, RAPT_BFLOAT16, RAPT_FLOAT32);
+    const rapt_recurrent p = {ONE_OF(0, 1, 64),
+                              8,
+                              ONE_OF(64, 96, 128, random_int(1, 256)),
+                              ONE_OF(64, 128, random_int(1, 256)),
+                              view(dtype),
+                              view(dtype),
+                              view(dtype),
+                              view(dtype),
+                              {maybe_indices(ONE_OF(0, 1)), ONE_OF(0, 1, 3, 500)},
+                              {view(RAPT_FLOAT32)}};
+    const rapt_route r = rapt_route_lightning(&p, gpu);
+    CHECK(r.name && (r.decode.kernel || (r.prefill.kernel && p.tokens.count > r.short_len)));
+    CHECK(r.prefill.kernel ? r.prefill.stages >= 2 : r.short_len >= p.tokens.count);
+    check_launch(&r, &r.decode, gpu, p.dim);
+    check_launch(&r, &r.prefill, gpu, p.dim);
+}
+
+int main(void) {
+    for (int round = 0; round < 100000; round++) {
+        rapt_gpu gpu = gpus[round % 5];
+        gpu.usable = rarely() ? random_int(1, gpu.multiprocessors) : gpu.multiprocessors;
+        gpu.family = rarely() ? ONE_OF(RAPT_FAMILY_MMA, RAPT_FAMILY_PLAIN) : RAPT_FAMILY_BEST;
+        check_softmax(&gpu);
+        check_lightning(&gpu);
+    }
+    for (int id = 1; id < RAPT_KERNEL_IDS; id++)
+        CHECK(reached[id]);
+    return 0;
+}
