@@ -4,13 +4,16 @@ PROMPT ?= Why is the sky blue?
 JOBS ?= 2
 FUZZ_SECONDS ?= 1200
 PIP_FLAGS ?= -q
+# The GPUs to build for: `present`, `none`, or architectures such as `80;90a`.
+GPUS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),present,none)
+CUDA_ARGS := -DRAPT_CUDA=$(if $(filter none,$(GPUS)),OFF,ON) -DRAPT_CUDA_ARCHITECTURES=$(filter-out none present,$(GPUS))
 BIN := .venv/bin
 SOURCES := CMakeLists.txt pyproject.toml $(shell find include src python providers cmake bench -type f -not -name '*.pyc')
 C_FILES := $(shell find include src python providers tests examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test c sanitized lint format gpu-check install-check neon-check fuzz wheel
+.PHONY: run test c sanitized lint format gpu-check install-check neon-check ffi-check fuzz wheel always
 
 run: .venv/installed
 	$(BIN)/rapt generate --compare "$$PROMPT"
@@ -28,9 +31,14 @@ gpu-check: .venv/installed c
 	$(BIN)/pip install -q cmake ninja scikit-build-core "apache-tvm-ffi>=0.1.11,<0.2"
 	touch $@
 
-.venv/installed: .venv/tools $(SOURCES)
-	@echo "Building Rapt and installing what it needs; the first time takes some minutes."
-	$(BIN)/pip install $(PIP_FLAGS) --no-build-isolation -C build-dir=build/python ".[test,lint]"
+# Rewritten only when the choice changes.
+.venv/gpus: .venv/tools always
+	@echo '$(GPUS)' | cmp -s - $@ || echo '$(GPUS)' >$@
+
+.venv/installed: .venv/gpus $(SOURCES)
+	@echo "Building Rapt for the CPU $(if $(filter none,$(GPUS)),alone,and for these GPUs: $(GPUS))."
+	@echo "To choose, add GPUS=none, GPUS=present or GPUS='80;90a'. The first time also downloads torch."
+	CMAKE_ARGS='$(CUDA_ARGS) $(CMAKE_ARGS)' $(BIN)/pip install $(PIP_FLAGS) --no-build-isolation -C build-dir=build/python ".[test,lint]"
 	touch $@
 
 # librapt, the C tests and the example, without Python.
@@ -45,6 +53,11 @@ sanitized: .venv/tools
 
 install-check: .venv/tools
 	scripts/install-check.sh
+
+# The oldest apache-tvm-ffi that Rapt accepts, which vLLM and SGLang pin.
+ffi-check: .venv/installed
+	$(BIN)/pip install -q --upgrade --no-deps --target build/ffi apache-tvm-ffi==0.1.11
+	PYTHONPATH=build/ffi $(BIN)/pytest -q tests/test_frameworks.py tests/test_arguments.py
 
 # Needs gcc-aarch64-linux-gnu and qemu-user, as Debian names them.
 neon-check: .venv/tools

@@ -16,6 +16,9 @@ message(STATUS "Rapt: CUDA architectures ${RAPT_CUDA_ARCHITECTURES}")
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5)
+  message(FATAL_ERROR "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}, expected 12.5 or later; -DRAPT_CUDA=OFF builds without it")
+endif()
 set_target_properties(rapt_objects PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 
 find_package(CUDAToolkit REQUIRED)

@@ -15,11 +15,11 @@ export OMP_NUM_THREADS=1
 "$python" -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'" || exit 1
 
 kernels() {
-    "${pytest[@]}" -n "${JOBS:-8}" tests/test_kernels.py -k "cuda or recipe"
+    "${pytest[@]}" -n "${JOBS:-8}" --dist worksteal tests/test_kernels.py -k "cuda or recipe"
 }
 
 tests() {
-    "${pytest[@]}" -n "${JOBS:-8}" --ignore tests/test_kernels.py \
+    "${pytest[@]}" -n "${JOBS:-8}" --dist worksteal --ignore tests/test_kernels.py \
         -k "not reference and not portable and not cpu and (not vendors or gpu)" &&
         "$c_test" 300
 }
@@ -34,7 +34,7 @@ sanitize() {
     jobs+=($!)
     for slice in "$@"; do
         PYTORCH_NO_CUDA_MEMORY_CACHING=1 RAPT_TEST_EXAMPLES=40 "${sanitizer[@]}" "${pytest[@]}" \
-            -k "cuda and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning,serving}.py &
+            -k "cuda and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning,serving,shared_prefix}.py &
         jobs+=($!)
     done
     for job in "${jobs[@]}"; do wait "$job" || failed=1; done
@@ -43,17 +43,19 @@ sanitize() {
 
 memcheck() {
     sanitize memcheck 200 "test_any_case" "both_sides and not plain" "(split_keys or test_many_heads) and not plain" \
-        "known_traps and not every_time" "bad_values" "merge_and_write" "lightning and not slow_decay and not many_heads"
+        "known_traps and not every_time" "bad_values" "merge_and_write" "lightning and not slow_decay and not many_heads" \
+        "shared_prefix and not more_sequences"
 }
 
 racecheck() {
     sanitize racecheck 100 "test_any_case and not plain and not mma" "test_any_case and mma" \
-        "split_keys and not plain and not mma" "bad_values and not plain" "any_requests and not plain"
+        "split_keys and not plain and not mma" "bad_values and not plain" "any_requests and not plain" \
+        "shared_prefix and not more_sequences"
 }
 
 bench() {
     unset OMP_NUM_THREADS
-    "$python" -m rapt bench {random_,}decode decode_{bounds,features} prefill{,_more,_features} lightning host model --batch-invariant --json "$results/bench.json"
+    "$python" -m rapt bench {random_,}decode decode_{bounds,features} prefix prefill{,_more,_features} lightning host model --batch-invariant --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- kernels tests memcheck racecheck bench

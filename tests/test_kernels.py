@@ -137,16 +137,19 @@ def _decode(dtype, dim, fp8, lean):
     yield from attention((1, 2100), (1, 0), (2, 300), group=8, **fields)
     yield from attention((5, 1100), (1, 70), group=11, **fields)
     yield from attention(*[(1, 30 + 17 * n) for n in range(24)], group=4, **fields | {"kv_heads": 2}, spare_keys=2**14)
+    yield from shared(**fields)
     if not lean:
         yield from attention((4, 3000), group=4, invariant=True, **fields)
-        yield from shared(**fields)
     if dim == 576:
         yield from attention((300, 34), group=4, **fields | {"causal": False})
 
 
 @recipe(r"rapt_combine_kernel")
 def _combine():
-    yield from attention((1, 20000), group=3, **SHAPED)
+    """After a static schedule, and after stream-K."""
+    fields = {"group": 3, **SHAPED}
+    yield from attention((1, 20000), **fields)
+    yield from attention((1, 5000), *[(2, 100)] * 15, **fields, spare_keys=2**17)
 
 
 RECIPES["rapt_prefix_(search|merge)_kernel"] = lambda: shared(**SHAPED)

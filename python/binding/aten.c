@@ -1,6 +1,6 @@
 #include "aten.h"
 
-#include <stddef.h>
+#include "operators.h"
 
 static _Thread_local struct {
     const guide *guide;
@@ -49,6 +49,8 @@ rapt_status add_aten_provider(bool has_torch) {
         .features = 2 * (uint64_t)RAPT_FEATURE_BATCH_INVARIANT - 1,
         .tested_on = "x86-64 and an H100; never on Moore Threads or any other device, only on a stand-in"};
     static const rapt_plugin plugin = {RAPT_PROVIDER_VERSION, &info, NULL, supports, fetch, run};
+    for (const operator_row *row = operators; row->name; row++)
+        info.features |= row->feature;
     info.absent = has_torch ? NULL : "torch is not installed";
     return rapt_add_provider(&plugin);
 }

@@ -130,7 +130,8 @@ static int run_operator(void *self, const TVMFFIAny *args, int32_t count, TVMFFI
         read_parameter(&c.r, p, (char *)&given + p->offset);
     const rapt_tensor *first = (const rapt_tensor *)((char *)&given + op->parameters[0].offset);
     int code;
-    return prepare(&c, first->device, op->needs_workspace, &code) ? finish(&c, op->run(&given, &c.exec)) : code;
+    const bool needs_workspace = !(op->feature & (RAPT_FEATURE_MERGE | RAPT_FEATURE_WRITE_CACHE));
+    return prepare(&c, first->device, needs_workspace, &code) ? finish(&c, op->run(&given, &c.exec)) : code;
 }
 
 /* Calls the given function with each operator's name and function, and then with each parameter's name and

@@ -63,8 +63,8 @@ OPERATOR(lightning, rapt_lightning(args, exec),
     ARG(scale, MAYBE_REAL))
 #undef ARGS
 
-#define ROW(name, needs_workspace) {#name, run_##name, sizeof(rapt_##name##_args), name##_parameters, needs_workspace}
+#define ROW(name, FEATURE) {#name, run_##name, sizeof(rapt_##name##_args), name##_parameters, RAPT_FEATURE_##FEATURE}
 const operator_row operators[] = {
-    ROW(kvcache, true), ROW(varlen, true), ROW(dense, true), ROW(merge, false), ROW(write_cache, false),
-    ROW(lightning, true), {0}};
+    ROW(kvcache, SOFTMAX), ROW(varlen, SOFTMAX), ROW(dense, SOFTMAX), ROW(merge, MERGE), ROW(write_cache, WRITE_CACHE),
+    ROW(lightning, LIGHTNING), {0}};
 /* clang-format on */

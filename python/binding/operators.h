@@ -40,7 +40,7 @@ typedef struct operator_row {
     rapt_status (*run)(const operands *given, const rapt_exec *exec);
     size_t size;                 /* of its arguments' struct */
     const parameter *parameters; /* the first is a tensor on the call's device; a null name ends them */
-    bool needs_workspace;
+    uint64_t feature;
 } operator_row;
 
 /* A null name ends them. */

@@ -8,6 +8,7 @@ static attention_params params_of(const rapt_attention &p, workspace *scratch, c
                           scratch,
                           rapt_divisor_of(rapt_max(p.cache.page_size, 1)),
                           rapt_divisor_of(p.group),
+                          rapt_divisor_of(rapt_ceil_div(p.cache.dim_v, 8)),
                           site.route.short_len};
     a.side_by_side = site.route.side_by_side_percent;
     a.scale = (float)p.scale;

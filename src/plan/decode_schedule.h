@@ -6,7 +6,8 @@
  * team takes one run of that line. A unit that the runs cut into splits leaves partial results, to be combined.
  *
  * In stream-K the runs are equal parts of the whole line, so every block must first add up the batch. In a
- * static schedule each unit has the same number of teams, and a block reads only its own length. */
+ * static schedule each unit has the same number of blocks, which take its tiles in turn. A block then reads
+ * only its own length, and knows its first tiles without it. */
 #ifndef RAPT_PLAN_DECODE_SCHEDULE_H
 #define RAPT_PLAN_DECODE_SCHEDULE_H
 
@@ -19,13 +20,14 @@ typedef struct rapt_decode_schedule {
     int32_t rows_log2;              /* of a unit */
     int32_t team_size, head_groups; /* their product is Hk */
     int32_t teams;
-    int32_t splits,
-        sequence_teams; /* of a static schedule: for each unit, and for each sequence. Otherwise 0 */
+    /* Of a static schedule, whose teams are single blocks: for each unit, and for each sequence. Otherwise 0.
+     */
+    int32_t splits, sequence_teams;
     int32_t unit_cost, least_run;
     /* For batch invariance a unit's splits are segments that depend on it alone, each a multiple of this many
      * tiles, and a run has those that start in it. Otherwise 0. */
     int32_t segment_step;
-    int32_t area_rows; /* of partial results. A block has two such areas */
+    int32_t area_rows; /* of partial results. In stream-K a block has two such areas */
 } rapt_decode_schedule;
 
 /* A sequence, or a group of them with a shared prefix. Tiles lie at multiples of their size. */
@@ -66,9 +68,11 @@ RAPT_SHARED rapt_run rapt_run_of(const rapt_decode_schedule *d, int64_t first, i
     return run;
 }
 
+/* Each segment costs a change of unit, so they grow to two steps once there are four. */
 RAPT_SHARED int rapt_segment_of(const rapt_decode_schedule *d, const rapt_decode_work *w) {
     const int most = rapt_min(d->area_rows / rapt_min(w->rows, 1 << d->rows_log2), RAPT_MAX_SEGMENTS);
-    return rapt_round_up(rapt_ceil_div(w->tiles, most), d->segment_step);
+    const int wanted = rapt_min(w->tiles >> 2, 2 * d->segment_step);
+    return rapt_round_up(rapt_max(rapt_ceil_div(w->tiles, most), wanted), d->segment_step);
 }
 
 /* The tiles that a run takes of the unit whose first tile is at place `origin`. */
@@ -92,6 +96,14 @@ typedef struct rapt_splits {
 
 RAPT_SHARED int rapt_split_row(const rapt_splits *s, int index) {
     return index ? s->base_row + index * s->stride : s->first_row;
+}
+
+/* In a static schedule a unit's blocks are neighbours, and each has one area. */
+RAPT_SHARED rapt_splits rapt_static_splits(const rapt_decode_schedule *d, const rapt_decode_work *w, int block,
+                                           int split) {
+    const int area = (block - split) * d->area_rows;
+    const rapt_splits s = {rapt_min(w->tiles, d->splits), split, split + 1, area, area, d->area_rows};
+    return s;
 }
 
 /* How many runs it takes to cover a part of a unit. */

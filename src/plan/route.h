@@ -33,6 +33,7 @@ typedef struct rapt_gpu {
 #define RAPT_TRAIT_KEY_OFFSETS RAPT_TRAIT(7) /* cu_seqlens_k */
 #define RAPT_TRAIT_MANY_TOKENS RAPT_TRAIT(8) /* a recurrent request may have more than one */
 #define RAPT_TRAIT_UNALIGNED_POOL RAPT_TRAIT(9)
+#define RAPT_SCALAR_TRAITS (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_WIDE)
 
 typedef enum rapt_kernel_id {
     RAPT_NO_KERNEL,
@@ -48,12 +49,12 @@ typedef enum rapt_kernel_id {
     RAPT_KERNEL_IDS
 } rapt_kernel_id;
 
+/* What a kernel declares. */
 typedef struct rapt_kernel_spec {
+    rapt_kernel_id id;
     uint64_t features;
     int32_t dims[6]; /* the head sizes that it is built for, in rising order; smaller ones are padded */
 } rapt_kernel_spec;
-
-extern const rapt_kernel_spec rapt_kernel_specs[RAPT_KERNEL_IDS];
 
 /* What the kernels and the route must agree on. */
 enum {
@@ -80,7 +81,24 @@ typedef struct rapt_launch {
     rapt_kernel_id kernel;
     int32_t dim, shared_bytes;
     int32_t warps, stages; /* where the kernel leaves them open */
+    uint64_t features;     /* that the kernel declares */
 } rapt_launch;
+
+/* The first of the kernels that declares the features and holds the head size. */
+static inline rapt_launch rapt_first_with(uint64_t features, int dim, const rapt_kernel_spec *specs,
+                                          int count) {
+    rapt_launch l = {RAPT_NO_KERNEL};
+    for (const rapt_kernel_spec *spec = specs; spec < specs + count; spec++)
+        for (const int32_t *size = spec->dims; *size && !l.kernel && !(features & ~spec->features); size++)
+            if (*size >= dim)
+                l.kernel = spec->id, l.dim = *size, l.features = spec->features;
+    return l;
+}
+
+/* The `mma` family runs as on the GPUs with the least, so that any GPU can test their code. */
+static inline int rapt_shared_bytes(const rapt_gpu *gpu) {
+    return gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes;
+}
 
 /* The lengths are on the device, so a batch that may be mixed gets two kernels. Sequences with up to
  * `short_len` tokens are the first one's, and each skips the other's. */

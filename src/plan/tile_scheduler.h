@@ -18,15 +18,16 @@ typedef struct rapt_tiling {
 } rapt_tiling;
 
 /* The divisor of the group that needs the fewest tiles for `q_len` queries; of equals the largest, whose tiles
- * span the fewest queries and so waste the least on the diagonal. A tile is `slabs` slabs of `slab_rows` rows.
+ * span the fewest queries and so waste the least on the diagonal. A tile is `subtiles` subtiles of
+ * `subtile_rows` rows.
  */
-static inline int rapt_pack_heads(int group, int q_len, int slab_rows, int slabs) {
+static inline int rapt_pack_heads(int group, int q_len, int subtile_rows, int subtiles) {
     int best = 1;
     int64_t fewest = INT64_MAX;
-    for (int heads = 1; heads <= rapt_min(group, slab_rows); heads++) {
+    for (int heads = 1; heads <= rapt_min(group, subtile_rows); heads++) {
         if (group % heads)
             continue;
-        const int64_t tiles = (int64_t)(group / heads) * rapt_ceil_div(q_len, slab_rows / heads * slabs);
+        const int64_t tiles = (int64_t)(group / heads) * rapt_ceil_div(q_len, subtile_rows / heads * subtiles);
         if (tiles <= fewest) {
             fewest = tiles;
             best = heads;

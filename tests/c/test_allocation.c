@@ -5,7 +5,7 @@
 #include <rapt/rapt.h>
 #include <string.h>
 
-static int successes_left;
+static int successes_left = -1; /* none fails before main(), where the CUDA runtime allocates */
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 void *__real_malloc(size_t bytes);

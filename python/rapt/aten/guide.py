@@ -3,25 +3,26 @@
 
 import contextlib
 import ctypes
+import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import tvm_ffi
 
-from rapt import _abi, _native
-from rapt.aten import lightning, softmax, store
+from rapt import _abi, _native, aten
 from rapt.aten.job import Job, view_among
 
 _Fetch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_abi.Tensor), ctypes.c_void_p)
 _Run = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_abi.Job))
 _FAILED = 4
 
+# An operator is the `run` of the module that has its feature's name.
 _OPERATORS = {
-    "softmax": softmax.attend,
-    "lightning": lightning.recur,
-    "merge": softmax.merge,
-    "write_cache": store.store,
+    module.name: importlib.import_module(f"rapt.aten.{module.name}").run
+    for module in pkgutil.iter_modules(aten.__path__)
+    if module.name in _abi.FEATURES
 }
 
 

@@ -8,7 +8,7 @@ from rapt.aten.job import TILE_ELEMENTS, Job, groups_of
 _CHUNK = 64
 
 
-def _run(job: Job, requests: Tensor, length: int, slopes: Tensor) -> None:
+def _recur(job: Job, requests: Tensor, length: int, slopes: Tensor) -> None:
     outer, start, _, sources, destinations = requests.unbind(1)
     state = job.state.new_zeros(len(requests), *job.state.shape[1:], dtype=job.wide)
     loaded, stored = (sources >= 0).nonzero()[:, 0], (destinations >= 0).nonzero()[:, 0]
@@ -35,7 +35,7 @@ def _run(job: Job, requests: Tensor, length: int, slopes: Tensor) -> None:
         job.state[destinations[stored].to(job.device)] = state[stored.to(job.device)].to(job.state.dtype)
 
 
-def recur(job: Job) -> None:
+def run(job: Job) -> None:
     if not job.covered:
         job.out.zero_()
     _, heads, dim, dim_v = job.state.shape
@@ -46,4 +46,4 @@ def recur(job: Job) -> None:
     together = max(TILE_ELEMENTS // (heads * max(dim, _CHUNK) * max(dim_v, _CHUNK)), 1)
     for length, group in groups_of(requests[:, 2]):
         for some in group.split(together):
-            _run(job, requests[some], length, slopes)
+            _recur(job, requests[some], length, slopes)

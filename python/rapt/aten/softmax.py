@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from rapt.aten import write_cache
 from rapt.aten.job import TILE_ELEMENTS, Job, groups_of
-from rapt.aten.store import read, store, turn
 
 _QUERIES, _KEYS = 256, 512
 _INVARIANT_QUERIES, _INVARIANT_KEYS = 16, 128
@@ -35,7 +35,7 @@ class _Spans:
         job = self.job
         q: Tensor = job.q[self.outer, self.q_start + i]
         if job.rotary_cos is not None:
-            q = turn(job, q, self.turn + i * job.queries_advance).to(q.dtype)
+            q = write_cache.rope(job, q, self.turn + i * job.queries_advance).to(q.dtype)
         return torch.unflatten(q.to(job.wide).transpose(1, 2), 1, (job.k.shape[2], -1))
 
     def key_tiles(self, first: int, end: int, size: int) -> range:
@@ -68,7 +68,9 @@ class _Spans:
         """K and V as [spans, Hk, keys, D]. Past a span's end its last key repeats."""
         job, position = self.job, self.k_start + torch.minimum(j, self.k_len - 1)
         pages = self.pages.gather(1, position // job.k.shape[1]).long()
-        k, v = (read(job, cache, pages, position % job.k.shape[1]).transpose(1, 2) for cache in (job.k, job.v))
+        k, v = (
+            write_cache.read(job, cache, pages, position % job.k.shape[1]).transpose(1, 2) for cache in (job.k, job.v)
+        )
         return k, v
 
     def attend(self, first: int, end: int, tile_keys: int) -> None:
@@ -77,10 +79,10 @@ class _Spans:
         # Applied after the product, whose 16-bit operands then lose nothing to TF32.
         scale = job.scale if job.k_descale is None else job.scale * self.by_sequence(job.k_descale)
 
-        top = q.new_full((*q.shape[:-1], 1), -math.inf)
+        row_max = q.new_full((*q.shape[:-1], 1), -math.inf)
         if job.sinks is not None:
-            top[...] = job.sinks.unflatten(0, (q.shape[1], -1))[..., None, None]
-        total, o = (top != -math.inf).to(job.wide), q.new_zeros(*q.shape[:-1], job.v.shape[-1])
+            row_max[...] = job.sinks.unflatten(0, (q.shape[1], -1))[..., None, None]
+        total, o = (row_max != -math.inf).to(job.wide), q.new_zeros(*q.shape[:-1], job.v.shape[-1])
         tiles = self.key_tiles(first, end, tile_keys)
         for key in tiles:
             j = job.arange(key, min(key + tile_keys, tiles.stop))
@@ -93,8 +95,8 @@ class _Spans:
             s = s.masked_fill(~seen[:, None, None], -math.inf)
             if job.tree_mask is not None:  # a weight of 0 does not hide a NaN
                 v = v.masked_fill(~seen.any(1)[:, None, :, None], 0)
-            last_top, top = top, torch.maximum(top, s.amax(-1, keepdim=True))
-            base = top.masked_fill(top == -math.inf, 0)
+            last_top, row_max = row_max, torch.maximum(row_max, s.amax(-1, keepdim=True))
+            base = row_max.masked_fill(row_max == -math.inf, 0)
             shrink, weights = (last_top - base).exp(), (s - base).exp()
             total = total * shrink + weights.sum(-1, keepdim=True)
             o = o * shrink + _product(job, weights.flatten(2, 3), v).unflatten(2, q.shape[2:4])
@@ -103,11 +105,13 @@ class _Spans:
         o = (o / total).masked_fill(total == 0, 0)
         job.out[self.outer, self.q_start + i] = o.flatten(1, 2).transpose(1, 2).to(job.out.dtype)
         if job.lse is not None:
-            job.lse[self.outer, self.q_start + i] = (top + total.log()).flatten(1, 2)[..., 0].transpose(1, 2).float()
+            job.lse[self.outer, self.q_start + i] = (
+                (row_max + total.log()).flatten(1, 2)[..., 0].transpose(1, 2).float()
+            )
 
 
-def attend(job: Job) -> None:
-    store(job)
+def run(job: Job) -> None:
+    write_cache.run(job)
     if not job.covered:
         job.out.zero_()
         if job.lse is not None:
@@ -123,14 +127,3 @@ def attend(job: Job) -> None:
             batch = _Spans(job, spans[some], pages[some], q_len)
             for first in range(0, q_len, queries):
                 batch.attend(first, min(first + queries, q_len), keys)
-
-
-def merge(job: Job) -> None:
-    if not job.out.numel():
-        return
-    lses = torch.stack([job.lse_a, job.lse_b])
-    empty = lses.isinf()
-    lses = lses.masked_fill(empty, -math.inf)
-    parts = torch.stack([job.out_a, job.out_b]).float() * lses.softmax(0)[..., None]
-    job.out.copy_(parts.masked_fill(empty[..., None], 0).sum(0))
-    job.lse.copy_(lses.logsumexp(0))

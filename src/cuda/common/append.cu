@@ -3,25 +3,34 @@
 #include "cuda/common/pages.cuh"
 #include "cuda/common/rope.cuh"
 
-constexpr int THREADS = 128;
+constexpr int THREADS = 128, BLOCKS_PER_SM = 4;
 
 struct row_grid {
     int lanes_log2;   // threads for each row
     int token_blocks; // for each token
+    int passes;       // of a block over its rows
     rapt_divisor by_token_blocks;
     bool vectors; // every row is made of aligned vectors of a 16-bit type
     int blocks;
 };
 
-static row_grid grid_of(int64_t tokens, int token_rows, int dim, bool vectors) {
+// A block takes more of a token's rows where that keeps the grid within one wave.
+static row_grid grid_of(int64_t tokens, int token_rows, int dim, bool vectors, const launch_site &site) {
     row_grid g = {};
     while (8 << g.lanes_log2 < dim)
         g.lanes_log2++;
-    g.token_blocks = (token_rows - 1) / (THREADS >> g.lanes_log2) + 1;
+    const int passes = (token_rows - 1) / (THREADS >> g.lanes_log2) + 1;
+    const int most = BLOCKS_PER_SM * site.gpu.usable;
+    g.passes = rapt_ceil_div(passes, tokens && tokens < most ? most / (int)tokens : 1);
+    g.token_blocks = rapt_ceil_div(passes, rapt_max(g.passes, 1));
     g.by_token_blocks = rapt_divisor_of(g.token_blocks);
     g.vectors = vectors;
     g.blocks = (int)(tokens * g.token_blocks);
     return g;
+}
+
+static __host__ __device__ int token_rows(const rapt_cache &c) {
+    return (c.latent ? 1 : 2) * c.kv_heads;
 }
 
 static bool has_vectors(const rapt_cache &c, const rapt_view &k, const rapt_view &v) {
@@ -31,13 +40,15 @@ static bool has_vectors(const rapt_cache &c, const rapt_view &k, const rapt_view
 }
 
 struct row_place {
-    int token, row, octet;
+    int token, octet;
+    int row, step, end; // of the token's rows
 };
 
-DEVICE row_place place_in(const row_grid &g, int block) {
+DEVICE row_place place_in(const row_grid &g, int block, int token_rows) {
     const int token = rapt_divide(block, g.by_token_blocks), thread = (int)threadIdx.x;
-    return {token, (block - token * g.token_blocks) * (THREADS >> g.lanes_log2) + (thread >> g.lanes_log2),
-            thread & ((1 << g.lanes_log2) - 1)};
+    const int step = THREADS >> g.lanes_log2, first = (block - token * g.token_blocks) * g.passes * step;
+    return {token, thread & ((1 << g.lanes_log2) - 1), first + (thread >> g.lanes_log2), step,
+            rapt_min(first + g.passes * step, token_rows)};
 }
 
 // rapt_move_elements() for eight elements. destination() gives the row, or null; it comes late, so that the
@@ -67,18 +78,19 @@ static __global__ void __launch_bounds__(THREADS)
     rapt_append_kernel(const __grid_constant__ attention_params a, row_grid keys, row_grid queries) {
     const rapt_attention &p = a.p;
     const bool is_query = (int)blockIdx.x >= keys.blocks;
-    const row_place at =
-        is_query ? place_in(queries, (int)blockIdx.x - keys.blocks) : place_in(keys, (int)blockIdx.x);
-    const bool is_v = !is_query && at.row >= p.cache.kv_heads;
-    const int head = at.row - (is_v ? p.cache.kv_heads : 0);
+    const int heads = is_query ? p.heads : p.cache.kv_heads;
+    const row_place at = is_query ? place_in(queries, (int)blockIdx.x - keys.blocks, heads)
+                                  : place_in(keys, (int)blockIdx.x, token_rows(p.cache));
     pdl_wait_and_launch_dependents();
-    if (head >= (is_query ? p.heads : p.cache.kv_heads))
-        return;
     const token_owner owner = owner_of(is_query ? p.queries : p.appended, p.batch, at.token);
-    const rapt_view &rows = is_query ? p.q : is_v ? p.new_v : p.new_k;
-    const char *from = rapt_at(&rows, owner.sequence, owner.token, head);
-    if (at.octet % 8 == 0 && 8 * at.octet < (is_v ? p.cache.dim_v : p.cache.dim))
-        prefetch_row(from + 8 * at.octet * rapt_dtype_bytes(rows.dtype), 1);
+    const auto rows_of = [&](int row) { return is_query ? &p.q : row < heads ? &p.new_k : &p.new_v; };
+    const auto head_of = [&](int row) { return row < heads ? row : row - heads; };
+#pragma unroll 1
+    for (int row = at.row; row < at.end && at.octet % 8 == 0; row += at.step)
+        if (8 * at.octet < (row < heads ? p.cache.dim : p.cache.dim_v))
+            prefetch_row(rapt_at(rows_of(row), owner.sequence, owner.token, head_of(row)) +
+                             8 * at.octet * rapt_dtype_bytes(p.q.dtype),
+                         1);
     rapt_sequence s;
     rapt_fault unused; // attention reports it
     rapt_resolve(&p, owner.sequence, &s, &unused);
@@ -86,51 +98,63 @@ static __global__ void __launch_bounds__(THREADS)
     if (i < 0 || i >= (!is_query ? s.new_len : s.k_len ? s.q_len : 0))
         return;
     cache_slot slot = find_slot(a, s.row, s.new_position + i, !is_query);
-    rapt_row_move move = {
-        rapt_at(&p.out, s.index, owner.token, head), from, p.q.dtype, p.q.dtype, p.cache.dim, 1};
-    if (!is_query)
-        move = rapt_move_to_cache(&p.cache, is_v, 0, 0, &rows, s.index, owner.token, head, s.index);
-    move.rotary = is_v ? nullptr : &p.rotary;
-    move.position = is_query ? rapt_rope_position(&p, &s, i) : s.new_position + i;
-    move_octet(move, at.octet, is_query ? queries.vectors : keys.vectors, [&] {
-        check_slot(a, s.index, slot);
-        return is_query ? move.to : slot_address(is_v ? p.cache.v : p.cache.k, slot, head);
-    });
+#pragma unroll 1
+    for (int row = at.row; row < at.end; row += at.step) {
+        const bool is_v = row >= heads;
+        const int head = head_of(row);
+        rapt_row_move move = is_query ? rapt_row_move{rapt_at(&p.out, s.index, owner.token, head),
+                                                      rapt_at(&p.q, s.index, owner.token, head),
+                                                      p.q.dtype,
+                                                      p.q.dtype,
+                                                      p.cache.dim,
+                                                      1}
+                                      : rapt_move_to_cache(&p.cache, is_v, 0, 0, rows_of(row), s.index,
+                                                           owner.token, head, s.index);
+        move.rotary = is_v ? nullptr : &p.rotary;
+        move.position = is_query ? rapt_rope_position(&p, &s, i) : s.new_position + i;
+        move_octet(move, at.octet, is_query ? queries.vectors : keys.vectors, [&] {
+            check_slot(a, s.index, slot);
+            return is_query ? move.to : slot_address(is_v ? p.cache.v : p.cache.k, slot, head);
+        });
+    }
 }
 
 cudaError_t launch_append(const attention_params &a, bool rotates_queries, const launch_site &site) {
     const rapt_attention &p = a.p;
     const bool rope_vectors =
         p.rotary.pairs % 8 == 0 && rapt_is_aligned(&p.rotary.cos, 16) && rapt_is_aligned(&p.rotary.sin, 16);
-    const row_grid keys =
-        grid_of(rapt_total_tokens(&p.appended, p.batch), (p.cache.latent ? 1 : 2) * p.cache.kv_heads,
-                rapt_max(p.cache.dim, p.cache.dim_v), rope_vectors && has_vectors(p.cache, p.new_k, p.new_v));
-    const row_grid queries =
-        grid_of(rotates_queries * rapt_total_tokens(&p.queries, p.batch), p.heads, p.cache.dim, rope_vectors);
+    const row_grid keys = grid_of(rapt_total_tokens(&p.appended, p.batch), token_rows(p.cache),
+                                  rapt_max(p.cache.dim, p.cache.dim_v),
+                                  rope_vectors && has_vectors(p.cache, p.new_k, p.new_v), site);
+    const row_grid queries = grid_of(rotates_queries * rapt_total_tokens(&p.queries, p.batch), p.heads,
+                                     p.cache.dim, rope_vectors, site);
     const int64_t blocks = (int64_t)keys.blocks + queries.blocks;
-    return blocks ? launch<rapt_append_kernel>(site, blocks, THREADS, 0, a, keys, queries) : cudaSuccess;
+    launch_site own = site;
+    own.leaves_shared_memory = true;
+    return blocks ? launch<rapt_append_kernel>(own, blocks, THREADS, 0, a, keys, queries) : cudaSuccess;
 }
 
 static __global__ void __launch_bounds__(THREADS)
     rapt_write_kernel(const __grid_constant__ rapt_writing p, row_grid grid, fault_sink faults) {
     const rapt_cache &cache = p.cache;
-    const row_place at = place_in(grid, (int)blockIdx.x);
-    const bool is_v = at.row >= cache.kv_heads;
-    const int head = at.row - (is_v ? cache.kv_heads : 0);
+    const row_place at = place_in(grid, (int)blockIdx.x, token_rows(cache));
     pdl_wait_and_launch_dependents();
-    if (head >= cache.kv_heads)
-        return;
     const int64_t slot = rapt_index(&p.slots, at.token, 0);
-    const rapt_row_move move =
-        rapt_move_to_cache(&cache, is_v, 0, 0, is_v ? &p.v : &p.k, 0, at.token, head, at.token);
-    move_octet(move, at.octet, grid.vectors, [&] {
-        rapt_fault fault = {0, at.token};
-        if (!rapt_slot_exists(&cache, slot, &fault))
-            report(faults, fault);
-        return fault.kind || slot < 0
-                   ? nullptr
-                   : rapt_at(is_v ? &cache.v : &cache.k, slot / cache.page_size, slot % cache.page_size, head);
-    });
+#pragma unroll 1
+    for (int row = at.row; row < at.end; row += at.step) {
+        const bool is_v = row >= cache.kv_heads;
+        const int head = row - (is_v ? cache.kv_heads : 0);
+        const rapt_row_move move =
+            rapt_move_to_cache(&cache, is_v, 0, 0, is_v ? &p.v : &p.k, 0, at.token, head, at.token);
+        move_octet(move, at.octet, grid.vectors, [&] {
+            rapt_fault fault = {0, at.token};
+            if (!rapt_slot_exists(&cache, slot, &fault))
+                report(faults, fault);
+            return fault.kind || slot < 0 ? nullptr
+                                          : rapt_at(is_v ? &cache.v : &cache.k, slot / cache.page_size,
+                                                    slot % cache.page_size, head);
+        });
+    }
 }
 
 cudaError_t rapt_cuda_write_cache(const rapt_problem &problem, workspace *, launch_site &site, bool runs) {
@@ -138,7 +162,7 @@ cudaError_t rapt_cuda_write_cache(const rapt_problem &problem, workspace *, laun
     site.route.name = "write", site.route.tuned = true;
     if (!runs || !p.tokens || !p.cache.kv_heads)
         return cudaSuccess;
-    const row_grid grid = grid_of(p.tokens, (p.cache.latent ? 1 : 2) * p.cache.kv_heads,
-                                  rapt_max(p.cache.dim, p.cache.dim_v), has_vectors(p.cache, p.k, p.v));
+    const row_grid grid = grid_of(p.tokens, token_rows(p.cache), rapt_max(p.cache.dim, p.cache.dim_v),
+                                  has_vectors(p.cache, p.k, p.v), site);
     return launch<rapt_write_kernel>(site, grid.blocks, THREADS, 0, p, grid, site.device->faults);
 }

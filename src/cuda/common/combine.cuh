@@ -1,55 +1,66 @@
-// Combining splits for the decode kernels: a block's warps through shared memory, and blocks through the
-// workspace. The arithmetic is spelled out, because batch invariance needs the same bits wherever it runs.
+// Combining splits for the decode kernels, and writing the finished rows. The arithmetic is spelled out,
+// because batch invariance needs the same bits wherever it runs.
 #pragma once
 
 #include "cuda/common/softmax.cuh"
 
-// Eight columns of one row, over some of the keys. `o` is not yet divided by the sum.
+// Some of a row's columns, over some of the keys. `o` is not yet divided by the sum.
+template <int QUADS>
 struct partial {
-    octet o;
+    float4 o[QUADS];
     float row_max, row_sum;
 };
 
-DEVICE partial no_keys() {
-    return {{}, -INFINITY, 0};
+DEVICE void add_weighted(float4 &to, float weight, float4 x) {
+    to = {fmaf(weight, x.x, to.x), fmaf(weight, x.y, to.y), fmaf(weight, x.z, to.z), fmaf(weight, x.w, to.w)};
 }
 
-DEVICE partial partial_of(float4 low, float4 high, float2 max_and_sum) {
-    return {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}, max_and_sum.x, max_and_sum.y};
-}
-
-DEVICE void add_split(partial &to, const partial &x, float factor) {
+// `to` has the maximum of both.
+DEVICE void add_split(partial<2> &to, const partial<2> &x, float factor) {
     const float weight = rapt_split_weight(x.row_max, to.row_max, factor);
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        to.o.x[i] = fmaf(weight, x.o.x[i], to.o.x[i]);
+    add_weighted(to.o[0], weight, x.o[0]), add_weighted(to.o[1], weight, x.o[1]);
     to.row_sum = fmaf(weight, x.row_sum, to.row_sum);
 }
 
-DEVICE partial rescaled(const partial &x, float row_max, float factor) {
-    partial result = {{}, row_max, 0};
+DEVICE partial<2> rescaled(const partial<2> &x, float row_max, float factor) {
+    partial<2> result = {{}, row_max, 0};
     add_split(result, x, factor);
     return result;
 }
 
-// Splits first, first + step, ... below `count`, with BATCH of their loads under way at once.
+// Over the lanes that differ only in the bits from `first` up to `end`.
+DEVICE float max_of_lanes(float x, int first, int end) {
+    for (int distance = first; distance < end; distance *= 2)
+        x = fmaxf(x, __shfl_xor_sync(FULL_WARP, x, distance));
+    return x;
+}
+
+DEVICE void add_lane(float &x, int distance) {
+    x = __fadd_rn(x, __shfl_xor_sync(FULL_WARP, x, distance));
+}
+
+// Splits first, first + step, ... below `count`, with BATCH of their loads under way at once. The last split is
+// loaded in place of those past it, which saves branches.
 template <int BATCH, typename Load>
-DEVICE partial combine(int first, int step, int count, float factor, Load load) {
-    partial total = no_keys();
+DEVICE partial<2> combine(int first, int step, int count, float factor, Load load) {
+    partial<2> total = {{}, -INFINITY, 0};
 #pragma unroll 1
-    for (; first < count; first += BATCH * step) {
-        partial x[BATCH];
+    for (bool is_first = true; first < count; first += BATCH * step, is_first = false) {
+        partial<2> x[BATCH];
         float row_max = total.row_max;
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            x[i] = first + i * step < count ? load(first + i * step) : no_keys();
+            x[i] = load(rapt_min(first + i * step, count - 1));
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             row_max = fmaxf(row_max, x[i].row_max);
-        total = rescaled(total, row_max, factor);
+        if (!is_first)
+            total = rescaled(total, row_max, factor);
+        total.row_max = row_max;
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            add_split(total, x[i], factor);
+            if (first + i * step < count)
+                add_split(total, x[i], factor);
     }
     return total;
 }
@@ -66,18 +77,30 @@ DEVICE row_target target_of(const rapt_attention &p, int sequence, int token, in
             p.lse.data ? rapt_float_at(&p.lse, sequence, token, head) : nullptr, rapt_sink(&p, head), 1};
 }
 
-DEVICE void write_octet(const attention_params &a, const row_target &to, int index, partial x, float factor) {
+// `x` has the row's quads first, first + step, ...
+template <int QUADS>
+DEVICE void write_quads(const attention_params &a, const row_target &to, int first, int step, partial<QUADS> x,
+                        float factor) {
     if (to.lse || a.p.sinks.data) {
         const float lse = finish_row(a, factor, x.row_max, x.row_sum, [&] { return to.sink; });
-        if (to.lse && index == 0)
+        if (to.lse && first == 0)
             *to.lse = lse;
     }
     const float by = __fmul_rn(__fdividef(1, x.row_sum), to.v_descale);
-    for (float &value : x.o.x)
-        value = __fmul_rn(value, by);
-    // A row that saw no key is 0, even if a neighbour's NaN value reached it through a weight of 0.
-    if (to.out)
-        ((uint4 *)to.out)[index] = x.row_sum == 0 ? uint4{} : narrow_octet(x.o, a.p.out.dtype == RAPT_BFLOAT16);
+    const auto pair = [&](float low, float high) {
+        low = __fmul_rn(low, by), high = __fmul_rn(high, by);
+        const uint32_t bits =
+            a.p.out.dtype == RAPT_BFLOAT16 ? pack<__nv_bfloat16>(low, high) : pack<__half>(low, high);
+        // A row that saw no key is 0, even if a neighbour's NaN value reached it through a weight of 0.
+        return x.row_sum == 0 ? 0 : bits;
+    };
+    const int left = to.out ? (a.p.cache.dim_v >> 2) - first : 0;
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) {
+        const uint2 bits = {pair(x.o[i].x, x.o[i].y), pair(x.o[i].z, x.o[i].w)};
+        if (i * step < left)
+            __stwb((uint2 *)to.out + first + i * step, bits);
+    }
 }
 
 // A row of a partial result is this, and then its columns.
@@ -91,45 +114,48 @@ DEVICE partial_head *partial_row(const attention_params &a, int row) {
     return (partial_head *)(a.scratch->partials + (unsigned)(row * RAPT_PARTIAL_ROW_BYTES(a.p.cache.dim_v)));
 }
 
-// What a decode block tells the combining kernel of each unit that it shares with others.
+// What a decode block tells the combining kernel of each unit that it shares with others. An item is a quad in
+// each half of a row. The block's share of them is that which it had of the splits, so however many there are,
+// it reads about as much as it wrote.
 struct alignas(16) split_note {
     rapt_splits splits;
-    int rows; // 0: there is no such unit
+    rapt_range items; // they end at 0 if there is no such unit
 };
 
 constexpr int SPLIT_NOTES_BYTES = 2 * RAPT_MAX_DECODE_BLOCKS * sizeof(split_note);
 
-// By a block, which takes the share of the unit's rows that it had of its splits. So however many splits there
-// are, it reads about as much as it wrote, and in one round trip.
+DEVICE split_note note_of(const rapt_splits &s, unsigned items) {
+    return {s, {(int)(items * s.begin / s.count), (int)(items * s.end / s.count)}};
+}
+
+// By a block, from the workspace. Where there are many splits, several lanes share an item.
 DEVICE void combine_unit(const attention_params &a, const split_note &note) {
     constexpr int BATCH = 4;
     const rapt_splits &s = note.splits;
-    const unsigned octets = a.p.cache.dim_v / 8, items = note.rows * octets, count = s.count;
-    const int lanes_log2 = rapt_min(32 - __clz((s.count - 1) / BATCH), 5), lanes = 1 << lanes_log2;
-    const unsigned end = items * s.end / count;
+    const int lanes_log2 = rapt_min(32 - __clz((unsigned)(s.count - 1) / BATCH), 5),
+              warp_items = 32 >> lanes_log2;
+    const int lane = lane_id() >> (5 - lanes_log2), half = a.p.cache.dim_v >> 3;
 #pragma unroll 1
-    for (unsigned first = items * s.begin / count + (threadIdx.x / 32 * 32 >> lanes_log2); first < end;
-         first += blockDim.x >> lanes_log2) {
-        const unsigned wanted = first + (lane_id() >> lanes_log2), item = min(wanted, end - 1),
-                       r = item / octets, index = item - r * octets;
+    for (int first = note.items.begin + (int)(threadIdx.x / 32) * warp_items; first < note.items.end;
+         first += (int)blockDim.x >> lanes_log2) {
+        const int wanted = first + (lane_id() & (warp_items - 1)), item = rapt_min(wanted, note.items.end - 1);
+        const int r = rapt_divide(item, a.octets), quad = item - r * half;
         const row_target target = partial_row(a, s.first_row + r)->target;
-        partial x = combine<BATCH>(lane_id() & (lanes - 1), lanes, s.count, a.factor, [&](int split) {
+        partial<2> x = combine<BATCH>(lane, 1 << lanes_log2, s.count, a.factor, [&](int split) {
             const partial_head *row = partial_row(a, rapt_split_row(&s, split) + r);
-            const float4 *columns = (const float4 *)(row + 1) + 2 * index;
-            return partial_of(__ldcg(columns), __ldcg(columns + 1), __ldcg(&row->max_and_sum));
+            const float4 *quads = (const float4 *)(row + 1) + quad;
+            return partial<2>{{quads[0], quads[half]}, row->max_and_sum.x, row->max_and_sum.y};
         });
-        float row_max = x.row_max;
+        if (lanes_log2)
+            x = rescaled(x, max_of_lanes(x.row_max, warp_items, 32), a.factor);
 #pragma unroll 1
-        for (int distance = 1; distance < lanes; distance *= 2)
-            row_max = fmaxf(row_max, __shfl_xor_sync(FULL_WARP, row_max, distance));
-        x = rescaled(x, row_max, a.factor);
-#pragma unroll 1
-        for (int distance = 1; distance < lanes; distance *= 2) {
-            for (float &value : x.o.x)
-                value = __fadd_rn(value, __shfl_xor_sync(FULL_WARP, value, distance));
-            x.row_sum = __fadd_rn(x.row_sum, __shfl_xor_sync(FULL_WARP, x.row_sum, distance));
+        for (int distance = warp_items; distance < 32; distance *= 2) {
+            for (float4 &o : x.o)
+                add_lane(o.x, distance), add_lane(o.y, distance), add_lane(o.z, distance),
+                    add_lane(o.w, distance);
+            add_lane(x.row_sum, distance);
         }
-        if (wanted < end && !(lane_id() & (lanes - 1)))
-            write_octet(a, target, (int)index, x, a.factor);
+        if (wanted < note.items.end && !lane)
+            write_quads(a, target, quad, half, x, a.factor);
     }
 }

@@ -14,7 +14,7 @@ constexpr int MAX_CONSUMER_WARPS = 12;
 
 // Every counter is 0 between calls.
 struct workspace_counters {
-    unsigned long long tickets;
+    unsigned long long next_tile;
     unsigned prefix;
     unsigned prefill[RAPT_MAX_BLOCKS][MAX_CONSUMER_WARPS];
 };
@@ -31,7 +31,7 @@ struct attention_params {
     rapt_attention p;
     fault_sink faults;
     workspace *scratch;
-    rapt_divisor page_size, group;
+    rapt_divisor page_size, group, octets; // the last is dim_v / 8
 
     int short_len;         // sequences with at most this many queries are the decode kernel's
     bool fills_empty_rows; // one kernel of a call does; see empty_rows.cuh
@@ -49,6 +49,7 @@ struct launch_site {
     rapt_gpu gpu;
     rapt_route route;
     bool starts_early = true;
+    bool leaves_shared_memory = false; // rather than use it as L1, so that the next kernel can start beside it
 };
 
 // Each operator fills in the route's name and `tuned`, and unless `runs` is false launches its kernels.
@@ -97,15 +98,16 @@ static cudaError_t launch(const launch_site &site, int64_t blocks, int threads, 
     }
     if (blocks > INT32_MAX)
         return cudaErrorInvalidConfiguration;
-    cudaLaunchAttribute pdl = {};
-    pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    pdl.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                         {cudaLaunchAttributePreferredSharedMemoryCarveout}};
+    attributes[0].val.programmaticStreamSerializationAllowed = site.starts_early;
+    attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
     const cudaLaunchConfig_t config = {dim3((unsigned)blocks),
                                        dim3((unsigned)threads),
                                        (size_t)shared_bytes,
                                        site.stream,
-                                       &pdl,
-                                       site.device->has_pdl && site.starts_early};
+                                       attributes,
+                                       site.device->has_pdl ? 1u + site.leaves_shared_memory : 0};
     rapt_count_launch(CENSUS_ENTRY<KERNEL>);
     return cudaLaunchKernelEx(&config, KERNEL, arguments...);
 }

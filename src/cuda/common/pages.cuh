@@ -15,6 +15,13 @@ DEVICE const char *table_entry(const rapt_indices &table, int row, int column) {
     return table.data + ((unsigned)row * table.row + (unsigned)column * table.column);
 }
 
+// A line of a row of the table, so that the page ids need not wait for the lengths.
+DEVICE void prefetch_table(const rapt_attention &p, int row, int line) {
+    const int column = line * (p.table.width == 8 ? 16 : 32);
+    if (p.table.width && !p.row_of.width && row < p.batch && (int64_t)column * p.cache.page_size < p.capacity)
+        prefetch_row(table_entry(p.table, row, column), 1);
+}
+
 // Only starts the load of the page id, so that other work can hide its latency before check_slot.
 DEVICE cache_slot find_slot(const attention_params &a, int row, int position, bool wanted) {
     const rapt_indices &table = a.p.table;

@@ -66,11 +66,13 @@ DEVICE softmax_state new_softmax() {
 // moves, which gives the same bits.
 template <bool SKIPS = false, int N, int DN>
 DEVICE void softmax_step(float (&s)[N][4], float (&o)[DN][4], softmax_state &state, float factor) {
+    float shrink[2];
+    bool moves = false;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const float row_max = fmaxf(state.row_max[half], tile_max(s, half)), base = rapt_finite_max(row_max);
-        const float shrink = rapt_split_weight(state.row_max[half], row_max, factor);
-        float sum = state.row_sum[half] * shrink;
+        shrink[half] = rapt_split_weight(state.row_max[half], row_max, factor);
+        float sum = state.row_sum[half] * shrink[half];
 #pragma unroll
         for (int i = 0; i < 2 * N; i++) {
             // Subtracting first is exact near the maximum, however large the scores are.
@@ -78,11 +80,14 @@ DEVICE void softmax_step(float (&s)[N][4], float (&o)[DN][4], softmax_state &sta
             x = fast_exp2((x - base) * factor);
             sum += x;
         }
-        if (!SKIPS || __any_sync(FULL_WARP, row_max > state.row_max[half]))
-            scale_rows(o, half, shrink);
+        if (!SKIPS)
+            scale_rows(o, half, shrink[half]);
+        moves |= row_max > state.row_max[half];
         state.row_max[half] = row_max;
         state.row_sum[half] = sum;
     }
+    if (SKIPS && __any_sync(FULL_WARP, moves))
+        scale_rows(o, 0, shrink[0]), scale_rows(o, 1, shrink[1]);
 }
 
 // The weights of keys 16 k to 16 k + 15, as the left operand of the second product.

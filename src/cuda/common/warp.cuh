@@ -17,12 +17,12 @@ template <>
 inline constexpr bool is_half<__half> = true;
 
 DEVICE int lane_id() {
-    return (int)threadIdx.x % 32;
+    return (int)(threadIdx.x % 32);
 }
 
 // Through a shuffle, which tells the compiler that the whole warp has the same value.
 DEVICE int warp_id() {
-    return __shfl_sync(FULL_WARP, (int)threadIdx.x / 32, 0);
+    return __shfl_sync(FULL_WARP, (int)(threadIdx.x / 32), 0);
 }
 
 // The same value, but the compiler cannot tell. What is derived from it is recomputed where it is used, and is

@@ -321,7 +321,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
     extern __shared__ __align__(128) char memory[]; // two of A, then the stages
     __shared__ __align__(8) token_factors factors[2];
     const rapt_recurrent &p = a.p;
-    const int slabs = rapt_ceil_div(p.dim_v, COLUMNS), units = p.heads * slabs,
+    const int column_tiles = rapt_ceil_div(p.dim_v, COLUMNS), units = p.heads * column_tiles,
               number = (int)blockIdx.x / units;
     pdl_wait_and_launch_dependents();
 
@@ -336,8 +336,8 @@ static __global__ void __launch_bounds__(THREADS, 1)
         return;
     g.index = (int)(number - first);
     g.first_saved = p.tokens.offsets.width ? first - b : first;
-    g.head = (int)blockIdx.x % units / slabs;
-    g.first_column = (int)blockIdx.x % slabs * COLUMNS;
+    g.head = (int)blockIdx.x % units / column_tiles;
+    g.first_column = (int)blockIdx.x % column_tiles * COLUMNS;
     g.start = g.r.start + g.index * a.segment_tokens;
     g.only_state = only_state;
     // Nothing comes after the last segment, so in the first pass its block copies the source instead.

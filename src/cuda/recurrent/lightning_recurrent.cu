@@ -82,11 +82,13 @@ DEVICE token_patch load_token(const rapt_recurrent &p, const rapt_request &r, in
 
 template <int DTYPE, int STATE>
 static __global__ void __maxnreg__(REGISTERS<DTYPE>)
-    rapt_lightning_recurrent_kernel(const __grid_constant__ recurrent_params a, int slabs, bool aligned) {
+    rapt_lightning_recurrent_kernel(const __grid_constant__ recurrent_params a, int column_tiles,
+                                    bool aligned) {
     __shared__ float sums[2][MAX_THREADS / 32][COLUMNS]; // alternating, so that a token needs one barrier
     const rapt_recurrent &p = a.p;
-    const int first_column = (int)blockIdx.x % slabs * COLUMNS, b = (int)blockIdx.x / slabs / p.heads;
-    patch at = {(int)blockIdx.x / slabs % p.heads, (int)threadIdx.x / ROW_LANES * LANE_ROWS,
+    const int first_column = (int)blockIdx.x % column_tiles * COLUMNS,
+              b = (int)blockIdx.x / column_tiles / p.heads;
+    patch at = {(int)blockIdx.x / column_tiles % p.heads, (int)threadIdx.x / ROW_LANES * LANE_ROWS,
                 first_column + (int)threadIdx.x % ROW_LANES * LANE_COLUMNS};
     at.is_whole = aligned && at.column + LANE_COLUMNS <= p.dim_v && at.row + LANE_ROWS <= p.dim;
     pdl_wait_and_launch_dependents();
@@ -146,15 +148,15 @@ static __global__ void __maxnreg__(REGISTERS<DTYPE>)
 template <int DTYPE>
 static cudaError_t launch_as(const recurrent_params &a, const launch_site &site) {
     const rapt_recurrent &p = a.p;
-    const int slabs = rapt_ceil_div(p.dim_v, COLUMNS),
+    const int column_tiles = rapt_ceil_div(p.dim_v, COLUMNS),
               threads = rapt_round_up(rapt_ceil_div(p.dim, LANE_ROWS) * ROW_LANES, 32);
-    const int64_t blocks = (int64_t)rapt_max(p.batch, 1) * p.heads * slabs;
+    const int64_t blocks = (int64_t)rapt_max(p.batch, 1) * p.heads * column_tiles;
     const bool aligned = rapt_is_aligned(&p.pool.state, LANE_COLUMNS * rapt_dtype_bytes(p.pool.state.dtype));
     return p.pool.state.dtype == RAPT_FLOAT32
                ? launch<rapt_lightning_recurrent_kernel<DTYPE, RAPT_FLOAT32>>(site, blocks, threads, 0, a,
-                                                                              slabs, aligned)
-               : launch<rapt_lightning_recurrent_kernel<DTYPE, DTYPE>>(site, blocks, threads, 0, a, slabs,
-                                                                       aligned);
+                                                                              column_tiles, aligned)
+               : launch<rapt_lightning_recurrent_kernel<DTYPE, DTYPE>>(site, blocks, threads, 0, a,
+                                                                       column_tiles, aligned);
 }
 
 cudaError_t launch_recurrent(const recurrent_params &a, const launch_site &site) {

@@ -1,11 +1,11 @@
 // Lightning attention for requests of one token, or none: the state streams from its source to its destination.
-// A block takes whole rows of one head's state where there are enough heads, and a slab of columns otherwise.
+// A block takes whole rows of one head's state where there are enough heads, and a tile of columns otherwise.
 #include "cuda/recurrent/lightning.cuh"
 
 constexpr int THREADS = 256, BLOCKS_PER_MULTIPROCESSOR = 2;
 constexpr int BATCH = 16;                             // rows that a thread loads at once
 constexpr int MIN_LANES_LOG2 = 3, MAX_LANES_LOG2 = 5; // that share a row, with QUAD columns each
-constexpr int FULL_WAVES = 2; // narrower slabs are used until the grid is this many times the GPU
+constexpr int FULL_WAVES = 2; // narrower tiles are used until the grid is this many times the GPU
 static_assert(THREADS >= RAPT_MAX_STATE_SIZE);
 
 template <int STATE>
@@ -17,13 +17,13 @@ DEVICE void load_rows(float4 (&s)[BATCH], const char *from, int64_t stride, int 
 
 template <int STATE>
 static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
-    rapt_lightning_step_kernel(const __grid_constant__ recurrent_params a, int lanes_log2, int slabs) {
+    rapt_lightning_step_kernel(const __grid_constant__ recurrent_params a, int lanes_log2, int column_tiles) {
     __shared__ float2 q_and_k[RAPT_MAX_STATE_SIZE];
     __shared__ float4 sums[THREADS];
     const rapt_recurrent &p = a.p;
     const int thread = (int)threadIdx.x, lanes = 1 << lanes_log2, row_step = THREADS >> lanes_log2;
-    const int head = (int)blockIdx.x / slabs % p.heads, b = (int)blockIdx.x / slabs / p.heads;
-    const int first_column = (int)blockIdx.x % slabs * lanes * QUAD,
+    const int head = (int)blockIdx.x / column_tiles % p.heads, b = (int)blockIdx.x / column_tiles / p.heads;
+    const int first_column = (int)blockIdx.x % column_tiles * lanes * QUAD,
               column = first_column + (thread & (lanes - 1)) * QUAD;
     pdl_wait_and_launch_dependents();
     clear_unowned(p, b, head, first_column, lanes * QUAD);
@@ -93,13 +93,13 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
 
 cudaError_t launch_step(const recurrent_params &a, const launch_site &site) {
     const int64_t heads = (int64_t)a.p.batch * a.p.heads;
-    const auto slabs = [&](int lanes_log2) { return rapt_ceil_div(a.p.dim_v, QUAD << lanes_log2); };
+    const auto column_tiles = [&](int lanes_log2) { return rapt_ceil_div(a.p.dim_v, QUAD << lanes_log2); };
     int lanes_log2 = MAX_LANES_LOG2;
     while (lanes_log2 > MIN_LANES_LOG2 &&
-           (slabs(lanes_log2 - 1) == 1 ||
-            heads * slabs(lanes_log2) < FULL_WAVES * BLOCKS_PER_MULTIPROCESSOR * site.gpu.usable))
+           (column_tiles(lanes_log2 - 1) == 1 ||
+            heads * column_tiles(lanes_log2) < FULL_WAVES * BLOCKS_PER_MULTIPROCESSOR * site.gpu.usable))
         lanes_log2--;
-    const int count = slabs(lanes_log2);
+    const int count = column_tiles(lanes_log2);
     if (a.p.pool.state.dtype == RAPT_FLOAT32)
         return launch<rapt_lightning_step_kernel<RAPT_FLOAT32>>(site, heads * count, THREADS, 0, a, lanes_log2,
                                                                 count);

@@ -7,11 +7,11 @@
 #include "cuda/common/mask.cuh"
 #include "cuda/common/pages.cuh"
 #include "cuda/sm80/decode_fp8.cuh"
-#include "cuda/sm80/prefix.cuh"
+#include "cuda/sm80/decode_scheduler.cuh"
 
 // ---- Constants and shared memory ----
 
-constexpr int MAX_WARPS = 8, MAX_STAGES = 3;
+constexpr int MAX_STAGES = 3;
 
 // T is the type of the products' operands, which for a cache in FP8 is always half.
 template <typename T, int D, bool FP8, bool LEAN>
@@ -30,19 +30,12 @@ struct form {
     // A latent output is too wide for one warp. Each of two computes all the scores, and half of the columns.
     static constexpr int HALVES = LATENT ? 2 : 1, COLUMNS = LATENT ? RAPT_LATENT_DIM_V / 2 : D;
     static constexpr bool Q_IN_REGISTERS = D <= 128;
+    // A crew of several warps is bound by a tile's chain of latencies, so it takes two at once.
+    static constexpr bool TAKES_PAIRS = D <= 128 && !FP8 && LEAN;
     // What is left lets the combining kernel wait beside this one.
     static constexpr int REGISTERS = D <= 128 ? 208 : 255;
     static_assert(16 * COLUMNS * sizeof(float) <= 2 * WARP_KEYS * KEY_BYTES,
                   "the output is staged in the ring");
-};
-
-struct decode_params {
-    attention_params a;
-    rapt_decode_schedule schedule;
-    rapt_divisor by_team_size, by_head_groups, by_splits, by_sequence_teams;
-    prefix_memory prefix;
-    int stages, side_by_side_percent;
-    bool follows_append; // which has waited for all earlier kernels, so the indices can be read at once
 };
 
 // The arguments, with what the form fixes made constant. The copy costs nothing as long as no pointer to it
@@ -55,7 +48,7 @@ DEVICE decode_params params_in(const decode_params &given) {
         p.out.dtype = is_half<typename F::operand> ? RAPT_FLOAT16 : RAPT_BFLOAT16;
     if constexpr (F::IS_LEAN) {
         p.tree.width = p.key_offsets.width = p.row_of.width = p.leftpad.width = p.mask.chunk = 0;
-        d.a.score_mod = false, d.schedule.segment_step = 0, d.prefix.plan = nullptr;
+        d.a.score_mod = false, d.schedule.segment_step = 0;
     }
     return d;
 }
@@ -67,211 +60,60 @@ struct unit_row {
 };
 static_assert(sizeof(unit_row) == RAPT_DECODE_ROW_BYTES);
 
-// ---- The schedule ----
-
-// An entry of the line: a sequence, or after the last of those a group with a shared prefix.
-struct entry {
-    rapt_decode_work work;
-    rapt_sequence s; // of a group, its first member
-    rapt_range keys;
-    rapt_range hole;    // of a member, the keys that it leaves to its group
-    int first_token;    // of the results to be merged; negative if they go to the output
-    prefix_group group; // without members for a sequence
-};
-
-template <typename F>
-DEVICE entry entry_at(const decode_params &d, int index) {
-    const rapt_attention &p = d.a.p;
-    const prefix_plan *plan = d.prefix.plan;
-    const bool is_group = plan && index >= p.batch;
-    entry e = {};
-    rapt_fault unused;
-    e.first_token = -1;
-    if (is_group) {
-        e.group = plan->group[index - p.batch];
-        e.first_token = e.group.first_token;
-        index = e.group.members ? plan->members[e.group.first_member] : 0;
-    } else if (plan && index < RAPT_MAX_PREFIX_BATCH) {
-        e.hole = plan->of_sequence[index].keys;
-        e.first_token = e.hole.end ? plan->of_sequence[index].first_token : -1;
-    }
-    rapt_resolve(&p, index, &e.s, &unused);
-    e.keys = is_group ? e.group.keys : rapt_visible(&p, &e.s, 0, e.s.q_len - 1);
-    const int tokens = is_group                                  ? e.group.members * e.group.q_len
-                       : e.s.k_len && e.s.q_len <= d.a.short_len ? e.s.q_len
-                                                                 : 0;
-    e.work = rapt_decode_work_of(tokens * p.group, {e.keys.begin, e.keys.end - (e.hole.end - e.hole.begin)},
-                                 F::KEYS);
-    return e;
-}
-
-// A split, as the scheduler hands it out.
-struct job {
-    entry e;
-    rapt_range common; // keys that all its rows see
-    int kv_head, first_row, rows;
-    int first_key, keys; // as if the hole were closed; whole tiles. No keys: there is no job
-    int partial_at;      // the row of its partial result, or -1
-    bool ends_run, ends_segments;
-};
-
-// One thread's, in shared memory so that the main loop has the registers.
-struct scheduler {
-    rapt_run run;
-    int64_t before, origin; // the places at which the entry and the unit's tiles begin
-    int index, unit;
-    rapt_range tiles; // of the unit, that are in the run
-    int next_tile, shared_units;
-    split_note note;
-};
-
-struct control {
-    scheduler at;
-    job jobs[2];
-};
-static_assert(sizeof(control) <= RAPT_DECODE_STATIC_BYTES);
-
-DEVICE int team_of(const decode_params &d) {
-    return rapt_divide((int)blockIdx.x, d.by_team_size);
-}
-DEVICE int member_of(const decode_params &d) {
-    return (int)blockIdx.x - team_of(d) * d.schedule.team_size;
-}
-DEVICE bool is_scheduler() {
-    return threadIdx.x == blockDim.x - 1; // its warp is the first to be done with a split
-}
-DEVICE split_note *notes_of_block(const decode_params &d) {
-    return (split_note *)d.a.scratch->notes + 2 * blockIdx.x;
-}
-
-// By the block, for stream-K. Each thread adds up a stretch of the entries, and the one in whose stretch the
-// run begins finds the place.
-template <typename F>
-DEVICE void find_run(const decode_params &d, scheduler &at, char *memory) {
-    int64_t *warp_places = (int64_t *)memory;
-    const int entries = d.a.p.batch + (d.prefix.plan ? d.prefix.plan->groups : 0), warps = (int)blockDim.x / 32;
-    const int stretch = (entries + (int)blockDim.x - 1) >> (31 - __clz((int)blockDim.x)),
-              first = (int)threadIdx.x * stretch;
-    const int end = rapt_min(first + stretch, entries);
-    int64_t mine = 0;
-    bool has_long = false;
-#pragma unroll 1
-    for (int i = first; i < end; i++) {
-        const entry e = entry_at<F>(d, i);
-        mine += rapt_places_of(&d.schedule, &e.work);
-        has_long |= e.s.k_len && !e.work.rows;
-    }
-    int64_t before = warp_scan(mine), total = 0;
-    if (lane_id() == 31)
-        warp_places[threadIdx.x / 32] = before;
-    has_long = __syncthreads_or(has_long); // all wait for every warp's sum
-    before -= mine;
-#pragma unroll
-    for (int w = 0; w < MAX_WARPS; w++) {
-        const int64_t places = w < warps ? warp_places[w] : 0;
-        total += places;
-        before += w < (int)threadIdx.x / 32 ? places : 0;
-    }
-    const int teams = has_long && d.side_by_side_percent ? d.schedule.teams * d.side_by_side_percent / 100 + 1
-                                                         : d.schedule.teams;
-    // Every run starts with a change of unit, so the first unit's is not counted.
-    const rapt_run run = rapt_run_of(&d.schedule, d.schedule.unit_cost, total, teams, team_of(d));
-    if (run.begin < run.end ? before <= run.begin && run.begin < before + mine : threadIdx.x == 0)
-        at = {run, run.begin < run.end ? before : run.end, 0, first, -1};
-    __syncthreads(); // the scheduler waits for its stretch
-}
-
-// Moves on to the next unit that has tiles in the run, and describes its entry. False if there is none.
-template <typename F>
-DEVICE bool next_unit(const decode_params &d, scheduler &at, entry &e) {
-    const rapt_decode_schedule &schedule = d.schedule;
-    rapt_run &run = at.run;
-#pragma unroll 1
-    for (; at.before < run.end; at.index++, at.unit = -1) {
-        e = entry_at<F>(d, at.index);
-        const int size = e.work.tiles + schedule.unit_cost, units = rapt_units_of(&schedule, &e.work);
-        if (schedule.splits) {
-            const int within = team_of(d) - at.index * schedule.sequence_teams,
-                      unit = rapt_divide(within, d.by_splits);
-            const int64_t end = (int64_t)(unit + 1) * size;
-            run = rapt_run_of(&schedule, end - e.work.tiles, end, schedule.splits,
-                              within - unit * schedule.splits);
-            at.unit = unit - 1;
-        } else if (at.unit < 0 && run.begin - at.before >= size) {
-            const int64_t passed = (run.begin - at.before) / size;
-            at.unit = (passed < units ? (int)passed : units) - 1;
-        }
-#pragma unroll 1
-        while (++at.unit < units &&
-               (at.origin = at.before + (int64_t)at.unit * size + schedule.unit_cost) < run.end) {
-            at.tiles = rapt_tiles_in_run(&schedule, &e.work, &run, at.origin);
-            at.next_tile = at.tiles.begin;
-            if (at.tiles.begin < at.tiles.end)
-                return true;
-        }
-        at.before = schedule.splits ? run.end : at.before + rapt_places_of(&schedule, &e.work);
-    }
-    return false;
-}
-
-template <typename F>
-DEVICE void next_job(const decode_params &d, scheduler &kept, const job &last, job &j) {
-    const rapt_decode_schedule &schedule = d.schedule;
-    scheduler at = kept;
-    entry e;
-    j.keys = 0;
-    if (schedule.segment_step && at.next_tile < at.tiles.end)
-        e = last.e;
-    else if (!next_unit<F>(d, at, e))
-        return;
-    const int row_tile = rapt_divide(at.unit, d.by_head_groups), first_row = row_tile << schedule.rows_log2,
-              first = at.next_tile;
-    at.next_tile = schedule.segment_step ? rapt_min(first + rapt_segment_of(&schedule, &e.work), at.tiles.end)
-                                         : at.tiles.end;
-    const bool ends_unit = at.next_tile == at.tiles.end;
-    kept = at;
-    j = {e,
-         e.group.members ? e.keys : rapt_common_keys(&d.a.p, &e.s, 0, e.s.q_len - 1),
-         (at.unit - row_tile * schedule.head_groups) * schedule.team_size + member_of(d),
-         first_row,
-         rapt_min(e.work.rows - first_row, 1 << schedule.rows_log2),
-         (e.work.first_tile + first) * F::KEYS,
-         (at.next_tile - first) * F::KEYS,
-         -1,
-         ends_unit && at.origin + e.work.tiles + schedule.unit_cost >= at.run.end,
-         ends_unit && first > 0 && at.tiles.end - at.tiles.begin == e.work.tiles};
-}
-
-// The rest of a job, which can wait until its first copies are under way.
-template <typename F>
-DEVICE void place_result(const decode_params &d, scheduler &at, job &j) {
-    const rapt_decode_work &w = j.e.work;
-    if (j.keys == w.tiles * F::KEYS)
-        return;
-    at.note = {rapt_splits_in_run(&d.schedule, &w, &at.run, at.origin, at.tiles, team_of(d), member_of(d)),
-               j.rows};
-    const int index =
-        d.schedule.segment_step ? (at.next_tile - 1) / rapt_segment_of(&d.schedule, &w) : at.note.splits.begin;
-    j.partial_at = rapt_split_row(&at.note.splits, index);
-    if (at.tiles.end - at.tiles.begin < w.tiles && at.next_tile == at.tiles.end)
-        notes_of_block(d)[at.shared_units++] = at.note;
-}
-
-// The start of each row of the table, so that the page ids need not wait for the lengths.
-DEVICE void prefetch_table(const rapt_attention &p, int row, int line) {
-    const int column = line * (p.table.width == 8 ? 16 : 32);
-    if (p.table.width && !p.row_of.width && row < p.batch && (int64_t)column * p.cache.page_size < p.capacity)
-        prefetch_row(table_entry(p.table, row, column), 1);
-}
-
 // ---- One split ----
+
+// A lane's page ids for the steps ahead, and the last bad one that it has met.
+struct slots_ahead {
+    cache_slot steps[MAX_STAGES], bad;
+};
+
+// How far from a split's first key the one at `offset` in it lies.
+template <typename F>
+DEVICE int key_distance(const decode_params &d, unsigned offset) {
+    return (int)(offset / F::KEYS * F::KEYS * d.tile_step + offset % F::KEYS);
+}
+
+// The key of a step that this lane finds, as an offset in the split.
+template <typename F>
+DEVICE int offset_of_lane(int step) {
+    return (int)((step * (blockDim.x / 32) + threadIdx.x / 32) * F::WARP_KEYS + threadIdx.x % F::WARP_KEYS);
+}
+
+template <typename F>
+DEVICE void prefetch_keys(const attention_params &a, cache_slot slot, int kv_head) {
+    const rapt_cache &cache = a.p.cache;
+    if (slot.offset < 0 || is_bad(a, slot) || lane_id() >= F::WARP_KEYS)
+        return;
+    prefetch_row(slot_address(cache.k, slot, kv_head), cache.dim * F::ELEMENT_BYTES);
+    prefetch_row(slot_address(cache.v, slot, kv_head), F::LATENT ? 0 : cache.dim_v * F::ELEMENT_BYTES);
+}
+
+// Most sequences' keys start at the head of their own row, so a static split's first page ids need not wait for
+// the length. While the scheduler works, the other warps ask L2 for those keys.
+template <typename F>
+DEVICE void guess_slots(const decode_params &d, static_place place, slots_ahead &slots) {
+    const rapt_attention &p = d.a.p;
+    const auto key_of = [&](int step) {
+        return place.split * F::KEYS + key_distance<F>(d, offset_of_lane<F>(step));
+    };
+    int length = p.length, unused = 0;
+    load_words(length, unused, p.lengths.data + place.sequence * p.lengths.row, rapt_min(p.lengths.width, 4));
+#pragma unroll
+    for (int step = 0; step < MAX_STAGES; step++)
+        slots.steps[step] =
+            find_slot(d.a, place.sequence, key_of(step), key_of(step) < p.capacity && place.sequence < p.rows);
+    if (threadIdx.x + 32 >= blockDim.x)
+        return;
+    if (key_of(0) < length && length <= p.mask.left && place.unit < p.cache.kv_heads)
+        prefetch_keys<F>(d.a, slots.steps[0], place.unit);
+}
 
 template <typename F>
 struct split {
     static constexpr int KEYS = F::KEYS, WARP_KEYS = F::WARP_KEYS, TILE = KEYS * F::KEY_BYTES;
 
     const decode_params &d;
-    job &j;
+    const job &j;
     const entry &e; // the job's
     char *memory;   // the ring, the tiles of 16 queries, and the rows
     uint64_t tree;  // of all the sequence's queries
@@ -283,30 +125,26 @@ struct split {
     METHOD unit_row *unit_rows() const {
         return (unit_row *)(q_tiles() + (F::Q_BYTES << d.schedule.rows_log2 >> 4));
     }
+    // Starting copies holds a warp up for about as long as they take. So half of a block's warps do it after
+    // their products, which is a step later, while the others do it before.
+    METHOD bool loads_late() const { return F::IS_LEAN && warp < d.late_warps; }
+    METHOD int steps_ahead() const { return d.stages - 1 - loads_late(); }
     METHOD int tree_start() const { return e.group.members ? e.keys.end : rapt_tree_start(&d.a.p, &e.s); }
 
     METHOD int key_at(int offset) const {
-        const int key = j.first_key + offset;
+        const int key = j.first_key + key_distance<F>(d, offset);
         return key + (key >= e.hole.begin ? e.hole.end - e.hole.begin : 0);
     }
 
     // Starts the load of this lane's page id for a step.
     METHOD cache_slot find(int step) const {
-        const int offset = step * step_keys() + warp * WARP_KEYS + lane_id() % WARP_KEYS, key = key_at(offset);
+        const int offset = offset_of_lane<F>(step), key = key_at(offset);
         return find_slot(d.a, e.s.row, e.s.k_start + key,
                          offset < j.keys && key >= e.keys.begin && key < e.keys.end &&
                              (!d.a.p.tree.width || rapt_tree_shows(tree_start(), tree, key)));
     }
 
-    METHOD void prefetch(cache_slot slot) const {
-        const rapt_cache &cache = d.a.p.cache;
-        if (slot.offset < 0 || is_bad(d.a, slot) || lane_id() >= WARP_KEYS)
-            return;
-        prefetch_row(slot_address(cache.k, slot, j.kv_head), cache.dim * F::ELEMENT_BYTES);
-        prefetch_row(slot_address(cache.v, slot, j.kv_head), F::LATENT ? 0 : cache.dim_v * F::ELEMENT_BYTES);
-    }
-
-    // Starts this warp's copies of a step, as one group even if there are none. What is not read becomes zeros.
+    // Starts this warp's copies of a step. What is not read becomes zeros.
     METHOD void load(int step, int stage, cache_slot slot, cache_slot &bad) const {
         const rapt_cache &cache = d.a.p.cache;
         const int first = warp * WARP_KEYS, lane = lane_id();
@@ -331,39 +169,55 @@ struct split {
                 }
             }
         }
-        cp_async_commit();
     }
 
-    // By a warp, for its 16 rows. Those past the unit's last get queries of zeros.
-    METHOD void load_queries() const {
-        const rapt_attention &p = d.a.p;
-        const int r = 16 * warp + lane_id() % 16;
-        query_row row = query_of_row(d.a, j.kv_head, j.first_row + rapt_min(r, j.rows - 1));
-        const int token = e.first_token + row.query;
+    // The rows of a group are its members', each with room for the longest one's queries.
+    METHOD rapt_sequence owner_of_row(query_row &row) const {
         rapt_sequence s = e.s;
         if (e.group.members) {
-            rapt_fault unused;
-            rapt_resolve(&p, d.prefix.plan->members[e.group.first_member + row.query / e.group.q_len], &s,
-                         &unused);
-            row.query %= e.group.q_len;
+            const int member = (int)((unsigned)row.query / (unsigned)e.group.q_len);
+            const member_queries m = d.prefix.plan->members[e.group.first_member + member];
+            s.index = m.index, s.q_start = m.q_start, s.q_len = m.q_len, s.k_len = m.k_len;
+            row.query -= member * e.group.q_len;
         }
-        const bool exists = r < j.rows && row.query < s.q_len;
-        gather_rows<16, F::DIM, 16, 1>(
-            shared_address(q_tiles()) + warp * F::Q_BYTES, 0,
-            exists ? rapt_at(&p.q, s.index, s.q_start + row.query, row.head) : nullptr, p.cache.dim);
-        unit_row mine = {e.first_token < 0 ? target_of(p, s.index, s.q_start + row.query, row.head)
-                                           : d.prefix.target(p, token, row.head, !e.group.members),
+        return s;
+    }
+
+    // Eight lanes for each row. Those past the unit's last get queries of zeros.
+    METHOD void load_queries() const {
+        const int chunk = lane_id() % 8;
+#pragma unroll 1
+        for (int r = (int)(threadIdx.x / 8); r < ((j.rows + 15) & ~15); r += (int)(blockDim.x / 8)) {
+            query_row row = query_of_row(d.a, j.kv_head, j.first_row + rapt_min(r, j.rows - 1));
+            const rapt_sequence s = owner_of_row(row);
+            const char *from = rapt_at(&d.a.p.q, s.index, s.q_start + row.query, row.head) + 16 * chunk;
+            const uint32_t to =
+                shared_address(q_tiles()) + (r >> 4) * F::Q_BYTES + chunk_offset<16>(r & 15, chunk);
+#pragma unroll
+            for (int panel = 0; panel < PANELS<F::DIM>; panel++)
+                cp_async(to + panel * 16 * PANEL_ROW_BYTES, from + panel * PANEL_ROW_BYTES,
+                         r < j.rows && row.query < s.q_len &&
+                             panel * PANEL_COLUMNS + 8 * chunk < d.a.p.cache.dim);
+        }
+    }
+
+    METHOD void describe_row(int r) const {
+        const rapt_attention &p = d.a.p;
+        query_row row = query_of_row(d.a, j.kv_head, j.first_row + rapt_min(r, j.rows - 1));
+        const int token = e.first_token + row.query;
+        const rapt_sequence s = owner_of_row(row);
+        unit_row mine = {e.group.members || e.hole.end ? d.prefix.target(p, token, row.head, !e.group.members)
+                                                       : target_of(p, s.index, s.q_start + row.query, row.head),
                          score_row_of(s, row.query, row.head), 1};
         if constexpr (F::IS_FP8) {
             mine.q_scale = rapt_descale(&p.cache.k_descale, s.index, j.kv_head);
             mine.target.v_descale = rapt_descale(&p.cache.v_descale, s.index, j.kv_head);
         }
-        if (lane_id() < 16)
-            unit_rows()[r] = mine;
+        unit_rows()[r] = mine;
     }
 
     METHOD void prepare_fp8_queries() const {
-        __syncwarp(); // each lane waits for the others' copies
+        __syncthreads(); // all wait for the queries and the rows
 #pragma unroll 1
         for (int first = 0; first < rapt_min(j.rows - 16 * warp, 16); first += 4) {
             const int r = first + lane_id() / 8;
@@ -392,11 +246,14 @@ struct split {
         return {shared_address(q_tiles()) + me.row_tile * F::Q_BYTES, lane_id() % 16, lane_id() / 16};
     }
 
+    // The tiles from `tile` on, which are at `offset` in the split.
+    template <int TILES>
     METHOD void compute(outputs &o, softmax_state &state, const queries &held, role me, uint32_t tile,
-                        int key) const {
+                        int offset) const {
+        // With one small tile, two sums halve the chain of dependent products.
+        constexpr int N = KEYS / 8, SUMS = TILES * KEYS == 16 ? 2 : 1;
         const unit_row *own = unit_rows() + 16 * me.row_tile;
-        float s[2][1][KEYS / 8][4]; // two sums halve the chain of dependent products
-        clear(s[0][0]), clear(s[1][0]);
+        float sums[SUMS][TILES][1][N][4] = {};
 #pragma unroll
         for (int i = 0; i < F::DIM / 16; i += 2) {
             uint32_t q[2][1][4];
@@ -406,35 +263,44 @@ struct split {
                     memcpy(q[h], held[i + h], sizeof q[h]);
                 else
                     ldmatrix(q[h][0], q_cursor(me).at(0, 2 * (i + h)));
-                if constexpr (!F::IS_FP8)
-                    add_scores<typename F::operand>(s[KEYS == 16 ? h : 0], q[h], tile, i + h);
+#pragma unroll
+                for (int t = 0; t < TILES && !F::IS_FP8; t++)
+                    add_scores<typename F::operand>(sums[h % SUMS][t], q[h], tile + t * TILE, i + h);
             }
             if constexpr (F::IS_FP8)
-                add_fp8_scores(s[0][0], q[0][0], q[1][0], tile, i / 2);
+                add_fp8_scores(sums[0][0][0], q[0][0], q[1][0], tile, i / 2);
         }
-        auto &scores = s[0][0];
+        auto &s = sums[0];
 #pragma unroll
-        for (int i = 0; KEYS == 16 && i < 8; i++)
-            scores[i / 4][i % 4] += s[1][0][i / 4][i % 4];
+        for (int i = 0; SUMS == 2 && i < 8; i++)
+            s[0][0][i / 4][i % 4] += sums[SUMS - 1][0][0][i / 4][i % 4];
         if constexpr (F::IS_FP8) {
-            scale_rows(scores, 0, own[lane_row(0)].q_scale);
-            scale_rows(scores, 1, own[lane_row(1)].q_scale);
+            scale_rows(s[0][0], 0, own[lane_row(0)].q_scale);
+            scale_rows(s[0][0], 1, own[lane_row(1)].q_scale);
         }
-        mask_scores(scores, d.a, d.a.score_mod, j.common, e.keys.end, key,
-                    [&](int half) { return own[lane_row(half)].scores; });
-        softmax_step<true>(scores, o[0], state, d.a.factor);
+        const int keys[2] = {key_at(offset), key_at(offset + (TILES - 1) * KEYS)};
+        if (d.a.score_mod || __any_sync(FULL_WARP, keys[0] < j.common.begin || keys[1] + KEYS > j.common.end)) {
+#pragma unroll
+            for (int t = 0; t < TILES; t++)
+                mask_scores(s[t][0], d.a, d.a.score_mod, j.common, e.keys.end, keys[t],
+                            [&](int half) { return own[lane_row(half)].scores; });
+        }
+        softmax_step<true>((float (&)[TILES * N][4]) s, o[0], state, d.a.factor);
         tile += me.half * (F::COLUMNS * F::ELEMENT_BYTES * KEYS);
         if constexpr (F::IS_FP8)
-            add_fp8_values<F::FIRST_V_CHUNK>(o[0], scores, tile);
-        else
-            add_values<typename F::operand>(o, s[0], tile + F::FIRST_V_CHUNK * 16 * KEYS);
+            add_fp8_values<F::FIRST_V_CHUNK>(o[0], s[0][0], tile);
+#pragma unroll
+        for (int t = 0; t < TILES && !F::IS_FP8; t++)
+            add_values<typename F::operand>(o, s[t], tile + t * TILE + F::FIRST_V_CHUNK * 16 * KEYS);
     }
 
-    // Where a column of a warp's output lies in the ring, spread over the banks.
-    METHOD float *staged(int of_warp, int row, int column) const {
-        return (float *)memory + (16 * of_warp + row) * F::COLUMNS + (column ^ (row % 8 * 8));
+    // Where a column of a warp's output lies in the ring, spread over the banks; and a row's maximum and sum.
+    METHOD int staged(unsigned of_warp, unsigned row, unsigned column) const {
+        return 4 * ((16 * of_warp + row) * F::COLUMNS + (column ^ ((row & 7) * 8)));
     }
-    METHOD float2 *staged_sums(int of_warp, int row) const { return (float2 *)q_tiles() + 16 * of_warp + row; }
+    METHOD int staged_sums(int of_warp, int row) const {
+        return d.stages * stage_bytes() + 8 * (16 * of_warp + row);
+    }
 
     METHOD void stage_output(const outputs &o, const softmax_state &state, role me, bool is_poisoned) const {
 #pragma unroll
@@ -444,65 +310,100 @@ struct split {
             if (16 * me.row_tile + row >= j.rows)
                 continue;
             if (lane_column() == 0)
-                *staged_sums(warp, row) = {state.row_max[half], is_poisoned ? NAN : sum};
+                *(float2 *)(memory + staged_sums(warp, row)) = {state.row_max[half], is_poisoned ? NAN : sum};
+            const int first = staged(warp, row, (F::IS_FP8 ? 2 : 1) * lane_column());
+            const auto column = [&](int n) { return memory + (first ^ n % 8 * 32) + n / 8 * 256; };
 #pragma unroll
             for (int n = 0; n < F::COLUMNS / 8; n += 2) {
                 const float *even = o[0][n] + 2 * half, *odd = o[0][n + 1] + 2 * half;
                 if constexpr (F::IS_FP8) {
-                    *(float4 *)staged(warp, row, 8 * n + 2 * lane_column()) = {even[0], odd[0], even[1],
-                                                                               odd[1]};
+                    *(float4 *)column(n) = {even[0], odd[0], even[1], odd[1]};
                 } else {
-                    *(float2 *)staged(warp, row, 8 * n + lane_column()) = {even[0], even[1]};
-                    *(float2 *)staged(warp, row, 8 * n + 8 + lane_column()) = {odd[0], odd[1]};
+                    *(float2 *)column(n) = {even[0], even[1]};
+                    *(float2 *)column(n + 1) = {odd[0], odd[1]};
                 }
             }
         }
     }
 
-    // Combines the crews' results, into the output or into the partial result .
-    METHOD void finish(role me) const {
-        const int partial_at = j.partial_at;
-        constexpr int WARP_OCTETS = F::COLUMNS / 8, OCTETS = F::HALVES * WARP_OCTETS;
-        const int crews = rapt_min(me.crews, rapt_min(j.keys, step_keys()) / KEYS);
+    // Combines the crews' results, into the output or into a partial result. Eight lanes take a row.
+    METHOD void finish(role me, int partial_at) const {
+        constexpr int WARP_QUADS = F::COLUMNS / 32, QUADS = F::HALVES * WARP_QUADS;
+        const int crews = rapt_min(me.crews, (int)((unsigned)rapt_min(j.keys, step_keys()) / KEYS)),
+                  lane = lane_id() % 8;
 #pragma unroll 1
-        for (unsigned i = threadIdx.x; i < (unsigned)j.rows * OCTETS; i += blockDim.x) {
-            const int r = (int)(i / OCTETS), index = (int)(i % OCTETS);
-            if (8 * index >= d.a.p.cache.dim_v)
+        for (int first = 4 * warp; first < j.rows; first += (int)(blockDim.x / 8)) {
+            const unsigned wanted = first + lane_id() / 8, r = rapt_min(wanted, j.rows - 1),
+                           from = r / 16 * F::HALVES;
+            const float2 own = lane < crews
+                                   ? *(float2 *)(memory + staged_sums((lane << me.crew_log2) + from, r % 16))
+                                   : float2{-INFINITY, 0};
+            const row_target target = unit_rows()[r].target;
+            partial<QUADS> x = {{}, max_of_lanes(own.x, 1, 8)};
+            const float weight = rapt_split_weight(own.x, x.row_max, d.a.factor),
+                        sum = __fmul_rn(weight, own.y);
+            int at = staged(from, r % 16, 4 * lane);
+#pragma unroll 1
+            for (int crew = 0; crew < crews; crew++, at += 64 * F::COLUMNS << me.crew_log2) {
+                const float by = __shfl_sync(FULL_WARP, weight, crew, 8);
+                x.row_sum = __fadd_rn(x.row_sum, __shfl_sync(FULL_WARP, sum, crew, 8));
+#pragma unroll
+                for (int i = 0; i < QUADS; i++)
+                    add_weighted(x.o[i], by,
+                                 *(float4 *)(memory + (at ^ i % 2 * 128) + i % WARP_QUADS / 2 * 256 +
+                                             i / WARP_QUADS * 64 * F::COLUMNS));
+            }
+            if (wanted != r)
                 continue;
-            const partial x = combine<2>(0, 1, crews, d.a.factor, [&](int crew) {
-                const int from = (crew << me.crew_log2) + r / 16 * F::HALVES + index / WARP_OCTETS;
-                const float4 *columns = (const float4 *)staged(from, r % 16, index % WARP_OCTETS * 8);
-                return partial_of(columns[0], columns[1], *staged_sums(from, r % 16));
-            });
             if (partial_at < 0) {
-                write_octet(d.a, unit_rows()[r].target, index, x, d.a.factor);
+                write_quads(d.a, target, lane, 8, x, d.a.factor);
                 continue;
             }
             partial_head *row = partial_row(d.a, partial_at + r);
-            ((float4 *)(row + 1))[2 * index] = {x.o.x[0], x.o.x[1], x.o.x[2], x.o.x[3]};
-            ((float4 *)(row + 1))[2 * index + 1] = {x.o.x[4], x.o.x[5], x.o.x[6], x.o.x[7]};
-            if (index == 0)
-                *row = {{x.row_max, x.row_sum}, unit_rows()[r].target};
+#pragma unroll
+            for (int i = 0; i < QUADS; i++)
+                if (32 * i < d.a.p.cache.dim_v - 4 * lane)
+                    __stwb((float4 *)(row + 1) + lane + 8 * i, x.o[i]);
+            if (lane == 0)
+                *row = {{x.row_max, x.row_sum}, target};
         }
     }
 
-    // Loads return in order, so a step's page ids are asked for before the copies of the step before it.
-    METHOD void run(scheduler &at, bool &has_waited) const {
-        cache_slot slots[MAX_STAGES] = {find(0), find(1), find(2)}, bad = {0, 0, -1};
+    // Fills the ring. Loads return in order, so a step's page ids are asked for before the copies of the step
+    // before it.
+    METHOD void start(slots_ahead &slots, bool &has_waited) const {
+        cache_slot(&steps)[MAX_STAGES] = slots.steps;
+        if (d.schedule.splits && !e.keys.begin && !e.s.k_start && e.s.row == e.s.index && !d.a.p.tree.width) {
+#pragma unroll
+            for (int step = 0; step < MAX_STAGES; step++)
+                if (j.first_key + key_distance<F>(d, offset_of_lane<F>(step)) >= e.keys.end)
+                    steps[step].offset = -1;
+        } else {
+#pragma unroll
+            for (int step = 0; step < MAX_STAGES; step++)
+                steps[step] = find(step);
+        }
         if (!has_waited) {
-            prefetch(slots[0]), prefetch(slots[1]);
+#pragma unroll 1
+            for (int step = 0; step < 2; step++)
+                prefetch_keys<F>(d.a, step ? steps[1] : steps[0], j.kv_head);
             pdl_wait_and_launch_dependents();
             has_waited = true;
         }
-        if (16 * warp < j.rows)
-            load_queries();
+        slots.bad.offset = -1;
 #pragma unroll 1
-        for (int step = 0; step < d.stages - 1; step++) {
-            load(step, step, slots[0], bad);
-            slots[0] = slots[1], slots[1] = slots[2];
+        for (int step = 0; step < steps_ahead(); step++) {
+            if (step == 0)
+                load_queries();
+            load(step, step, steps[0], slots.bad);
+            cp_async_commit();
+            steps[0] = steps[1], steps[1] = steps[2];
         }
-        if (is_scheduler())
-            place_result<F>(d, at, j);
+        if ((int)threadIdx.x < ((j.rows + 15) & ~15))
+            describe_row((int)threadIdx.x);
+    }
+
+    METHOD void run(slots_ahead &slots, const destination &to) const {
         const role me = role_of_warp();
         const bool has_rows = 16 * me.row_tile < j.rows;
         softmax_state state = new_softmax();
@@ -510,14 +411,21 @@ struct split {
         outputs o;
         clear(o[0]);
 #pragma unroll 1
-        for (int step = 0, stage = 0, refilled = d.stages - 1; step * step_keys() < j.keys; step++) {
-            d.stages == MAX_STAGES ? cp_async_wait<MAX_STAGES - 2>() : cp_async_wait<0>();
-            if (F::IS_FP8 && step == 0)
-                prepare_fp8_queries();
-            __syncthreads(); // all wait for this step's copies, and the next copies for the last step's readers
-            const cache_slot slot = slots[0];
-            slots[0] = find(step + d.stages);
-            load(step + d.stages - 1, refilled, slot, bad);
+        for (int step = 0, stage = 0, refilled = steps_ahead(); step * step_keys() < j.keys; step++) {
+#pragma unroll 1
+            for (int phase = 0; phase < 2; phase++) {
+                if (phase == loads_late()) {
+                    d.stages == MAX_STAGES ? cp_async_wait<MAX_STAGES - 2>() : cp_async_wait<0>();
+                    if (F::IS_FP8 && step == 0)
+                        prepare_fp8_queries();
+                    __syncthreads(); // all wait for this step's copies and the last step's readers
+                } else {
+                    const cache_slot slot = slots.steps[0];
+                    slots.steps[0] = find(step + steps_ahead() + 1);
+                    load(step + steps_ahead(), refilled, slot, slots.bad);
+                    cp_async_commit();
+                }
+            }
             if constexpr (F::Q_IN_REGISTERS) {
                 if (step == 0 && has_rows) {
 #pragma unroll
@@ -526,19 +434,25 @@ struct split {
                 }
             }
             const int first = step * step_keys(), end = has_rows ? rapt_min(step_keys(), j.keys - first) : 0;
+            const int span = F::TAKES_PAIRS && me.crew_log2 ? 2 * KEYS : KEYS;
 #pragma unroll 1
-            for (int offset = me.crew * KEYS; offset < end; offset += me.crews * KEYS)
-                compute(o, state, q, me, shared_address(memory) + stage * stage_bytes() + offset * F::KEY_BYTES,
-                        key_at(first + offset));
-            refilled = stage, stage = stage + 1 == d.stages ? 0 : stage + 1;
+            for (int offset = me.crew * span; offset < end; offset += me.crews * span) {
+                const uint32_t tile = shared_address(memory) + stage * stage_bytes() + offset * F::KEY_BYTES;
+                if (span > KEYS && offset + KEYS < end)
+                    compute<F::TAKES_PAIRS ? 2 : 1>(o, state, q, me, tile, first + offset);
+                else
+                    compute<1>(o, state, q, me, tile, first + offset);
+            }
+            stage = stage + 1 == d.stages ? 0 : stage + 1;
+            refilled = refilled + 1 == d.stages ? 0 : refilled + 1;
         }
         // The output waits for the ring's readers, and all learn of any warp's bad page.
-        const bool is_poisoned = __syncthreads_or(bad.offset >= 0);
+        const bool is_poisoned = __syncthreads_or(slots.bad.offset >= 0);
         stage_output(o, state, me, is_poisoned);
         __syncthreads(); // all wait for every crew's output
-        finish(me);
+        finish(me, to.partial_at);
         if (is_poisoned)
-            check_slot(d.a, e.s.index, bad);
+            check_slot(d.a, e.s.index, slots.bad);
     }
 };
 
@@ -551,32 +465,47 @@ static __global__ void __maxnreg__(F::REGISTERS)
     __shared__ control c;
     const decode_params d = params_in<F>(given);
     const rapt_attention &p = d.a.p;
-    const int warp = warp_id(), own_sequence = rapt_divide(team_of(d), d.by_sequence_teams);
-    bool has_waited = !d.follows_append;
+    const int warp = warp_id();
+    const static_place place = static_place_of(d);
+    bool has_waited = !d.follows_append, has_padding = false;
+    slots_ahead slots = {};
     if (has_waited)
         pdl_wait_and_launch_dependents();
     else
         see_finished_kernels();
-    if (warp == 0 || !d.schedule.splits)
-        prefetch_table(p, d.schedule.splits ? own_sequence : (int)blockIdx.x, (int)threadIdx.x);
-    if (!d.schedule.splits)
+    if (!d.schedule.splits) {
+        prefetch_table(p, (int)blockIdx.x, (int)threadIdx.x);
+        if (threadIdx.x == 0) // an empty job, in which the scheduler finds the first
+            c.jobs[0].keys = 0, c.jobs[0].ends_run = false;
         find_run<F>(d, c.at, memory);
-    else if (is_scheduler())
-        c.at = {{0, 0, 1}, 0, 0, own_sequence, -1};
+    } else {
+        guess_slots<F>(d, place, slots);
+        if (is_scheduler()) {
+            c.at.shared_units = 0, c.jobs[0] = static_job<F>(d, place);
+        } else if (warp == 0) {
+            const rapt_range owned = rapt_owned_tokens(&p.queries, p.batch);
+            has_padding = owned.end - owned.begin < p.queries.count;
+        }
+    }
 
 #pragma unroll 1
     for (int parity = 0;; parity ^= 1) {
-        job &j = c.jobs[parity];
-        if (is_scheduler())
-            next_job<F>(d, c.at, c.jobs[parity ^ 1], j);
         __syncthreads(); // all wait for the job, and the writers of shared memory for the last job's readers
-        if (!j.keys)
-            break;
-        split<F>{d, j, j.e, memory, p.tree.width ? tree_of_sequence(p, j.e.s) : 0, warp}.run(c.at, has_waited);
-        if (d.schedule.segment_step && j.ends_segments) {
+        const job &j = c.jobs[parity];
+        const split<F> s = {d, j, j.e, memory, p.tree.width && j.keys ? tree_of_sequence(p, j.e.s) : 0, warp};
+        if (j.keys)
+            s.start(slots, has_waited);
+        if (is_scheduler()) { // while the first keys are on their way
+            if (j.keys)
+                c.to = place_result<F>(d, c.at, j);
+            if (!j.ends_run)
+                next_job<F>(d, c.at, j, c.jobs[parity ^ 1]);
+        }
+        if (j.keys)
+            s.run(slots, c.to);
+        if (d.schedule.segment_step && j.keys && j.ends_segments) {
             __syncthreads(); // all wait for the last segment's partial result
-            combine_unit(d.a, c.at.note);
-            __syncthreads(); // the scheduler waits for the readers of its note
+            combine_unit(d.a, c.to.note);
         }
         if (j.ends_run)
             break;
@@ -584,23 +513,26 @@ static __global__ void __maxnreg__(F::REGISTERS)
 
     if (!has_waited)
         pdl_wait_and_launch_dependents();
-    for (int i = is_scheduler() && d.schedule.splits != 1 ? c.at.shared_units : 2; i < 2; i++)
-        notes_of_block(d)[i].rows = 0;
-    if (warp == 0)
-        fill_empty_rows(d.a, (int)blockIdx.x, (int)gridDim.x);
+#pragma unroll 1
+    for (int i = is_scheduler() ? c.at.shared_units : 2; i < d.block_notes; i++)
+        notes_of_block(d)[i].items.end = 0;
+    // Without a combining kernel, this falls to each sequence's first block.
+    if (warp == 0 && !place.unit && (has_padding || !c.jobs[0].keys))
+        fill_empty_rows(d.a, place.sequence, p.batch);
 }
 
-// A block for each note that a decode block may leave. What no other kernel writes is filled before the wait.
+// A block for each note that a decode block may leave. The first `fillers` start beside the decode kernel, and
+// fill what no other kernel writes before the wait.
 static __global__ void __maxnreg__(80)
-    rapt_combine_kernel(const __grid_constant__ attention_params a, int note_step) {
+    rapt_combine_kernel(const __grid_constant__ attention_params a, int fillers) {
     pdl_launch_dependents();
-    if (threadIdx.x < 32) {
+    if (threadIdx.x < 32 && (int)blockIdx.x < fillers) {
         see_finished_kernels();
-        fill_empty_rows(a, (int)blockIdx.x, (int)gridDim.x);
+        fill_empty_rows(a, (int)blockIdx.x, fillers);
     }
     pdl_wait();
-    const split_note note = ((const split_note *)a.scratch->notes)[blockIdx.x * note_step];
-    if (note.rows)
+    const split_note note = ((const split_note *)a.scratch->notes)[blockIdx.x];
+    if (note.items.end)
         combine_unit(a, note);
 }
 
@@ -625,28 +557,39 @@ struct decode_launcher {
     }
 };
 
+// A static schedule's blocks have one unit.
+static int block_notes(const rapt_decode_schedule &s) {
+    return s.splits ? s.splits > 1 : 2;
+}
+
 cudaError_t launch_decode(const attention_params &a, const launch_site &site) {
     const rapt_route &r = site.route;
     const rapt_decode_schedule &s = r.schedule;
     const decode_params d = {a,
                              s,
                              rapt_divisor_of(s.team_size),
-                             rapt_divisor_of(s.head_groups),
                              rapt_divisor_of(rapt_max(s.splits, 1)),
                              rapt_divisor_of(rapt_max(s.sequence_teams, 1)),
                              prefix_memory_of(a, r),
                              r.decode.stages,
                              r.side_by_side_percent,
+                             block_notes(s),
+                             r.decode.stages == MAX_STAGES && r.decode.warps >= 4 ? r.decode.warps / 2 : 0,
+                             rapt_max(s.splits, 1),
                              a.p.append && a.p.batch && a.p.appended.count};
     return specialise<decode_launcher, 64, 128, 192, 256, RAPT_LATENT_DIM>(a.p.q.dtype, r.decode.dim, d, site);
 }
 
 cudaError_t launch_combine(const attention_params &a, const launch_site &site) {
     const rapt_decode_schedule &s = site.route.schedule;
-    const int step = s.splits ? 2 : 1; // a static schedule's blocks have one unit
+    const int blocks = block_notes(s) * s.teams * s.team_size, fillers = rapt_min(blocks, site.gpu.usable);
+    const int rows =
+        rapt_min(site.route.prefix_bytes ? INT32_MAX : rapt_min(a.p.max_q_len, s.short_len) * a.p.group,
+                 1 << s.rows_log2);
+    // Enough for one pass over a block's items, with two splits for each thread.
+    const int threads = rapt_min(rapt_round_up(rows * a.p.cache.dim_v / 16 + 1, 32), 384);
     launch_site own = site;
-    own.starts_early =
-        site.gpu.usable == site.gpu.multiprocessors; // or it would wait on those that are to stay free
-    return launch<rapt_combine_kernel>(own, 2 * s.teams * s.team_size / step,
-                                       s.rows_log2 > 4 || a.p.cache.dim_v > 256 ? 256 : 128, 0, a, step);
+    // With a limit it would wait on the multiprocessors that are to stay free.
+    own.starts_early = site.gpu.usable == site.gpu.multiprocessors;
+    return launch<rapt_combine_kernel>(own, blocks, threads, 0, a, fillers);
 }

@@ -5,62 +5,89 @@
 constexpr int THREADS = 256, MOST = RAPT_MAX_PREFIX_BATCH;
 
 struct candidate {
-    rapt_sequence s;
-    rapt_range keys;
     int64_t page;
+    rapt_range keys;
+    int row, q_len;
 };
 
-DEVICE candidate candidate_of(const attention_params &a, int b, int column) {
+// By block b. False if it can tell at little cost that no two sequences have the same page.
+DEVICE bool list_candidates(const attention_params &a, int b, int batch, int probed, candidate *candidates,
+                            prefix_plan &plan) {
     const rapt_attention &p = a.p;
-    candidate c = {};
-    rapt_fault unused;
-    if (p.table.width && !p.row_of.width && p.capacity > RAPT_LEAST_PREFIX)
-        prefetch_row(table_entry(p.table, b, column), 1);
-    rapt_resolve(&p, b, &c.s, &unused);
-    c.keys = rapt_shareable(&p, &c.s, a.short_len);
-    c.page = c.keys.end ? rapt_page_of(&p, c.s.row, column) : 0;
-    return c;
+    prefetch_table(p, b, (int)threadIdx.x);
+#pragma unroll 1
+    for (int i = (int)threadIdx.x; i < batch; i += THREADS) {
+        // Without cache_batch_idx, the page need not wait for the length.
+        const bool is_direct = !p.row_of.width && p.capacity > RAPT_LEAST_PREFIX;
+        int low = i, high = 0;
+        load_words(low, high, table_entry(p.table, i, probed), is_direct ? p.table.width : 0);
+        rapt_sequence s;
+        rapt_fault unused;
+        rapt_resolve(&p, i, &s, &unused);
+        const rapt_range keys = rapt_shareable(&p, &s, a.short_len);
+        candidates[i] = {!is_direct && keys.end ? rapt_page_of(&p, s.row, probed)
+                                                : join_words(low, high, p.table.width),
+                         keys, s.row, s.q_len};
+        if (i == b)
+            plan.queries[b] = {b, s.q_start, s.q_len, s.k_len};
+    }
+    __syncthreads(); // all wait for the candidates
+    if (batch > THREADS)
+        return true;
+    const int share = THREADS / batch, own = (int)threadIdx.x % batch;
+    bool has_twin = false;
+#pragma unroll 4
+    for (int i = (int)threadIdx.x / batch; i < own; i += share)
+        has_twin |= (candidates[i].keys.end != 0) & (candidates[i].page == candidates[own].page);
+    return __syncthreads_or(has_twin && candidates[own].keys.end);
 }
 
 // By a block: the first sequence with the same page in the probed column, and how far this one follows it.
-DEVICE prefix_match match_sequence(const attention_params &a, int b, int batch, int probed) {
+DEVICE prefix_match match_sequence(const attention_params &a, int b, const candidate *candidates) {
     __shared__ int leader, end;
     const rapt_attention &p = a.p;
     if (threadIdx.x == 0)
         leader = b, end = RAPT_MAX_SIZE;
-    candidate other = candidate_of(a, (int)threadIdx.x % batch, probed);
-    const candidate own = candidate_of(a, b, probed);
     __syncthreads(); // all wait for the minima's first values
-    for (int i = (int)threadIdx.x; i < b && own.keys.end; i += THREADS) {
-        other = i < THREADS ? other : candidate_of(a, i, probed);
-        if (other.keys.end && other.page == own.page)
+    const candidate own = candidates[b];
+    for (int i = (int)threadIdx.x; i < b && own.keys.end; i += THREADS)
+        if (candidates[i].keys.end && candidates[i].page == own.page)
             atomicMin(&leader, i);
-    }
     __syncthreads(); // all wait for the leader
     if (leader == b)
-        return {b, own.s.q_len, own.keys};
-    other = candidate_of(a, leader, probed);
+        return {b, own.q_len, own.keys};
+    const candidate other = candidates[leader];
     const rapt_range keys = {rapt_max(own.keys.begin, other.keys.begin),
                              rapt_min(own.keys.end, other.keys.end)};
     int differs = keys.end;
 #pragma unroll 4
     for (int column = rapt_divide(keys.begin, a.page_size) + (int)threadIdx.x;
          column <= rapt_divide(keys.end - 1, a.page_size); column += THREADS)
-        if (rapt_page_of(&p, own.s.row, column) != rapt_page_of(&p, other.s.row, column))
+        if (rapt_page_of(&p, own.row, column) != rapt_page_of(&p, other.row, column))
             differs = rapt_min(differs, rapt_match_end(&p, column));
-    atomicMin(&end, differs);
+    differs = __reduce_min_sync(FULL_WARP, differs);
+    if (lane_id() == 0)
+        atomicMin(&end, differs);
     __syncthreads(); // all wait for the first difference
-    return {leader, own.s.q_len, {keys.begin, end - keys.begin >= RAPT_LEAST_PREFIX ? end : 0}};
+    return {leader, own.q_len, {keys.begin, end - keys.begin >= RAPT_LEAST_PREFIX ? end : 0}};
 }
+
+struct grouping {
+    int4 matches[MOST]; // leader, q_len, begin, end
+    unsigned long long best[MOST];
+    prefix_group groups[MOST / 2];
+    short group_of[MOST];
+    int count;
+};
 
 // By one block. A group's prefix ends where it saves the most reading, and those who leave it sooner are left
 // out.
-DEVICE void form_groups(const prefix_memory &memory, int batch) {
-    __shared__ int4 matches[MOST]; // leader, q_len, begin, end
-    __shared__ unsigned long long best[MOST];
-    __shared__ prefix_group groups[MOST / 2];
-    __shared__ short group_of[MOST];
-    __shared__ int count;
+DEVICE void form_groups(const prefix_memory &memory, int batch, grouping &shared) {
+    int4 *matches = shared.matches;
+    unsigned long long *best = shared.best;
+    prefix_group *groups = shared.groups;
+    short *group_of = shared.group_of;
+    int &count = shared.count;
     prefix_plan &plan = *memory.plan;
     const auto each = [&](int end, auto visit) {
         for (int i = (int)threadIdx.x; i < end; i += THREADS)
@@ -80,18 +107,20 @@ DEVICE void form_groups(const prefix_memory &memory, int batch) {
     each(batch, [&](int i) {
         const int4 m = matches[i];
         unsigned others = 0;
+#pragma unroll 8
         for (int j = 0; j < batch; j++)
-            others += j != i && matches[j].x == m.x && matches[j].w >= m.w;
+            others += (j != i) & (matches[j].x == m.x) & (matches[j].w >= m.w);
         const unsigned steps = m.w ? (m.w - m.z) / RAPT_PREFIX_STEP : 0, saved = min(steps, 1u << 21) * others;
         if (saved)
             atomicMax(&best[m.x], (unsigned long long)saved << 32 | (unsigned)m.w);
     });
     each(batch, [&](int i) {
         int index = 0;
-        for (int j = 0; best[i] && j < i; j++)
+#pragma unroll 8
+        for (int j = best[i] ? 0 : i; j < i; j++)
             index += best[j] != 0;
         if (best[i]) {
-            group_of[i] = (short)index, groups[index] = {{0, (int)(unsigned)best[i]}};
+            group_of[i] = (short)index, groups[index] = {{0, (int)(unsigned)best[i]}, 0, 0, 0, 0, i};
             atomicMax(&count, index + 1);
         }
     });
@@ -118,12 +147,14 @@ DEVICE void form_groups(const prefix_memory &memory, int batch) {
     });
     each(batch, [&](int i) {
         const int index = matches[i].x;
+        const int4 queries = __ldcg((const int4 *)&plan.queries[i]);
         int rank = 0;
-        for (int j = 0; index >= 0 && j < i; j++)
+#pragma unroll 8
+        for (int j = index >= 0 ? 0 : i; j < i; j++)
             rank += matches[j].x == index;
         if (index >= 0 && rank < groups[index].members) {
             const prefix_group &g = groups[index];
-            plan.members[g.first_member + rank] = i;
+            *(int4 *)&plan.members[g.first_member + rank] = queries;
             plan.of_sequence[i] = {g.keys, g.first_token + rank * g.q_len};
         }
     });
@@ -132,19 +163,30 @@ DEVICE void form_groups(const prefix_memory &memory, int batch) {
 // A block for each sequence, and the last to finish forms the groups.
 static __global__ void __launch_bounds__(THREADS)
     rapt_prefix_search_kernel(const __grid_constant__ attention_params a, prefix_memory memory, int probed) {
+    __shared__ union {
+        candidate candidates[MOST];
+        grouping groups;
+    } shared;
     pdl_wait_and_launch_dependents();
-    const prefix_match match = match_sequence(a, (int)blockIdx.x, (int)gridDim.x, probed);
+    if (!list_candidates(a, (int)blockIdx.x, (int)gridDim.x, probed, shared.candidates, *memory.plan)) {
+        if (threadIdx.x == 0)
+            memory.plan->of_sequence[blockIdx.x] = {}, memory.plan->groups = 0;
+        return;
+    }
+    const prefix_match match = match_sequence(a, (int)blockIdx.x, shared.candidates);
     bool is_last = false;
     if (threadIdx.x == 0) {
         memory.plan->matches[blockIdx.x] = match;
         is_last = arrive_last(&a.scratch->counters.prefix, 1, (int)gridDim.x);
     }
     if (__syncthreads_or(is_last))
-        form_groups(memory, (int)gridDim.x);
+        form_groups(memory, (int)gridDim.x, shared.groups);
 }
 
 cudaError_t launch_prefix_search(const attention_params &a, const launch_site &site) {
-    return launch<rapt_prefix_search_kernel>(site, rapt_min(a.p.batch, MOST), THREADS, 0, a,
+    launch_site own = site;
+    own.leaves_shared_memory = true;
+    return launch<rapt_prefix_search_kernel>(own, rapt_min(a.p.batch, MOST), THREADS, 0, a,
                                              prefix_memory_of(a, site.route),
                                              a.p.cache.page_size ? rapt_probed_column(&a.p) : 0);
 }
@@ -161,16 +203,20 @@ static __global__ void __launch_bounds__(THREADS)
     rapt_fault unused;
     rapt_resolve(&p, b, &s, &unused);
     const int items = member.keys.end ? s.q_len * p.heads * octets : 0;
+    if (!items && blockIdx.x) // one block keeps the stream's order
+        return;
     pdl_wait_and_launch_dependents();
     for (int i = (int)blockIdx.x % sequence_blocks * THREADS + (int)threadIdx.x; i < items;
          i += sequence_blocks * THREADS) {
-        const int index = i % octets, head = i / octets % p.heads, query = i / octets / p.heads;
-        const partial x = combine<2>(0, 1, 2, RAPT_LOG2_E, [&](int is_own) {
+        const int row = rapt_divide(i, a.octets), index = i - row * octets, query = row / p.heads,
+                  head = row - query * p.heads;
+        const partial<2> x = combine<2>(0, 1, 2, RAPT_LOG2_E, [&](int is_own) {
             const row_target from = memory.target(p, member.first_token + query, head, is_own);
-            return partial{widen_octet(__ldcg((const uint4 *)from.out + index), p.out.dtype == RAPT_BFLOAT16),
-                           __ldcg(from.lse), 1};
+            const octet o = widen_octet(__ldcg((const uint4 *)from.out + index), p.out.dtype == RAPT_BFLOAT16);
+            return partial<2>{
+                {{o.x[0], o.x[1], o.x[2], o.x[3]}, {o.x[4], o.x[5], o.x[6], o.x[7]}}, __ldcg(from.lse), 1};
         });
-        write_octet(a, target_of(p, b, s.q_start + query, head), index, x, RAPT_LOG2_E);
+        write_quads(a, target_of(p, b, s.q_start + query, head), 2 * index, 1, x, RAPT_LOG2_E);
     }
 }
 

@@ -9,11 +9,17 @@ struct prefix_group {
     rapt_range keys;
     int first_member, members;
     int q_len, first_token; // each member has room for that many tokens' results
+    int leader;             // whose row of the table is read
 };
 
 struct prefix_member {
     rapt_range keys; // empty if the sequence shares nothing
     int first_token;
+};
+
+// Of a rapt_sequence, what a group's rows need.
+struct alignas(16) member_queries {
+    int index, q_start, q_len, k_len;
 };
 
 struct prefix_match {
@@ -25,7 +31,7 @@ struct prefix_plan {
     int groups;
     prefix_group group[RAPT_MAX_PREFIX_BATCH / 2];
     prefix_member of_sequence[RAPT_MAX_PREFIX_BATCH];
-    int members[RAPT_MAX_PREFIX_BATCH];
+    member_queries queries[RAPT_MAX_PREFIX_BATCH], members[RAPT_MAX_PREFIX_BATCH]; // by sequence; by group
     alignas(16) prefix_match matches[RAPT_MAX_PREFIX_BATCH];
 };
 static_assert(SPLIT_NOTES_BYTES + sizeof(prefix_plan) <= sizeof(workspace::notes));

@@ -9,8 +9,8 @@
 template <int D>
 DEVICE void init_barriers(shared_memory<D> &shared) {
     using S = shape<D>;
-    for (auto &slabs : shared.q_pipeline)
-        slabs.init(WARPGROUP);
+    for (auto &subtiles : shared.q_pipeline)
+        subtiles.init(WARPGROUP);
     shared.k_pipeline.init(S::CONSUMER_WARPS);
     shared.v_pipeline.init(S::CONSUMER_WARPS);
     shared.job_pipeline.init(S::THREADS - 32);
@@ -36,7 +36,7 @@ static __global__ void __launch_bounds__(shape<D>::THREADS, 1)
     if (!h.a.side_by_side)
         pdl_wait();
     pdl_launch_dependents();
-    const int64_t ticket = threadIdx.x < 32 ? next_tile_index(h) : 0;
+    const int64_t tile_index = threadIdx.x < 32 ? next_tile_index(h) : 0;
     sum_costs(h, shared.warp_cost);
     __syncthreads(); // all wait for the barriers, and the scheduler for the weights
 
@@ -44,7 +44,7 @@ static __global__ void __launch_bounds__(shape<D>::THREADS, 1)
     if (role < 4) {
         setmaxnreg_dec<S::LOADER_REGISTERS>();
         if (role == 0) {
-            schedule<D, SCORE_MOD>(h, shared, ticket);
+            schedule<D, SCORE_MOD>(h, shared, tile_index);
             pdl_wait(); // so that the end of this kernel means the end of both
         } else if (role == 1) {
             load_queries(h, shared);
@@ -65,18 +65,18 @@ struct hopper_launcher {
         const rapt_attention &p = a.p;
         // Under batch invariance, tiles lie on a fixed grid of keys and no item is split.
         const int pack_heads =
-            rapt_pack_heads(p.group, p.batch_invariant ? RAPT_MAX_SIZE : p.max_q_len, SLAB_ROWS, S::GROUPS);
+            rapt_pack_heads(p.group, p.batch_invariant ? RAPT_MAX_SIZE : p.max_q_len, SUBTILE_ROWS, S::GROUPS);
         hopper_params h = {};
         const int taken = site.route.decode_bytes + site.route.prefix_bytes;
         h.a = a;
         h.partials = a.scratch->partials + taken;
         h.headroom = RESCALE_LOG2 / a.factor;
         h.pack_heads = rapt_divisor_of(pack_heads);
-        h.slab_queries = SLAB_ROWS / pack_heads;
+        h.subtile_queries = SUBTILE_ROWS / pack_heads;
         h.box_keys = box_keys_of(p, S::KEYS);
         h.tiling.pack_heads = pack_heads;
         h.tiling.packs = p.heads / pack_heads;
-        h.tiling.queries = h.slab_queries * S::GROUPS;
+        h.tiling.queries = h.subtile_queries * S::GROUPS;
         h.tiling.keys = S::KEYS;
         h.tiling.key_alignment = p.batch_invariant ? S::KEYS : p.table.width && h.box_keys ? h.box_keys : 1;
         h.tiling.cached_keys = site.route.cached_bytes / ((p.cache.dim + p.cache.dim_v) * (int)sizeof(T));

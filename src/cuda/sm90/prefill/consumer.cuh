@@ -1,4 +1,4 @@
-// A consumer warpgroup: one slab of an item's rows, through the item's tiles.
+// A consumer warpgroup: one subtile of an item's rows, through the item's tiles.
 //
 // A step starts two products, this tile's scores and the last tile's weights times V, and runs softmax under
 // the second. The warpgroups start theirs in turn, so each one's softmax also lies under the others' products.
@@ -65,13 +65,13 @@ struct consumer_warp {
     METHOD int group_bytes() const { return S::MAY_COPY_WHOLE_ROWS ? h.group_bytes : 8 * PANEL_ROW_BYTES; }
     METHOD int panel_bytes() const { return S::MAY_COPY_WHOLE_ROWS ? h.panel_bytes : KEYS * PANEL_ROW_BYTES; }
 
-    METHOD uint32_t q_slab() const { return shared_address(shared.q[q_at.index][group()]); }
+    METHOD uint32_t q_subtile() const { return shared_address(shared.q[q_at.index][group()]); }
 
     METHOD void begin_item() {
         state = new_softmax();
         q_at.wait_until_full(shared.q_pipeline[group()]);
         if constexpr (S::Q_IN_REGISTERS) {
-            const tile_cursor<SLAB_ROWS> cursor(q_slab(), warp % 4 * 16 + lane_id() % 16, lane_id() / 16);
+            const tile_cursor<SUBTILE_ROWS> cursor(q_subtile(), warp % 4 * 16 + lane_id() % 16, lane_id() / 16);
 #pragma unroll
             for (int i = 0; i < D / 16; i++)
                 ldmatrix(q[i], cursor.at(0, 2 * i));
@@ -87,7 +87,7 @@ struct consumer_warp {
         if constexpr (S::Q_IN_REGISTERS)
             wgmma<T, KEYS, (I > 0), false>(s, q[I], keys.at(PANEL * panel_bytes() + WITHIN));
         else
-            wgmma<T, KEYS, (I > 0)>(s, queries.at(PANEL * SLAB_ROWS * PANEL_ROW_BYTES + WITHIN),
+            wgmma<T, KEYS, (I > 0)>(s, queries.at(PANEL * SUBTILE_ROWS * PANEL_ROW_BYTES + WITHIN),
                                     keys.at(PANEL * panel_bytes() + WITHIN));
         if constexpr (I + 1 < D / 16)
             multiply_keys<I + 1>(queries, keys);
@@ -104,7 +104,7 @@ struct consumer_warp {
         ping_pong_wait();
         pin(s);
         wgmma_fence();
-        multiply_keys(smem_descriptor(D > 128 ? recomputed_uniform(q_slab()) : q_slab()),
+        multiply_keys(smem_descriptor(D > 128 ? recomputed_uniform(q_subtile()) : q_subtile()),
                       smem_descriptor(shared_address(shared.k[k_at.index]), group_bytes()));
         wgmma_commit();
     }
@@ -144,7 +144,7 @@ struct consumer_warp {
 
     METHOD void mask(const job &j, int first_key) {
         mask_scores(s, h.a, SCORE_MOD, j.item.common, j.item.keys.end, first_key, [&](int half) {
-            const slab_row row = row_of(h, j, recomputed_uniform(warp), half);
+            const subtile_row row = row_of(h, j, recomputed_uniform(warp), half);
             return score_row_of(j.s, row.query, row.head);
         });
     }

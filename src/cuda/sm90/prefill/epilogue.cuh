@@ -6,16 +6,16 @@
 #include "cuda/sm90/prefill/layout.cuh"
 
 // One of a lane's two rows. `warp` counts the consumer warps.
-struct slab_row {
+struct subtile_row {
     int query, head;
     bool exists;
 };
 
-DEVICE slab_row row_of(const hopper_params &h, const job &j, int warp, int half) {
-    const int row = warp % 4 * 16 + lane_row(half), in_slab = rapt_divide(row, h.pack_heads);
-    const int query = j.item.first_query + warp / 4 * h.slab_queries + in_slab;
-    return {query, j.item.first_head + row - in_slab * h.tiling.pack_heads,
-            in_slab < h.slab_queries && query < j.s.q_len};
+DEVICE subtile_row row_of(const hopper_params &h, const job &j, int warp, int half) {
+    const int row = warp % 4 * 16 + lane_row(half), in_subtile = rapt_divide(row, h.pack_heads);
+    const int query = j.item.first_query + warp / 4 * h.subtile_queries + in_subtile;
+    return {query, j.item.first_head + row - in_subtile * h.tiling.pack_heads,
+            in_subtile < h.subtile_queries && query < j.s.q_len};
 }
 
 // Writes the LSE, and adds the sinks to the sums. `state.row_sum` is the whole row's here and below.
@@ -24,7 +24,7 @@ DEVICE void finish_rows(const hopper_params &h, const job &j, int warp, softmax_
         return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const slab_row row = row_of(h, j, warp, half);
+        const subtile_row row = row_of(h, j, warp, half);
         const float lse = finish_row(h.a, row.head, state.row_max[half], state.row_sum[half]);
         if (h.a.p.lse.data && row.exists && lane_column() == 0)
             *rapt_float_at(&h.a.p.lse, j.s.index, j.s.q_start + row.query, row.head) = lse;
@@ -45,7 +45,7 @@ DEVICE void write_output(const hopper_params &h, const job &j, int warp, const f
                          const float (&sum)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const slab_row row = row_of(h, j, warp, half);
+        const subtile_row row = row_of(h, j, warp, half);
         uint4 *to = (uint4 *)rapt_at(&h.a.p.out, j.s.index, j.s.q_start + row.query, row.head) + lane_id() % 4;
         const int chunks = row.exists ? h.a.p.cache.dim_v / 8 - lane_id() % 4 : 0;
         const float inverse = __fdividef(1, sum[half]);

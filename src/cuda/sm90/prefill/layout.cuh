@@ -5,9 +5,9 @@
 #include "cuda/common/tile.cuh"
 #include "plan/tile_scheduler.h"
 
-constexpr int WARPGROUP = 128; // threads
-constexpr int SLAB_ROWS = 64;  // the query rows of one consumer warpgroup
-constexpr int ITEM_SLOTS = 4;  // a consumer holds two items at a change, and the loaders run ahead
+constexpr int WARPGROUP = 128;   // threads
+constexpr int SUBTILE_ROWS = 64; // the query rows of one consumer warpgroup
+constexpr int ITEM_SLOTS = 4;    // a consumer holds two items at a change, and the loaders run ahead
 
 template <int D>
 struct shape {
@@ -26,7 +26,7 @@ struct shape {
     static constexpr int CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160, LOADER_REGISTERS = GROUPS == 2 ? 40 : 32;
 
     static constexpr int CONSUMER_WARPS = 4 * GROUPS, THREADS = WARPGROUP * (1 + GROUPS);
-    static constexpr int SLAB_BYTES = TILE_BYTES<SLAB_ROWS, D>;
+    static constexpr int SUBTILE_BYTES = TILE_BYTES<SUBTILE_ROWS, D>;
     static constexpr int K_BYTES = TILE_BYTES<KEYS, D>, V_BYTES = TILE_BYTES<KEYS, DV>;
 };
 
@@ -45,9 +45,9 @@ struct hopper_params {
     char *partials;
     rapt_tiling tiling;
     rapt_divisor pack_heads;
-    float headroom;   // RESCALE_LOG2 as a difference of scores
-    int slab_queries; // row r of a slab is its query r / pack_heads; the rows left over hold nothing
-    int box_keys;     // of one TMA copy; 0 if the pages are too small or odd for TMA
+    float headroom;      // RESCALE_LOG2 as a difference of scores
+    int subtile_queries; // row r of a subtile is its query r / pack_heads; the rows left over hold nothing
+    int box_keys;        // of one TMA copy; 0 if the pages are too small or odd for TMA
 
     // Where a tile of K or V keeps its blocks of 8 keys by one panel. TMA's cost is largely by the copy, so
     // small pages take one for all panels, which then lie side by side; otherwise the layout is tile.cuh's.
@@ -115,7 +115,7 @@ struct sequence_window {
 template <int D>
 struct shared_memory {
     using S = shape<D>;
-    char q[S::Q_STAGES][S::GROUPS][S::SLAB_BYTES];
+    char q[S::Q_STAGES][S::GROUPS][S::SUBTILE_BYTES];
     char k[S::STAGES][S::K_BYTES], v[S::STAGES][S::V_BYTES];
 
     pipeline<S::Q_STAGES> q_pipeline[S::GROUPS];

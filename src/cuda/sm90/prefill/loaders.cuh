@@ -5,7 +5,7 @@
 #include "cuda/common/pages.cuh"
 #include "cuda/sm90/prefill/layout.cuh"
 
-// The next ticket is drawn when K's loader has this many tiles left to start. Any earlier, and blocks would
+// The next tile index is drawn when K's loader has this many tiles left to start. Any earlier, and blocks would
 // take items before it is known which of them will be free first.
 constexpr int TICKET_LEAD = 2;
 
@@ -32,12 +32,13 @@ DEVICE void load_queries(const hopper_params &h, shared_memory<D> &shared) {
             if (lane_id() != 0)
                 continue;
             uint64_t *full = &shared.q_pipeline[group].full[at.index];
-            mbarrier_arrive_expect_tx(full, h.slab_queries * h.tiling.pack_heads * PANELS<D> * PANEL_ROW_BYTES);
+            mbarrier_arrive_expect_tx(full,
+                                      h.subtile_queries * h.tiling.pack_heads * PANELS<D> * PANEL_ROW_BYTES);
 #pragma unroll
             for (int panel = 0; panel < PANELS<D>; panel++)
-                tma_load(shared_address(shared.q[at.index][group]) + panel * SLAB_ROWS * PANEL_ROW_BYTES, &h.q,
-                         full, panel * PANEL_COLUMNS, j.item.first_head,
-                         j.s.q_start + j.item.first_query + group * h.slab_queries,
+                tma_load(shared_address(shared.q[at.index][group]) + panel * SUBTILE_ROWS * PANEL_ROW_BYTES,
+                         &h.q, full, panel * PANEL_COLUMNS, j.item.first_head,
+                         j.s.q_start + j.item.first_query + group * h.subtile_queries,
                          h.a.p.queries.offsets.width ? 0 : j.s.index);
         }
         at.advance();

@@ -30,7 +30,7 @@ static inline bool describe_queries(hopper_params &h, const launch_site &site) {
     const rapt_attention &p = h.a.p;
     return describe(&h.q, site, p.q.data, p.cache.dim,
                     {{p.heads, p.q.head, h.tiling.pack_heads},
-                     {p.queries.count, p.q.token, h.slab_queries},
+                     {p.queries.count, p.q.token, h.subtile_queries},
                      {p.queries.offsets.width ? 1 : p.batch, p.q.outer, 1}});
 }
 

@@ -1,7 +1,7 @@
-// The scheduler warp: draws tickets from the grid's counter, and turns each into a job.
+// The scheduler warp: draws tile indices from the grid's counter, and turns each into a job.
 //
-// Tickets number the items of the batch in two passes: first the sequences with heavy items, then the rest, so
-// that the kernel does not end on a heavy one. A block's tickets only grow, so a window slides over the batch.
+// They number the items of the batch in two passes: first the sequences with heavy items, then the rest, so
+// that the kernel does not end on a heavy one. A block's indices only grow, so a window slides over the batch.
 #pragma once
 
 #include "cuda/common/mask.cuh"
@@ -29,7 +29,7 @@ DEVICE void sum_costs(const hopper_params &h, int64_t *warp_cost) {
 }
 
 DEVICE int64_t next_tile_index(const hopper_params &h) {
-    return lane_id() == 0 ? (int64_t)atomicAdd(&h.a.scratch->counters.tickets, 1ull) : 0;
+    return lane_id() == 0 ? (int64_t)atomicAdd(&h.a.scratch->counters.next_tile, 1ull) : 0;
 }
 
 struct scheduler {
@@ -74,22 +74,22 @@ struct scheduler {
     }
 };
 
-// `ticket` is the block's first, in lane 0.
+// `tile_index` is the block's first, in lane 0.
 template <int D, bool SCORE_MOD>
-DEVICE void schedule(const hopper_params &h, shared_memory<D> &shared, int64_t ticket) {
+DEVICE void schedule(const hopper_params &h, shared_memory<D> &shared, int64_t tile_index) {
     scheduler state;
     pipeline_state<ITEM_SLOTS> at;
     for (unsigned parity = 0;; parity ^= 1) {
-        ticket = __shfl_sync(FULL_WARP, ticket, 0);
-        while (ticket >= state.items && state.slide(h, shared)) {
+        tile_index = __shfl_sync(FULL_WARP, tile_index, 0);
+        while (tile_index >= state.items && state.slide(h, shared)) {
         }
         const sequence_window &window = shared.window;
-        const int owner = __popc(__ballot_sync(FULL_WARP, window.first_item[lane_id()] <= ticket)) - 1;
-        const bool exists = ticket < state.items;
+        const int owner = __popc(__ballot_sync(FULL_WARP, window.first_item[lane_id()] <= tile_index)) - 1;
+        const bool exists = tile_index < state.items;
         at.wait_until_empty(shared.job_pipeline);
         job &j = shared.jobs[at.index];
         if (lane_id() == 0 && exists) {
-            const int index = (int)(ticket - window.first_item[owner]);
+            const int index = (int)(tile_index - window.first_item[owner]);
             j.s = window.s[owner];
             j.poisoned = 0;
             rapt_place_item(&h.a.p, &h.tiling, &window.s[owner], window.splits[owner], index, &j.item);
@@ -106,14 +106,14 @@ DEVICE void schedule(const hopper_params &h, shared_memory<D> &shared, int64_t t
             if (exists)
                 rapt_bound_item(&h.a.p, &h.tiling, &j.s, j.splits, &j.item);
             mbarrier_arrive(&shared.job_pipeline.full[at.index]);
-            // Every block draws exactly one ticket past the end, so after the last of those nobody draws.
-            if (ticket == state.items + gridDim.x - 1 && !exists)
-                h.a.scratch->counters.tickets = 0;
+            // Every block draws exactly one index past the end, so after the last of those nobody draws.
+            if (tile_index == state.items + gridDim.x - 1 && !exists)
+                h.a.scratch->counters.next_tile = 0;
         }
         if (!exists)
             return;
         at.advance();
         mbarrier_wait(&shared.job_wanted, parity);
-        ticket = next_tile_index(h);
+        tile_index = next_tile_index(h);
     }
 }

@@ -8,16 +8,16 @@ from rapt.aten.job import Job
 _FP8_MAX = 448
 
 
-def turn(job: Job, x: Tensor, positions: Tensor) -> Tensor:
+def rope(job: Job, x: Tensor, positions: Tensor) -> Tensor:
     """Rotary embedding of [..., heads, D], in float32."""
     cos, sin = (table[positions].float().unsqueeze(-2) for table in (job.rotary_cos, job.rotary_sin))
-    pairs, turned = cos.shape[-1], x.to(torch.float32, copy=True)
+    pairs, rotated = cos.shape[-1], x.to(torch.float32, copy=True)
     if job.rotary_interleaved:
-        a, b = turned[..., 0 : 2 * pairs : 2], turned[..., 1 : 2 * pairs : 2]
+        a, b = rotated[..., 0 : 2 * pairs : 2], rotated[..., 1 : 2 * pairs : 2]
     else:
-        a, b = turned[..., :pairs], turned[..., pairs : 2 * pairs]
+        a, b = rotated[..., :pairs], rotated[..., pairs : 2 * pairs]
     a[...], b[...] = a * cos - b * sin, a * sin + b * cos
-    return turned
+    return rotated
 
 
 def _indexable(cache: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def read(job: Job, cache: Tensor, pages: Tensor, slots: Tensor) -> Tensor:
     return _indexable(cache)[pages, slots].view(cache.dtype).to(job.wide)
 
 
-def store(job: Job) -> None:
+def run(job: Job) -> None:
     if not job.move_count:
         return
     moves = job.array("moves", job.move_count, 7)
@@ -43,7 +43,7 @@ def store(job: Job) -> None:
             continue
         rows = new[outer, token]
         if cache is job.k and job.rotary_cos is not None:
-            rows = turn(job, rows, position)
+            rows = rope(job, rows, position)
         if cache.itemsize == 1:
             rows = (rows.float() / (1 if descale is None else descale[sequence, :, None])).clamp(-_FP8_MAX, _FP8_MAX)
         _indexable(cache)[page, slot] = _indexable(rows.to(cache.dtype))

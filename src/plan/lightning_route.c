@@ -1,0 +1,44 @@
+#include "plan/features.h"
+#include "plan/route.h"
+
+#define ANY_LENGTH (RAPT_FEATURE_LIGHTNING | RAPT_TRAIT_MANY_TOKENS | RAPT_TRAIT_UNALIGNED_POOL)
+
+static const rapt_kernel_spec step_kernel = {
+    RAPT_LIGHTNING_STEP, RAPT_FEATURE_LIGHTNING | RAPT_SCALAR_TRAITS, {RAPT_MAX_STATE_SIZE}};
+static const rapt_kernel_spec chunked_kernel = {RAPT_LIGHTNING_CHUNKED, ANY_LENGTH, {64, 96, 128}};
+static const rapt_kernel_spec recurrent_kernel = {
+    RAPT_LIGHTNING_RECURRENT, ANY_LENGTH | RAPT_SCALAR_TRAITS, {RAPT_MAX_STATE_SIZE}};
+
+enum { SHORT_TOKENS = 4, MAX_CHUNKED_DIM = 128, MAX_CHUNKED_STAGES = 4, CHUNKED_STATIC_BYTES = 2 << 10 };
+
+rapt_route rapt_route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu) {
+    const bool is_tuned = gpu->family != RAPT_FAMILY_PLAIN, is_long = p->tokens.count > SHORT_TOKENS;
+    const bool aligned = p->dim % 8 == 0 && p->dim_v % 8 == 0 && rapt_is_aligned(&p->q, 16) &&
+                         rapt_is_aligned(&p->k, 16) && rapt_is_aligned(&p->v, 16) &&
+                         rapt_is_aligned(&p->out, 16);
+    const bool has_quads =
+        p->dim_v % 4 == 0 && rapt_is_aligned(&p->pool.state, 4 * rapt_dtype_bytes(p->pool.state.dtype));
+    rapt_route r = {RAPT_FEATURE_LIGHTNING | rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
+                    rapt_when(!aligned, RAPT_TRAIT_UNALIGNED) |
+                    rapt_when(p->dim > MAX_CHUNKED_DIM, RAPT_TRAIT_WIDE) |
+                    rapt_when(!has_quads, RAPT_TRAIT_UNALIGNED_POOL)};
+    const rapt_launch chunked = rapt_first_with(r.features, p->dim, &chunked_kernel, 1);
+    r.tuned = !is_long || (is_tuned && chunked.kernel);
+    if (is_long && r.tuned && p->batch) {
+        r.prefill = chunked;
+        r.prefill.stages = MAX_CHUNKED_STAGES + 1;
+        do {
+            r.prefill.stages--;
+            r.prefill.shared_bytes = RAPT_CHUNKED_BYTES(chunked.dim, r.prefill.stages);
+        } while (r.prefill.shared_bytes + CHUNKED_STATIC_BYTES > rapt_shared_bytes(gpu));
+    }
+    r.features |= rapt_when(!r.prefill.kernel && p->tokens.count > 1, RAPT_TRAIT_MANY_TOKENS);
+    const rapt_launch step = rapt_first_with(r.features, p->dim, &step_kernel, 1);
+    const bool steps = is_tuned && p->batch && step.kernel;
+    if (!r.prefill.kernel || p->tokens.offsets.width)
+        r.decode = steps ? step : rapt_first_with(r.features, p->dim, &recurrent_kernel, 1);
+    r.short_len = steps ? 1 : r.prefill.kernel ? SHORT_TOKENS : RAPT_MAX_SIZE;
+    const char *with_decode[2][2] = {{"recurrent", "recurrent+chunked"}, {"step", "step+chunked"}};
+    r.name = r.decode.kernel ? with_decode[steps][r.prefill.kernel != RAPT_NO_KERNEL] : "chunked";
+    return r;
+}
