@@ -77,4 +77,4 @@ def test_sm_margin_leaves_multiprocessors_free(tmp_path):
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     grids = [event["args"]["grid"][0] for event in events if event.get("cat") == "kernel" and "rapt_" in event["name"]]
-    assert grids == [torch.cuda.get_device_properties().multi_processor_count - margin] * (1 + on_hopper)
+    assert grids == [torch.cuda.get_device_properties().multi_processor_count - margin] * (2 + on_hopper)

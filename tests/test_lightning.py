@@ -105,7 +105,7 @@ def test_slow_decay_in_fp32_over_a_long_prompt(target):
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1), (torch.float32, 0), (torch.float16, 0.1)])
 def test_slow_decays_over_256k_tokens(target, dtype, size):
     """With keys of 0 the state only decays, and no noise hides a bias in its rounding."""
-    tokens = 2**18 if target.is_complete else 2**14
+    tokens = 2**18 if target.is_complete else 2**16
     slope = torch.tensor([0, 4e-9, 1e-7, 1e-6, 1.3e-5])
     (q, k, v), before = (torch.randn(3, tokens, 5, 8) * size).to(dtype), torch.randn(1, 5, 8, 8)
     q[-1] = 1

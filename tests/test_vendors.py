@@ -50,7 +50,7 @@ def test_every_signature(kit, built):
     for version, (_, _, form) in VERSIONS.items():
         assert f"mha_varlen_fwd: the form {form!r}" in built[version]
     older = [version for version, (vendor, _, _) in VERSIONS.items() if version != vendor]
-    assert min(in_parallel(lambda version: run_suite(kit, version, ["on_stand_in"], "and how_it_runs"), older)) == 8
+    assert min(in_parallel(lambda version: run_suite(kit, version, ["on_stand_in"], "and how_it_runs"), older)) == 10
 
 
 def test_library_swapped_after_the_build(kit, built):

@@ -35,14 +35,17 @@ void recur(queue &q, const rapt_job &job) {
     const view whole = decays(q, job, chunk, 1, [](double decay) { return decay > 0.5 ? 1 : decay; }, through);
     const view rest =
         decays(q, job, chunk, 1, [](double decay) { return decay > 0.5 ? decay - 1 : 0; }, through);
+    const view minus_one = decays(q, job, 1, 1, [](double) { return -1; }, through);
     const auto buffer = [&] {
         return q.scratch(RAPT_FLOAT32, {heads, std::max(dim, chunk), std::max({dim, dim_v, chunk})});
     };
     const view state = q.scratch(RAPT_FLOAT32, {heads, dim, dim_v});
+    // What rounding took from the last change, as in Kahan's sum.
+    const view lost = q.scratch(RAPT_FLOAT32, {heads, dim, dim_v});
     const view q_rows = buffer(), k_rows = buffer(), v_rows = buffer(), a = buffer(), b = buffer(),
                c = buffer();
 
-    const auto advance = [&](int64_t outer, int64_t first, int64_t count) {
+    const auto advance = [&](int64_t outer, int64_t first, int64_t count, bool compensates) {
         const auto tokens = [&](const view &x) { return x[outer].slice(0, first, count).transposed(0, 1); };
         const auto rows = [&](const view &x, int64_t columns) { return x.reshaped({heads, count, columns}); };
         const view queries = rows(q_rows, dim), keys = rows(k_rows, dim), values = rows(v_rows, dim_v);
@@ -64,8 +67,17 @@ void recur(queue &q, const rapt_job &job) {
         q.matmul(added, rows(a, dim).transposed(1, 2), values);
         q.multiply(kept, state, rest.slice(1, count - 1, 1));
         q.add(change, added, kept);
+        if (compensates) {
+            q.multiply(kept, lost, whole.slice(1, count - 1, 1));
+            q.add(added, change, kept);
+        }
         q.multiply(kept, state, whole.slice(1, count - 1, 1));
-        q.add(state, change, kept);
+        q.add(state, compensates ? added : change, kept);
+        if (compensates) {
+            q.multiply(lost, state, minus_one);
+            q.add(change, kept, lost);
+            q.add(lost, change, added);
+        }
     };
 
     for (int64_t i = 0; i < job.request_count; i++) {
@@ -74,8 +86,11 @@ void recur(queue &q, const rapt_job &job) {
             q.fill(state, false);
         else
             q.copy(state, pool[request.source]);
+        const bool compensates = request.length > chunk;
+        if (compensates)
+            q.fill(lost, false);
         for (int64_t done = 0; done < request.length; done += chunk)
-            advance(request.outer, request.start + done, std::min(chunk, request.length - done));
+            advance(request.outer, request.start + done, std::min(chunk, request.length - done), compensates);
         if (request.destination >= 0)
             q.copy(pool[request.destination], state);
     }

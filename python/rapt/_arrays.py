@@ -53,7 +53,10 @@ class Framework:
             raise ValueError(f"{name} is read-only, expected an array that this call can write")
 
     def run(self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...]) -> None:
-        answer = operator(_native.thread.address, *arguments)
+        try:
+            answer = operator(_native.thread.address, *arguments)
+        except OverflowError:
+            raise _native.too_large(operator, arguments) from None
         if answer is not None:
             _native.settle(answer, operator, arguments, like, self.workspace, self.run_guided)
 

@@ -35,6 +35,7 @@ def _take(name: str, value: Any) -> None:
 
 _module["list_operators"](_take)
 
+_LABELS = {"cache_seqlen": "cache_seqlens", "left": "window_size[0]", "right": "window_size[1]"}
 _MAX_WORKSPACES = 64  # for each thread; past it the oldest goes back to its framework
 
 _P = ParamSpec("_P")
@@ -97,6 +98,13 @@ def passing_workspaces() -> Iterator[None]:
         yield
     finally:
         thread.workspaces, thread.lane.workspace = kept, None
+
+
+def too_large(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> ValueError:
+    """For the OverflowError of older versions of tvm_ffi, which do not pass such an integer on to the binding."""
+    named = zip(PARAMETERS[operator], arguments[1:], strict=False)
+    name = next((name for name, x in named if hasattr(x, "bit_length") and x.bit_length() > 63), "an argument")
+    return ValueError(f"{_LABELS.get(name, name)} is beyond 64 bits, expected a smaller integer")
 
 
 def settle(

@@ -48,7 +48,10 @@ def run(function: Callable[..., Any], like: Tensor, arguments: tuple[Any, ...]) 
     """On real tensors."""
     # Asking for torch's number of threads makes it give that number to OpenMP in this thread too.
     is_native = like.is_cuda or (like.is_cpu and torch.get_num_threads())
-    answer = function(_native.thread.address, *arguments) if is_native else False
+    try:
+        answer = function(_native.thread.address, *arguments) if is_native else False
+    except OverflowError:
+        raise _native.too_large(function, arguments) from None
     if answer is not None:
         _native.settle(answer, function, arguments, like, _workspace, _run_guided)
 

@@ -15,6 +15,7 @@ def _recur(job: Job, requests: Tensor, length: int, slopes: Tensor) -> None:
     if len(loaded):
         state[loaded.to(job.device)] = job.state[sources[loaded].to(job.device)].to(job.wide)
     outer, start = outer[:, None].to(job.device), start[:, None].to(job.device)
+    lost = state.new_zeros(())  # what rounding took from the last change, as in Kahan's sum
     for first in range(0, length, _CHUNK):
         count = min(_CHUNK, length - first)
         i = job.arange(0, count)
@@ -30,7 +31,12 @@ def _recur(job: Job, requests: Tensor, length: int, slopes: Tensor) -> None:
             x[..., None].to(job.wide).to(job.device)
             for x in ((-slopes * count * ~is_slow).exp(), (-slopes * count).expm1() * is_slow)
         )
-        state = state * whole + (state * rest + (k * decay[:, :-1, None].flip(1)).mT @ v)
+        kept, change = state * whole, state * rest + (k * decay[:, :-1, None].flip(1)).mT @ v
+        if first:
+            change += lost * whole
+        state = kept + change
+        if first + count < length:
+            lost = kept - state + change
     if len(stored):
         job.state[destinations[stored].to(job.device)] = state[stored.to(job.device)].to(job.state.dtype)
 

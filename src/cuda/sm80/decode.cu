@@ -521,19 +521,22 @@ static __global__ void __maxnreg__(F::REGISTERS)
         fill_empty_rows(d.a, place.sequence, p.batch);
 }
 
-// A block for each note that a decode block may leave. The first `fillers` start beside the decode kernel, and
-// fill what no other kernel writes before the wait.
-static __global__ void __maxnreg__(80)
-    rapt_combine_kernel(const __grid_constant__ attention_params a, int fillers) {
+// A block for each note that a decode block may leave, unless the multiprocessors are limited. The first
+// `fillers` start beside the decode kernel, and fill what no other kernel writes before the wait.
+static __global__ void __maxnreg__(88)
+    rapt_combine_kernel(const __grid_constant__ attention_params a, int notes, int fillers) {
     pdl_launch_dependents();
     if (threadIdx.x < 32 && (int)blockIdx.x < fillers) {
         see_finished_kernels();
         fill_empty_rows(a, (int)blockIdx.x, fillers);
     }
     pdl_wait();
-    const split_note note = ((const split_note *)a.scratch->notes)[blockIdx.x];
-    if (note.items.end)
-        combine_unit(a, note);
+#pragma unroll 1
+    for (int i = (int)blockIdx.x; i < notes; i += (int)gridDim.x) {
+        const split_note note = ((const split_note *)a.scratch->notes)[i];
+        if (note.items.end)
+            combine_unit(a, note);
+    }
 }
 
 template <typename T, int D>
@@ -582,7 +585,7 @@ cudaError_t launch_decode(const attention_params &a, const launch_site &site) {
 
 cudaError_t launch_combine(const attention_params &a, const launch_site &site) {
     const rapt_decode_schedule &s = site.route.schedule;
-    const int blocks = block_notes(s) * s.teams * s.team_size, fillers = rapt_min(blocks, site.gpu.usable);
+    const int notes = block_notes(s) * s.teams * s.team_size, fillers = rapt_min(notes, site.gpu.usable);
     const int rows =
         rapt_min(site.route.prefix_bytes ? INT32_MAX : rapt_min(a.p.max_q_len, s.short_len) * a.p.group,
                  1 << s.rows_log2);
@@ -591,5 +594,5 @@ cudaError_t launch_combine(const attention_params &a, const launch_site &site) {
     launch_site own = site;
     // With a limit it would wait on the multiprocessors that are to stay free.
     own.starts_early = site.gpu.usable == site.gpu.multiprocessors;
-    return launch<rapt_combine_kernel>(own, blocks, threads, 0, a, fillers);
+    return launch<rapt_combine_kernel>(own, own.starts_early ? notes : fillers, threads, 0, a, notes, fillers);
 }
