@@ -13,7 +13,7 @@ C_FILES := $(shell find include src python providers tests examples -name '*.[ch
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test c sanitized lint format gpu-check install-check neon-check ffi-check fuzz wheel always
+.PHONY: run test c sanitized lint format gpu-check install-check neon-check sm80-check ffi-check fuzz wheel always
 
 run: .venv/installed
 	$(BIN)/rapt generate --compare "$$PROMPT"
@@ -53,6 +53,12 @@ sanitized: .venv/tools
 
 install-check: .venv/tools
 	scripts/install-check.sh
+
+# The kernels of GPUs before Hopper compile. Without optimisation that takes a fraction of the time.
+sm80-check: .venv/tools
+	$(BIN)/cmake -S . -B build/sm80 -G Ninja -DRAPT_CUDA_ARCHITECTURES=80 -DCMAKE_BUILD_TYPE=Debug \
+		-DCMAKE_CUDA_FLAGS_DEBUG="--Ofast-compile=max -Werror=all-warnings"
+	$(BIN)/cmake --build build/sm80 --target rapt
 
 # The oldest apache-tvm-ffi that Rapt accepts, which vLLM and SGLang pin.
 ffi-check: .venv/installed

@@ -14,10 +14,11 @@ find providers tests/standins -name '*.cpp' -print0 | xargs -0 -P "${JOBS:-2}" -
     '--checks=-clang-analyzer-*' -- -std=c++20 -Iinclude -Iproviders -Iproviders/cambricon -Itests/standins/include \
     -Itests/standins/lint -isystem "$torch/include"
 
-# The build checks the C sources for offsets that lose their upper bits, and this the kernels.
+# The build checks the C sources for offsets that lose their upper bits, and this the kernels. The analyser does not
+# know that a kernel's threads work together.
 if nvcc=$(command -v nvcc); then
     find src -name '*.cu' -print0 | xargs -0 -P "${JOBS:-2}" -I FILE clang-tidy --quiet FILE \
-        --checks=clang-diagnostic-shorten-64-to-32 -- -x cuda -std=c++17 -Wshorten-64-to-32 \
+        '--checks=-clang-analyzer-*,clang-diagnostic-shorten-64-to-32' -- -x cuda -std=c++17 -Wshorten-64-to-32 \
         --cuda-path="$(dirname "$(dirname "$(realpath "$nvcc")")")" --cuda-host-only -nocudalib \
         -Wno-unknown-cuda-version -Iinclude -Isrc -DRAPT_HOPPER=1 -DRAPT_CUDA_ARCHITECTURES='"sm_90a"'
 fi

@@ -9,6 +9,7 @@ import argparse
 import collections
 import copy
 import inspect
+import logging
 import random
 import re
 import resource
@@ -26,7 +27,7 @@ import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-KINDS = {
+KINDS: dict[str, Any] = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "vision-language": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -221,7 +222,7 @@ def compare(kind: str, model_type: str) -> tuple[str, str]:
 
 
 def check(case: tuple[str, str]) -> tuple[str, str]:
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity(logging.CRITICAL)
     torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGALRM, signal.default_int_handler)

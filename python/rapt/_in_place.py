@@ -77,14 +77,15 @@ def _may_hide(x: Any) -> bool:
         return False
     if tracing is None:  # a first pass, which only asks what becomes of the inputs
         return True
-    node = get_proxy_slot(inner, tracing.tracer).proxy.node
+    node: Any = get_proxy_slot(inner, tracing.tracer).proxy.node
     while _is_view(node):
         node = node.args[0]
     if node.op == "placeholder":
         _pin_readers(node)
     elif isinstance(offset := inner.storage_offset(), torch.SymInt):  # which Inductor would take for 0
-        for size in offset.node.expr.free_symbols:
-            offset.node.shape_env.evaluate_expr(size)
+        symbolic: Any = offset.node
+        for size in symbolic.expr.free_symbols:
+            symbolic.shape_env.evaluate_expr(size)
     return bool(node.op == "placeholder")
 
 
@@ -93,7 +94,7 @@ def _merged(arguments: Any) -> list[Any]:
     declared, places, *merged = arguments
     for place, x in zip(places, declared, strict=False):
         merged[place] = x
-    return merged
+    return list(merged)
 
 
 @functools.cache

@@ -72,7 +72,7 @@ DEVICE void mask_by_tree(float (&s)[N][4], int half, const rapt_indices &tree, s
     for (int word = 0; 32 * word < 8 * N; word++) {
         // Keys more than 64 past the start are past the sequence's end, which hides them.
         const int past = 32 * word - start;
-        const uint32_t bits = past >= 0 ? hidden >> (past & 63) : hidden << rapt_min(-past, 32);
+        const uint32_t bits = (uint32_t)(past >= 0 ? hidden >> (past & 63) : hidden << rapt_min(-past, 32));
 #pragma unroll
         for (int i = 8 * word; i < 8 * word + 8 && i < 2 * N; i++)
             if (bits >> ((i / 2 * 8 + i % 2) % 32) & 1)

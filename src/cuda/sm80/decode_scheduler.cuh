@@ -182,8 +182,10 @@ DEVICE bool next_unit(const decode_params &d, scheduler &at, entry &e) {
             at.unit = (passed < units ? (int)passed : units) - 1;
         }
 #pragma unroll 1
-        while (++at.unit < units &&
-               (at.origin = at.before + (int64_t)at.unit * size + schedule.unit_cost) < run.end) {
+        for (at.unit++; at.unit < units; at.unit++) {
+            at.origin = at.before + (int64_t)at.unit * size + schedule.unit_cost;
+            if (at.origin >= run.end)
+                break;
             at.tiles = rapt_tiles_in_run(&schedule, &e.work, &run, at.origin);
             at.next_tile = at.tiles.begin;
             if (at.tiles.begin < at.tiles.end)
