@@ -48,7 +48,7 @@ c: .venv/tools
 
 sanitized: .venv/tools
 	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DRAPT_TESTS=ON -DRAPT_SANITIZE=ON -DRAPT_CUDA=OFF \
-		-DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -DCMAKE_BUILD_TYPE=RelWithDebInfo
+		-DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1
 	$(BIN)/cmake --build build/sanitized
 
 install-check: .venv/tools

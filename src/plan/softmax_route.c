@@ -182,11 +182,13 @@ static choice choose_schedule(const rapt_route *r, const rapt_attention *p, cons
     choice best = c;
     best.time = c.start + costs.planning + costs.per_unit * heads / sms +
                 expected / fmin(memory_rate, sms * c.rate) + launch + sms * c.combining;
-    for (; c.rows_log2 >= ROW_TILE_LOG2 && rows && heads > 0 && heads * rows < RAPT_MAX_SIZE; c.rows_log2--) {
+    for (; c.rows_log2 >= ROW_TILE_LOG2 && heads * rows < RAPT_MAX_SIZE; c.rows_log2--) {
         c.units = rapt_ceil_div(rows, 1 << c.rows_log2) * p->cache.kv_heads;
         const int units = c.units * p->batch, room = rapt_min(area_rows >> c.rows_log2, RAPT_MAX_DECODE_BLOCKS);
-        for (int most = 4; most && (c.resident = size_decode_block(&c.launch, p, 1 << c.rows_log2, most, gpu));
-             most = c.resident / 2) {
+        for (int most = 4; most && units; most = c.resident / 2) {
+            c.resident = size_decode_block(&c.launch, p, 1 << c.rows_log2, most, gpu);
+            if (!c.resident)
+                break;
             price_block(&c, p, rows);
             /* No splits, or as many as give each multiprocessor one block, or two. */
             for (int depth = 0; depth <= (units > sms ? 0 : rapt_min(c.resident, 2)); depth++) {
