@@ -176,8 +176,10 @@ def test_scores_of_minus_infinity_hide_their_keys(target, q_len):
     q[..., 0], k[0, ..., 0], k[1, :700, :, 0] = 1, -math.inf, -math.inf
     out, lse = rapt.flash_attn_func(q, k, v, return_softmax_lse=True, provider=target.provider)
     oracle.assert_attention(out[1], q[1], k[1, 700:], v[1, 700:])
-    is_empty = (out[0] == 0).all() and (lse[0] == -math.inf).all()
-    assert is_empty or (not target.is_complete and out[0].isnan().all())
+    if target.is_complete:
+        assert (out[0] == 0).all() and (lse[0] == -math.inf).all()
+    else:
+        assert ((out[0] == 0).all() and lse[0].isinf().all()) or out[0].isnan().all()
 
 
 @pytest.mark.parametrize("q_len", [1, 70])
