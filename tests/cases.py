@@ -10,6 +10,7 @@ import rapt
 import torch
 
 CANARY = 7.0
+FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,14 @@ class Case:
     shared_prefix: bool = False
     spare_keys: int = 0  # of capacity, as in a captured graph
     values: str = ""  # "" is of unit scale; otherwise one of hard_values.KINDS
+    fp8_sides: str = "kv"  # with `fp8`; one alone needs qv
+    fp8_queries: bool = False
+    groups: tuple = (0, 0)  # of the scales for each token of K and of V, in place of a descale
+    round_scales: bool = False  # with hard values, those are powers of two
+    qv: bool = False
+
+    def is_fp8(self, side):
+        return bool(self.fp8) and "kv"[side] in self.fp8_sides
 
     @property
     def needs(self):
@@ -65,12 +74,12 @@ class Case:
             "cache_batch_idx": self.remap, "cache_leftpad": any(s.leftpad for s in self.sequences), "lse": True,
             "causal": self.causal, "window": max(self.window) >= 0, "softcap": self.softcap, "alibi": self.alibi,
             "sinks": self.sinks, "fp8_cache": self.fp8, "attention_chunk": self.chunk, "tree_mask": self.tree,
-            "batch_invariant": self.invariant, "shared_prefix": self.shared_prefix,
+            "batch_invariant": self.invariant, "shared_prefix": self.shared_prefix, "qv": self.qv,
+            "fp8_queries": self.fp8_queries, "token_scales": any(self.groups),
         }  # fmt: skip
         return {
             "dtype": self.dtype, "head_size": self.dim, "value_size": self.dim_v or None,
             "page_size": self.page or None,
-
             "heads": self.kv_heads * self.group, "kv_heads": self.kv_heads, "features": [f for f in used if used[f]],
         }  # fmt: skip
 
@@ -138,19 +147,56 @@ class Batch:
             for _ in self.dims
         ]
         self.scale = case.scale
+        self.qv = [self.randn(s.q_len, self.heads, self.dims[1]) for s in case.sequences if case.qv]
         if case.values:
             hard_values.KINDS[case.values](self)
+        if case.fp8_queries:
+            self.quantise_queries(shape)
+        self.scales = [[None] * len(self.q) for _ in self.dims]
         for b, s in enumerate(case.sequences):
             if s.stored >= 0:
                 self.rows[0][b] = self.rows[0][b].float()
                 self.rows[0][b][s.stored :] = self.turn(self.new[0][b].float(), s.stored + torch.arange(s.new))
                 self.rows[1][b][s.stored :] = self.new[1][b]
             for side, rows in enumerate(self.rows):
-                rows[b] = oracle.quantise(rows[b], self.descale(side, b)) if case.fp8 else rows[b].to(case.dtype)
+                if case.groups[side]:
+                    rounds = case.round_scales and case.values
+                    rows[b], self.scales[side][b] = oracle.quantise_groups(rows[b], case.groups[side], rounds)
+                elif case.is_fp8(side):
+                    rows[b] = oracle.quantise(rows[b], self.descale(side, b))
+                else:
+                    rows[b] = rows[b].to(case.dtype)
+            if case.values and case.is_fp8(side) and not s.new:
+                hard_values.lift_zeros(rows[b])
             if case.latent:
-                self.rows[1][b] = self.rows[0][b][..., : case.dim_v]
-            for rows in self.rows:
-                rows[b][: s.shared] = rows[s.source][: s.shared].clone()
+                self.rows[1][b] = self.rows[0][b][..., : self.dims[1]]
+            for plane in self.planes:
+                plane[b][: s.shared] = plane[s.source][: s.shared].clone()
+
+    @property
+    def planes(self):
+        """What the cache holds for each token: K, V and their scales."""
+        return self.rows + [scales for scales, groups in zip(self.scales, self.case.groups, strict=True) if groups]
+
+    def quantise_queries(self, shape):
+        """With room for a rotation."""
+        largest = max((float(x.abs().max()) for x in self.q + self.qv if x.numel()), default=1)
+        self.descales.append(largest / 300 * (1 + torch.rand(shape, generator=self.random)))
+        if self.case.fp8 == "none":
+            self.descales[2] = torch.tensor(1.0)
+        for queries in (self.q, self.qv):
+            queries[:] = [oracle.quantise(x, self.query_descale(b)) for b, x in enumerate(queries)]
+
+    def query_descale(self, b):
+        return self.descale(2, b).repeat_interleave(self.case.group)
+
+    def dequantised(self, side, b):
+        case = self.case
+        if case.latent and side and case.groups[0]:
+            return self.dequantised(0, b)[..., : self.dims[1]]
+        if case.groups[side]:
+            return oracle.dequantise_groups(self.rows[side][b], self.scales[side][b])
+        return self.rows[side][b].double() * (self.descale(side, b)[:, None] if case.is_fp8(side) else 1)
 
     def descale(self, side, b):
         return self.descales[side].expand(len(self.q), self.case.kv_heads)[b]
@@ -175,9 +221,11 @@ class Batch:
         advance = case.causal or max(case.window) >= 0 or case.chunk > 0
 
         q = self.turn(self.q[b], max(s.stored, 0) + torch.arange(s.q_len) * advance)
-        k, v = (rows[b].double()[s.leftpad :] for rows in self.rows)
-        if case.fp8:
-            k, v = k * self.descale(0, b)[:, None], v * self.descale(1, b)[:, None]
+        k, v = (self.dequantised(side, b)[s.leftpad :] for side in range(2))
+        if case.qv:
+            q, k = torch.cat([q.double(), self.qv[b].double()], -1), torch.cat([k, v], -1)
+        if case.fp8_queries:
+            q = q.double() * self.query_descale(b)[:, None]
         return formula(
             q, k, v, dtype, scale=self.scale, softcap=case.softcap, sinks=self.sinks, **self.masks(b),
             slopes=self.slopes[b % len(self.slopes)] if case.alibi else None,
@@ -202,7 +250,7 @@ class Batch:
             shape = (rows * columns + 1, case.page)
         else:
             shape = (1, self.key_offsets[-1] + slack) if case.entry == "varlen" else (rows, capacity)
-        before = [torch.full((*shape, case.kv_heads, d), math.nan) for d in self.dims]
+        before = [torch.full((*shape, case.kv_heads, d), math.nan) for d in (*self.dims, *filter(None, case.groups))]
         after = [x.clone() for x in before]
         for b, s in enumerate(case.sequences):
             position, row = torch.arange(self.totals[b]), int(self.row_of[b])
@@ -217,16 +265,18 @@ class Batch:
             else:
                 page, slot = torch.full_like(position, row), position
             old = position < s.stored
-            for side in range(2):
-                before[side][page[old], slot[old]] = self.rows[side][b].float()[position[old]]
-                after[side][page, slot] = self.rows[side][b].float()[position]
-        return ([x.to(torch.float8_e4m3fn if case.fp8 else case.dtype) for x in caches] for caches in (before, after))
+            for side, plane in enumerate(self.planes):
+                before[side][page[old], slot[old]] = plane[b].float()[position[old]]
+                after[side][page, slot] = plane[b].float()[position]
+        types = [FP8 if case.is_fp8(side) else case.dtype for side in range(2)] + [torch.float32] * 2
+        return ([x.to(dtype) for x, dtype in zip(planes, types, strict=False)] for planes in (before, after))
 
-    def join(self, parts, heads, dim, spare=0):
+    def join(self, parts, heads, dim, spare=0, dtype=None):
         """Packed or stacked, as the entry point takes them."""
+        parts, dtype = [x.float() for x in parts], dtype or self.case.dtype
         if self.case.entry in ("varlen", "ragged"):
-            return torch.cat([*parts, torch.full((spare, heads, dim), math.nan, dtype=self.case.dtype)])
-        return torch.stack(parts) if parts else torch.zeros(0, 1, heads, dim, dtype=self.case.dtype)
+            return torch.cat([*parts, torch.full((spare, heads, dim), math.nan)]).to(dtype)
+        return (torch.stack(parts) if parts else torch.zeros(0, 1, heads, dim)).to(dtype)
 
     def kvcache_arguments(self, memory):
         case, sequences = self.case, self.case.sequences
@@ -241,7 +291,7 @@ class Batch:
             for name, parts, dim in zip("kv", self.new, self.dims, strict=True):
                 arguments[name] = memory.place(self.join(parts, case.kv_heads, dim))
             if case.latent:
-                arguments["v"] = arguments["k"][..., : case.dim_v]
+                arguments["v"] = arguments["k"][..., : self.dims[1]]
         if case.rotary_pairs:
             dtype = torch.float32 if case.rotary_fp32 else case.dtype
             arguments["rotary_cos"] = memory.place(self.cos.to(dtype)[:, None])[:, 0]
@@ -261,7 +311,10 @@ class Batch:
         if case.sinks:
             arguments["sinks"] = (self.sinks.float() if case.sinks == "float32" else self.sinks).to(memory.device)
         if case.fp8 not in ("", "none"):
-            arguments["k_descale"], arguments["v_descale"] = (x.to(memory.device) for x in self.descales)
+            scaled = [case.groups[0], case.groups[0] if case.latent else case.groups[1]]
+            used = [case.is_fp8(side) and not scaled[side] for side in range(2)] + [True]
+            for name, descale, is_used in zip("kvq", self.descales, used, strict=False):
+                arguments[f"{name}_descale"] = descale.to(memory.device) if is_used else None
         if case.tree:
             words = [(tree.long() << torch.arange(len(tree))).sum(1) for tree in self.trees]
             packed = case.entry in ("varlen", "ragged")
@@ -293,10 +346,15 @@ def check_case(case, target):
 def run_case(case, target):
     batch, memory = Batch(case), Memory(case, target.device)
     before, after = batch.lay_out_cache()
-    caches = [memory.place(x) for x in before]
+    planes = [memory.place(x) for x in before]
     if case.latent:
-        caches[1] = caches[0][..., : case.dim_v]
-    q = memory.place(batch.join(batch.q, batch.heads, case.dim, case.spare_queries))
+        planes[1] = planes[0][..., : batch.dims[1]]
+    if case.entry == "varlen" and not case.page:
+        k, v, *scales = (x[0] for x in planes)
+    else:
+        k, v, *scales = planes
+    q_dtype = FP8 if case.fp8_queries else case.dtype
+    q = memory.place(batch.join(batch.q, batch.heads, case.dim, case.spare_queries, q_dtype))
     out = memory.place(torch.full((*q.shape[:-1], batch.dims[1]), CANARY, dtype=case.dtype), CANARY)
     lse_memory = memory.place(torch.full((*q.shape[:-1], 1), CANARY), CANARY)
     lse = lse_memory[..., 0].transpose(-1, -2)
@@ -305,6 +363,11 @@ def run_case(case, target):
         "return_softmax_lse": True, "out": out, "softmax_lse": lse, "provider": target.provider,
         **batch.serving_arguments(memory),
     }  # fmt: skip
+    arguments |= zip(
+        (f"{name}_scales" for name, groups in zip("kv", case.groups, strict=True) if groups), scales, strict=True
+    )
+    if case.qv:
+        arguments["qv"] = memory.place(batch.join(batch.qv, batch.heads, batch.dims[1], case.spare_queries, q_dtype))
     if case.alibi:
         arguments["alibi_slopes"] = target.to(batch.slopes if case.alibi == "batch" else batch.slopes[0])
     if case.page:
@@ -313,16 +376,15 @@ def run_case(case, target):
         arguments["cu_seqlens_q"] = memory.indices(offsets(s.q_len for s in case.sequences))
         arguments["max_seqlen_q"] = max((s.q_len for s in case.sequences), default=0) + case.seed % 3 * 50
     if case.entry == "dense":
-        rapt.flash_attn_func(q, *caches, **arguments)
+        rapt.flash_attn_func(q, k, v, **arguments)
     elif case.entry == "varlen":
-        keys = caches if case.page else [x[0] for x in caches]
-        rapt.flash_attn_varlen_func(q, *keys, **arguments, **batch.varlen_arguments(memory))
+        rapt.flash_attn_varlen_func(q, k, v, **arguments, **batch.varlen_arguments(memory))
     else:
-        rapt.flash_attn_with_kvcache(q, *caches, **arguments, **batch.kvcache_arguments(memory))
+        rapt.flash_attn_with_kvcache(q, k, v, **arguments, **batch.kvcache_arguments(memory))
     rapt.check()
 
-    memory.assert_only_written(out, lse_memory, *(caches if case.append else ()))
-    for cache, expected in zip(caches, after, strict=True):
+    memory.assert_only_written(out, lse_memory, *(planes if case.append else ()))
+    for cache, expected in zip(planes, after, strict=True):
         tolerance = 1e-6 if case.rotary_pairs and case.dtype == torch.float32 else 0
         torch.testing.assert_close(cache.cpu().float(), expected.float(), rtol=0, atol=tolerance, equal_nan=True)
     out, lse = out.cpu().flatten(0, -3), lse.cpu().transpose(-1, -2).flatten(0, -2)
@@ -335,7 +397,11 @@ def run_case(case, target):
     def expected(*how):
         return [torch.cat(parts) for parts in zip(*(batch.expected(b, *how) for b in range(len(batch.q))), strict=True)]
 
-    if case.values:
+    if case.fp8_queries:
+        exact, exact_lse = expected(torch.float64)
+        oracle.assert_within_fp8(out[:owned], exact)
+        torch.testing.assert_close(lse[:owned].double(), exact_lse, rtol=1e-6, atol=4e-2 if case.values else 1e-3)
+    elif case.values:
         oracle.assert_within(out[:owned], lse[:owned], *expected(case.dtype, oracle.attend_with_bounds))
     else:
         exact, exact_lse = expected(torch.float64)

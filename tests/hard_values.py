@@ -26,7 +26,12 @@ def _spikes(batch):
 
 
 def _multiply(batch, q, k, v, channels=slice(None)):
-    for tensors, factor in ((batch.q, q), (batch.rows[0] + batch.new[0], k), (batch.rows[1] + batch.new[1], v)):
+    for tensors, factor in (
+        (batch.q, q),
+        (batch.qv, q * k / v),
+        (batch.rows[0] + batch.new[0], k),
+        (batch.rows[1] + batch.new[1], v),
+    ):
         for x in tensors:
             x[..., channels] *= factor
 
@@ -40,11 +45,23 @@ def _rescale(batch, q, k, v, scale):
         ]
 
 
+def _uneven_tokens(batch):
+    for x in batch.rows[1] + batch.new[1] if not batch.case.qv else ():
+        x *= (10 ** _uniform(batch, -3, 3)((*x.shape[:2], 1))).to(x.dtype)
+
+
 def _steep(batch):
     """ALiBi and sinks, where the case has them, and scores that are all far below 0."""
     _add_to_scores(batch, _uniform(batch, -200, -100), torch.ones)
     batch.slopes = batch.slopes * 8
     batch.sinks = None if batch.sinks is None else batch.sinks * 60
+
+
+def lift_zeros(rows):
+    """To FP8's least number. A GPU weighs FP8 in half, where the lightest keys count as 0. That loss is large beside
+    the result only where the heavy keys' values are exactly 0."""
+    bits = rows.view(torch.uint8)
+    bits |= bits & 0x7F == 0
 
 
 KINDS = {
@@ -57,4 +74,5 @@ KINDS = {
     "large": lambda batch: _rescale(batch, 512, 256, 2048, 2**-16),
     "small": lambda batch: _rescale(batch, 2**-8, 2**-7, 2**-8, 2**19),
     "steep": _steep,
+    "uneven_tokens": _uneven_tokens,
 }

@@ -26,7 +26,7 @@ def visible(q_len, k_len, causal=False, window=(-1, -1), chunk=0, tree=None):
 
 def weigh(q, k, dtype, *, scale=None, softcap=0.0, slopes=None, sinks=None, **masks):
     """The weights, [H, Lq, Lk], and the scores with the sinks behind them."""
-    q, k = by_head(q, q.shape[1], dtype), by_head(k, q.shape[1], dtype)
+    q, k = by_head(q, dtype), by_head(k, dtype)
     scores = product(q, k.transpose(1, 2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
@@ -39,14 +39,14 @@ def weigh(q, k, dtype, *, scale=None, softcap=0.0, slopes=None, sinks=None, **ma
     return torch.softmax(scores, -1)[..., : k.shape[1]].masked_fill(~mask, 0), scores
 
 
-def by_head(x, heads, dtype):
-    return x.cpu().to(dtype).transpose(0, 1).repeat_interleave(heads // x.shape[1], 0)
+def by_head(x, dtype):
+    return x.cpu().to(dtype).transpose(0, 1)
 
 
 def attend(q, k, v, dtype=torch.float64, **options):
     """One sequence, [L, heads, D], with every step in `dtype`. Returns out and the LSE, [Lq, H]."""
     weights, scores = weigh(q, k, dtype, **options)
-    out = product(weights, by_head(v, q.shape[1], dtype))
+    out = product(weights, by_head(v, dtype))
     return out.transpose(0, 1), torch.logsumexp(scores.double(), -1).transpose(0, 1)
 
 
@@ -55,13 +55,15 @@ def attend_with_bounds(q, k, v, dtype, **options):
     weights and the output in `dtype`. With large scores the plain formula is too far off to be a yardstick."""
     weights, scores = weigh(q, k, torch.float64, **options)
     scale, info, lse = options.get("scale") or q.shape[-1] ** -0.5, torch.finfo(dtype), scores.logsumexp(-1)
-    q, k, v = (by_head(x, q.shape[1], torch.float64) for x in (q, k, v))
-    sizes = (q.abs() @ k.abs().mT * abs(scale) + scores[..., : k.shape[1]].abs()).masked_fill(weights < 1e-30, 0)
+    q, k, v = (by_head(x, torch.float64) for x in (q, k, v))
+    sizes = product(q.abs(), k.abs().mT) * abs(scale) + scores[..., : k.shape[1]].abs()
+    sizes = sizes.masked_fill(weights < 1e-30, 0)
     largest = torch.cat([sizes, lse.abs().nan_to_num(posinf=0)[..., None]], -1).amax(-1)
     score_error = 4 * torch.finfo(torch.float32).eps * largest + 2e-6
-    out_error = (info.eps + 2 * score_error[..., None]) * (weights @ v.abs())
-    out_error += max(info.tiny * info.eps, 1e-30) * (1 + v.abs().sum(1, keepdim=True))  # weights that underflow
-    return [x.transpose(0, 1) for x in (weights @ v, lse, out_error, score_error + 1e-4)]
+    out_error = (info.eps + 2 * score_error[..., None]) * product(weights, v.abs())
+    all_values = v.abs().sum(1, keepdim=True).repeat_interleave(len(q) // len(v), 0)
+    out_error += max(info.tiny * info.eps, 1e-30) * (1 + all_values)  # weights that underflow
+    return [x.transpose(0, 1) for x in (product(weights, v), lse, out_error, score_error + 1e-4)]
 
 
 def assert_within(out, lse, exact, exact_lse, out_error, lse_error):
@@ -71,13 +73,34 @@ def assert_within(out, lse, exact, exact_lse, out_error, lse_error):
 
 
 def product(a, b):
-    """What torch's 16-bit product gives, fp32 sums rounded once, without its slow path on older processors."""
-    return a @ b if a.dtype == torch.float64 else (a.float() @ b.float()).to(a.dtype)
+    """[H, M, K] by [Hk, K, N], as torch's 16-bit product has it, fp32 sums rounded once, without its slow path on
+    older processors."""
+    grouped = a.unflatten(0, (len(b), -1)).flatten(1, 2)
+    result = grouped @ b if a.dtype == torch.float64 else (grouped.float() @ b.float()).to(a.dtype)
+    return result.view(*a.shape[:2], b.shape[2])
 
 
 def quantise(x, descale):
     """[L, heads, D] with a descale for each head."""
     return (x.float() / descale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def quantise_groups(x, groups, rounds=False):
+    """[..., D] with a scale for each group of channels. Returns both."""
+    x = x.float().unflatten(-1, (groups, -1))
+    largest = x.abs().amax(-1)
+    scales = torch.where(largest == 0, 1, largest / 448)
+    scales = scales.log2().ceil().exp2() if rounds else scales
+    return (x / scales[..., None]).clamp(-448, 448).flatten(-2).to(torch.float8_e4m3fn), scales
+
+
+def dequantise_groups(x, scales):
+    return x.double() * scales.repeat_interleave(x.shape[-1] // scales.shape[-1], -1)
+
+
+def assert_within_fp8(out, exact):
+    """The rule for queries in FP8."""
+    assert (out.cpu().double() - exact).norm() <= 4e-2 * exact.norm()
 
 
 def turn(x, cos, sin, positions, interleaved):

@@ -111,7 +111,7 @@ def test_overlap_is_refused_only_when_it_is_real(target):
             q, k, v, out=packed.flatten(2)[..., 320:448].unflatten(2, (2, 64)), provider=target.provider
         )
     with pytest.raises(ValueError, match="k_cache is written and overlaps v_cache"):
-        rapt.flash_attn_with_kvcache(q, k, k, v, v, cache_seqlens=0, provider=target.provider)
+        rapt.flash_attn_with_kvcache(q, k, k, v, q, cache_seqlens=0, provider=target.provider)
 
 
 def test_explicit_provider_never_falls_back():

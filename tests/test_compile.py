@@ -43,6 +43,10 @@ def calls(t: Target, b, n):
         "merge": (rapt.merge_states, q, lse, -q, 2 * lse),
         "write_cache": (rapt.write_cache, pool[0].clone(), pool[1].clone(), k[:, 0].clone(), v[:, 0].clone(), slots),
         "lightning": (rapt.lightning_attn, k, -k, v, slope, state, slots, slots.clone()),
+        "gated_delta_rule": (
+            lambda *x: rapt.gated_delta_rule(*x[:-2], normalize_qk=True, A_log=x[-2], checkpoint_indices=x[-1]),
+            k, -k, v, v + 1, k[..., 0].sigmoid(), state.mT, slots, slots.clone(), slope, slots[:, None].repeat(1, n),
+        ),
     }  # fmt: skip
 
 

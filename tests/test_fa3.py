@@ -41,6 +41,21 @@ def test_engine_step_with_qv(here):
     oracle.assert_attention(out[1:], torch.cat([qv, q], -1)[1:], pool[0, :53], pool[0, :53, :, :512], causal=True)
 
 
+def test_qv_over_caches_that_lie_apart(here):
+    q, qv, k, v = (here.randn(2, n, heads, dim) for n, heads in ((5, 4), (90, 2)) for dim in (64, 256))
+    out = fa3.flash_attn_func(q, k, v, qv=qv, causal=True)
+    oracle.assert_attention(out[1], torch.cat([q, qv], -1)[1], torch.cat([k, v], -1)[1], v[1], causal=True)
+
+
+def test_queries_in_fp8(here):
+    q, k, v = (here.randn(2, 150, 2, 128).to(torch.float8_e4m3fn) for _ in range(3))
+    descales = dict(zip(("q_descale", "k_descale", "v_descale"), here.to(0.5 + torch.rand(3, 2, 2)), strict=True))
+    out = fa3.flash_attn_func(q, k, v, causal=True, **descales)
+    exact = [x[1].double() * by[1, :, None] for x, by in zip((q, k, v), descales.values(), strict=True)]
+    assert out.dtype == torch.bfloat16
+    oracle.assert_within_fp8(out[1], oracle.attend(*exact, causal=True)[0])
+
+
 def test_combine(here):
     parts, lses = here.randn(3, 2, 5, 4, 24, dtype=torch.float32), here.randn(3, 2, 5, 4, dtype=torch.float32)
     lses[1, 0] = -math.inf
@@ -56,9 +71,7 @@ FP8 = X.to(torch.float8_e4m3fn)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fa3.flash_attn_func(FP8, FP8, FP8), "q is in FP8"),
         (lambda: fa3.flash_attn_func(X, FP8, FP8, q_descale=torch.ones(1, 1)), "q_descale is given"),
-        (lambda: fa3.flash_attn_with_kvcache(X, X, X, qv=X), "qv is given, expected the values and keys to be views"),
         (lambda: fa3.flash_attn_with_kvcache(X, X, X, rotary_cos=X, rotary_seqlens=ONE), "rotary_seqlens is given"),
     ],
 )

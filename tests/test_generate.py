@@ -8,7 +8,7 @@ from rapt.cli import main
 from rapt.generate import loop, models, prompts
 from rapt.generate.runners import PagedRunner
 from tiny_models import SPECIFIC, TINY, tiny_config
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 
 @pytest.mark.parametrize("model_type", models.SUPPORTED)
@@ -37,7 +37,7 @@ def config_file(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("model_type", ["llama", "minimax"])
+@pytest.mark.parametrize("model_type", ["llama", "minimax", "qwen3_5_text"])
 def test_random_weights_from_a_config_file(config_file, capsys, model_type):
     path = config_file(model_type=model_type, **SPECIFIC.get(model_type, {}))
     main(["generate", "--random-weights", path, "--prompt-tokens", "40", "9", "--compare", "--dtype", "float32"])
@@ -61,6 +61,16 @@ def test_random_weights_from_a_config_file(config_file, capsys, model_type):
 def test_refusals(config_file, changes, arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(["generate", "--random-weights", config_file(**changes), *arguments])
+
+
+def test_the_text_of_a_checkpoint_that_also_takes_images(tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model("qwen3_5", text_config=tiny_config("qwen3_5_text").to_dict(), vision_config=vision)
+    whole, ids = AutoModelForImageTextToText.from_config(config).eval(), torch.randint(3, 300, (1, 9))
+    whole.save_pretrained(tmp_path)
+    model = models.load(str(tmp_path), models.load_config(str(tmp_path)), False, torch.float32, torch.device("cpu"))
+    result = loop.generate(PagedRunner(model, 1, 4, None), ids.tolist(), 1, keep_logits=True)
+    torch.testing.assert_close(result.logits[0], whole(ids).logits[:, -1], rtol=1e-4, atol=1e-4)
 
 
 def test_prompt_files(tmp_path):

@@ -15,7 +15,7 @@ import rapt
 import torch
 from cases import Case, Sequence, check_case
 from conftest import Target, needs_gpu
-from recurrent_cases import check_requests
+from recurrent_cases import HARD, Delta, check_requests
 
 FP8 = torch.float8_e4m3fn
 WORDS = {
@@ -24,6 +24,7 @@ WORDS = {
 }  # fmt: skip
 C_DTYPES = {1: torch.float16, 2: torch.bfloat16, 3: torch.float32}
 SHAPED = {"alibi": "heads", "sinks": "float32"}
+FEW = ("", "far_rows", "large", "uneven_tokens")  # kinds of values, for another way into the same arithmetic
 RECIPES = {}
 
 
@@ -32,15 +33,16 @@ def recipe(pattern):
     return functools.partial(RECIPES.setdefault, pattern)
 
 
-def attention(*lengths, family="", **fields):
+def attention(*lengths, family="", kinds=("", *hard_values.KINDS), **fields):
     """A call for each kind of values. `lengths` are the arguments of each Sequence."""
     case = Case("ragged", tuple(Sequence(*n) for n in lengths), **{"kv_heads": 1, "page": 16, "causal": True} | fields)
 
     def check(case, target):
         check_case(case, dataclasses.replace(target, provider=target.provider + family))
 
-    for values in ("", *hard_values.KINDS):
-        yield functools.partial(check, dataclasses.replace(case, values=values))
+    for values in kinds:
+        if values != "uneven_tokens" or any(case.groups):  # it is for the scales of tokens
+            yield functools.partial(check, dataclasses.replace(case, values=values))
 
 
 def typed(dtype, fp8=False):
@@ -54,7 +56,7 @@ def prompts(**fields):
 
 def shared(**fields):
     lengths = [(1 + b % 2, 600 + 9 * b, 0, 0, 0, 512) for b in range(7)]
-    yield from attention(*lengths, (1, 300), group=6, shared_prefix=True, **fields)
+    yield from attention(*lengths, (1, 300), shared_prefix=True, **{"group": 6} | fields)
 
 
 def lightning(lengths, dims=(64, 64), **options):
@@ -66,12 +68,34 @@ def lightning(lengths, dims=(64, 64), **options):
         )  # fmt: skip
 
 
+def delta_rule(requests, gates=("head", "channel"), kinds=("", *HARD), family="", **options):
+    """A request is (tokens, source, destination), and perhaps its checkpoints."""
+
+    def check(delta, sizes, target):
+        target = dataclasses.replace(target, provider=target.provider + family)
+        check_requests(
+            target, requests, delta=delta, sizes=sizes, **{"heads": 1, "packed": len(requests) > 1} | options
+        )
+
+    for gate in gates:
+        for values in kinds:
+            yield functools.partial(check, Delta(gate, values=values), (1, 1, 1, 1))
+        raw = Delta(gate, "softplus", group=2, sigmoid=True, narrow_gates=True)
+        yield functools.partial(check, raw, (3000, 2**-9, 2**-6, 1e3))
+        yield functools.partial(check, Delta(gate, "bounded", normalize=False), (2**-8, 1, 2000, 1))
+
+
 # ---- Both devices ----
 
 
 @recipe(r"append|rapt_append_kernel")
 def _append():
-    for fields in ({}, {"rotary_pairs": 16}, {"rotary_pairs": 5, "fp8": "batch"}):
+    for fields in (
+        {},
+        {"rotary_pairs": 16},
+        {"rotary_pairs": 5, "fp8": "batch"},
+        {"rotary_pairs": 16, "fp8": "one", "groups": (2, 1), "kinds": FEW},
+    ):
         yield from attention((70, 9, 70), (1, 40, 1), append=True, **fields | {"kv_heads": 3})
 
 
@@ -116,6 +140,9 @@ def _cpu_decode(dtype, rows):
 def _cpu_prefill(dtype):
     yield from prompts(**typed(dtype))
     yield from prompts(dim=40, **typed(dtype), **SHAPED)
+    yield from attention(
+        (70, 200), group=2, dim=24, dim_v=40, qv=True, **typed(dtype), groups=(3 * (dtype == FP8), 0), kinds=FEW
+    )
 
 
 @recipe(r"combine")
@@ -127,27 +154,74 @@ RECIPES["lightning_step"] = lambda: (c for d in C_DTYPES.values() for c in light
 RECIPES["lightning_chunked"] = lambda: (c for d in C_DTYPES.values() for c in lightning([77, 2], (23, 43), dtype=d))
 
 
+RECIPES["delta_step"] = lambda: (c for t in (False, True) for c in delta_rule([(1, 0, 1)], dims=(43, 70), transposed=t))
+RECIPES["delta_panels"] = lambda: (
+    c for t in (False, True) for c in delta_rule([(45, 0, 0, {9: 1})], dims=(23, 43), transposed=t, dtype=torch.float32)
+)
+
+
 # ---- NVIDIA GPUs ----
 
 
+def latent_forms(dim, fp8):
+    """The first is the usual one."""
+    yield {"dim": dim, "dim_v": dim - 64, "latent": True}
+    yield {"dim": 64, "dim_v": dim - 64, "qv": True, "kinds": FEW}
+    yield {"dim": dim - 48, "dim_v": 208, "latent": True, "kinds": ("",)}
+    if fp8:
+        yield {"dim": 64, "dim_v": 512, "qv": True, "fp8_sides": "v", "groups": (0, 4)}
+        yield {"dim": 64, "dim_v": 512, "qv": True, "fp8_sides": "v", "dtype": torch.float16, "kinds": ("",)}
+        yield {"dim": 576, "dim_v": 512, "latent": True, "groups": (9, 0), "fp8_queries": True, "kinds": FEW}
+        yield {"dim": 576, "dim_v": 512, "latent": True, "groups": (1, 0), "kinds": FEW}
+
+
+def forms(dtype, dim, fp8, scaled=False):
+    """Ways into a kernel of this size. With FP8 its operands are half, whatever the queries are."""
+    plain = {"dim": dim, **typed(torch.bfloat16 if fp8 else dtype, fp8)}
+    plain |= {"groups": (dim // 32, 2)} if scaled and dim < 512 else {}
+    if dim % 128 and dim > 256:
+        return [plain | form for form in latent_forms(dim, fp8)]
+    others = [{"fp8_queries": True}, {"dtype": torch.float16}] if fp8 else []
+    others += [{"groups": (1, 0)}, {"groups": (0, 1), "dim": dim - 16}, {"groups": (2, dim // 32)}] if scaled else []
+    others += [{"dim": 328 - 8 * fp8, "dim_v": 272}] if dim == 512 else []
+    return [plain, *(plain | other | {"kinds": FEW} for other in others)]
+
+
 @recipe(r"rapt_decode_kernel<")
-def _decode(dtype, dim, fp8, lean):
-    fields = {"dim": dim, **typed(dtype, fp8), **({"dim_v": 512, "latent": True} if dim == 576 else {})}
-    fields |= {} if lean else SHAPED
+def _decode(dtype, dim, fp8, lean, scaled):
+    common = ({} if lean else SHAPED) | ({"family": ":mma"} if dim > 256 else {})
+    fields, *others = (form | common for form in forms(dtype, dim, fp8, scaled))
+    for other in others:
+        yield from attention((1, 700), (2, 70), group=8, **other)
     yield from attention((1, 2100), (1, 0), (2, 300), group=8, **fields)
     yield from attention((5, 1100), (1, 70), group=11, **fields)
     yield from attention(*[(1, 30 + 17 * n) for n in range(24)], group=4, **fields | {"kv_heads": 2}, spare_keys=2**14)
     yield from shared(**fields)
     if not lean:
         yield from attention((4, 3000), group=4, invariant=True, **fields)
-    if dim == 576:
-        yield from attention((300, 34), group=4, **fields | {"causal": False})
+    if dim > 256 or scaled:
+        yield from attention((300, 34), group=4, **fields | {"causal": False, "kinds": FEW})
+        yield from attention((700, 720), group=25, **fields | {"window": (90, 0), "kinds": ("",)})
 
 
-@recipe(r"rapt_combine_kernel")
-def _combine():
+@recipe(r"rapt_sm90_wide_kernel<")
+def _wide(dtype, dim, fp8):
+    """It rounds a scaled key to half, and the bounds for hard values are for exact keys."""
+    fields, *others = (form | {"round_scales": True} for form in forms(dtype, dim, fp8, scaled=fp8))
+    for other in others:
+        yield from attention((1, 700), (2, 70), group=9, **other)
+    yield from attention((1, 2100), (1, 0), (2, 300), group=9, **fields)
+    yield from attention((2, 1100), (1, 70), group=50, **fields | SHAPED)
+    yield from attention(*[(1, 30 + 7 * n) for n in range(40)], group=17, **fields | {"page": 3, "kinds": FEW})
+    yield from prompts(**fields | {"kinds": FEW})
+    yield from attention((130, 700), (1, 70), group=2, invariant=True, **fields | {"kinds": ("",)})
+    yield from shared(**fields | {"kinds": FEW, "group": 9})
+
+
+@recipe(r"rapt_combine_kernel<")
+def _combine(narrow):
     """After a static schedule, and after stream-K."""
-    fields = {"group": 3, **SHAPED}
+    fields = {"group": 3, **SHAPED, **({"dim": 264, "group": 17} if narrow else {})}
     yield from attention((1, 20000), **fields)
     yield from attention((1, 5000), *[(2, 100)] * 15, **fields, spare_keys=2**17)
 
@@ -156,21 +230,28 @@ RECIPES["rapt_prefix_(search|merge)_kernel"] = lambda: shared(**SHAPED)
 
 
 @recipe(r"rapt_sm90_prefill_kernel<")
-def _hopper(dtype, dim, shaped):
-    fields = {"dtype": dtype, "dim": dim, "dim_v": 128 * (dim == 192), **(SHAPED if shaped else {})}
+def _hopper(dtype, dim, shaped, fp8, multiplies_fp8):
+    common = {"dim_v": 128 * (dim == 192), **(SHAPED if shaped else {})}
+    fields, *others = (form | common for form in forms(dtype, dim, fp8))
+    fields |= {"fp8_queries": multiplies_fp8}
     yield from prompts(**fields)
     yield from attention((40, 2500), group=2, **fields | {"page": 3})
+    for other in others:
+        if shaped or dim != 128 or other.get("fp8_queries", False) == multiplies_fp8:
+            yield from prompts(**other)
 
 
 @recipe(r"rapt_sm80_prefill_kernel<")
 def _mma_prefill(dtype, dim, fp8):
     for shaped in ({}, SHAPED):
         yield from prompts(family=":mma", dim=dim, **typed(dtype, fp8), **shaped)
+    if fp8:
+        yield from prompts(family=":mma", dim=dim, **typed(dtype, fp8), fp8_queries=True, kinds=FEW)
 
 
 @recipe(r"rapt_fallback_kernel<")
 def _fallback(columns):
-    for fields in ({"dtype": torch.float32}, {"fp8": "heads", **SHAPED}):
+    for fields in ({"dtype": torch.float32}, {"fp8": "heads", "qv": True, "groups": (5, 0), **SHAPED}):
         yield from prompts(family=":plain", dim=50, dim_v=32 * columns, **fields)
 
 
@@ -189,10 +270,53 @@ def _step(state):
     yield from lightning([1, 1], dtype=C_DTYPES[state], narrow_pool=True)
 
 
+@recipe(r"rapt_checkpoint_kernel")
+def _checkpoints():
+    """More than its list holds at once."""
+    yield from delta_rule(
+        [(9000, 0, 0, {t: 1 + t % 3 for t in range(0, 9000, 3)}), (2, 5, 6, {0: 7})], ["head"], (), dims=(8, 8)
+    )
+
+
+@recipe(r"rapt_delta_recurrent_kernel<")
+def _delta_recurrent(_, state, transposed):
+    if not state:
+        yield from delta_rule([(45, 0, 0, {9: 1})], dims=(23, 43), dtype=torch.float32)
+        yield from delta_rule([(1, 0, 0)], kinds=(), dims=(250, 43), transposed=True, narrow_pool=True)
+        return
+    options = {"dtype": C_DTYPES[state], "narrow_pool": True, "transposed": transposed}
+    yield from delta_rule([(7, 0, 0, {2: 1})], dims=(256, 40), **options)
+    for dim in (12, 64, 96, 128):
+        yield from delta_rule([(2, 0, 1)], ["channel"], (), dims=(dim, 256), **options)
+
+
+@recipe(r"rapt_delta_step_kernel<")
+def _delta_step(state, rows):
+    """A larger call gives a thread more rows."""
+    options = {"dtype": C_DTYPES[state], "narrow_pool": True, "slots": 2}
+    yield from delta_rule([(1, 0, 0)], dims=(128, 128), heads=1 if rows == 8 else 200, **options)
+    for dims in ((250, 44), (43, 252)):
+        yield from delta_rule([(1, 0, 1)], kinds=(), dims=dims, heads=3 if rows == 8 else 300, **options)
+
+
+@recipe(r"rapt_delta_chunked_kernel<")
+def _delta_chunked(dtype, dim, per_channel):
+    options = {"gates": ["channel" if per_channel else "head"], "dtype": dtype}
+    yield from delta_rule([(150, 0, 0, {20: 1, 21: 2, 63: 3})], dims=(dim, 72), **options)
+    yield from delta_rule(
+        [(70, 0, 1), (9, -1, 2)], kinds=(), dims=(dim - 8, 136), transposed=True, family=":mma", **options
+    )
+    # Wide items, more than there are blocks; and segments.
+    yield from delta_rule(
+        [(20, 0, 0), (33, 1, 1)], kinds=(), dims=(dim, 128), heads=70, slots=2, narrow_pool=True, **options
+    )
+    yield from delta_rule([(3000, 0, 0, {1500: 1}), (40, 2, 2)], kinds=["no_decay"], dims=(dim, 72), **options)
+
+
 def calls_for(name):
     [make] = [make for pattern, make in RECIPES.items() if re.match(pattern, name)]
     words = re.findall(r"\w+", name.partition("<")[2])
-    return list(make(*(int(w) if w.isdigit() else WORDS[w] for w in words if w != "form")))
+    return list(make(*(int(w) if w.isdigit() else WORDS[w] for w in words if w not in ("form", "shape", "chunk_form"))))
 
 
 KERNELS = list(rapt.kernels())
@@ -206,7 +330,7 @@ def test_every_kernel_has_a_recipe():
     ("provider", "name"), [pytest.param(*k, marks=[needs_gpu] * (k[0] == "cuda")) for k in KERNELS]
 )
 def test_kernel(provider, name):
-    if "sm90" in name and torch.cuda.get_device_capability() != (9, 0):
+    if re.search("sm90|combine_kernel<true", name) and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     for call in calls_for(name):
         before = rapt.kernels()[provider, name]

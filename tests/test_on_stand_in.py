@@ -11,6 +11,7 @@ import torch
 from cases import Case, Sequence, check_case
 from rapt.cli import main
 from rapt.compat import infini
+from recurrent_cases import Delta, check_requests
 from standins import platform
 from tiny_models import GROUPED, SPECIFIC, TINY
 
@@ -113,6 +114,20 @@ def test_bad_index_never_reaches_the_vendor(target):
 def test_refusal_names_the_feature(target, feature, case):
     with pytest.raises(NotImplementedError, match=f"it lacks {feature}. Providers that accept it: aten"):
         check_case(case, target)
+
+
+@pytest.mark.skipif(VENDOR == "aten", reason="it refuses nothing")
+@pytest.mark.parametrize(
+    ("feature", "checkpoints", "options"),
+    [
+        ("gated_delta_rule", (), {"delta": Delta()}),
+        ("checkpoints", ({0: 1},), {}),
+        ("transposed_state", (), {"transposed": True}),
+    ],
+)
+def test_recurrent_refusal_names_aten(target, feature, checkpoints, options):
+    with pytest.raises(NotImplementedError, match=f"it lacks .*{feature}. Providers that accept it: aten"):
+        check_requests(target, [(2, 0, 0, *checkpoints)], **options)
 
 
 @pytest.mark.skipif(VENDOR != "ascend", reason="only ACLNN has handles")

@@ -45,11 +45,29 @@ def cases(draw, target):
     invariant = rarely("batch_invariant", [True], False)
     size = st.one_of(one_of([64, 96, 128, 192, 256]), st.integers(1, 32).map(lambda n: 8 * n), st.integers(1, 256))
     dim = draw(size)
-    dim, dim_v = rarely("value_size", [(dim, draw(size)), (192, 128), (576, 512), (dim + 320, draw(size))], (dim, 0), 4)
+    dim, dim_v = rarely(
+        "value_size",
+        [(dim, draw(size)), (192, 128), (576, 512), (dim + 320, draw(size)), (dim + 256, dim + 256), (64, 512)],
+        (dim, 0),
+        3,
+    )
     dtypes = [getattr(torch, name) for name in declared.dtypes]
     dtype = draw(one_of(dtypes[:2] + dtypes))
     side = st.one_of(st.just(-1), st.integers(0, 12), st.integers(13, 300))
+    fp8 = "" if dtype == torch.float32 else rarely("fp8_cache", ["none", "one", "heads", "batch"], "", 3)
+    qv = rarely("qv", [True], False, 2 if dim == 64 else 9)
+    latent = 0 < dim_v <= dim and draw(st.booleans())
+    fp8_queries = bool(fp8) and rarely("fp8_queries", [True], False, 3)
+    sides = draw(one_of(["kv", "v", "v", "k"])) if qv and not (latent or fp8_queries) else "kv"
+    groups = [
+        rarely("token_scales", [n for n in (1, 2, 4, 9) if size % n == 0], 0, 2) if fp8 and side in sides else 0
+        for side, size in zip("kv", (dim, dim_v or dim), strict=True)
+    ]
     return Case(
+        fp8_queries=fp8_queries,
+        fp8_sides=sides,
+        groups=(groups[0], 0 if latent else groups[1]),
+        qv=qv,
         entry=entry,
         sequences=tuple(sequences),
         dtype=dtype,
@@ -74,13 +92,13 @@ def cases(draw, target):
         spare_queries=draw(one_of([0, 0, 1, 9])) if packed else 0,
         seed=draw(st.integers(0, 1000)),
         sinks=rarely("sinks", ["float32", "narrow"], "", 4),
-        fp8="" if dtype == torch.float32 else rarely("fp8_cache", ["none", "one", "heads", "batch"], "", 4),
+        fp8=fp8,
         chunk=0 if tree else rarely("attention_chunk", [1, 7, 64, 150], 0),
         tree=tree,
         invariant=invariant,
         shared_prefix=not invariant and draw(one_of([False, False, True])),
         spare_keys=draw(one_of([0, 0, 2**15])),
-        latent=0 < dim_v < dim and draw(st.booleans()),
+        latent=latent,
     )
 
 

@@ -79,6 +79,20 @@ def test_every_step(here, model_type, side, cache):
     assert_close(ours.logits, stock.logits)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "kimi_linear", "olmo_hybrid"])
+def test_delta_layers_follow_the_config(here, model_type):
+    def launches():
+        return sum(count for (_, name), count in rapt.kernels().items() if "delta" in name)
+
+    inputs, options = padded("left", here.device), {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    logits, counts = [], [launches()]
+    for model in pair(model_type, here.device):
+        logits.append(model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True).logits)
+        counts.append(launches())
+    assert_close(*logits)
+    assert counts[0] + 6 <= counts[1] == counts[2]
+
+
 @every_model
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_every_position(here, model_type, side):

@@ -8,7 +8,25 @@ TINY = {
 }  # fmt: skip
 GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
 HALF_WINDOWED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 24}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SPECIFIC = {
+    "kimi_linear": {
+        **HYBRID,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+        "linear_head_dim": 16,
+        "linear_num_heads": 2,
+        "mlp_layer_types": ["dense", "dense"],
+    },
+    "olmo_hybrid": {**HYBRID, **DELTA},
+    "qwen3_5_moe_text": {**GROUPED, **HYBRID, **DELTA, **EXPERTS, "shared_expert_intermediate_size": 16},
+    "qwen3_5_text": {**GROUPED, **HYBRID, **DELTA},
+    "qwen3_next": {**GROUPED, **HYBRID, **DELTA, **EXPERTS, "shared_expert_intermediate_size": 16},
     "bert": {},
     "deepseek_v3": {
         "num_key_value_heads": 4,

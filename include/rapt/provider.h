@@ -33,7 +33,7 @@ typedef struct rapt_move {
     int64_t sequence; /* the row of the descales */
 } rapt_move;
 
-/* One request of lightning attention. A slot of -1 is none. */
+/* One request of a recurrent operator. A slot of -1 is none. */
 typedef struct rapt_recurrence {
     int64_t outer, start, length;
     int64_t source, destination;
@@ -43,7 +43,7 @@ typedef struct rapt_recurrence {
  * A dimension of size 1 has stride 0. Tensors are on the device, and arrays on the host. */
 typedef struct rapt_job {
     uint64_t size;
-    const rapt_needs *needs; /* exactly one of the four operators is among its features */
+    const rapt_needs *needs; /* exactly one operator is among its features */
     void *stream;
     rapt_tensor q, k, v, out, lse;
 
@@ -73,6 +73,21 @@ typedef struct rapt_job {
 
     /* The merge, with out and lse. */
     rapt_tensor out_a, lse_a, out_b, lse_b;
+
+    /* Softmax attention and the cache write, with the features that bring them. New rows in FP8 are stored
+     * without the descale. */
+    rapt_tensor q_descale;          /* [B, Hk] */
+    rapt_tensor qv;                 /* as out */
+    rapt_tensor k_scales, v_scales; /* [pages, page_size, Hk, groups]; the groups have any stride */
+    int64_t v_scale_width;          /* channels of a group; values inside the keys may end within one */
+    /* The recurrent operators, with RAPT_FEATURE_CHECKPOINTS: a slot or -1 for each [outer, token]. */
+    const int32_t *checkpoints;
+
+    /* The gated delta rule, with lightning's fields but the slopes. As in rapt_gated_delta_rule_args. */
+    rapt_tensor g, beta;        /* [outer, token, head], and for g perhaps Dk */
+    rapt_tensor A_log, dt_bias; /* [H, 1], and for dt_bias perhaps [H, Dk] */
+    int64_t normalize_qk, beta_sigmoid;
+    double lower_bound;
 } rapt_job;
 
 /* A function that fails writes its reason here. */

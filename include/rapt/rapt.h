@@ -26,8 +26,9 @@ extern "C" {
 
 #define RAPT_MAX_DIMS 4
 #define RAPT_MAX_HEAD_SIZE 576
-#define RAPT_MAX_STATE_SIZE 256 /* Dk and Dv of lightning attention */
-#define RAPT_MAX_TREE_SIZE 64   /* queries of a sequence under a tree mask */
+#define RAPT_MAX_STATE_SIZE 256         /* Dk and Dv of the recurrent operators */
+#define RAPT_MAX_CHECKPOINT_BATCH 65536 /* requests of a call with checkpoint_indices */
+#define RAPT_MAX_TREE_SIZE 64           /* queries of a sequence under a tree mask */
 /* The limit on each size of a tensor, on a sequence's length, and on query tokens times heads. */
 #define RAPT_MAX_SIZE 1000000000
 
@@ -56,7 +57,7 @@ typedef enum rapt_dtype {
     RAPT_FLOAT32 = 3,
     RAPT_INT32 = 4,
     RAPT_INT64 = 5,
-    RAPT_FLOAT8_E4M3 = 6 /* only for a cache; the kind without infinities */
+    RAPT_FLOAT8_E4M3 = 6 /* for a cache, and then for queries too; the kind without infinities */
 } rapt_dtype;
 
 typedef enum rapt_device_type {
@@ -90,10 +91,11 @@ RAPT_API rapt_tensor rapt_contiguous(void *data, rapt_dtype dtype, rapt_device d
 
 typedef struct rapt_plan {
     uint64_t size;
-    const char *provider; /* both strings live as long as the library */
+    const char *provider; /* the strings live as long as the library */
     const char *kernel;
     int64_t tuned;      /* 0: a slow path that is only there to be right */
     int64_t capturable; /* the call can be captured in a CUDA graph */
+    const char *reason; /* null, or why the `cuda` provider has no tuned kernel for the call */
 } rapt_plan;
 
 /* Runs task(data, i) for every i in [0, count), on any threads, and returns when all have returned. */
@@ -121,6 +123,7 @@ typedef struct rapt_exec {
     void *pool;
 
     int64_t sm_margin; /* multiprocessors that the persistent kernels leave free; they keep at least one */
+    rapt_plan *chosen; /* if set, a call that runs is described here */
 } rapt_exec;
 
 /* The workspace that serves every call on the device: 16 MiB with CUDA, otherwise 0. */
@@ -136,7 +139,7 @@ RAPT_API rapt_status rapt_capture_id(rapt_device device, void *stream, uint64_t 
 
 /* What a call can ask for. A provider refuses any that it has not declared. */
 typedef enum rapt_feature {
-    RAPT_FEATURE_SOFTMAX = 1 << 0, /* implied, unless only the next three and GRAPH are asked for */
+    RAPT_FEATURE_SOFTMAX = 1 << 0, /* implied, unless only other operators and their options are asked for */
     RAPT_FEATURE_LIGHTNING = 1 << 1,
     RAPT_FEATURE_MERGE = 1 << 2,
     RAPT_FEATURE_WRITE_CACHE = 1 << 3,
@@ -158,7 +161,14 @@ typedef enum rapt_feature {
     RAPT_FEATURE_CHUNK = 1 << 19,
     RAPT_FEATURE_TREE_MASK = 1 << 20,
     RAPT_FEATURE_BATCH_INVARIANT = 1 << 21,
-    RAPT_FEATURE_SHARED_PREFIX = 1 << 22 /* only a hint: a provider that lacks it computes as without */
+    RAPT_FEATURE_SHARED_PREFIX = 1 << 22, /* only a hint: a provider that lacks it computes as without */
+    RAPT_FEATURE_FP8_QUERIES = 1 << 23,
+    RAPT_FEATURE_QV = 1 << 24, /* also a write to caches that differ in type */
+    RAPT_FEATURE_TOKEN_SCALES = 1 << 25,
+    RAPT_FEATURE_GATED_DELTA_RULE = 1 << 26,
+    /* Of the recurrent operators. */
+    RAPT_FEATURE_CHECKPOINTS = 1 << 27,
+    RAPT_FEATURE_TRANSPOSED_STATE = 1 << 28 /* Dk is the pool's contiguous axis */
 } rapt_feature;
 
 /* Such as "paged"; null for anything but one feature. */
@@ -168,7 +178,7 @@ RAPT_API const char *rapt_feature_name(uint64_t feature);
 typedef struct rapt_needs {
     uint64_t size;
     rapt_device device;
-    int64_t dtype; /* of the queries */
+    int64_t dtype; /* of the queries; FP8 stands for RAPT_FEATURE_FP8_QUERIES with an output in bfloat16 */
     int64_t head_size;
     int64_t value_size;      /* 0: as head_size */
     int64_t page_size;       /* 0: no block table */
@@ -233,7 +243,7 @@ RAPT_API rapt_status rapt_peek(rapt_device device);
  * then s - slope * |p - j|. A null pointer stands for all defaults. */
 typedef struct rapt_softmax {
     uint64_t size;
-    int64_t has_scale; /* otherwise D^-0.5 */
+    int64_t has_scale; /* otherwise D^-0.5, or with qv (D + Dv)^-0.5 */
     double scale;
     int64_t causal;     /* sets window_right to 0 */
     int64_t has_window; /* the query sees keys p - left to p + right; a negative side is unbounded */
@@ -252,6 +262,14 @@ typedef struct rapt_softmax {
     /* Sequences may begin with the same pages: find them at each call, and read them once. Only rounding
      * changes. */
     int64_t shared_prefix;
+
+    /* With q in FP8, over a cache in FP8; as k_descale. `out` may then have any floating type but FP8. */
+    rapt_tensor q_descale;
+    /* Shaped as `out`, in q's type: s = scale * (q.k + qv.v). One of the caches alone may then be in FP8. */
+    rapt_tensor qv;
+    /* In place of a descale: float32, the cache's shape with a last axis of equal groups of channels, and any
+     * strides. An append sets each to its group's largest magnitude over 448, or to 1 for a group of zeros. */
+    rapt_tensor k_scales, v_scales;
 } rapt_softmax;
 
 typedef struct rapt_kvcache_args {
@@ -330,29 +348,55 @@ typedef struct rapt_write_cache_args {
     rapt_tensor k, v;                 /* [tokens, Hk, D] */
     rapt_tensor slots;                /* [tokens] */
     rapt_tensor k_descale, v_descale; /* for a cache in FP8: float32, broadcast to [tokens, Hk] */
+    rapt_tensor k_scales, v_scales;   /* in their place, as in rapt_softmax: written too */
 } rapt_write_cache_args;
 
 RAPT_API rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec *exec);
 
-/* ---- Lightning attention ----
- * For each request b, with S = state[initial_state_indices[b]], and for each of its tokens t:
- *     S = exp(-slope[h]) * S + outer(k[t], v[t]);   out[t] = scale * q[t] @ S
- * and then state[final_state_indices[b]] = S. A source of -1 is zeros, and a destination of -1 stores nothing.
- * A destination may be its own request's source, but no other request may name it.
+/* ---- The recurrent operators ----
+ * Request b begins with S = state[initial_state_indices[b]], takes its tokens in order, and ends with
+ * state[final_state_indices[b]] = S. After a token t, state[checkpoint_indices[t]] = S too. A source of -1 is
+ * zeros, and a destination or checkpoint of -1 stores nothing. A slot that a request writes may be its own
+ * source, but no other request may name it; if it writes one twice, the later state stays.
  */
+
+/* S = exp(-slope[h]) * S + outer(k[t], v[t]);   out[t] = scale * q[t] @ S */
 typedef struct rapt_lightning_args {
     uint64_t size;
     rapt_tensor q, k;   /* [B, T, H, Dk], or with cu_seqlens [total, H, Dk] */
     rapt_tensor v, out; /* the same, with Dv */
     rapt_tensor slope;  /* float32 [H], at least 0 */
-    rapt_tensor state;  /* [slots, H, Dk, Dv], in float32 or q's type */
+    rapt_tensor state;  /* [slots, H, Dk, Dv], in float32 or q's type; Dk or Dv is contiguous */
     rapt_tensor initial_state_indices, final_state_indices; /* [B] */
     rapt_tensor cu_seqlens;                                 /* optional [B + 1] */
     int64_t has_scale;                                      /* otherwise 1 */
     double scale;
+    rapt_tensor checkpoint_indices; /* optional [B, T] or [total] */
 } rapt_lightning_args;
 
 RAPT_API rapt_status rapt_lightning(const rapt_lightning_args *args, const rapt_exec *exec);
+
+/* S = exp(g[t]) * S;   S = S + outer(k[t], beta[t] * (v[t] - k[t] @ S));   out[t] = scale * q[t] @ S */
+typedef struct rapt_gated_delta_rule_args {
+    uint64_t size;
+    rapt_tensor q, k;   /* [B, T, Hk, Dk], or with cu_seqlens [total, Hk, Dk]; Hk divides H */
+    rapt_tensor v, out; /* [B, T, H, Dv], or packed likewise, as are the next two */
+    rapt_tensor g;      /* optional log decay, [B, T, H] or [B, T, H, Dk]; float32 or q's type */
+    rapt_tensor beta;   /* [B, T, H]; float32 or q's type */
+    rapt_tensor state;  /* this and the next four as in rapt_lightning_args */
+    rapt_tensor initial_state_indices, final_state_indices, cu_seqlens, checkpoint_indices;
+    int64_t has_scale; /* otherwise Dk^-0.5 */
+    double scale;
+    int64_t normalize_qk; /* divides q and k by sqrt(sum of squares + 1e-6) */
+    int64_t beta_sigmoid;
+    /* With A_log, float32 [H], the log decay is -exp(A_log) * softplus(g + dt_bias); or with a lower_bound,
+     * which is negative, lower_bound * sigmoid(exp(A_log) * (g + dt_bias)). dt_bias is optional, float32 [H] or
+     * [H, Dk] as g. */
+    rapt_tensor A_log, dt_bias;
+    double lower_bound;
+} rapt_gated_delta_rule_args;
+
+RAPT_API rapt_status rapt_gated_delta_rule(const rapt_gated_delta_rule_args *args, const rapt_exec *exec);
 
 #ifdef __cplusplus
 }

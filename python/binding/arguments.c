@@ -77,7 +77,7 @@ static rapt_dtype dtype_of(reader *r, const char *name, DLDataType type) {
         [kDLBfloat] = "bfloat", [kDLComplex] = "complex", [kDLBool] = "bool"};
     fail(r, "TypeError",
          "%s is %s%d, expected float16, bfloat16 or float32 for data, int32 or int64 for indices, or "
-         "float8_e4m3fn for a cache",
+         "float8_e4m3fn for a cache and its queries",
          name, type.code <= kDLBool ? codes[type.code] : "float", type.bits);
     return RAPT_ABSENT;
 }

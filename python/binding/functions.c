@@ -1,6 +1,7 @@
 /* The functions that rapt/_native.py loads. An operator takes the thread's lane, the provider, and then its own
- * arguments. It returns None, or the message of an earlier call's fault. Or it runs nothing, and returns True
- * if the lane needs a workspace, or False if the call needs a guide. */
+ * arguments. It returns None, the message of an earlier call's fault, or 0 if the lane's plan says why the call
+ * was slow. Or it runs nothing, and returns True if the lane needs a workspace, or False if the call needs a
+ * guide. */
 #include "arguments.h"
 #include "aten.h"
 #include "operators.h"
@@ -63,10 +64,8 @@ static bool prepare(call *c, rapt_device device, bool needs_workspace, int *code
     *code = c->r.failed ? -1 : 0;
     if (c->r.failed)
         return false;
-    if (l->querying) {
-        l->plan.size = sizeof l->plan;
-        c->exec.query = &l->plan;
-    }
+    l->plan.size = sizeof l->plan;
+    *(l->querying ? &c->exec.query : &c->exec.chosen) = &l->plan;
     if (l->guide)
         c->exec.stream = l->guide->stream;
     else if (device.type == RAPT_OTHER_DEVICE)
@@ -101,11 +100,13 @@ static int finish(call *c, rapt_status status) {
         TVMFFIObjectDecRef(c->result->v_obj);
     if (drop_guide())
         return answer(c, false);
+    if (!status && c->exec.chosen && c->exec.chosen->reason && c->result->type_index == kTVMFFINone)
+        *c->result = (TVMFFIAny){.type_index = kTVMFFIInt};
     return raise_status(status);
 }
 
 static void read_parameter(reader *r, const parameter *p, char *field) {
-    if (p->kind <= CACHE) {
+    if (p->kind <= MAYBE_CACHE) {
         read_tensor(r, p->label, (rapt_tensor *)field);
         return;
     }

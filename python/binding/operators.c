@@ -12,7 +12,8 @@
         LABELLED("right", "window_size[1]", window_right, INTEGER), OPTION(softcap, REAL),                     \
         OPTION(alibi_slopes, MAYBE_INPUT), OPTION(sinks, MAYBE_INPUT), OPTION(k_descale, MAYBE_INPUT),         \
         OPTION(v_descale, MAYBE_INPUT), OPTION(attention_chunk, INTEGER), OPTION(tree_mask, MAYBE_INPUT),      \
-        OPTION(batch_invariant, FLAG), OPTION(shared_prefix, FLAG)
+        OPTION(batch_invariant, FLAG), OPTION(shared_prefix, FLAG), OPTION(q_descale, MAYBE_INPUT),            \
+        OPTION(qv, MAYBE_INPUT), OPTION(k_scales, MAYBE_CACHE), OPTION(v_scales, MAYBE_CACHE)
 
 #define OPERATOR(name, call, ...)                                                                              \
     _Static_assert(sizeof(ARGS) <= offsetof(operands, softmax), "operands has room");                          \
@@ -53,18 +54,26 @@ OPERATOR(merge, rapt_merge(args, exec),
 #define ARGS rapt_write_cache_args
 OPERATOR(write_cache, rapt_write_cache(args, exec),
     ARG(k_cache, OUTPUT), ARG(v_cache, OUTPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(slots, INPUT),
-    ARG(k_descale, MAYBE_INPUT), ARG(v_descale, MAYBE_INPUT))
+    ARG(k_descale, MAYBE_INPUT), ARG(v_descale, MAYBE_INPUT), ARG(k_scales, MAYBE_OUTPUT), ARG(v_scales, MAYBE_OUTPUT))
 #undef ARGS
 
 #define ARGS rapt_lightning_args
 OPERATOR(lightning, rapt_lightning(args, exec),
     ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), ARG(slope, INPUT), ARG(state, OUTPUT),
     ARG(initial_state_indices, INPUT), ARG(final_state_indices, INPUT), ARG(cu_seqlens, MAYBE_INPUT),
-    ARG(scale, MAYBE_REAL))
+    ARG(scale, MAYBE_REAL), ARG(checkpoint_indices, MAYBE_INPUT))
+#undef ARGS
+
+#define ARGS rapt_gated_delta_rule_args
+OPERATOR(gated_delta_rule, rapt_gated_delta_rule(args, exec),
+    ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), ARG(g, MAYBE_INPUT), ARG(beta, INPUT),
+    ARG(state, OUTPUT), ARG(initial_state_indices, INPUT), ARG(final_state_indices, INPUT),
+    ARG(cu_seqlens, MAYBE_INPUT), ARG(scale, MAYBE_REAL), ARG(normalize_qk, FLAG), ARG(beta_sigmoid, FLAG),
+    ARG(A_log, MAYBE_INPUT), ARG(dt_bias, MAYBE_INPUT), ARG(lower_bound, REAL), ARG(checkpoint_indices, MAYBE_INPUT))
 #undef ARGS
 
 #define ROW(name, FEATURE) {#name, run_##name, sizeof(rapt_##name##_args), name##_parameters, RAPT_FEATURE_##FEATURE}
 const operator_row operators[] = {
     ROW(kvcache, SOFTMAX), ROW(varlen, SOFTMAX), ROW(dense, SOFTMAX), ROW(merge, MERGE), ROW(write_cache, WRITE_CACHE),
-    ROW(lightning, LIGHTNING), {0}};
+    ROW(lightning, LIGHTNING), ROW(gated_delta_rule, GATED_DELTA_RULE), {0}};
 /* clang-format on */

@@ -15,6 +15,7 @@ typedef enum kind {
     OUTPUT,
     MAYBE_OUTPUT,
     CACHE, /* written only if `k` is given */
+    MAYBE_CACHE,
     FLAG,
     INTEGER,
     MAYBE_INTEGER,

@@ -43,7 +43,9 @@ class Tensor(Structure):
 
 
 class Plan(Structure):
-    _fields_ = fields((c_uint64, "size"), (c_char_p, "provider kernel"), (c_int64, "tuned capturable"))
+    _fields_ = fields(
+        (c_uint64, "size"), (c_char_p, "provider kernel"), (c_int64, "tuned capturable"), (c_char_p, "reason")
+    )
 
 
 class Needs(Structure):
@@ -73,4 +75,6 @@ class Job(Structure):
         (c_double, "scale softcap"), (c_int64, "window_left window_right attention_chunk"),
         (Tensor, "alibi_slopes sinks k_descale v_descale tree_mask"), (c_int64, "request_count"),
         (c_void_p, "requests"), (POINTER(c_float), "slopes"), (Tensor, "state out_a lse_a out_b lse_b"),
+        (Tensor, "q_descale qv k_scales v_scales"), (c_int64, "v_scale_width"), (c_void_p, "checkpoints"),
+        (Tensor, "g beta A_log dt_bias"), (c_int64, "normalize_qk beta_sigmoid"), (c_double, "lower_bound"),
     )  # fmt: skip

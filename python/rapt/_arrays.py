@@ -23,6 +23,8 @@ class Framework:
         return getattr(x if hasattr(x, "shape") else self.lend(x), "shape", ())
 
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        if not float32 and "float8" in str(getattr(like, "dtype", "")):
+            raise TypeError(f"q is a {type(like).__name__} in FP8, expected `out` with it")
         if hasattr(like, "__array_namespace__"):
             xp = like.__array_namespace__()
             return xp.empty(tuple(shape), dtype=xp.float32 if float32 else like.dtype, device=like.device)

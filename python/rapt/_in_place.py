@@ -66,6 +66,17 @@ def _pin_readers(pool: Node) -> None:
         )
 
 
+def _refuse_copied_view(node: Node) -> None:
+    """Inductor copies what is not contiguous before it changes the elements' size, and the write would be lost."""
+    if node.target == torch.ops.aten.view.dtype:
+        viewed = node.all_input_nodes[0].meta["val"]
+        if viewed.itemsize != node.meta["val"].itemsize and not viewed.is_contiguous():
+            raise NotImplementedError(
+                f"a written tensor is a slice of {viewed.dtype} viewed as {node.meta['val'].dtype}, which "
+                "torch.compile would copy: view the pool first and slice it then, or do both outside the function"
+            )
+
+
 def _may_hide(x: Any) -> bool:
     """Whether x is a view of an input, or an input that is a part of its pool."""
     if not isinstance(x, FunctionalTensor):
@@ -79,6 +90,7 @@ def _may_hide(x: Any) -> bool:
         return True
     node: Any = get_proxy_slot(inner, tracing.tracer).proxy.node
     while _is_view(node):
+        _refuse_copied_view(node)
         node = node.args[0]
     if node.op == "placeholder":
         _pin_readers(node)
@@ -106,15 +118,25 @@ def _teach_inductor(op: Any, twin: Any) -> None:
     register_lowering(_ops.keep.default, type_promotion_kind=None)(lambda tensors: None)
 
 
+def _signature(types: dict[str, str]) -> str:
+    """The optional parameters at the end have defaults, so that a call or a saved graph outlives new ones."""
+    parameters, is_tail = list[str](), True
+    for name, kind in reversed(types.items()):
+        is_tail &= kind == "bool" or (kind.startswith("Tensor") and kind.endswith("?"))
+        parameters.insert(0, f"{kind} {name}" + is_tail * ("=False" if kind == "bool" else "=None"))
+    return ", ".join(parameters)
+
+
 def define(library: Any, name: str, types: dict[str, str], implement: Callable[..., None]) -> None:
     tags = (torch.Tag.needs_fixed_stride_order,)
-    library.define(f"{name}({', '.join(f'{kind} {n}' for n, kind in types.items())}) -> ()", tags=tags)
+    library.define(f"{name}({_signature(types)}) -> ()", tags=tags)
     loose = ", ".join(f"{'Tensor?' if 'Tensor' in kind else kind} {n}" for n, kind in types.items())
     library.define(f"{name}_on_views(Tensor(a!)[] declared, int[] places, {loose}) -> ()", tags=tags)
     op, twin = getattr(_ops, name).default, getattr(_ops, f"{name}_on_views").default
     written = [i for i, kind in enumerate(types.values()) if "!" in kind]
 
     def functionalize(mode: Any, _: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
+        args = (*args, *(parameter.default_value for parameter in op._schema.arguments[len(args) :]))
         hidden = [i for i in written if _may_hide(args[i])]
         if not hidden:
             return mode.__torch_dispatch__(op, kinds, args, kwargs)

@@ -7,7 +7,7 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, ParamSpec, SupportsIndex
 
@@ -54,6 +54,7 @@ class _Lane(ctypes.Structure):
         ("kernel", ctypes.c_char_p),
         ("tuned", ctypes.c_int64),
         ("capturable", ctypes.c_int64),
+        ("reason", ctypes.c_char_p),
         ("sm_margin", ctypes.c_int64),
         ("guide", ctypes.c_void_p),
     )
@@ -75,6 +76,7 @@ class _Thread(threading.local):
 
 thread = _Thread()
 _warned: set[str] = set()
+_slow_paths: set[bytes] = set()
 
 
 def _find_workspace(allocate: Callable[[Any, int], Any], like: Any) -> None:
@@ -121,7 +123,12 @@ def settle(
         answer = operator(thread.address, *arguments)
     if answer is False:
         answer = run_guided(operator, like, arguments)
-    if answer is not None and answer not in _warned:
+    if answer == 0:
+        if (reason := thread.lane.reason) not in _slow_paths:
+            _slow_paths.add(reason)
+            message = f"Rapt has no tuned GPU kernel for this call, and runs a slow one: {reason.decode()}"
+            warnings.warn(message, UserWarning, stacklevel=5)
+    elif answer is not None and answer not in _warned:
         _warned.add(answer)
         message = f"an earlier Rapt call left NaN rows, and rapt.check() has not been called since: {answer}"
         warnings.warn(message, RuntimeWarning, stacklevel=5)
@@ -163,6 +170,12 @@ class Plan:
     kernel: str
     tuned: bool
     capturable: bool
+    reason: str | None = field(default=None, compare=False)  # why a call on an NVIDIA GPU is not tuned
+
+    @staticmethod
+    def read(raw: Any) -> "Plan":
+        reason = raw.reason and raw.reason.decode()
+        return Plan(raw.provider.decode(), raw.kernel.decode(), bool(raw.tuned), bool(raw.capturable), reason)
 
 
 def explain(function: Callable[_P, object], *args: _P.args, **kwargs: _P.kwargs) -> Plan:
@@ -175,4 +188,4 @@ def explain(function: Callable[_P, object], *args: _P.args, **kwargs: _P.kwargs)
         lane.querying = 0
     if lane.provider is None:
         raise TypeError(f"function is {function!r}, expected one of Rapt's operators")
-    return Plan(lane.provider.decode(), lane.kernel.decode(), bool(lane.tuned), bool(lane.capturable))
+    return Plan.read(lane)

@@ -15,13 +15,14 @@ from rapt import _in_place, _native
 
 NO_BACKWARD = "Rapt is for inference: its attention has no backward pass"
 
-# For each kind of python/binding/operators.h; None is a cache.
+# For each kind of python/binding/operators.h.
 _TYPES = (
     "Tensor",
     "Tensor?",
     "Tensor({}!)",
     "Tensor({}!)?",
-    None,
+    "{cache}",
+    "{cache}?",
     "bool",
     "SymInt",
     "SymInt?",
@@ -58,7 +59,7 @@ def run(function: Callable[..., Any], like: Tensor, arguments: tuple[Any, ...]) 
 
 def _define(name: str, function: Callable[..., Any], cache: str) -> tuple[Any, ...]:
     """Returns what each parameter is when a call leaves it out."""
-    types = {n: (_TYPES[kind] or cache).format(n) for n, kind in _native.PARAMETERS[function].items()}
+    types = {n: _TYPES[kind].format(n, cache=cache.format(n)) for n, kind in _native.PARAMETERS[function].items()}
 
     def implement(*arguments: Any) -> None:
         # Inductor's CUDA graphs allow nothing to outlive a call in their pool.

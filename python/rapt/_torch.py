@@ -14,6 +14,7 @@ _C: Any = torch._C
 _is_compiling, _included_keys = torch.compiler.is_compiling, _C._dispatch_tls_local_include_set
 _EAGER_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView).raw_repr()
 _SCALARS = {bool, int, float, str}
+_FP8 = torch.float8_e4m3fn
 
 
 class _NoBackward(torch.autograd.Function):
@@ -44,11 +45,11 @@ class Torch(Framework):
     tracks_gradients = staticmethod(torch.is_grad_enabled)
 
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
-        return like.new_empty(shape, dtype=torch.float32) if float32 else like.new_empty(shape)
+        return like.new_empty(shape, dtype=torch.float32 if float32 else torch.bfloat16 if like.dtype is _FP8 else None)
 
     def empty_output(self, q: Any, v: Any) -> Any:
         try:
-            if q.shape[-1] == v.shape[-1] and q.is_contiguous():
+            if q.shape[-1] == v.shape[-1] and q.is_contiguous() and q.dtype is not _FP8:
                 return torch.empty_like(q)  # far quicker than parsing a shape
         except (AttributeError, IndexError):
             pass

@@ -8,8 +8,8 @@ from rapt._frameworks import KNOWN, framework_of
 from rapt._native import OPERATORS
 
 __all__ = [
-    "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "lightning_attn", "merge_states",
-    "write_cache",
+    "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "gated_delta_rule", "lightning_attn",
+    "merge_states", "write_cache",
 ]  # fmt: skip
 
 # A torch tensor, a NumPy array, or anything else with __dlpack__.
@@ -135,6 +135,10 @@ def flash_attn_with_kvcache(
     tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
     shared_prefix: bool = False,
+    q_descale: Tensor | None = None,
+    qv: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -160,6 +164,8 @@ def flash_attn_with_kvcache(
     if k is not None:
         framework.require_writable("k_cache", k_cache)
         framework.require_writable("v_cache", v_cache)
+        framework.require_writable("k_scales", k_scales)
+        framework.require_writable("v_scales", v_scales)
     if out is None and softmax_lse is None and not return_softmax_lse:
         out, lse = framework.empty_output(q, v_cache), None
     else:
@@ -175,16 +181,17 @@ def flash_attn_with_kvcache(
         max_seqlen_q, softmax_scale, bool(causal), left, right, softcap, alibi_slopes,
     )  # fmt: skip
     if (
-        not (sinks is k_descale is v_descale is tree_mask is None)
+        not (sinks is k_descale is v_descale is tree_mask is q_descale is qv is k_scales is v_scales is None)
         or attention_chunk != 0
         or batch_invariant
         or shared_prefix
     ):
         arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
+        arguments += (q_descale, qv, k_scales, v_scales)
     framework.call(OPERATORS["kvcache"], q, arguments)
     if lse is None and not framework.tracks_gradients():
         return out
-    return _results(framework, out, lse, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes, sinks))
+    return _results(framework, out, lse, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes, sinks, qv))
 
 
 def flash_attn_varlen_func(
@@ -214,6 +221,10 @@ def flash_attn_varlen_func(
     tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
     shared_prefix: bool = False,
+    q_descale: Tensor | None = None,
+    qv: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -231,9 +242,10 @@ def flash_attn_varlen_func(
         _provider(provider), q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, _integer("max_seqlen_q", max_seqlen_q),
         seqused_k, block_table, *_softmax(softmax_scale, causal, window_size, softcap, alibi_slopes),
         *_serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix),
+        q_descale, qv, k_scales, v_scales,
     )  # fmt: skip
     framework.call(OPERATORS["varlen"], q, arguments)
-    return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks), return_attn_probs)
+    return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks, qv), return_attn_probs)
 
 
 def flash_attn_func(
@@ -257,6 +269,10 @@ def flash_attn_func(
     tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
     shared_prefix: bool = False,
+    q_descale: Tensor | None = None,
+    qv: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -270,8 +286,10 @@ def flash_attn_func(
     out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
     softmax = _softmax(softmax_scale, causal, window_size, softcap, alibi_slopes)
     softmax += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
-    framework.call(OPERATORS["dense"], q, (_provider(provider), q, k, v, out, lse, *softmax))
-    return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks), return_attn_probs)
+    framework.call(
+        OPERATORS["dense"], q, (_provider(provider), q, k, v, out, lse, *softmax, q_descale, qv, k_scales, v_scales)
+    )
+    return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks, qv), return_attn_probs)
 
 
 def merge_states(
@@ -294,15 +312,18 @@ def write_cache(
     *,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
     provider: Provider = None,
 ) -> None:
     """Copy token t of k and v, [tokens, Hk, D], to slot `slots[t]` = page * page_size + offset. -1 is skipped."""
     framework = framework_of("k_cache", k_cache)
     framework.require_writable("k_cache", k_cache)
     framework.require_writable("v_cache", v_cache)
-    framework.call(
-        OPERATORS["write_cache"], k_cache, (_provider(provider), k_cache, v_cache, k, v, slots, k_descale, v_descale)
-    )
+    framework.require_writable("k_scales", k_scales)
+    framework.require_writable("v_scales", v_scales)
+    arguments = (_provider(provider), k_cache, v_cache, k, v, slots, k_descale, v_descale, k_scales, v_scales)
+    framework.call(OPERATORS["write_cache"], k_cache, arguments)
 
 
 def lightning_attn(
@@ -316,6 +337,7 @@ def lightning_attn(
     *,
     cu_seqlens: Tensor | None = None,
     scale: SupportsFloat = 1.0,
+    checkpoint_indices: Tensor | None = None,
     out: Tensor | None = None,
     provider: Provider = None,
 ) -> Tensor:
@@ -323,10 +345,56 @@ def lightning_attn(
 
     q and k are [B, T, H, Dk] and v is [B, T, H, Dv]; with `cu_seqlens` they are packed. Request b starts from slot
     `initial_state_indices[b]` (-1: zeros) and leaves its state in slot `final_state_indices[b]` (-1: nowhere).
+    `checkpoint_indices` has a slot or -1 for each token, for the state after it.
     """
     framework = framework_of("q", q)
     framework.require_writable("state", state)
     out, _ = _outputs(framework, q, v, out, None, False)
     arguments = (q, k, v, out, slope, state, initial_state_indices, final_state_indices, cu_seqlens)
-    framework.call(OPERATORS["lightning"], q, (_provider(provider), *arguments, _real("scale", scale)))
+    framework.call(
+        OPERATORS["lightning"], q, (_provider(provider), *arguments, _real("scale", scale), checkpoint_indices)
+    )
     return framework.result(out, (q, k, v, slope, state))
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor,
+    state: Tensor,
+    initial_state_indices: Tensor,
+    final_state_indices: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    scale: SupportsFloat | None = None,
+    normalize_qk: bool = False,
+    beta_sigmoid: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: SupportsFloat | None = None,
+    checkpoint_indices: Tensor | None = None,
+    out: Tensor | None = None,
+    provider: Provider = None,
+) -> Tensor:
+    """Gated DeltaNet and KDA over a pool of states, which follows `lightning_attn`'s rules.
+
+    q and k are [B, T, Hk, Dk], v is [B, T, H, Dv] and beta [B, T, H]. The log decay g is [B, T, H], or for KDA
+    [B, T, H, Dk]; with `A_log` it is raw, and the call applies the model's activation.
+    """
+    framework = framework_of("q", q)
+    framework.require_writable("state", state)
+    if out is None:
+        out = framework.empty_output(v, v) if type(v) is type(q) else framework.empty(q, framework.shape(v))
+    framework.require_writable("out", out)
+    bound = 0.0 if lower_bound is None else _real("lower_bound", lower_bound)
+    if lower_bound is not None and bound == 0:  # which in C stands for none
+        raise ValueError(f"lower_bound is {lower_bound}, expected a negative number")
+    arguments = (
+        _provider(provider), q, k, v, out, g, beta, state, initial_state_indices, final_state_indices, cu_seqlens,
+        None if scale is None else _real("scale", scale), bool(normalize_qk), bool(beta_sigmoid), A_log, dt_bias,
+        bound, checkpoint_indices,
+    )  # fmt: skip
+    framework.call(OPERATORS["gated_delta_rule"], q, arguments)
+    return framework.result(out, (q, k, v, g, beta, state, A_log, dt_bias))

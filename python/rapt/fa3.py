@@ -1,7 +1,7 @@
 """The inference functions of flash-attn 3's `flash_attn_interface`, with their signatures, for torch tensors.
 
 `num_splits`, `pack_gqa`, `scheduler_metadata`, `deterministic` and `max_seqlen_k` are hints that Rapt does not need.
-As there, descales are ignored unless the cache is in FP8.
+As there, the descale of a tensor that is not in FP8 is ignored.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -20,31 +20,17 @@ def _refuse(**arguments: object) -> None:
             raise NotImplementedError(f"{name} is given, expected None: no provider of Rapt has it")
 
 
-def _descales(
-    q: Tensor, k: Tensor, qv: Tensor | None, descales: tuple[Tensor | None, Tensor | None, Tensor | None]
+def _serving(
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, descales: tuple[Tensor | None, Tensor | None, Tensor | None]
 ) -> dict[str, Any]:
-    if q.dtype == torch.float8_e4m3fn:
-        raise NotImplementedError("q is in FP8, expected float16 or bfloat16: in Rapt only the cache can be")
-    if k.dtype != torch.float8_e4m3fn:
-        return {}
-    _refuse(q_descale=descales[0], **{"qv, with a cache in FP8,": qv})
-    return {"k_descale": descales[1], "v_descale": descales[2]}
-
-
-def _joined(k: Tensor, v: Tensor) -> Tensor:
-    """With `qv`, a score is q.k + qv.v: latent attention, if each key follows its value in memory."""
-    adjacent = k.data_ptr() == v.data_ptr() + v.shape[-1] * v.itemsize and k.stride() == v.stride()
-    if not adjacent or k.shape[:-1] != v.shape[:-1] or k.untyped_storage().data_ptr() != v.untyped_storage().data_ptr():
-        raise NotImplementedError("qv is given, expected the values and keys to be views x[..., :Dv] and x[..., Dv:]")
-    return v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
-
-
-def _latent(q: Tensor, qv: Tensor | None, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For keys that are not a cache, and so may be copied."""
-    if qv is None:
-        return q, k, v
-    k = torch.cat([v, k], -1)
-    return torch.cat([qv, q], -1), k, k[..., : v.shape[-1]]
+    used = {
+        f"{name}_descale": descale
+        for name, x, descale in zip("qkv", (q, k, v), descales, strict=True)
+        if x.dtype == torch.float8_e4m3fn
+    }
+    if "k_descale" in used and "q_descale" not in used:
+        _refuse(q_descale=descales[0])
+    return {"qv": qv, **used}
 
 
 def _interleave(name: str, even: Tensor, odd: Tensor) -> Tensor:
@@ -79,9 +65,9 @@ def flash_attn_func(
 ) -> Any:
     with _margin(sm_margin):
         return rapt.flash_attn_func(
-            *_latent(q, qv, k, v), softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+            q, k, v, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
             attention_chunk=attention_chunk, return_softmax_lse=return_attn_probs,
-            **_descales(q, k, qv, (q_descale, k_descale, v_descale)),
+            **_serving(q, k, v, qv, (q_descale, k_descale, v_descale)),
         )  # fmt: skip
 
 
@@ -147,16 +133,16 @@ def flash_attn_varlen_func(
         cu_seqlens_k = cu_seqlens_k.repeat_interleave(2)[1:]
         if seqused_k is not None:
             seqused_k = _interleave("seqused_k", seqused_k, torch.zeros_like(seqused_q))
-        k_descale, v_descale = (
+        q_descale, k_descale, v_descale = (
             x.repeat_interleave(2, 0) if x is not None and x.ndim == 2 and len(x) > 1 else x
-            for x in (k_descale, v_descale)
+            for x in (q_descale, k_descale, v_descale)
         )
     with _margin(sm_margin):
         return rapt.flash_attn_varlen_func(
-            *_latent(q, qv, k, v), cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale=softmax_scale,
+            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale=softmax_scale,
             causal=causal, window_size=window_size, softcap=softcap, seqused_k=seqused_k,
             attention_chunk=attention_chunk, return_softmax_lse=return_attn_probs,
-            **_descales(q, k, qv, (q_descale, k_descale, v_descale)),
+            **_serving(q, k, v, qv, (q_descale, k_descale, v_descale)),
         )  # fmt: skip
 
 
@@ -195,17 +181,15 @@ def flash_attn_with_kvcache(
     """With `return_softmax_lse` it gives (out, lse), without flash-attn's partial results after them."""
     if rotary_cos is not None and rotary_seqlens is not cache_seqlens:
         _refuse(rotary_seqlens=rotary_seqlens)
-    if qv is not None:
-        _refuse(**{"rotary_cos, with qv,": rotary_cos})
-        k_cache = _joined(k_cache, v_cache)
-        q, k, v = (torch.cat([qv, q], -1), k, v) if k is None or v is None else _latent(q, qv, k, v)
+    if rotary_cos is not None and rotary_sin is not None and rotary_cos.itemsize == 1:
+        rotary_cos, rotary_sin = rotary_cos.float(), rotary_sin.float()
     with _margin(sm_margin):
         return rapt.flash_attn_with_kvcache(
             q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
             page_table, softmax_scale, causal, window_size, softcap, rotary_interleaved,
             return_softmax_lse=return_softmax_lse, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new,
             max_seqlen_q=max_seqlen_q, attention_chunk=attention_chunk,
-            **_descales(q, k_cache, qv, (q_descale, k_descale, v_descale)),
+            **_serving(q, k_cache, v_cache, qv, (q_descale, k_descale, v_descale)),
         )  # fmt: skip
 
 

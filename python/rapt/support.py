@@ -124,4 +124,4 @@ def supports(
     choice = None if provider is None else str(_provider(provider)).encode()
     if _abi.library.rapt_supports(ctypes.byref(needs), choice, ctypes.byref(plan)):
         return Support(None, _abi.last_error())
-    return Support(Plan(plan.provider.decode(), plan.kernel.decode(), bool(plan.tuned), bool(plan.capturable)), None)
+    return Support(Plan.read(plan), None)

@@ -24,11 +24,12 @@ const char *rapt_feature_name(uint64_t feature) {
         return #name;
     RAPT_OPERATORS(OPERATOR_NAME)
     /* In the order of their bits. */
-    static const char *const options[] = {"graph",      "paged",           "varlen",        "append",
-                                          "rotary",     "cache_batch_idx", "cache_leftpad", "causal",
-                                          "window",     "softcap",         "alibi",         "lse",
-                                          "value_size", "sinks",           "fp8_cache",     "attention_chunk",
-                                          "tree_mask",  "batch_invariant", "shared_prefix"};
+    static const char *const options[] = {
+        "graph",           "paged",       "varlen",    "append",          "rotary",    "cache_batch_idx",
+        "cache_leftpad",   "causal",      "window",    "softcap",         "alibi",     "lse",
+        "value_size",      "sinks",       "fp8_cache", "attention_chunk", "tree_mask", "batch_invariant",
+        "shared_prefix",   "fp8_queries", "qv",        "token_scales",    NULL,        "checkpoints",
+        "transposed_state"};
     for (size_t i = 0; i < sizeof options / sizeof *options; i++)
         if (feature == (uint64_t)RAPT_FEATURE_GRAPH << i)
             return options[i];
@@ -85,11 +86,13 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
         [RAPT_FAULT_TOKEN_OFFSETS] = {"cu_seqlens", "request", "has offset"},
         [RAPT_FAULT_SOURCE] = {"initial_state_indices", "request", "has slot"},
         [RAPT_FAULT_DESTINATION] = {"final_state_indices", "request", "has slot"},
+        [RAPT_FAULT_CHECKPOINT] = {"checkpoint_indices", "request", "has slot"},
     };
-    if (fault->kind == RAPT_FAULT_SHARED_SLOT)
+    if (fault->kind == RAPT_FAULT_SHARED_SLOT || fault->kind == RAPT_FAULT_SHARED_CHECKPOINT)
         return rapt_fail(RAPT_ERROR_VALUE,
-                         "final_state_indices: request %d has slot %" PRId64 ", which request %" PRId64
+                         "%s: request %d has slot %" PRId64 ", which request %" PRId64
                          " also names, expected a slot of its own",
+                         fault->kind == RAPT_FAULT_SHARED_SLOT ? "final_state_indices" : "checkpoint_indices",
                          fault->sequence, fault->value, fault->low);
     if (fault->kind == RAPT_FAULT_SLOPE)
         return rapt_fail(RAPT_ERROR_VALUE, "slope: head %d has %g, expected 0 or more", fault->sequence,

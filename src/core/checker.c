@@ -204,3 +204,8 @@ rapt_indices rapt_indices_of(const rapt_tensor *t) {
         return (rapt_indices){.width = rapt_dtype_bytes(t->dtype)};
     return (rapt_indices){t->data, byte_stride(t, 0), byte_stride(t, 1), rapt_dtype_bytes(t->dtype)};
 }
+
+rapt_indices rapt_token_indices_of(const rapt_tensor *t) {
+    const rapt_indices x = rapt_indices_of(t);
+    return t->ndim == 1 ? (rapt_indices){.data = x.data, .column = x.row, .width = x.width} : x;
+}

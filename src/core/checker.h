@@ -8,11 +8,14 @@
 
 #define RAPT_INDEX_TYPES (RAPT_TYPE(RAPT_INT32) | RAPT_TYPE(RAPT_INT64))
 
-enum { RAPT_ANY = -1, RAPT_MAX_OPERANDS = 24 };
+enum { RAPT_ANY = -1, RAPT_MAX_OPERANDS = 28 };
 
 enum {
     RAPT_VECTORS = 1, /* the last dimension is contiguous */
-    RAPT_WRITTEN = 2
+    RAPT_WRITTEN = 2,
+    /* Of a cache. */
+    RAPT_TYPES_MAY_DIFFER = 4,
+    RAPT_WRITTEN_ALIKE = 8 /* K and V get the same rows, so they may be one tensor */
 };
 
 typedef struct rapt_shape {
@@ -72,6 +75,9 @@ rapt_view rapt_view_of(const rapt_tensor *t, int outer, int token, int head);
 rapt_view rapt_vectors_of(const rapt_tensor *t);
 
 rapt_indices rapt_indices_of(const rapt_tensor *t);
+
+/* Of [B, tokens], or of packed [tokens] as if every row had them all. */
+rapt_indices rapt_token_indices_of(const rapt_tensor *t);
 
 bool rapt_expect_device(rapt_checker *c, rapt_device device);
 

@@ -224,6 +224,8 @@ rapt_status rapt_dispatch(rapt_checker *c, const rapt_operator *op, rapt_problem
         rapt_give_struct(c, "exec.query", &plan, sizeof plan, call.exec.query);
         return c->status;
     }
+    if (call.exec.chosen && !rapt_give_struct(c, "exec.chosen", &plan, sizeof plan, call.exec.chosen))
+        return c->status;
     if (provider->plugin)
         return run_plugin(op, provider->plugin, &call);
     const rapt_status status = problem->device.type == RAPT_CPU ? check_values(op, problem) : RAPT_OK;

@@ -52,7 +52,20 @@ rapt_tensor rapt_job_matrix(const rapt_job_builder *b, const char *data, int dty
     return data ? matrix : (rapt_tensor){0};
 }
 
+static rapt_tensor job_scales(const rapt_job_builder *b, const rapt_cache *c, const rapt_scales *scales,
+                              int dim) {
+    if (!scales->width)
+        return (rapt_tensor){0};
+    rapt_tensor t =
+        rapt_job_rows(b, scales->rows, c->pages, c->page_size, c->kv_heads, rapt_ceil_div(dim, scales->width));
+    t.strides[3] = scales->step / (int64_t)sizeof(float);
+    return t;
+}
+
 void rapt_job_cache(rapt_job_builder *b, const rapt_cache *c, int descale_rows) {
+    b->job.k_scales = job_scales(b, c, &c->k_scales, c->dim);
+    b->job.v_scales = job_scales(b, c, &c->v_scales, c->dim_v);
+    b->job.v_scale_width = c->v_scales.width;
     b->job.k = rapt_job_rows(b, c->k, c->pages, c->page_size, c->kv_heads, c->dim);
     b->job.v = rapt_job_rows(b, c->v, c->pages, c->page_size, c->kv_heads, c->dim_v);
     b->job.k_descale = rapt_job_matrix(b, c->k_descale.data, RAPT_FLOAT32, descale_rows, c->kv_heads,

@@ -1,5 +1,7 @@
 #include "core/operands.h"
 
+#include "plan/divide.h"
+
 #include <inttypes.h>
 
 rapt_shape rapt_shape_like(const rapt_tensor *t, const char *layout, int64_t last) {
@@ -11,11 +13,15 @@ rapt_shape rapt_shape_like(const rapt_tensor *t, const char *layout, int64_t las
 
 static bool is_first_columns(const rapt_tensor *part, const rapt_tensor *whole) {
     const int64_t last = whole->ndim - 1;
-    bool same =
-        part->data == whole->data && part->ndim == whole->ndim && part->shape[last] < whole->shape[last];
+    bool same = part->data == whole->data && part->dtype == whole->dtype && part->ndim == whole->ndim &&
+                part->shape[last] <= whole->shape[last];
     for (int i = 0; same && i < last; i++)
         same = whole->shape[i] < 2 || part->strides[i] == whole->strides[i];
     return same;
+}
+
+unsigned rapt_write_flags(const rapt_tensor *k, const rapt_tensor *v) {
+    return rapt_given(k) || rapt_given(v) ? RAPT_WRITTEN | (k->data == v->data ? RAPT_WRITTEN_ALIKE : 0) : 0;
 }
 
 bool rapt_expect_cache(rapt_checker *c, rapt_named k, rapt_named v, unsigned types, rapt_shape shape,
@@ -23,12 +29,20 @@ bool rapt_expect_cache(rapt_checker *c, rapt_named k, rapt_named v, unsigned typ
     if (!rapt_expect(c, k.name, k.tensor, types, shape, RAPT_VECTORS | flags))
         return false;
     const int operands = c->count;
-    if (!rapt_expect(c, v.name, v.tensor, RAPT_TYPE(k.tensor->dtype),
-                     rapt_shape_like(k.tensor, shape.layout, RAPT_ANY), RAPT_VECTORS | flags) ||
+    if (!(flags & RAPT_TYPES_MAY_DIFFER) || k.tensor->dtype == RAPT_FLOAT32)
+        types = RAPT_TYPE(k.tensor->dtype);
+    else if (k.tensor->dtype != RAPT_FLOAT8_E4M3)
+        types = RAPT_TYPE(k.tensor->dtype) | RAPT_TYPE(RAPT_FLOAT8_E4M3);
+    else
+        types &= ~RAPT_TYPE(RAPT_FLOAT32);
+    if (!rapt_expect(c, v.name, v.tensor, types, rapt_shape_like(k.tensor, shape.layout, RAPT_ANY),
+                     RAPT_VECTORS | flags) ||
         !rapt_expect_head_size(c, k.name, k.tensor, RAPT_MAX_HEAD_SIZE) ||
         !rapt_expect_head_size(c, v.name, v.tensor, RAPT_MAX_HEAD_SIZE))
         return false;
-    const bool latent = c->count > operands && is_first_columns(v.tensor, k.tensor);
+    const bool may_be_whole = !(flags & RAPT_WRITTEN) || flags & RAPT_WRITTEN_ALIKE;
+    const bool latent = c->count > operands && is_first_columns(v.tensor, k.tensor) &&
+                        (may_be_whole || v.tensor->shape[shape.ndim - 1] < k.tensor->shape[shape.ndim - 1]);
     c->count -= latent; /* K stands for both in the test of overlap */
     const int64_t *sizes = k.tensor->shape + shape.ndim - 3;
     *cache = (rapt_cache){.k = rapt_vectors_of(k.tensor),
@@ -53,19 +67,77 @@ bool rapt_expect_new_rows(rapt_checker *c, const rapt_tensor *k, const rapt_tens
                "v_cache is the first columns of k_cache, expected v to be a view of the first columns of k");
 }
 
-rapt_view rapt_optional_descale(rapt_checker *c, const char *name, const rapt_tensor *t, const char *layout,
-                                int64_t rows, const rapt_cache *cache) {
-    if (!rapt_given(t) || !rapt_require(c, cache->k.dtype == RAPT_FLOAT8_E4M3,
-                                        "%s is given and the cache is %s, expected float8_e4m3fn", name,
-                                        rapt_dtype_name(cache->k.dtype)))
+static bool is_for_fp8(rapt_checker *c, rapt_named x, const char *owner, int dtype) {
+    return rapt_given(x.tensor) &&
+           rapt_require(c, dtype == RAPT_FLOAT8_E4M3, "%s is given and %s is %s, expected float8_e4m3fn",
+                        x.name, owner, rapt_dtype_name(dtype));
+}
+
+rapt_view rapt_optional_descale(rapt_checker *c, rapt_named descale, const char *owner, int dtype,
+                                rapt_shape shape) {
+    const rapt_tensor *t = descale.tensor;
+    if (!is_for_fp8(c, descale, owner, dtype))
         return (rapt_view){0};
-    const int ndim = t->ndim == 0 || t->ndim == 1 ? (int)t->ndim : 2;
-    rapt_shape shape = {layout, ndim, {ndim == 2 ? rows : cache->kv_heads, cache->kv_heads}};
+    const int ndim = shape.ndim = t->ndim == 0 || t->ndim == 1 ? (int)t->ndim : 2;
     for (int i = 0; i < ndim; i++)
-        shape.sizes[i] = t->shape[i] == 1 ? 1 : shape.sizes[i];
-    if (!rapt_expect(c, name, t, RAPT_TYPE(RAPT_FLOAT32), shape, 0))
+        shape.sizes[i] = t->shape[i] == 1 ? 1 : shape.sizes[i + 2 - ndim];
+    if (!rapt_expect(c, descale.name, t, RAPT_TYPE(RAPT_FLOAT32), shape, 0))
         return (rapt_view){0};
     return rapt_view_of(t, ndim - 2, -1, ndim - 1);
+}
+
+static rapt_scales optional_scales(rapt_checker *c, rapt_named scales, const rapt_view *side, int dim,
+                                   const rapt_tensor *k, unsigned flags) {
+    const rapt_tensor *t = scales.tensor;
+    if (!is_for_fp8(c, scales, "the cache", side->dtype) ||
+        !rapt_expect(c, scales.name, t, RAPT_TYPE(RAPT_FLOAT32),
+                     rapt_shape_like(k, "the cache's shape with a last axis of groups", RAPT_ANY), flags))
+        return (rapt_scales){0};
+    const int64_t groups = t->shape[t->ndim - 1];
+    if (!rapt_require(c, groups && dim % groups == 0,
+                      "%s has %" PRId64 " groups of channels, expected a divisor of the head size, %d",
+                      scales.name, groups, dim))
+        return (rapt_scales){0};
+    const int width = dim / (int)groups;
+    const rapt_view rows = rapt_vectors_of(t);
+    return (rapt_scales){rows, rows.data && groups > 1 ? t->strides[t->ndim - 1] * (int64_t)sizeof(float) : 0,
+                         width, rapt_divisor_of(width)};
+}
+
+static bool are_first_scales(const rapt_scales *part, const rapt_scales *whole, int dim) {
+    const rapt_view *a = &part->rows, *b = &whole->rows;
+    return a->data == b->data && a->outer == b->outer && a->token == b->token && a->head == b->head &&
+           rapt_min(part->width, dim) == rapt_min(whole->width, dim) &&
+           (part->width >= dim || part->step == whole->step);
+}
+
+void rapt_expect_scales(rapt_checker *c, rapt_given_scales given, rapt_shape descale_shape,
+                        const rapt_tensor *k, unsigned flags, rapt_cache *cache) {
+    static const char *const names[2][2] = {{"k_descale", "k_scales"}, {"v_descale", "v_scales"}};
+    for (int is_v = 0; is_v < 2; is_v++) {
+        const rapt_view *side = is_v ? &cache->v : &cache->k;
+        const rapt_named descale = {names[is_v][0], given.descales[is_v]},
+                         scales = {names[is_v][1], given.scales[is_v]};
+        rapt_require(c, !rapt_given(descale.tensor) || !rapt_given(scales.tensor),
+                     "%s is given with %s, expected one of the two", scales.name, descale.name);
+        *(is_v ? &cache->v_descale : &cache->k_descale) =
+            rapt_optional_descale(c, descale, "the cache", side->dtype, descale_shape);
+        const int operands = c->count;
+        *(is_v ? &cache->v_scales : &cache->k_scales) =
+            optional_scales(c, scales, side, is_v ? cache->dim_v : cache->dim, k, flags);
+        c->count = is_v && cache->latent ? operands : c->count; /* K's stand for both in the test of overlap */
+    }
+    if (!cache->latent || c->status)
+        return;
+    /* Values that are a key's first columns have its scales, unless they are given others to be read with. */
+    const bool has_own = rapt_given(given.scales[1])
+                             ? !are_first_scales(&cache->v_scales, &cache->k_scales, cache->dim_v)
+                             : rapt_given(given.descales[1]) && cache->k_scales.width;
+    if (!has_own)
+        cache->v_scales = cache->k_scales;
+    rapt_require(c, !has_own || !(flags & RAPT_WRITTEN), "v_cache is the first columns of k_cache, expected %s",
+                 rapt_given(given.scales[1]) ? "v_scales to be absent or the first groups of k_scales"
+                                             : "no v_descale with k_scales");
 }
 
 rapt_view rapt_expect_lse(rapt_checker *c, const char *name, const rapt_tensor *lse, const rapt_tensor *rows,

@@ -18,9 +18,21 @@ bool rapt_expect_cache(rapt_checker *c, rapt_named k, rapt_named v, unsigned typ
 bool rapt_expect_new_rows(rapt_checker *c, const rapt_tensor *k, const rapt_tensor *v, unsigned types,
                           rapt_shape shape, const rapt_cache *cache);
 
-/* The scales of a cache in FP8, which broadcast to [rows, Hk]. */
-rapt_view rapt_optional_descale(rapt_checker *c, const char *name, const rapt_tensor *t, const char *layout,
-                                int64_t rows, const rapt_cache *cache);
+/* How a call writes its cache, if k or v is given. */
+unsigned rapt_write_flags(const rapt_tensor *k, const rapt_tensor *v);
+
+/* The scales of `owner`, which must be in FP8. They broadcast to `shape`, which is [rows, Hk]. */
+rapt_view rapt_optional_descale(rapt_checker *c, rapt_named descale, const char *owner, int dtype,
+                                rapt_shape shape);
+
+/* What a cache in FP8 is multiplied by, for K and then for V. */
+typedef struct rapt_given_scales {
+    const rapt_tensor *descales[2], *scales[2];
+} rapt_given_scales;
+
+/* `k` is the checked tensor of the cache's K. */
+void rapt_expect_scales(rapt_checker *c, rapt_given_scales given, rapt_shape descale_shape,
+                        const rapt_tensor *k, unsigned flags, rapt_cache *cache);
 
 /* The shape of a checked tensor, with another last size. */
 rapt_shape rapt_shape_like(const rapt_tensor *t, const char *layout, int64_t last);

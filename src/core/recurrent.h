@@ -6,12 +6,14 @@
 #include "core/job.h"
 
 typedef struct rapt_recurrent_tensors {
-    const rapt_tensor *q, *k, *v, *out, *cu_seqlens, *state, *sources, *destinations;
+    const rapt_tensor *q, *k, *v, *out, *cu_seqlens, *state, *sources, *destinations, *checkpoints;
+    bool may_group; /* q and k may have fewer heads than v */
 } rapt_recurrent_tensors;
 
 bool rapt_lower_recurrent(rapt_checker *c, rapt_recurrent *p, const rapt_recurrent_tensors *a, double scale);
 
 /* As in rapt_operator. */
+rapt_needs rapt_recurrent_needs(const rapt_problem *problem);
 void rapt_recurrent_example(const rapt_needs *needs, rapt_problem *problem);
 rapt_status rapt_check_requests(const rapt_problem *problem);
 void rapt_fetch_requests(rapt_job_builder *b);

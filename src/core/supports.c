@@ -21,6 +21,10 @@ static bool require_size(rapt_checker *c, const char *name, int64_t size, int le
 
 /* Checks a caller's needs, and fills in the defaults and the implied features. */
 static bool complete_needs(rapt_checker *c, rapt_needs *n) {
+    if (n->dtype == RAPT_FLOAT8_E4M3)
+        n->dtype = RAPT_BFLOAT16, n->features |= RAPT_FEATURE_FP8_QUERIES;
+    n->features |=
+        rapt_when(n->features & (RAPT_FEATURE_FP8_QUERIES | RAPT_FEATURE_TOKEN_SCALES), RAPT_FEATURE_FP8_CACHE);
     const uint64_t asked = n->features;
     int most = RAPT_MAX_HEAD_SIZE;
     for (int op = 0; op < RAPT_OP_COUNT; op++)
@@ -28,12 +32,18 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
     n->value_size = n->value_size ? n->value_size : n->head_size;
     n->heads = n->heads ? n->heads : n->kv_heads ? n->kv_heads : 1;
     n->kv_heads = n->kv_heads ? n->kv_heads : n->heads;
-    if (!(asked & OTHER_OPERATORS) || asked & ~(uint64_t)(OTHER_OPERATORS | RAPT_FEATURE_GRAPH) || n->page_size)
+    if (!(asked & OTHER_OPERATORS) ||
+        asked & ~(uint64_t)(OTHER_OPERATORS | RAPT_POOL_OPTIONS | RAPT_FEATURE_GRAPH) || n->page_size)
         n->features |= RAPT_FEATURE_SOFTMAX | rapt_when(n->page_size, RAPT_FEATURE_PAGED) |
                        rapt_when(n->value_size != n->head_size, RAPT_FEATURE_VALUE_SIZE) |
                        rapt_when(asked & RAPT_FEATURE_ROTARY, RAPT_FEATURE_APPEND);
     const uint64_t rivals = RAPT_FEATURE_ROTARY | RAPT_FEATURE_WINDOW | RAPT_FEATURE_CHUNK | RAPT_FEATURE_ALIBI;
     return rapt_expect_device(c, n->device) &&
+           rapt_require(c,
+                        !(asked & RAPT_POOL_OPTIONS) ||
+                            asked & (RAPT_FEATURE_LIGHTNING | RAPT_FEATURE_GATED_DELTA_RULE),
+                        "checkpoints or transposed_state is asked for, expected lightning or gated_delta_rule "
+                        "with it") &&
            rapt_require(c, !(asked & RAPT_FEATURE_SHARED_PREFIX) || !(asked & RAPT_FEATURE_BATCH_INVARIANT),
                         "shared_prefix is asked for with batch_invariant, which no call combines") &&
            rapt_require(c, n->dtype >= RAPT_FLOAT16 && n->dtype <= RAPT_FLOAT32,
@@ -46,7 +56,9 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
            rapt_require(c, n->heads % n->kv_heads == 0,
                         "heads is %" PRId64 ", expected a multiple of kv_heads, %" PRId64, n->heads,
                         n->kv_heads) &&
-           rapt_require(c, !(asked & RAPT_FEATURE_FP8_CACHE) || n->dtype != RAPT_FLOAT32,
+           rapt_require(c,
+                        !(asked & RAPT_FEATURE_FP8_CACHE) || asked & RAPT_FEATURE_FP8_QUERIES ||
+                            n->dtype != RAPT_FLOAT32,
                         "fp8_cache is asked for with float32, expected float16 or bfloat16") &&
            rapt_require(
                c, !(asked & RAPT_FEATURE_TREE_MASK) || !(asked & rivals),

@@ -15,7 +15,9 @@ enum { KEYS = RAPT_STREAM_KEYS };
 typedef struct side {
     const rapt_view *view;
     int dim, padded_dim;
-    float *spare;              /* for rows that must be copied to be padded */
+    const rapt_scales *scales;
+    float *spare;              /* for rows that must be copied, to be padded or scaled */
+    char *tile_scales[KEYS];   /* this tile's, if there are any */
     const char *tile[2][KEYS]; /* this tile's tokens and the next one's, at the item's first head */
     const char *ahead[RAPT_CPU_STREAM_HEADS * KEYS];
 } side;
@@ -55,10 +57,18 @@ static uint32_t keys_to_read(const rapt_cpu_item *item, int key, int count) {
     return read;
 }
 
+static void locate_scales(const rapt_attention *p, const rapt_cpu_item *item, side *x, int key, uint32_t read) {
+    const rapt_sequence *s = &item->sequence;
+    for (int j = 0; x->scales->width && j < KEYS; j++)
+        x->tile_scales[j] =
+            read >> j & 1 ? rapt_cached_scales(p, x->scales, s, s->k_start + key + j, item->kv_heads.begin)
+                          : NULL;
+}
+
 /* One head of the tile. Rows that are not to be read are zeros. */
 static void open_stream(const rapt_simd *simd, const side *x, int which, int h, uint32_t read,
                         rapt_stream *stream) {
-    const bool padded = x->dim != x->padded_dim;
+    const bool padded = x->dim != x->padded_dim || x->scales->width;
     stream->ahead = x->ahead + h * KEYS;
     stream->dtype = padded ? RAPT_FLOAT32 : x->view->dtype;
     stream->dim = x->padded_dim;
@@ -68,11 +78,14 @@ static void open_stream(const rapt_simd *simd, const side *x, int which, int h, 
         float *copy = x->spare + j * x->padded_dim;
         simd->widen(copy, stream->rows[j], x->view->dtype, x->dim);
         memset(copy + x->dim, 0, (size_t)(x->padded_dim - x->dim) * sizeof(float));
+        if (x->scales->width && x->tile_scales[j])
+            rapt_cpu_scale_row(simd, copy, x->dim, x->scales, x->tile_scales[j] + h * x->scales->rows.head);
         stream->rows[j] = (const char *)copy;
     }
 }
 
-static void init_side(side *x, const rapt_view *view, int dim, float *spare) {
+static void init_side(side *x, const rapt_view *view, const rapt_scales *scales, int dim, float *spare) {
+    x->scales = scales;
     x->view = view;
     x->dim = dim;
     x->padded_dim = rapt_round_up(dim, RAPT_STREAM_STEP);
@@ -96,18 +109,22 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
     const rapt_sequence *s = &item->sequence;
     const int rows = rapt_length(item->rows), heads = rapt_length(item->kv_heads), first = item->kv_heads.begin;
     side k, v;
-    init_side(&k, &p->cache.k, p->cache.dim, scratch->k);
-    init_side(&v, &p->cache.v, p->cache.dim_v, scratch->v);
+    init_side(&k, &p->cache.k, &p->cache.k_scales, p->cache.dim, scratch->k);
+    init_side(&v, &p->cache.v, &p->cache.v_scales, p->cache.dim_v, scratch->v);
+    const int qv_dim = p->qv.dtype ? v.padded_dim : 0;
+    float *qv = scratch->q + heads * rows * k.padded_dim,
+          *qv_scores = scratch->weights + RAPT_STREAM_ROWS * KEYS;
     float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS] = {0}, *weights = scratch->weights;
 
-    memset(scratch->q, 0, (size_t)(heads * rows * k.padded_dim) * sizeof(float));
+    memset(scratch->q, 0, (size_t)(heads * rows * (k.padded_dim + qv_dim)) * sizeof(float));
     memset(scratch->o, 0, (size_t)(heads * rows * v.padded_dim) * sizeof(float));
     for (int r = 0; r < RAPT_CPU_ROWS; r++)
         row_max[r] = -INFINITY;
     const rapt_cpu_item *next = NULL;
     if (item->keys.begin < item->keys.end) {
         for (int r = 0; r < heads * rows; r++)
-            rapt_cpu_load_query(p, simd, s, first + r / rows, r % rows, scratch->q + r * k.padded_dim, true);
+            rapt_cpu_load_query(p, simd, s, first + r / rows, r % rows, scratch->q + r * k.padded_dim,
+                                qv + r * qv_dim, true);
         locate(p, item, &k, 0, item->keys.begin);
         locate(p, item, &v, 0, item->keys.begin);
     } else {
@@ -125,11 +142,19 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
             next = rapt_cpu_take(queue);
         look_ahead(p, item, next, &k, !which, key);
         look_ahead(p, item, next, &v, !which, key);
+        locate_scales(p, item, &k, key, read);
+        locate_scales(p, item, &v, key, read);
         for (int h = 0; h < heads; h++) {
             rapt_stream stream;
             float keep[RAPT_STREAM_ROWS];
             open_stream(simd, &k, which, h, read, &stream);
             simd->stream_scores(weights, scratch->q + h * rows * k.padded_dim, rows, &stream);
+            open_stream(simd, &v, which, h, read, &stream);
+            if (qv_dim) {
+                simd->stream_scores(qv_scores, qv + h * rows * qv_dim, rows, &stream);
+                for (int i = 0; i < rows * KEYS; i++)
+                    weights[i] += qv_scores[i];
+            }
             if (p->softcap > 0)
                 simd->softcap(weights, rows * KEYS, (float)p->softcap);
             for (int r = 0; r < rows; r++) {
@@ -139,7 +164,6 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
                     weights[r * KEYS + j] = -INFINITY;
             }
             simd->softmax_rows(weights, rows, row_max + h * rows, row_sum + h * rows, keep);
-            open_stream(simd, &v, which, h, read, &stream);
             simd->stream_values(scratch->o + h * rows * v.padded_dim, weights, keep, rows, &stream);
         }
     }

@@ -64,9 +64,18 @@ static inline int rapt_length(rapt_range range) {
     return range.end - range.begin;
 }
 
+static inline bool rapt_cpu_is_bfloat(const rapt_attention *p) {
+    return p->cache.k.dtype == RAPT_BFLOAT16 && p->cache.v.dtype == RAPT_BFLOAT16;
+}
+
 /* Null unless it takes this problem's prefill. */
 static inline const rapt_matrix_unit *rapt_cpu_matrix_unit(const rapt_attention *p, const rapt_isa *isa) {
-    return p->cache.k.dtype == RAPT_BFLOAT16 ? isa->matrix : NULL;
+    return rapt_cpu_is_bfloat(p) ? isa->matrix : NULL;
+}
+
+/* With qv, a query is q and then qv, and a key is K's row and then V's. */
+static inline int rapt_cpu_depth(const rapt_attention *p) {
+    return p->cache.dim + (p->qv.dtype ? p->cache.dim_v : 0);
 }
 
 /* A row of any type. */

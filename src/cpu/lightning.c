@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "cpu/operators.h"
 #include "cpu/threads.h"
+#include "plan/features.h"
 #include "plan/host_rows.h"
 
 #include <stdlib.h>
@@ -210,6 +211,8 @@ static void run_item(const void *data, int64_t index, int worker) {
 
 rapt_status rapt_cpu_lightning(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {
     const rapt_recurrent *p = &problem->recurrent;
+    if (rapt_recurrent_features(p) & RAPT_POOL_OPTIONS)
+        return rapt_cpu_gated_delta_rule(problem, isa, exec);
     const int workers = rapt_worker_count(exec), heads = p->batch * p->heads;
     const int wanted = workers > 1 ? rapt_ceil_div(workers * ITEMS_PER_WORKER, rapt_max(heads, 1)) : 1;
     job j = {.p = p, .simd = isa->simd, .columns = rapt_round_up(rapt_ceil_div(p->dim_v, wanted), MIN_COLUMNS)};

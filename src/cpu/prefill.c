@@ -16,6 +16,7 @@ enum { STEP = RAPT_MATRIX_STEP };
 typedef struct tile {
     rapt_range keys;
     const char *k[RAPT_CPU_MATRIX_KEYS], *v[RAPT_CPU_MATRIX_KEYS];
+    bool is_read[RAPT_CPU_MATRIX_KEYS];
 } tile;
 
 typedef struct panels {
@@ -37,7 +38,8 @@ static void locate(const panels *w, tile *t, int key) {
     t->keys = (rapt_range){key, rapt_min(key + most, w->item->keys.end)};
     for (int j = 0, left = 0; j < most; j++, left--) { /* the page has `left` keys from this one on */
         const int position = s->k_start + key + j;
-        if (key + j >= t->keys.end || !rapt_tree_shows(w->item->tree_start, w->item->tree, key + j)) {
+        t->is_read[j] = key + j < t->keys.end && rapt_tree_shows(w->item->tree_start, w->item->tree, key + j);
+        if (!t->is_read[j]) {
             t->k[j] = t->v[j] = rapt_cpu_zeros();
             left = 0;
         } else if (left > 0) {
@@ -53,10 +55,10 @@ static void locate(const panels *w, tile *t, int key) {
 /* The tile's part `index` of `parts`. */
 static void prefetch(const panels *w, const tile *t, int index, int parts) {
     const rapt_cache *cache = &w->p->cache;
-    const int count = rapt_length(t->keys), bytes = rapt_dtype_bytes(cache->k.dtype);
+    const int count = rapt_length(t->keys);
     for (int j = count * index / parts; j < count * (index + 1) / parts; j++) {
-        rapt_prefetch_row(t->k[j], cache->dim * bytes);
-        rapt_prefetch_row(t->v[j], cache->dim_v * bytes);
+        rapt_prefetch_row(t->k[j], cache->dim * rapt_dtype_bytes(cache->k.dtype));
+        rapt_prefetch_row(t->v[j], cache->dim_v * rapt_dtype_bytes(cache->v.dtype));
     }
 }
 
@@ -72,18 +74,35 @@ static void prefetch_panel(const panels *w, const rapt_view *view, int dim, int 
         rapt_prefetch_row(row_in(w, view, r), dim * rapt_dtype_bytes(view->dtype));
 }
 
+static void scale_row(const panels *w, float *x, int dim, const rapt_scales *scales, int key) {
+    const rapt_sequence *s = &w->item->sequence;
+    rapt_cpu_scale_row(w->simd, x, dim, scales,
+                       rapt_cached_scales(w->p, scales, s, s->k_start + key, w->item->kv_heads.begin));
+}
+
 static void widen_tile(const panels *w, const tile *t) {
     const rapt_cache *cache = &w->p->cache;
     /* The product takes rows in pairs; what it computes from the extra zeros is never read. */
     for (int j = 0; j < rapt_round_up(rapt_length(t->keys), 2); j++) {
-        w->simd->widen(w->scratch->k + j * w->k_stride, t->k[j], cache->k.dtype, cache->dim);
-        w->simd->widen(w->scratch->v + j * w->v_stride, t->v[j], cache->v.dtype, cache->dim_v);
-        w->scratch->v[j * w->v_stride + cache->dim_v] = 0;
+        float *k = w->scratch->k + j * w->k_stride, *v = w->scratch->v + j * w->v_stride;
+        w->simd->widen(k, t->k[j], cache->k.dtype, cache->dim);
+        w->simd->widen(v, t->v[j], cache->v.dtype, cache->dim_v);
+        v[cache->dim_v] = 0;
+        if ((cache->k_scales.width || cache->v_scales.width) && t->is_read[j]) {
+            scale_row(w, k, cache->dim, &cache->k_scales, t->keys.begin + j);
+            scale_row(w, v, cache->dim_v, &cache->v_scales, t->keys.begin + j);
+        }
+        if (w->p->qv.dtype)
+            memcpy(k + cache->dim, v, (size_t)cache->dim_v * sizeof *v);
     }
 }
 
-static void copy_padded(float *to, const void *from, int count) {
-    memcpy(to, from, sizeof(uint16_t) * (size_t)count);
+/* A query or a key in bfloat16, from its two parts. */
+static void copy_padded(const rapt_attention *p, float *to, const void *first, const void *second) {
+    const int dim = p->cache.dim, count = rapt_cpu_depth(p);
+    memcpy(to, first, sizeof(uint16_t) * (size_t)dim);
+    if (count > dim)
+        memcpy((uint16_t *)to + dim, second, sizeof(uint16_t) * (size_t)(count - dim));
     if (count % STEP)
         memset((uint16_t *)to + count, 0, sizeof(uint16_t) * (size_t)(STEP - count % STEP));
 }
@@ -92,7 +111,7 @@ static void pair_tile(const panels *w, const tile *t) {
     const rapt_cache *cache = &w->p->cache;
     for (int first = 0; first < rapt_length(t->keys); first += STEP) {
         for (int j = first; j < first + STEP; j++)
-            copy_padded(w->scratch->k + j * w->k_stride, t->k[j], cache->dim);
+            copy_padded(w->p, w->scratch->k + j * w->k_stride, t->k[j], t->v[j]);
         for (int j = 0; j < STEP; j += 2)
             w->matrix->pair_rows(w->scratch->rows + j / 2 * w->dim_v, t->v[first + j], t->v[first + j + 1],
                                  cache->dim_v);
@@ -124,7 +143,7 @@ static void attend_with_vectors(panels *w, int first, rapt_range keys, int skipp
     /* Scores start from an even key, so that the last pair lies inside the tile. */
     float *weights = w->scratch->weights, keep[RAPT_MAX_PANEL];
     simd->product(weights, w->scratch->k + (skipped - skipped % 2) * w->k_stride, w->k_stride, 1,
-                  rapt_round_up(count + skipped % 2, 2), w->scratch->q + first * w->depth, w->p->cache.dim,
+                  rapt_round_up(count + skipped % 2, 2), w->scratch->q + first * w->depth, rapt_cpu_depth(w->p),
                   NULL);
     weights += skipped % 2 * simd->panel;
     finish_scores(w, first, keys, weights);
@@ -159,18 +178,20 @@ static void attend_panel(panels *w, int first, rapt_range tile_keys) {
 static void load_panel(const panels *w, int first) {
     const rapt_attention *p = w->p;
     const int width = w->simd->panel, rows = rapt_min(width, rapt_length(w->item->rows) - first);
-    if (rows < width || p->cache.dim % RAPT_MAX_PANEL)
+    if (rows < width || rapt_cpu_depth(p) % RAPT_MAX_PANEL)
         memset(w->scratch->rows, 0, (size_t)(width * w->depth) * sizeof(float));
     for (int r = 0; r < rows; r++) {
-        float wide[RAPT_MAX_HEAD_SIZE], *row = w->scratch->rows + r * w->depth;
+        float wide[2 * RAPT_MAX_HEAD_SIZE], *row = w->scratch->rows + r * w->depth,
+                                            *to = w->matrix ? wide : row;
         if (w->matrix && !p->rotary.pairs) {
-            copy_padded(row, row_in(w, &p->q, first + r), p->cache.dim);
+            copy_padded(p, row, row_in(w, &p->q, first + r),
+                        p->qv.dtype ? row_in(w, &p->qv, first + r) : rapt_cpu_zeros());
             continue;
         }
         rapt_cpu_load_query(p, w->simd, &w->item->sequence, w->item->kv_heads.begin,
-                            w->item->rows.begin + first + r, w->matrix ? wide : row, !w->matrix);
+                            w->item->rows.begin + first + r, to, to + p->cache.dim, !w->matrix);
         if (w->matrix)
-            w->simd->narrow(row, wide, RAPT_BFLOAT16, p->cache.dim);
+            w->simd->narrow(row, wide, RAPT_BFLOAT16, rapt_cpu_depth(p));
     }
     w->simd->transpose(w->scratch->q + first * w->depth, width, w->scratch->rows, w->depth, width, w->depth);
 }
@@ -185,7 +206,7 @@ static void emit_panel(const panels *w, int first) {
 
 void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
                       const rapt_cpu_scratch *scratch) {
-    const int dim = rapt_round_up(p->cache.dim, RAPT_MAX_PANEL),
+    const int dim = rapt_round_up(rapt_cpu_depth(p), RAPT_MAX_PANEL),
               dim_v = rapt_round_up(p->cache.dim_v, RAPT_MAX_PANEL);
     const rapt_matrix_unit *matrix = rapt_cpu_matrix_unit(p, isa);
     /* Queries that stay in bfloat16 cannot carry the scale. It then goes into the exponent, if nothing comes

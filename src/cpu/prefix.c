@@ -61,9 +61,9 @@ static rapt_indices column_of(const int32_t *first) {
 /* Queries for a matrix unit stay in bfloat16. Any others carry the scale and their own sequence's descale. */
 static bool gather_queries(const rapt_attention *p, const rapt_simd *simd, rapt_cpu_prefixes *found) {
     rapt_attention *to = &found->problem;
-    const int dim = p->cache.dim, dim_v = p->cache.dim_v;
+    const int dim = rapt_cpu_depth(p), dim_v = p->cache.dim_v;
     const size_t rows = (size_t)to->queries.count * (size_t)p->heads;
-    const bool is_bfloat = p->cache.k.dtype == RAPT_BFLOAT16;
+    const bool is_bfloat = rapt_cpu_is_bfloat(p);
     float *out = found->rows = malloc(rows * (size_t)(dim_v + 1 + dim) * sizeof(float));
     if (!out)
         return false;
@@ -71,6 +71,8 @@ static bool gather_queries(const rapt_attention *p, const rapt_simd *simd, rapt_
     to->out = rows_at((char *)out, p, dim_v, RAPT_FLOAT32);
     to->lse = rows_at((char *)lse, p, 1, RAPT_FLOAT32);
     to->q = rows_at((char *)(lse + rows), p, dim, is_bfloat ? RAPT_BFLOAT16 : RAPT_FLOAT32);
+    if (p->qv.dtype)
+        to->qv = rows_at(to->q.data + p->cache.dim * rapt_dtype_bytes(to->q.dtype), p, dim, to->q.dtype);
     to->scale = is_bfloat ? p->scale : 1;
     for (int b = 0; b < p->batch; b++) {
         rapt_cpu_prefix *prefix = &found->sequences[b];
@@ -78,8 +80,8 @@ static bool gather_queries(const rapt_attention *p, const rapt_simd *simd, rapt_
         prefix->problem = to;
         for (int row = 0; prefix->end && row < s.q_len * p->group; row++) {
             for (int kv_head = 0; kv_head < p->cache.kv_heads; kv_head++) {
-                float q[RAPT_MAX_HEAD_SIZE];
-                rapt_cpu_load_query(p, simd, &s, kv_head, row, q, !is_bfloat);
+                float q[2 * RAPT_MAX_HEAD_SIZE];
+                rapt_cpu_load_query(p, simd, &s, kv_head, row, q, q + p->cache.dim, !is_bfloat);
                 simd->narrow(rapt_at(&to->q, 0, prefix->first_token + row / p->group,
                                      kv_head * p->group + row % p->group),
                              q, to->q.dtype, dim);

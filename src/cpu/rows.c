@@ -4,14 +4,26 @@
 #include "plan/combine.h"
 
 void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
-                         int row, float *to, bool scales) {
-    const int i = row / p->group;
-    const char *q = rapt_at(&p->q, s->index, s->q_start + i, kv_head * p->group + row % p->group);
+                         int row, float *to, float *to_qv, bool scales) {
+    const int i = row / p->group, head = kv_head * p->group + row % p->group;
+    const char *q = rapt_at(&p->q, s->index, s->q_start + i, head);
+    const double scale = p->scale * rapt_descale(&p->q_descale, s->index, kv_head);
     simd->widen(to, q, p->q.dtype, p->cache.dim);
     for (int d = 0; d < 2 * p->rotary.pairs; d++)
         to[d] = rapt_query_element(p, rapt_rope_position(p, s, i), q, d);
     if (scales)
-        simd->scale(to, (float)(p->scale * rapt_descale(&p->cache.k_descale, s->index, kv_head)), p->cache.dim);
+        simd->scale(to, (float)(scale * rapt_descale(&p->cache.k_descale, s->index, kv_head)), p->cache.dim);
+    if (!p->qv.dtype)
+        return;
+    simd->widen(to_qv, rapt_at(&p->qv, s->index, s->q_start + i, head), p->qv.dtype, p->cache.dim_v);
+    if (scales)
+        simd->scale(to_qv, (float)(scale * rapt_descale(&p->cache.v_descale, s->index, kv_head)),
+                    p->cache.dim_v);
+}
+
+void rapt_cpu_scale_row(const rapt_simd *simd, float *x, int dim, const rapt_scales *scales, char *row) {
+    for (int d = 0; row && d < dim; d += scales->width)
+        simd->scale(x + d, *rapt_scale_at(scales, row, d), rapt_min(scales->width, dim - d));
 }
 
 void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range keys,

@@ -5,9 +5,12 @@
 
 /* The steps on one row that prefill and decode share. */
 
-/* The query, rotated, and if asked scaled for the keys as they are stored. */
+/* The query, rotated, and its qv if there is one; if asked, scaled for the cache as it is stored. */
 void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
-                         int row, float *to, bool scales);
+                         int row, float *to, float *to_qv, bool scales);
+
+/* Multiplies a widened row of the cache by its own scales, unless `row` is null. */
+void rapt_cpu_scale_row(const rapt_simd *simd, float *x, int dim, const rapt_scales *scales, char *row);
 
 /* Applies ALiBi and the mask to the scores of `keys`, which are `stride` floats apart. */
 void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range keys,

@@ -156,7 +156,8 @@ typedef struct scratch_layout {
 
 static scratch_layout lay_out_scratch(const job *j) {
     const rapt_attention *p = j->p;
-    const int dim = rapt_round_up(p->cache.dim, RAPT_MAX_PANEL);
+    /* Decode pads q and qv each. */
+    const int dim = rapt_round_up(rapt_cpu_depth(p), RAPT_MAX_PANEL) + (p->qv.dtype ? RAPT_MAX_PANEL : 0);
     const int dim_v = rapt_round_up(p->cache.dim_v, RAPT_MAX_PANEL);
     scratch_layout at = {.q = RAPT_CPU_MATRIX_KEYS * RAPT_MAX_PANEL};
     at.o = at.q + j->item_rows * dim;

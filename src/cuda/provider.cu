@@ -52,7 +52,7 @@ static rapt_status describe_or_run(const rapt_call *call, rapt_plan *plan) {
     const cudaError_t error = operators[problem.op](problem, (workspace *)exec.workspace, site, !plan);
     if (!plan)
         return cuda_status(error, "launching a kernel");
-    plan->kernel = site.route.name, plan->tuned = site.route.tuned;
+    plan->kernel = site.route.name, plan->tuned = !site.route.untuned, plan->reason = site.route.untuned;
     return plan->kernel ? RAPT_OK : rapt_fail(RAPT_ERROR_UNSUPPORTED, "no kernel has all of its features");
 }
 

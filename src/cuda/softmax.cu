@@ -15,16 +15,37 @@ static attention_params params_of(const rapt_attention &p, workspace *scratch, c
     a.softcap = (float)p.softcap;
     a.score_mod = p.softcap > 0 || p.slopes.data || p.tree.width || p.scale < RAPT_MIN_FOLDED_SCALE;
     a.factor = a.score_mod ? RAPT_LOG2_E : (float)(p.scale * RAPT_LOG2_E);
+    a.value_columns = p.cache.dim_v, a.qv_descale = p.cache.v_descale;
+    a.narrow_quads = site.route.decode.kernel == RAPT_SM90_WIDE ? site.route.decode.dim / 128 * 16 : 0;
+    a.partial_row_bytes =
+        a.narrow_quads ? RAPT_NARROW_ROW_BYTES(p.cache.dim_v) : RAPT_PARTIAL_ROW_BYTES(p.cache.dim_v);
     return a;
 }
 
-static cudaError_t launch_prefill(const attention_params &a, const launch_site &site) {
-    const rapt_kernel_id kernel = site.route.prefill.kernel;
+// Cuts the queries and the keys of a latent cache in two, so that the kernels need know only qv.
+static void see_as_qv(attention_params &a, int columns) {
+    rapt_attention &p = a.p;
+    a.value_columns = a.first_k_channel = rapt_min(p.cache.dim, columns);
+    a.qv_descale = p.cache.k_descale;
+    p.qv = p.q;
+    p.q.data += a.value_columns * rapt_dtype_bytes(p.q.dtype);
+    p.cache.k.data += a.value_columns * rapt_dtype_bytes(p.cache.k.dtype);
+    p.cache.dim -= a.value_columns;
+}
+
+static cudaError_t launch_attention(attention_params a, const rapt_launch &l, const launch_site &site) {
+    if (site.route.features & RAPT_TRAIT_LATENT && !a.p.qv.dtype && l.kernel != RAPT_FALLBACK)
+        see_as_qv(a, l.dim - 64);
     if constexpr (RAPT_HOPPER) {
-        if (kernel == RAPT_SM90_PREFILL || kernel == RAPT_SM90_PREFILL_LEAN)
+        if (l.kernel == RAPT_SM90_WIDE)
+            return launch_sm90_wide(a, site);
+        if (l.kernel == RAPT_SM90_PREFILL || l.kernel == RAPT_SM90_PREFILL_LEAN ||
+            l.kernel == RAPT_SM90_PREFILL_FP8)
             return launch_sm90_prefill(a, site);
     }
-    return kernel == RAPT_FALLBACK ? launch_fallback(a, site) : launch_sm80_prefill(a, site);
+    return l.kernel == RAPT_FALLBACK       ? launch_fallback(a, site)
+           : l.kernel == RAPT_SM80_PREFILL ? launch_sm80_prefill(a, site)
+                                           : launch_decode(a, site);
 }
 
 cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs) {
@@ -40,12 +61,12 @@ cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, l
     if (!error && p.append && p.batch)
         error = launch_append(a, rotates_queries, site);
     if (rotates_queries)
-        a.p.q = p.out;
+        a.p.q = p.out, a.p.q.dtype = p.q.dtype;
     a.fills_empty_rows = !combines;
     if (!error && r.decode.kernel)
-        error = launch_decode(a, site);
+        error = launch_attention(a, r.decode, site);
     if (!error && r.prefill.kernel)
-        error = launch_prefill(a, site);
+        error = launch_attention(a, r.prefill, site);
     a.fills_empty_rows = true;
     if (!error && combines)
         error = launch_combine(a, site);

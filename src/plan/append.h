@@ -31,6 +31,8 @@ RAPT_SHARED float rapt_query_element(const rapt_attention *p, int position, cons
     const float x = rapt_rope(&p->rotary, position, row, p->q.dtype, i);
     if (p->q.dtype == RAPT_FLOAT32)
         return x;
+    if (rapt_is_fp8(&p->q))
+        return rapt_widen_fp8(rapt_narrow_fp8(x));
     return p->q.dtype == RAPT_BFLOAT16 ? rapt_widen_bfloat(rapt_narrow_bfloat(x))
                                        : rapt_widen_half(rapt_narrow_half(x));
 }
@@ -43,6 +45,8 @@ typedef struct rapt_row_move {
     float descale;
     const rapt_rotary *rotary; /* or null */
     int32_t position;
+    const rapt_scales *scales; /* or null */
+    char *to_scales;
 } rapt_row_move;
 
 /* Token [outer, token] of `rows` goes to a slot of the cache's K or V. `scales_row` is that of the descales. */
@@ -50,27 +54,55 @@ RAPT_SHARED rapt_row_move rapt_move_to_cache(const rapt_cache *cache, bool is_v,
                                              const rapt_view *rows, int outer, int token, int kv_head,
                                              int scales_row) {
     const rapt_view *side = is_v ? &cache->v : &cache->k;
-    const rapt_row_move move = {rapt_at(side, page, offset, kv_head),
-                                rapt_at(rows, outer, token, kv_head),
-                                side->dtype,
-                                rows->dtype,
-                                !is_v           ? cache->dim
-                                : cache->latent ? 0
-                                                : cache->dim_v,
-                                rapt_descale(is_v ? &cache->v_descale : &cache->k_descale, scales_row, kv_head),
-                                NULL,
-                                0};
+    const rapt_scales *scales = is_v ? &cache->v_scales : &cache->k_scales;
+    const rapt_row_move move = {
+        rapt_at(side, page, offset, kv_head),
+        rapt_at(rows, outer, token, kv_head),
+        side->dtype,
+        rows->dtype,
+        !is_v           ? cache->dim
+        : cache->latent ? 0
+                        : cache->dim_v,
+        rapt_is_fp8(rows) ? 1 : rapt_descale(is_v ? &cache->v_descale : &cache->k_descale, scales_row, kv_head),
+        NULL,
+        0,
+        scales->width ? scales : NULL,
+        scales->width ? rapt_at(&scales->rows, page, offset, kv_head) : NULL};
     return move;
+}
+
+/* For a group of channels with this largest magnitude. */
+RAPT_SHARED float rapt_scale_for(float largest) {
+    const float scale = largest / 448;
+    return scale > 0 ? scale : 1;
+}
+
+RAPT_SHARED float rapt_moved_element(const rapt_row_move *m, int i) {
+    return rapt_rope(m->rotary, m->position, m->from, m->from_dtype, i);
+}
+
+/* The scale of the group that has channel i. Whoever moves a group's first channel stores it. */
+RAPT_SHARED float rapt_group_scale(const rapt_row_move *m, int i) {
+    const int first = i - i % m->scales->width;
+    float largest = 0;
+    for (int d = first; d < first + m->scales->width; d++)
+        largest = fmaxf(largest, fabsf(rapt_moved_element(m, d)));
+    if (i == first)
+        *rapt_scale_at(m->scales, m->to_scales, i) = rapt_scale_for(largest);
+    return rapt_scale_for(largest);
 }
 
 /* Elements [begin, end) of the row. */
 RAPT_SHARED void rapt_move_elements(const rapt_row_move *m, int begin, int end) {
-    const int computed = m->to_dtype != m->from_dtype ? end
-                         : m->rotary                  ? rapt_min(2 * m->rotary->pairs, end)
-                                                      : 0;
-    for (; begin < computed; begin++)
-        rapt_store_cached(m->to, m->to_dtype, begin,
-                          rapt_rope(m->rotary, m->position, m->from, m->from_dtype, begin), m->descale);
+    const int computed = m->to_dtype != m->from_dtype || m->scales ? end
+                         : m->rotary                               ? rapt_min(2 * m->rotary->pairs, end)
+                                                                   : 0;
+    float scale = m->descale;
+    for (const int first = begin; begin < computed; begin++) {
+        if (m->scales && (begin == first || begin % m->scales->width == 0))
+            scale = rapt_group_scale(m, begin);
+        rapt_store(m->to, m->to_dtype, begin, rapt_moved_element(m, begin) / scale);
+    }
     const ptrdiff_t bytes = rapt_dtype_bytes(m->to_dtype);
     if (begin < end)
         memcpy(m->to + begin * bytes, m->from + begin * bytes, (size_t)((end - begin) * bytes));

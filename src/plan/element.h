@@ -2,7 +2,7 @@
 #ifndef RAPT_PLAN_ELEMENT_H
 #define RAPT_PLAN_ELEMENT_H
 
-#include "plan/problem.h"
+#include "plan/divide.h"
 
 #include <math.h>
 #include <string.h>
@@ -74,6 +74,8 @@ RAPT_SHARED uint8_t rapt_narrow_fp8(float x) {
 }
 
 RAPT_SHARED float rapt_load(const void *row, int dtype, int i) {
+    if (dtype == RAPT_FLOAT8_E4M3)
+        return rapt_widen_fp8(((const uint8_t *)row)[i]);
     if (dtype == RAPT_FLOAT32)
         return ((const float *)row)[i];
     const uint16_t bits = ((const uint16_t *)row)[i];
@@ -83,20 +85,19 @@ RAPT_SHARED float rapt_load(const void *row, int dtype, int i) {
 RAPT_SHARED void rapt_store(void *row, int dtype, int i, float x) {
     if (dtype == RAPT_FLOAT32)
         ((float *)row)[i] = x;
+    else if (dtype == RAPT_FLOAT8_E4M3)
+        ((uint8_t *)row)[i] = rapt_narrow_fp8(x);
     else
         ((uint16_t *)row)[i] = dtype == RAPT_BFLOAT16 ? rapt_narrow_bfloat(x) : rapt_narrow_half(x);
 }
 
-/* The same for a cache, which may be in FP8. Loading leaves the descale to the caller. */
-RAPT_SHARED float rapt_load_cached(const void *row, int dtype, int i) {
-    return dtype == RAPT_FLOAT8_E4M3 ? rapt_widen_fp8(((const uint8_t *)row)[i]) : rapt_load(row, dtype, i);
+/* The scale of a channel, among those of a token and head at `row`. */
+RAPT_SHARED float *rapt_scale_at(const rapt_scales *scales, char *row, int channel) {
+    return (float *)(row + rapt_divide(channel, scales->by_width) * scales->step);
 }
 
-RAPT_SHARED void rapt_store_cached(void *row, int dtype, int i, float x, float descale) {
-    if (dtype == RAPT_FLOAT8_E4M3)
-        ((uint8_t *)row)[i] = rapt_narrow_fp8(x / descale);
-    else
-        rapt_store(row, dtype, i, x);
+RAPT_SHARED float rapt_scale_of(const rapt_scales *scales, char *row, int channel) {
+    return scales->width ? *rapt_scale_at(scales, row, channel) : 1;
 }
 
 RAPT_SHARED float rapt_descale(const rapt_view *descale, int b, int kv_head) {

@@ -24,7 +24,9 @@ typedef enum rapt_fault_kind {
     RAPT_FAULT_SOURCE,
     RAPT_FAULT_DESTINATION,
     RAPT_FAULT_SHARED_SLOT, /* `low` is the other request */
-    RAPT_FAULT_SLOPE,       /* `sequence` is the head */
+    RAPT_FAULT_CHECKPOINT,
+    RAPT_FAULT_SHARED_CHECKPOINT, /* as the one above it */
+    RAPT_FAULT_SLOPE,             /* `sequence` is the head */
     RAPT_FAULT_KINDS
 } rapt_fault_kind;
 

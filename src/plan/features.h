@@ -7,14 +7,23 @@
 /* The options that `reference`, `cpu` and `cuda` all have. */
 enum {
     RAPT_SOFTMAX_OPTIONS = RAPT_FEATURE_PAGED | RAPT_FEATURE_VARLEN | RAPT_FEATURE_APPEND |
-    RAPT_FEATURE_ROTARY | RAPT_FEATURE_BATCH_IDX | RAPT_FEATURE_LEFTPAD | RAPT_FEATURE_CAUSAL |
-    RAPT_FEATURE_WINDOW | RAPT_FEATURE_SOFTCAP | RAPT_FEATURE_ALIBI | RAPT_FEATURE_LSE |
-    RAPT_FEATURE_VALUE_SIZE | RAPT_FEATURE_SINKS | RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_CHUNK |
-    RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_BATCH_INVARIANT | RAPT_FEATURE_SHARED_PREFIX
+        RAPT_FEATURE_ROTARY | RAPT_FEATURE_BATCH_IDX | RAPT_FEATURE_LEFTPAD | RAPT_FEATURE_CAUSAL |
+        RAPT_FEATURE_WINDOW | RAPT_FEATURE_SOFTCAP | RAPT_FEATURE_ALIBI | RAPT_FEATURE_LSE |
+        RAPT_FEATURE_VALUE_SIZE | RAPT_FEATURE_SINKS | RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_CHUNK |
+        RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_BATCH_INVARIANT | RAPT_FEATURE_SHARED_PREFIX |
+        RAPT_FEATURE_FP8_QUERIES | RAPT_FEATURE_QV | RAPT_FEATURE_TOKEN_SCALES,
+    RAPT_POOL_OPTIONS = RAPT_FEATURE_CHECKPOINTS | RAPT_FEATURE_TRANSPOSED_STATE,
+    RAPT_OWN_FEATURES = RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS | RAPT_POOL_OPTIONS
 };
 
 static inline uint64_t rapt_when(bool condition, uint64_t feature) {
     return condition ? feature : 0;
+}
+
+static inline uint64_t rapt_cache_features(const rapt_cache *c) {
+    return rapt_when(rapt_is_fp8(&c->k) || rapt_is_fp8(&c->v), RAPT_FEATURE_FP8_CACHE) |
+           rapt_when(c->k.dtype != c->v.dtype, RAPT_FEATURE_QV) |
+           rapt_when(c->k_scales.width || c->v_scales.width, RAPT_FEATURE_TOKEN_SCALES);
 }
 
 static inline uint64_t rapt_features_of(const rapt_attention *p) {
@@ -26,12 +35,19 @@ static inline uint64_t rapt_features_of(const rapt_attention *p) {
            rapt_when(p->leftpad.width, RAPT_FEATURE_LEFTPAD) | rapt_when(!p->mask.right, RAPT_FEATURE_CAUSAL) |
            rapt_when(windowed, RAPT_FEATURE_WINDOW) | rapt_when(p->softcap > 0, RAPT_FEATURE_SOFTCAP) |
            rapt_when(p->slopes.data, RAPT_FEATURE_ALIBI) | rapt_when(p->lse.data, RAPT_FEATURE_LSE) |
-           rapt_when(p->cache.dim != p->cache.dim_v, RAPT_FEATURE_VALUE_SIZE) |
-           rapt_when(p->sinks.data, RAPT_FEATURE_SINKS) |
-           rapt_when(p->cache.k.dtype == RAPT_FLOAT8_E4M3, RAPT_FEATURE_FP8_CACHE) |
+           rapt_when(p->cache.dim != p->cache.dim_v || (p->cache.latent && p->append),
+                     RAPT_FEATURE_VALUE_SIZE) |
+           rapt_when(p->sinks.data, RAPT_FEATURE_SINKS) | rapt_cache_features(&p->cache) |
+           rapt_when(rapt_is_fp8(&p->q), RAPT_FEATURE_FP8_QUERIES) | rapt_when(p->qv.dtype, RAPT_FEATURE_QV) |
            rapt_when(p->mask.chunk, RAPT_FEATURE_CHUNK) | rapt_when(p->tree.width, RAPT_FEATURE_TREE_MASK) |
            rapt_when(p->shared_prefix, RAPT_FEATURE_SHARED_PREFIX) |
            rapt_when(p->batch_invariant, RAPT_FEATURE_BATCH_INVARIANT);
+}
+
+static inline uint64_t rapt_recurrent_features(const rapt_recurrent *p) {
+    return (p->gates.beta.dtype ? RAPT_FEATURE_GATED_DELTA_RULE : RAPT_FEATURE_LIGHTNING) |
+           rapt_when(p->pool.checkpoints.width, RAPT_FEATURE_CHECKPOINTS) |
+           rapt_when(p->pool.transposed, RAPT_FEATURE_TRANSPOSED_STATE);
 }
 
 #endif

@@ -20,6 +20,12 @@ static inline char *rapt_cached(const rapt_attention *p, const rapt_view *side, 
     return rapt_at(side, rapt_page_of(p, s->row, position / page_size), position % page_size, kv_head);
 }
 
+/* The scales of that token and head, or null if the side has none. */
+static inline char *rapt_cached_scales(const rapt_attention *p, const rapt_scales *scales,
+                                       const rapt_sequence *s, int position, int kv_head) {
+    return scales->width ? rapt_cached(p, &scales->rows, s, position, kv_head) : NULL;
+}
+
 /* Writes the result of tokens that see no key. */
 static inline void rapt_clear_tokens(const rapt_attention *p, int b, int begin, int end) {
     for (int t = begin; t < end; t++) {

@@ -13,18 +13,20 @@ enum { SHORT_TOKENS = 4, MAX_CHUNKED_DIM = 128, MAX_CHUNKED_STAGES = 4, CHUNKED_
 
 rapt_route rapt_route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu) {
     const bool is_tuned = gpu->family != RAPT_FAMILY_PLAIN, is_long = p->tokens.count > SHORT_TOKENS;
-    const bool aligned = p->dim % 8 == 0 && p->dim_v % 8 == 0 && rapt_is_aligned(&p->q, 16) &&
-                         rapt_is_aligned(&p->k, 16) && rapt_is_aligned(&p->v, 16) &&
-                         rapt_is_aligned(&p->out, 16);
     const bool has_quads =
         p->dim_v % 4 == 0 && rapt_is_aligned(&p->pool.state, 4 * rapt_dtype_bytes(p->pool.state.dtype));
     rapt_route r = {RAPT_FEATURE_LIGHTNING | rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
-                    rapt_when(!aligned, RAPT_TRAIT_UNALIGNED) |
+                    rapt_when(!rapt_has_whole_vectors(p), RAPT_TRAIT_UNALIGNED) |
                     rapt_when(p->dim > MAX_CHUNKED_DIM, RAPT_TRAIT_WIDE) |
                     rapt_when(!has_quads, RAPT_TRAIT_UNALIGNED_POOL)};
     const rapt_launch chunked = rapt_first_with(r.features, p->dim, &chunked_kernel, 1);
-    r.tuned = !is_long || (is_tuned && chunked.kernel);
-    if (is_long && r.tuned && p->batch) {
+    r.untuned =
+        !is_long    ? NULL
+        : !is_tuned ? "the family `plain` was asked for"
+        : chunked.kernel
+            ? NULL
+            : "prompts need a 16-bit type, keys of at most 128, and rows of whole, aligned vectors of 16 bytes";
+    if (is_long && !r.untuned && p->batch) {
         r.prefill = chunked;
         r.prefill.stages = MAX_CHUNKED_STAGES + 1;
         do {

@@ -43,9 +43,18 @@ RAPT_SHARED bool rapt_resolve_request(const rapt_recurrent *p, int b, rapt_reque
     return true;
 }
 
-/* The fault of a destination that another request also names. Always false. */
-RAPT_SHARED bool rapt_shared_slot(rapt_fault *fault, int writer, int64_t slot, int other) {
-    fault->kind = RAPT_FAULT_SHARED_SLOT;
+/* The slot for the state after a token, which counts along the token axis; or -1. Unchecked. */
+RAPT_SHARED int64_t rapt_checkpoint(const rapt_recurrent *p, int b, int token) {
+    return p->pool.checkpoints.width ? rapt_index(&p->pool.checkpoints, b, token) : -1;
+}
+
+RAPT_SHARED char *rapt_state_at(const rapt_pool *pool, int slot, int head, int row, int column) {
+    return rapt_at(&pool->state, slot, row, head) + column * pool->column;
+}
+
+/* The fault of a destination, or a checkpoint, that another request also names. Always false. */
+RAPT_SHARED bool rapt_shared_slot(rapt_fault *fault, int writer, int64_t slot, int other, bool is_checkpoint) {
+    fault->kind = is_checkpoint ? RAPT_FAULT_SHARED_CHECKPOINT : RAPT_FAULT_SHARED_SLOT;
     fault->sequence = writer;
     fault->value = slot;
     fault->low = fault->high = other;
@@ -60,8 +69,9 @@ RAPT_SHARED bool rapt_slots_are_apart(const rapt_recurrent *p, const rapt_reques
     if (other == r->index)
         return true;
     if (r->destination >= 0 && (r->destination == source || r->destination == destination))
-        return rapt_shared_slot(fault, r->index, r->destination, other);
-    return r->source < 0 || r->source != destination || rapt_shared_slot(fault, other, destination, r->index);
+        return rapt_shared_slot(fault, r->index, r->destination, other, false);
+    return r->source < 0 || r->source != destination ||
+           rapt_shared_slot(fault, other, destination, r->index, false);
 }
 
 /* False for a slope that is negative or NaN; the fault's value is then its bits. */

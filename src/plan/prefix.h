@@ -6,7 +6,7 @@
 
 enum {
     RAPT_LEAST_PREFIX = 128,     /* keys; fewer are not worth a second pass over the queries */
-    RAPT_PREFIX_STEP = 32,       /* a shared range begins and ends at multiples of this */
+    RAPT_PREFIX_STEP = 64,       /* a shared range begins and ends at multiples of this */
     RAPT_MAX_PREFIX_BATCH = 1024 /* later sequences share nothing */
 };
 

@@ -14,7 +14,8 @@
 #endif
 
 #define RAPT_TYPE(dtype) (1u << (dtype))
-#define RAPT_FLOAT_TYPES (RAPT_TYPE(RAPT_FLOAT16) | RAPT_TYPE(RAPT_BFLOAT16) | RAPT_TYPE(RAPT_FLOAT32))
+#define RAPT_HALF_TYPES (RAPT_TYPE(RAPT_FLOAT16) | RAPT_TYPE(RAPT_BFLOAT16))
+#define RAPT_FLOAT_TYPES (RAPT_HALF_TYPES | RAPT_TYPE(RAPT_FLOAT32))
 
 /* Below this the scale cannot be folded into the exponent: -inf times a flushed factor would be NaN. */
 #define RAPT_MIN_FOLDED_SCALE 1e-30
@@ -40,6 +41,19 @@ typedef struct rapt_tokens {
     int32_t count;
 } rapt_tokens;
 
+/* See divide.h. */
+typedef struct rapt_divisor {
+    uint32_t multiplier, shift;
+} rapt_divisor;
+
+/* Floats for each token and head of K or V, one for each group of channels. */
+typedef struct rapt_scales {
+    rapt_view rows;
+    int64_t step;  /* in bytes, from one group's to the next */
+    int32_t width; /* channels of a group; 0 if there are no scales */
+    rapt_divisor by_width;
+} rapt_scales;
+
 /* A dense cache has one page for each sequence, and packed keys are one page that all sequences share. */
 typedef struct rapt_cache {
     rapt_view k, v;
@@ -47,6 +61,7 @@ typedef struct rapt_cache {
     int32_t kv_heads, dim, dim_v;
     bool latent; /* V is the first columns of K */
     rapt_view k_descale, v_descale;
+    rapt_scales k_scales, v_scales;
 } rapt_cache;
 
 typedef struct rapt_rotary {
@@ -56,11 +71,6 @@ typedef struct rapt_rotary {
     bool interleaved;
     bool queries_advance; /* query i is rotated by its own position, not by the first one's */
 } rapt_rotary;
-
-/* See divide.h. */
-typedef struct rapt_divisor {
-    uint32_t multiplier, shift;
-} rapt_divisor;
 
 typedef struct rapt_mask {
     int32_t left, right; /* the sides of the window; RAPT_MAX_SIZE is unbounded */
@@ -93,6 +103,7 @@ typedef struct rapt_attention {
     rapt_view slopes, sinks;
     rapt_indices tree; /* [sequence, token], as q */
     bool batch_invariant, shared_prefix;
+    rapt_view qv, q_descale; /* there is a qv if it has a type */
 } rapt_attention;
 
 typedef struct rapt_merging {
@@ -111,7 +122,17 @@ typedef struct rapt_pool {
     rapt_view state; /* `outer` is the slot, and `token` the row */
     int32_t slots;
     rapt_indices sources, destinations;
+    rapt_indices checkpoints; /* [request, token], as q */
+    int64_t column;           /* the stride of Dv, in bytes */
+    bool transposed;          /* Dk is contiguous, and Dv is not */
 } rapt_pool;
+
+/* The delta rule's. See gates.h. */
+typedef struct rapt_gates {
+    rapt_view g, beta, a_log, dt_bias; /* each is absent unless it has a type */
+    float lower_bound;                 /* or 0 */
+    bool per_channel, normalizes, beta_sigmoid;
+} rapt_gates;
 
 /* What any recurrent operator takes. */
 typedef struct rapt_recurrent {
@@ -121,12 +142,15 @@ typedef struct rapt_recurrent {
     rapt_pool pool;
     double scale;
     rapt_view slopes; /* lightning attention's */
+    int32_t group;    /* heads for each of q's and k's */
+    rapt_gates gates;
 } rapt_recurrent;
 
 /* The table of operators. X(name, FEATURE) stands for RAPT_FEATURE_<FEATURE>, for rapt_<name>_operator in
  * core/ops, and for the functions rapt_reference_<name>, rapt_cpu_<name> and rapt_cuda_<name>. */
 #define RAPT_OPERATORS(X)                                                                                      \
-    X(softmax, SOFTMAX) X(lightning, LIGHTNING) X(merge, MERGE) X(write_cache, WRITE_CACHE)
+    X(softmax, SOFTMAX)                                                                                        \
+    X(lightning, LIGHTNING) X(merge, MERGE) X(write_cache, WRITE_CACHE) X(gated_delta_rule, GATED_DELTA_RULE)
 
 #define RAPT_OP_ID(name, FEATURE) RAPT_OP_##FEATURE,
 #define RAPT_OP_BIT(name, FEATURE) | RAPT_FEATURE_##FEATURE
@@ -166,6 +190,10 @@ RAPT_SHARED int rapt_dtype_bytes(int64_t dtype) {
     if (dtype == RAPT_INT64 || dtype == RAPT_FLOAT8_E4M3)
         return dtype == RAPT_INT64 ? 8 : 1;
     return dtype == RAPT_FLOAT16 || dtype == RAPT_BFLOAT16 ? 2 : 4;
+}
+
+RAPT_SHARED bool rapt_is_fp8(const rapt_view *view) {
+    return view->dtype == RAPT_FLOAT8_E4M3;
 }
 
 RAPT_SHARED char *rapt_at(const rapt_view *view, int64_t outer, int64_t token, int64_t head) {

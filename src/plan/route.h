@@ -24,15 +24,19 @@ typedef struct rapt_gpu {
 /* Features that only kernels tell apart, above those of rapt.h. */
 #define RAPT_TRAIT(bit) (UINT64_C(1) << (32 + (bit)))
 #define RAPT_TRAIT_FLOAT32 RAPT_TRAIT(0)
-#define RAPT_TRAIT_UNALIGNED RAPT_TRAIT(1)   /* rows that are not whole, aligned vectors of 16 bytes */
-#define RAPT_TRAIT_WIDE RAPT_TRAIT(2)        /* head sizes past the tensor-core kernels' */
-#define RAPT_TRAIT_LATENT RAPT_TRAIT(3)      /* the same, but with V inside K */
+#define RAPT_TRAIT_UNALIGNED RAPT_TRAIT(1) /* rows that are not whole, aligned vectors of 16 bytes */
+#define RAPT_TRAIT_WIDE RAPT_TRAIT(2)      /* head sizes past the tensor-core kernels' */
+#define RAPT_TRAIT_LATENT                                                                                      \
+    RAPT_TRAIT(3) /* one tile of V serves both products: wide keys that begin with it, or qv */
 #define RAPT_TRAIT_NO_TMA RAPT_TRAIT(4)      /* strides that a tensor map cannot hold */
 #define RAPT_TRAIT_UNEVEN_ROPE RAPT_TRAIT(5) /* rotated queries do not fit in `out` */
 #define RAPT_TRAIT_TINY_SCALE RAPT_TRAIT(6)  /* below RAPT_MIN_FOLDED_SCALE */
 #define RAPT_TRAIT_KEY_OFFSETS RAPT_TRAIT(7) /* cu_seqlens_k */
-#define RAPT_TRAIT_MANY_TOKENS RAPT_TRAIT(8) /* a recurrent request may have more than one */
+#define RAPT_TRAIT_MANY_TOKENS                                                                                 \
+    RAPT_TRAIT(8) /* a recurrent request may have more than the quickest kernel takes */
 #define RAPT_TRAIT_UNALIGNED_POOL RAPT_TRAIT(9)
+#define RAPT_TRAIT_ODD_SCALES                                                                                  \
+    RAPT_TRAIT(10) /* groups that are not whole steps of a product, or FP8 in K alone */
 #define RAPT_SCALAR_TRAITS (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_WIDE)
 
 typedef enum rapt_kernel_id {
@@ -41,11 +45,17 @@ typedef enum rapt_kernel_id {
     RAPT_DECODE,
     RAPT_SM90_PREFILL_LEAN,
     RAPT_SM90_PREFILL,
+    RAPT_SM90_PREFILL_FP8,
+    RAPT_SM90_WIDE,
     RAPT_SM80_PREFILL,
     RAPT_FALLBACK,
     RAPT_LIGHTNING_STEP,
     RAPT_LIGHTNING_CHUNKED,
     RAPT_LIGHTNING_RECURRENT,
+    RAPT_DELTA_STEP,
+    RAPT_DELTA_RECURRENT,
+    RAPT_DELTA_GENERAL,
+    RAPT_DELTA_CHUNKED,
     RAPT_KERNEL_IDS
 } rapt_kernel_id;
 
@@ -53,35 +63,54 @@ typedef enum rapt_kernel_id {
 typedef struct rapt_kernel_spec {
     rapt_kernel_id id;
     uint64_t features;
-    int32_t dims[6]; /* the head sizes that it is built for, in rising order; smaller ones are padded */
+    int32_t dims[7]; /* the head sizes that it is built for, in rising order; smaller ones are padded */
 } rapt_kernel_spec;
 
 /* What the kernels and the route must agree on. */
 enum {
-    RAPT_MAX_TUNED_DIM = 256,
+    RAPT_MAX_PREFILL_DIM = 256,
     RAPT_LATENT_DIM = 576,
     RAPT_LATENT_DIM_V = 512,
+    RAPT_WIDE_ROWS = 64, /* of a block of the wide kernel */
+    RAPT_WIDE_KEYS = 64,
+    RAPT_SCALE_STEP = 32,         /* channels that share a scale, at least */
     RAPT_MAX_BLOCKS = 256,        /* of the sm90 prefill kernel */
     RAPT_MAX_DECODE_BLOCKS = 512, /* that leave partial results */
     RAPT_PARTIAL_BYTES = 31 << 19,
-    RAPT_DECODE_ROW_BYTES = 48, /* of shared memory for each row, beside its query */
+    RAPT_DECODE_ROW_BYTES = 56, /* of shared memory for each row, beside its query */
     RAPT_DECODE_STATIC_BYTES = 512,
-    RAPT_SM90_PREFILL_BYTES = 227 << 10
+    RAPT_SM90_BYTES = 227 << 10,
+    RAPT_DELTA_STEP_THREADS = 256,
+    RAPT_DELTA_STEP_ROWS = 8, /* of each thread, or twice as many */
+    RAPT_DELTA_CHUNK = 16,
+    RAPT_DELTA_SHORT_TOKENS = 8, /* the most that the tuned kernel takes one by one */
+    RAPT_DELTA_STAGES = 8,
+    RAPT_DELTA_STATIC_BYTES = 512,
+    RAPT_MAX_SEGMENTED_DIM = 128
 };
 #define RAPT_PANEL_BYTES(bytes) (((bytes) + 127) / 128 * 128)
 #define RAPT_SM80_PREFILL_BYTES(dim) (((dim) <= 128 ? 256 : 192) * RAPT_PANEL_BYTES(2 * (dim)))
 #define RAPT_CHUNKED_BYTES(dim, stages) (64 * (256 + (stages) * (2 * RAPT_PANEL_BYTES(2 * (dim)) + 128)))
+#define RAPT_DELTA_STAGE_BYTES(dim, per_channel)                                                               \
+    ((2 + (per_channel)) * RAPT_DELTA_CHUNK * RAPT_PANEL_BYTES(2 * (dim)) +                                    \
+     ((per_channel) ? 9 << 10 : 7 << 10) + 128)
+#define RAPT_SEGMENT_BYTES(dim, dim_v) (4 * (dim) * ((dim) + ((dim_v) + 15) / 16 * 16))
 #define RAPT_DECODE_TILE_KEYS(dim, fp8) ((fp8) || (dim) == 64 ? 32 : 16)
-#define RAPT_DECODE_KEY_BYTES(dim, fp8)                                                                        \
-    RAPT_PANEL_BYTES(((dim) == RAPT_LATENT_DIM ? 1 : 2) * ((fp8) ? 1 : 2) * (dim))
+#define RAPT_DECODE_DATA_BYTES(dim, fp8)                                                                       \
+    ((dim) == RAPT_LATENT_DIM ? 128 + ((fp8) ? 1 : 2) * RAPT_LATENT_DIM_V : ((fp8) ? 2 : 4) * (dim))
+#define RAPT_DECODE_KEY_BYTES(dim, fp8, scaled)                                                                \
+    (RAPT_DECODE_DATA_BYTES(dim, fp8) + (scaled) * ((dim) == RAPT_LATENT_DIM ? 4 : 8) * (dim) / RAPT_SCALE_STEP)
 #define RAPT_DECODE_WARP_KEYS(dim, fp8) (RAPT_DECODE_TILE_KEYS(dim, fp8) / ((dim) > 128 ? 2 : 1))
 #define RAPT_PARTIAL_ROW_BYTES(dim_v) (4 * (dim_v) + 32)
+#define RAPT_NARROW_ROW_BYTES(dim_v) (2 * (dim_v) + 48)
 
 typedef struct rapt_launch {
     rapt_kernel_id kernel;
     int32_t dim, shared_bytes;
     int32_t warps, stages; /* where the kernel leaves them open */
     uint64_t features;     /* that the kernel declares */
+    bool scaled;           /* decode's tiles have scales for each token */
+    int32_t rows;          /* of a state, for each thread of the delta rule's step */
 } rapt_launch;
 
 /* The first of the kernels that declares the features and holds the head size. */
@@ -106,19 +135,29 @@ typedef struct rapt_route {
     uint64_t features; /* the problem's, with its traits */
     rapt_launch decode, prefill;
     int32_t short_len;
-    const char *name; /* null if no kernel declares the features */
-    bool tuned;
+    const char *name;    /* null if no kernel declares the features */
+    const char *untuned; /* null, or why the kernels are slow */
 
     /* Softmax attention's. */
-    rapt_decode_schedule schedule;
+    rapt_decode_schedule schedule, wide_schedule;
+    int32_t wide_blocks;
+    int32_t sharing_len;          /* sequences with up to this many tokens may share a prefix */
     int32_t side_by_side_percent; /* of decode's blocks that stay, where both kernels have work; or 0 */
     int32_t cached_bytes;         /* of K and V, that prefill may count on L2 to hold */
     /* The workspace has decode's partial results, the results over shared prefixes, and prefill's. */
     int32_t decode_bytes, prefix_bytes;
+    int32_t segment_tokens; /* the delta rule cuts longer requests into segments of this many */
 } rapt_route;
+
+static inline bool rapt_has_whole_vectors(const rapt_recurrent *p) {
+    return p->dim % 8 == 0 && p->dim_v % 8 == 0 && rapt_is_aligned(&p->q, 16) && rapt_is_aligned(&p->k, 16) &&
+           rapt_is_aligned(&p->v, 16) && rapt_is_aligned(&p->out, 16);
+}
 
 rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu);
 rapt_route rapt_route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu);
+rapt_route rapt_route_delta(const rapt_recurrent *p,
+                            const rapt_gpu *gpu); /* lightning with a pool's options too */
 
 #ifdef __cplusplus
 }

@@ -14,23 +14,26 @@
     (RAPT_FEATURE_BATCH_IDX | RAPT_FEATURE_LEFTPAD | RAPT_FEATURE_CHUNK | RAPT_FEATURE_BATCH_INVARIANT |       \
      RAPT_TRAIT_KEY_OFFSETS)
 #define SCORE_MOD (RAPT_FEATURE_SOFTCAP | RAPT_FEATURE_ALIBI | RAPT_FEATURE_TREE_MASK | RAPT_TRAIT_TINY_SCALE)
-#define GATHERS (RAPT_FEATURE_FP8_CACHE | RAPT_TRAIT_NO_TMA)
+#define FP8 (RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_FP8_QUERIES)
+#define GATHERS (FP8 | RAPT_TRAIT_NO_TMA)
+#define LATENT (RAPT_FEATURE_QV | RAPT_TRAIT_LATENT)
+#define ALIGNED (LEAN | GATHERS | INDIRECT | SCORE_MOD | LATENT | RAPT_FEATURE_TOKEN_SCALES)
 
 static const rapt_kernel_spec decode_kernels[] = {
     {RAPT_DECODE_LEAN, LEAN | GATHERS, {64, 128, 192, 256}},
-    {RAPT_DECODE,
-     LEAN | GATHERS | INDIRECT | SCORE_MOD | RAPT_TRAIT_LATENT,
-     {64, 128, 192, 256, RAPT_LATENT_DIM}},
+    {RAPT_DECODE, ALIGNED, {64, 128, 192, 256, 512, RAPT_LATENT_DIM}},
 };
 static const rapt_kernel_spec sm90_prefill_kernels[] = {
-    {RAPT_SM90_PREFILL_LEAN, LEAN | INDIRECT, {64, 128, 192, 256}},
-    {RAPT_SM90_PREFILL, LEAN | INDIRECT | SCORE_MOD, {64, 128, 192, 256}},
+    {RAPT_SM90_PREFILL_FP8, LEAN | INDIRECT | FP8, {128}},
+    {RAPT_SM90_PREFILL_LEAN, LEAN | INDIRECT | FP8, {64, 128, 192, 256}},
+    {RAPT_SM90_PREFILL, LEAN | INDIRECT | FP8 | SCORE_MOD, {64, 128, 192, 256}},
 };
+static const rapt_kernel_spec sm90_wide_kernel = {RAPT_SM90_WIDE, ALIGNED, {512, RAPT_LATENT_DIM}};
 static const rapt_kernel_spec sm80_prefill_kernel = {
     RAPT_SM80_PREFILL, LEAN | GATHERS | INDIRECT | SCORE_MOD, {64, 96, 128, 192, 256}};
 static const rapt_kernel_spec fallback_kernel = {RAPT_FALLBACK,
-                                                 LEAN | GATHERS | INDIRECT | SCORE_MOD | RAPT_SCALAR_TRAITS |
-                                                     RAPT_TRAIT_LATENT | RAPT_TRAIT_UNEVEN_ROPE,
+                                                 ALIGNED | RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNEVEN_ROPE |
+                                                     RAPT_TRAIT_ODD_SCALES,
                                                  {256, RAPT_MAX_HEAD_SIZE}};
 
 /* ---- The constants of each architecture ---- */
@@ -63,9 +66,10 @@ static const struct {
     double per_split, per_partial_byte;  /* of combining */
     double planning, per_unit;           /* of stream-K */
     double mean_length;                  /* of a batch's sequences, as a share of the bound */
-    double straggling; /* the share of the longest split's time for which memory is not busy */
-    double regret;     /* what a static schedule may lose on the worst lengths */
-} costs = {6500, 18000, 11, 0.18, 7e-5, 3e-3, 1.1e-6, 2.7, 3.4, 0.67, 0.11, 22};
+    double straggling;      /* the share of the longest split's time for which memory is not busy */
+    double regret;          /* what a static schedule may lose on the worst lengths */
+    double wide_break_even; /* the time of reading from which the wide kernel makes up for its later start */
+} costs = {6500, 18000, 11, 0.18, 7e-5, 3e-3, 1.1e-6, 2.7, 3.4, 0.67, 0.11, 22, 40};
 
 static const architecture *architecture_of(const rapt_gpu *gpu) {
     const architecture *a = &architectures[sizeof architectures / sizeof *architectures - 1];
@@ -90,6 +94,8 @@ enum {
     PAIRED_DEPTH = 2,
     PAIRED_PREFIX_DEPTH = 6,
     DRAFT_TOKENS = 8,
+    PREFIX_BYTES = 13 << 19,
+    WIDE_UNIT_TILES = 4,       /* take as long as the wide kernel needs to change units */
     SMALL_CALL_BYTES = 4 << 20 /* of K and V */
 };
 
@@ -97,21 +103,42 @@ static bool suits_tma(const rapt_view *view) {
     return view->data && (uint64_t)(view->outer | view->token | view->head) >> 40 == 0;
 }
 
+static bool has_even_groups(const rapt_scales *scales, int dim) {
+    return scales->width % RAPT_SCALE_STEP == 0 || scales->width >= dim;
+}
+
+/* Whether the scores can be taken from a tile of V and at most 64 more columns. */
+static bool has_latent_form(const rapt_attention *p) {
+    const rapt_cache *c = &p->cache;
+    const bool shares_scales =
+        c->k_scales.rows.data == c->v_scales.rows.data && c->k_scales.width == c->v_scales.width &&
+        c->k_scales.step == c->v_scales.step && c->k_scales.rows.outer == c->v_scales.rows.outer &&
+        c->k_scales.rows.token == c->v_scales.rows.token && c->k_scales.rows.head == c->v_scales.rows.head;
+    return c->dim_v <= RAPT_LATENT_DIM_V &&
+           (p->qv.dtype ? c->dim <= 64 : c->latent && c->dim > RAPT_MAX_PREFILL_DIM && shares_scales);
+}
+
 static uint64_t softmax_features(const rapt_attention *p) {
     const rapt_cache *c = &p->cache;
-    const int vector = 16 / rapt_dtype_bytes(c->k.dtype);
-    const bool is_wide = rapt_max(c->dim, c->dim_v) > RAPT_MAX_TUNED_DIM;
-    bool aligned = c->dim % vector == 0 && c->dim_v % vector == 0, tma = true;
+    const int k_bytes = c->dim * rapt_dtype_bytes(c->k.dtype),
+              v_bytes = c->dim_v * rapt_dtype_bytes(c->v.dtype);
+    const bool is_latent = has_latent_form(p);
+    bool aligned = (k_bytes | v_bytes) % 16 == 0 && rapt_is_aligned(&p->qv, 16), tma = true;
     const rapt_view *views[] = {&p->q, &p->out, &c->k, &c->v};
     for (int i = 0; i < 4; i++) {
         aligned = aligned && rapt_is_aligned(views[i], 16);
         tma = tma && suits_tma(views[i]);
     }
-    return rapt_features_of(p) | rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
+    const bool has_odd_scales = !has_even_groups(&c->k_scales, c->dim) ||
+                                !has_even_groups(&c->v_scales, c->dim_v) ||
+                                (rapt_is_fp8(&c->k) && !rapt_is_fp8(&c->v));
+    return rapt_features_of(p) | rapt_when(p->out.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
            rapt_when(!aligned, RAPT_TRAIT_UNALIGNED) | rapt_when(!tma, RAPT_TRAIT_NO_TMA) |
-           rapt_when(is_wide,
-                     c->latent && c->dim_v <= RAPT_LATENT_DIM_V ? RAPT_TRAIT_LATENT : RAPT_TRAIT_WIDE) |
-           rapt_when(p->rotary.pairs && c->dim != c->dim_v, RAPT_TRAIT_UNEVEN_ROPE) |
+           rapt_when(is_latent, RAPT_TRAIT_LATENT) | rapt_when(has_odd_scales, RAPT_TRAIT_ODD_SCALES) |
+           rapt_when(!is_latent && (p->qv.dtype || rapt_max(c->dim, c->dim_v) > RAPT_LATENT_DIM_V),
+                     RAPT_TRAIT_WIDE) |
+           rapt_when(p->rotary.pairs && c->dim * rapt_dtype_bytes(p->q.dtype) > 2 * c->dim_v,
+                     RAPT_TRAIT_UNEVEN_ROPE) |
            rapt_when(p->scale < RAPT_MIN_FOLDED_SCALE, RAPT_TRAIT_TINY_SCALE) |
            rapt_when(p->key_offsets.width, RAPT_TRAIT_KEY_OFFSETS);
 }
@@ -121,10 +148,11 @@ static uint64_t softmax_features(const rapt_attention *p) {
 static int size_decode_block(rapt_launch *l, const rapt_attention *p, int rows, int most, const rapt_gpu *gpu) {
     static const struct {
         int blocks, warps, stages;
-    } choices[] = {{4, 2, 3}, {2, 4, 3}, {2, 4, 2}, {1, 8, 3}, {1, 8, 2}, {1, 4, 3}, {1, 4, 2}, {1, 2, 3}};
-    const bool fp8 = p->cache.k.dtype == RAPT_FLOAT8_E4M3;
-    const int warp_bytes = RAPT_DECODE_WARP_KEYS(l->dim, fp8) * RAPT_DECODE_KEY_BYTES(l->dim, fp8);
-    const int least_warps = (rows >> ROW_TILE_LOG2) * (l->dim == RAPT_LATENT_DIM ? 2 : 1);
+    } choices[] = {{4, 2, 3}, {2, 4, 3}, {2, 4, 2}, {1, 8, 3}, {1, 8, 2},
+                   {1, 4, 3}, {1, 4, 2}, {1, 2, 3}, {1, 2, 2}};
+    const bool fp8 = rapt_is_fp8(&p->cache.v);
+    const int warp_bytes = RAPT_DECODE_WARP_KEYS(l->dim, fp8) * RAPT_DECODE_KEY_BYTES(l->dim, fp8, l->scaled);
+    const int least_warps = (rows >> ROW_TILE_LOG2) * (l->dim > RAPT_MAX_PREFILL_DIM ? 2 : 1);
     for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
         l->warps = choices[i].warps, l->stages = choices[i].stages;
         l->shared_bytes = l->stages * l->warps * warp_bytes + rows * (2 * l->dim + RAPT_DECODE_ROW_BYTES);
@@ -148,8 +176,12 @@ static double head_bytes(const rapt_attention *p) {
     const rapt_cache *c = &p->cache;
     const int seen = rapt_min(p->mask.chunk ? p->mask.chunk : RAPT_MAX_SIZE, p->mask.left) +
                      rapt_min(p->max_q_len, p->capacity);
-    return (double)rapt_min(p->capacity, seen) * (c->dim + (c->latent ? 0 : c->dim_v)) *
-           rapt_dtype_bytes(c->k.dtype);
+    return (double)rapt_min(p->capacity, seen) *
+           (c->dim * rapt_dtype_bytes(c->k.dtype) + (c->latent ? 0 : c->dim_v) * rapt_dtype_bytes(c->v.dtype));
+}
+
+static bool is_ragged(const rapt_attention *p) {
+    return p->queries.offsets.width && p->batch > 1 && (int64_t)p->batch * p->max_q_len > p->queries.count;
 }
 
 /* A way to run a batch, and the terms of its time in microseconds. */
@@ -211,7 +243,7 @@ static choice choose_schedule(const rapt_route *r, const rapt_attention *p, cons
 static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const architecture *arch,
                               const rapt_gpu *gpu, int rows) {
     rapt_decode_schedule *d = &r->schedule;
-    const bool fp8 = p->cache.k.dtype == RAPT_FLOAT8_E4M3, is_limited = gpu->usable < gpu->multiprocessors;
+    const bool fp8 = rapt_is_fp8(&p->cache.v), is_limited = gpu->usable < gpu->multiprocessors;
     const int area_rows = r->decode_bytes / RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) / 2;
     const int64_t depth = (int64_t)p->batch * p->cache.kv_heads / gpu->multiprocessors;
     const bool pairs = !p->batch_invariant && !r->side_by_side_percent && !is_limited &&
@@ -230,7 +262,7 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const arch
             break;
     }
     const int tile_keys = RAPT_DECODE_TILE_KEYS(r->decode.dim, fp8),
-              tile_bytes = tile_keys * RAPT_DECODE_KEY_BYTES(r->decode.dim, fp8);
+              tile_bytes = tile_keys * RAPT_DECODE_DATA_BYTES(r->decode.dim, fp8);
     d->area_rows = p->batch_invariant ? area_rows / blocks : 1 << d->rows_log2;
     d->segment_step = p->batch_invariant ? SEGMENT_BYTES / tile_bytes : 0;
     d->short_len = r->short_len;
@@ -244,12 +276,29 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const arch
     d->teams = blocks / d->team_size;
 }
 
+/* Prompts that no prefill kernel takes. With a block for each unit, each skips the keys that its rows do not
+ * see. */
+static choice choose_for_prompts(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
+    choice c = {r->decode, .rows_log2 = MAX_ROWS_LOG2};
+    while (!size_decode_block(&c.launch, p, 1 << c.rows_log2, 1, gpu) && c.rows_log2 > ROW_TILE_LOG2)
+        c.rows_log2--;
+    c.units = rapt_ceil_div(rows, 1 << c.rows_log2) * p->cache.kv_heads;
+    const int64_t tokens = rapt_total_tokens(&p->queries, p->batch), padded = (int64_t)p->batch * p->max_q_len;
+    c.splits = (int64_t)c.units * p->batch >= 2 * gpu->multiprocessors && padded <= 4 * tokens &&
+               padded * p->heads <= RAPT_MAX_SIZE;
+    return c;
+}
+
 static void schedule_decode(rapt_route *r, const rapt_attention *p, const architecture *arch,
                             const rapt_gpu *gpu) {
     const int rows = rapt_min(p->max_q_len, r->short_len) * p->group;
     const bool is_free =
         !p->batch_invariant && !r->prefix_bytes && !r->prefill.kernel && gpu->usable == gpu->multiprocessors;
-    const choice c = is_free ? choose_schedule(r, p, arch, gpu, rows) : (choice){.splits = 0};
+    choice c = is_free && r->short_len == RAPT_MAX_SIZE && p->max_q_len > DRAFT_TOKENS
+                   ? choose_for_prompts(r, p, gpu, rows)
+                   : (choice){.splits = 0};
+    if (is_free && !c.splits)
+        c = choose_schedule(r, p, arch, gpu, rows);
     if (!c.splits) {
         schedule_stream_k(r, p, arch, gpu, rows);
         return;
@@ -265,52 +314,142 @@ static void schedule_decode(rapt_route *r, const rapt_attention *p, const archit
                                          .area_rows = 1 << c.rows_log2};
 }
 
+/* The wide kernel plans on the device. With more rows than a block holds, two blocks share each copy of the
+ * keys. */
+static void schedule_wide(rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
+    const int64_t rows = (int64_t)p->max_q_len * p->group;
+    const bool has_boxes = !(r->features & (RAPT_FEATURE_FP8_CACHE | RAPT_TRAIT_NO_TMA)) &&
+                           (!p->table.width || p->cache.page_size % 8 == 0);
+    const int row_tiles = rows < 8 * RAPT_WIDE_ROWS ? rapt_ceil_div((int)rows, RAPT_WIDE_ROWS) : 8;
+    const int size = has_boxes && row_tiles % 2 == 0 && row_tiles && gpu->usable > 1 ? 2 : 1;
+    const int area_rows = rows < RAPT_WIDE_ROWS && !r->prefix_bytes ? rapt_max((int)rows, 1) : RAPT_WIDE_ROWS;
+    const int room = r->decode_bytes / (2 * area_rows * RAPT_NARROW_ROW_BYTES(p->cache.dim_v));
+    r->wide_blocks = gpu->usable / size * size;
+    r->wide_schedule = (rapt_decode_schedule){.short_len = r->short_len,
+                                              .rows_log2 = MAX_ROWS_LOG2 + size - 1,
+                                              .team_size = size,
+                                              .head_groups = p->cache.kv_heads,
+                                              .teams = rapt_min(r->wide_blocks, room) / size,
+                                              .unit_cost = WIDE_UNIT_TILES,
+                                              .least_run = 1,
+                                              .area_rows = area_rows};
+}
+
+static const char *fallback_reason(uint64_t features) {
+    if (features & RAPT_TRAIT_FLOAT32)
+        return "the tensor cores take 16-bit types and FP8, not float32";
+    if (features & RAPT_TRAIT_UNALIGNED)
+        return "the rows of q, the cache and the output are not all whole, aligned vectors of 16 bytes";
+    if (features & RAPT_TRAIT_WIDE)
+        return "heads past 512 must be a latent cache's, with values up to 512, and with qv the keys must be "
+               "at most 64";
+    if (features & RAPT_TRAIT_UNEVEN_ROPE)
+        return "rotated queries are larger than the output's rows";
+    if (features & RAPT_TRAIT_ODD_SCALES)
+        return "a group of channels with one scale is not a multiple of 32, or only K is in FP8";
+    return "the family `plain` was asked for";
+}
+
+/* The prefill kernel for heads up to 256, if one has the features. */
+static rapt_launch choose_prefill(const rapt_route *r, const rapt_attention *p, int dim, bool has_wgmma) {
+    const bool is_fp8 = r->features & RAPT_FEATURE_FP8_CACHE;
+    const bool multiplies_fp8 = r->features & RAPT_FEATURE_FP8_QUERIES && dim > 64;
+    rapt_launch l = rapt_first_with(r->features, dim, sm90_prefill_kernels + !multiplies_fp8,
+                                    has_wgmma ? 2 + multiplies_fp8 : 0);
+    const bool is_sm90 = l.kernel != RAPT_NO_KERNEL;
+    if (!is_sm90)
+        l = rapt_first_with(r->features, dim, &sm80_prefill_kernel, 1);
+    /* The sm90 kernel for 192 has values of 128, and FP8 has fewer sizes, for the build's sake. */
+    if ((is_sm90 && p->cache.dim_v > 128) || (is_fp8 && l.dim % 128 && l.dim > 64))
+        l.dim = l.dim > 128 ? 256 : 128;
+    l.shared_bytes = is_sm90 ? RAPT_SM90_BYTES : RAPT_SM80_PREFILL_BYTES(l.dim);
+    return l;
+}
+
+/* With one tile of rows, mma.sync nearly keeps up with memory. It starts sooner, and widens FP8 with more
+ * warps. */
+static bool prefers_mma(const rapt_attention *p, const architecture *arch, const rapt_gpu *gpu) {
+    const double microseconds =
+        head_bytes(p) * p->batch * p->cache.kv_heads / ((double)arch->share_rate * gpu->multiprocessors);
+    return (int64_t)p->max_q_len * p->group <= 1 << ROW_TILE_LOG2 &&
+           (rapt_is_fp8(&p->cache.v) || microseconds < costs.wide_break_even);
+}
+
+/* A batch whose sequences all go to the wide kernel. */
+static void route_wide(rapt_route *r, const rapt_attention *p, rapt_launch wide, const rapt_gpu *gpu) {
+    r->decode = wide;
+    r->short_len = RAPT_MAX_SIZE;
+    /* Sharing saves only reading, which a block with all its rows does not wait for. */
+    r->sharing_len = RAPT_WIDE_ROWS / 2 / p->group;
+    const int64_t merged =
+        (int64_t)p->batch * rapt_min(p->max_q_len, r->sharing_len) * p->heads * 2 * (2 * p->cache.dim_v + 4);
+    r->prefix_bytes =
+        p->shared_prefix && p->batch > 1 ? (int)(merged < PREFIX_BYTES ? merged : PREFIX_BYTES) : 0;
+    r->decode_bytes = (RAPT_PARTIAL_BYTES - r->prefix_bytes) & -16;
+    schedule_wide(r, p, gpu);
+    r->name = p->max_q_len > DRAFT_TOKENS ? "hopper" : "decode";
+}
+
 rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu) {
     const architecture *arch = architecture_of(gpu);
-    const int dim = rapt_max(p->cache.dim, p->cache.dim_v);
     rapt_route r = {.features = softmax_features(p)};
-    const rapt_launch decode = rapt_first_with(r.features, dim, decode_kernels, 2);
+    const bool is_latent = r.features & RAPT_TRAIT_LATENT, is_fp8 = r.features & RAPT_FEATURE_FP8_CACHE;
+    const int dim = is_latent ? RAPT_LATENT_DIM : rapt_max(p->cache.dim, p->cache.dim_v);
+    rapt_launch decode = rapt_first_with(r.features, dim, decode_kernels, 2);
     if (!decode.kernel || gpu->family == RAPT_FAMILY_PLAIN) {
         r.prefill = rapt_first_with(r.features, p->cache.dim_v, &fallback_kernel, 1);
         r.name = r.prefill.kernel ? "plain" : NULL;
+        r.untuned = fallback_reason(r.features);
         return r;
     }
+    decode.scaled = r.features & RAPT_FEATURE_TOKEN_SCALES || (is_fp8 && dim > RAPT_MAX_PREFILL_DIM);
+    decode.dim = decode.scaled && decode.dim == 192 ? 256 : decode.dim;
     const bool has_wgmma = gpu->has_sm90_code && gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST;
-    rapt_launch prefill = rapt_first_with(r.features, dim, sm90_prefill_kernels, has_wgmma ? 2 : 0);
-    const bool is_sm90 = prefill.kernel != RAPT_NO_KERNEL;
-    if (!is_sm90)
-        prefill = rapt_first_with(r.features, dim, &sm80_prefill_kernel, 1);
-    /* The sm90 kernel for 192 has values of 128, and FP8 has fewer sizes, for the build's sake. */
-    if (is_sm90 ? p->cache.dim_v > 128
-                : r.features & RAPT_FEATURE_FP8_CACHE && prefill.dim % 128 && prefill.dim > 64)
-        prefill.dim = prefill.dim > 128 ? 256 : 128;
-    prefill.shared_bytes = is_sm90 ? RAPT_SM90_PREFILL_BYTES : RAPT_SM80_PREFILL_BYTES(prefill.dim);
+    rapt_launch wide =
+        rapt_first_with(r.features, dim, &sm90_wide_kernel, has_wgmma && dim > RAPT_MAX_PREFILL_DIM);
+    if (is_latent && !is_fp8 &&
+        (p->qv.dtype ? p->cache.dim_v + 64 : rapt_max(p->cache.dim, p->cache.dim_v + 64)) <= 320)
+        wide.dim = 320;
+    wide.shared_bytes = RAPT_SM90_BYTES;
+    const rapt_launch prefill = dim > RAPT_MAX_PREFILL_DIM ? wide : choose_prefill(&r, p, dim, has_wgmma);
+    const bool is_sm90 = prefill.kernel && prefill.kernel != RAPT_SM80_PREFILL;
 
     r.short_len = prefill.kernel ? rapt_max(arch->decode_rows / p->group, 1) : RAPT_MAX_SIZE;
     /* A small call is all fixed cost, and decode's is the lower. */
-    if (!p->batch_invariant && p->max_q_len <= DRAFT_TOKENS &&
-        head_bytes(p) * p->batch * p->cache.kv_heads <= SMALL_CALL_BYTES)
+    const bool is_small = head_bytes(p) * p->batch * p->cache.kv_heads <= SMALL_CALL_BYTES;
+    if (!p->batch_invariant && p->max_q_len <= DRAFT_TOKENS && is_small)
         r.short_len = rapt_max(r.short_len, DRAFT_TOKENS);
+    if (wide.kernel && !p->batch_invariant && p->batch && !prefers_mma(p, arch, gpu)) {
+        route_wide(&r, p, wide, gpu);
+        return r;
+    }
     if (p->batch && p->max_q_len > r.short_len) {
         r.prefill = prefill;
         if (is_sm90 && !p->batch_invariant)
             r.short_len = rapt_max(arch->mixed_decode_rows / p->group, 1);
         /* The prefill kernel alone would be right too, but with other bits. */
-        const bool is_ragged = p->batch > 1 && (int64_t)p->batch * p->max_q_len > p->queries.count;
-        r.short_len = p->queries.offsets.width && (p->batch_invariant || is_ragged) ? r.short_len : 0;
+        r.short_len = p->queries.offsets.width && (p->batch_invariant || is_ragged(p)) ? r.short_len : 0;
     }
     const bool splits_prefill = r.prefill.kernel && is_sm90 && !p->batch_invariant;
     r.cached_bytes = arch->cached_bytes;
-    r.prefix_bytes = r.short_len && p->shared_prefix && p->batch > 1 ? (splits_prefill ? 6 : 13) << 19 : 0;
+    r.sharing_len = r.short_len;
+    r.prefix_bytes =
+        r.short_len && p->shared_prefix && p->batch > 1 ? splits_prefill ? 6 << 19 : PREFIX_BYTES : 0;
     r.decode_bytes = !splits_prefill ? RAPT_PARTIAL_BYTES - r.prefix_bytes : (r.prefix_bytes ? 14 : 9) << 19;
+    if (r.prefill.kernel == RAPT_SM90_WIDE)
+        schedule_wide(&r, p, gpu);
     if (r.short_len) {
         r.decode = decode;
-        r.side_by_side_percent =
-            r.prefill.kernel && is_sm90 && gpu->usable == gpu->multiprocessors ? arch->side_by_side_percent : 0;
+        const bool shares_gpu = r.prefill.kernel && is_sm90 && r.prefill.kernel != RAPT_SM90_WIDE &&
+                                gpu->usable == gpu->multiprocessors;
+        r.side_by_side_percent = shares_gpu ? arch->side_by_side_percent : 0;
         schedule_decode(&r, p, arch, gpu);
     }
     const char *with_prefill[2][2] = {{"prefill", "decode+prefill"}, {"hopper", "decode+hopper"}};
     r.name = r.prefill.kernel ? with_prefill[is_sm90][r.short_len > 0] : "decode";
-    r.tuned = prefill.kernel || p->max_q_len * p->group <= arch->decode_rows;
+    if (!prefill.kernel && (int64_t)p->max_q_len * p->group > arch->decode_rows && p->max_q_len > 1)
+        r.untuned = dim > RAPT_MAX_PREFILL_DIM
+                        ? "prompts with heads past 256 run on the decode kernel, except on Hopper"
+                        : "prompts over scales for each token run on the decode kernel";
     return r;
 }

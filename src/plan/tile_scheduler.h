@@ -10,11 +10,12 @@
 enum { RAPT_MIN_SPLIT_TILES = 4 };
 
 typedef struct rapt_tiling {
-    int32_t pack_heads, packs; /* packs * pack_heads is H */
-    int32_t queries, keys;     /* of a tile */
-    int32_t key_alignment;     /* a tile starts at a position that is a multiple of this */
-    int32_t cached_keys;       /* how many keys of one head stay in L2 */
-    int32_t most_splits;       /* of all split items together */
+    int32_t pack_heads, packs;  /* packs * pack_heads is H */
+    int32_t queries, keys;      /* of a tile */
+    int32_t key_alignment;      /* a tile starts at a position that is a multiple of this */
+    int32_t cached_keys;        /* how many keys of one head stay in L2 */
+    int32_t last_section_items; /* at least, in a prompt, so that its long items do not start last */
+    int32_t most_splits;        /* of all split items together */
 } rapt_tiling;
 
 /* The divisor of the group that needs the fewest tiles for `q_len` queries; of equals the largest, whose tiles
@@ -81,8 +82,12 @@ RAPT_SHARED void rapt_place_item(const rapt_attention *p, const rapt_tiling *t, 
     const int query_tiles = rapt_ceil_div(s->q_len, t->queries);
     const int section_heads = rapt_min(rapt_max(t->cached_keys / s->k_len, 1), p->cache.kv_heads);
     const int section_packs = section_heads * (p->group / t->pack_heads);
-    const int first_pack = index / (section_packs * query_tiles) * section_packs;
-    const int packs = rapt_min(section_packs, t->packs - first_pack);
+    const int least_packs =
+        2 * (int64_t)s->q_len > s->k_len ? rapt_ceil_div(t->last_section_items, query_tiles) : 0;
+    const int last_pack = least_packs > section_packs ? rapt_max(t->packs - least_packs, 0) : t->packs;
+    const bool is_last = index >= last_pack * query_tiles;
+    const int first_pack = is_last ? last_pack : index / (section_packs * query_tiles) * section_packs;
+    const int packs = is_last ? t->packs - last_pack : rapt_min(section_packs, last_pack - first_pack);
     index -= first_pack * query_tiles;
     item->first_head = (first_pack + index % packs) * t->pack_heads;
     item->kv_head = item->first_head / p->group;

@@ -27,38 +27,87 @@ static void rotate(const rapt_rotary *r, int position, float *x) {
     }
 }
 
+/* One head of a token in K or V. */
+typedef struct cached_row {
+    char *data;
+    int dtype;
+    float descale;
+    const rapt_scales *scales;
+    char *first_scale;
+} cached_row;
+
+/* `row` is that of the descales. */
+static cached_row row_at(const rapt_cache *c, bool is_v, int64_t page, int64_t offset, int h, int row) {
+    const rapt_view *side = is_v ? &c->v : &c->k;
+    const rapt_scales *scales = is_v ? &c->v_scales : &c->k_scales;
+    return (cached_row){rapt_at(side, page, offset, h), side->dtype,
+                        rapt_descale(is_v ? &c->v_descale : &c->k_descale, row, h), scales,
+                        scales->width ? rapt_at(&scales->rows, page, offset, h) : NULL};
+}
+
+static float *scale_in(const cached_row *row, int d) {
+    return (float *)(row->first_scale + d / row->scales->width * row->scales->step);
+}
+
+static double element(const cached_row *row, int d) {
+    return (double)rapt_load(row->data, row->dtype, d) * (row->first_scale ? *scale_in(row, d) : row->descale);
+}
+
 /* What is neither rotated nor quantised keeps its bits. */
-static void put_row(char *to, int to_dtype, const char *from, int dtype, int dim, float descale,
-                    const rapt_rotary *rotary, int position) {
+static void put_row(cached_row to, const char *from, int dtype, int dim, const rapt_rotary *rotary,
+                    int position) {
     float x[RAPT_MAX_HEAD_SIZE] = {0};
     for (int d = 0; d < dim; d++)
         x[d] = rapt_load(from, dtype, d);
     if (rotary)
         rotate(rotary, position, x);
-    if (to_dtype == dtype)
-        memcpy(to, from, (size_t)rapt_dtype_bytes(dtype) * (size_t)dim);
-    for (int d = 0; d < (to_dtype != dtype ? dim : rotary ? 2 * rotary->pairs : 0); d++)
-        rapt_store_cached(to, to_dtype, d, x[d], descale);
+    for (int first = 0; to.first_scale && first < dim; first += to.scales->width) {
+        float largest = 0;
+        for (int d = first; d < first + to.scales->width; d++)
+            largest = fmaxf(largest, fabsf(x[d]));
+        *scale_in(&to, first) = largest / 448 > 0 ? largest / 448 : 1;
+    }
+    const bool quantises = to.dtype != dtype || to.first_scale;
+    if (!quantises)
+        memcpy(to.data, from, (size_t)rapt_dtype_bytes(dtype) * (size_t)dim);
+    for (int d = 0; d < (quantises ? dim : rotary ? 2 * rotary->pairs : 0); d++)
+        rapt_store(to.data, to.dtype, d,
+                   x[d] / (to.first_scale ? *scale_in(&to, d)
+                           : quantises    ? to.descale
+                                          : 1));
 }
 
-/* Stores token `t` of `outer` in k and v. `row` is that of the descales. */
+/* Stores token `t` of `outer` in k and v. */
 static void put_token(const rapt_cache *c, int64_t page, int64_t offset, const rapt_view *k, const rapt_view *v,
                       int outer, int t, int row, const rapt_rotary *rotary, int position) {
     for (int h = 0; h < c->kv_heads; h++) {
-        put_row(rapt_at(&c->k, page, offset, h), c->k.dtype, rapt_at(k, outer, t, h), k->dtype, c->dim,
-                rapt_descale(&c->k_descale, row, h), rotary, position);
+        put_row(row_at(c, false, page, offset, h, row), rapt_at(k, outer, t, h), k->dtype, c->dim, rotary,
+                position);
         if (!c->latent)
-            put_row(rapt_at(&c->v, page, offset, h), c->v.dtype, rapt_at(v, outer, t, h), v->dtype, c->dim_v,
-                    rapt_descale(&c->v_descale, row, h), NULL, 0);
+            put_row(row_at(c, true, page, offset, h, row), rapt_at(v, outer, t, h), v->dtype, c->dim_v, NULL,
+                    0);
     }
 }
 
-static double score(const rapt_attention *p, const rapt_sequence *s, const float *q, int i, int h, int j) {
-    const char *k = rapt_cached(p, &p->cache.k, s, s->k_start + j, h / p->group);
+static cached_row key_at(const rapt_attention *p, const rapt_sequence *s, bool is_v, int h, int j) {
+    const int position = s->k_start + j, size = p->cache.page_size;
+    return row_at(&p->cache, is_v, rapt_page_of(p, s->row, position / size), position % size, h / p->group,
+                  s->index);
+}
+
+static double dot(const void *q, int dtype, cached_row row, int dim) {
     double x = 0;
-    for (int d = 0; d < p->cache.dim; d++)
-        x += (double)rapt_load(q, p->q.dtype, d) * rapt_load_cached(k, p->cache.k.dtype, d);
-    x *= p->scale * rapt_descale(&p->cache.k_descale, s->index, h / p->group);
+    for (int d = 0; d < dim; d++)
+        x += rapt_load(q, dtype, d) * element(&row, d);
+    return x;
+}
+
+static double score(const rapt_attention *p, const rapt_sequence *s, const float *q, int i, int h, int j) {
+    double x = dot(q, p->q.dtype, key_at(p, s, false, h, j), p->cache.dim);
+    if (p->qv.dtype)
+        x += dot(rapt_at(&p->qv, s->index, s->q_start + i, h), p->qv.dtype, key_at(p, s, true, h, j),
+                 p->cache.dim_v);
+    x *= p->scale * rapt_descale(&p->q_descale, s->index, h / p->group);
     if (p->softcap > 0)
         x = p->softcap * tanh(x / p->softcap);
     if (p->slopes.data)
@@ -71,8 +120,8 @@ static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, i
     float q[RAPT_MAX_HEAD_SIZE] = {0}; /* holds elements of q's type */
     double out[RAPT_MAX_HEAD_SIZE] = {0}, row_max = rapt_sink(p, h);
     if (s->k_len)
-        put_row((char *)q, p->q.dtype, rapt_at(&p->q, s->index, token, h), p->q.dtype, p->cache.dim, 1,
-                &p->rotary, s->new_position + (p->rotary.queries_advance ? i : 0));
+        put_row((cached_row){(char *)q, p->q.dtype}, rapt_at(&p->q, s->index, token, h), p->q.dtype,
+                p->cache.dim, &p->rotary, s->new_position + (p->rotary.queries_advance ? i : 0));
     for (int j = 0; j < s->k_len; j++)
         if (sees(p, s, i, j))
             row_max = fmax(row_max, score(p, s, q, i, h, j));
@@ -82,11 +131,10 @@ static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, i
         if (!sees(p, s, i, j))
             continue;
         const double weight = exp(score(p, s, q, i, h, j) - row_max);
-        const char *v = rapt_cached(p, &p->cache.v, s, s->k_start + j, h / p->group);
+        const cached_row v = key_at(p, s, true, h, j);
         sum += weight;
         for (int d = 0; d < p->cache.dim_v; d++)
-            out[d] += weight * rapt_load_cached(v, p->cache.v.dtype, d) *
-                      rapt_descale(&p->cache.v_descale, s->index, h / p->group);
+            out[d] += weight * element(&v, d);
     }
     for (int d = 0; d < p->cache.dim_v; d++)
         rapt_store(rapt_at(&p->out, s->index, token, h), p->out.dtype, d, sum == 0 ? 0 : (float)(out[d] / sum));
@@ -157,13 +205,12 @@ static rapt_status run(const rapt_call *call) {
     return RAPT_OK;
 }
 
-const rapt_provider rapt_reference_provider = {
-    .info = {.name = "reference",
-             .device_type = RAPT_CPU,
-             .slot = 1,
-             .dtypes = RAPT_FLOAT_TYPES,
-             .max_head_size = RAPT_MAX_HEAD_SIZE,
-             .features = RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS,
-             .tested_on = "x86-64"},
-    .supports = supports,
-    .run = run};
+const rapt_provider rapt_reference_provider = {.info = {.name = "reference",
+                                                        .device_type = RAPT_CPU,
+                                                        .slot = 1,
+                                                        .dtypes = RAPT_FLOAT_TYPES,
+                                                        .max_head_size = RAPT_MAX_HEAD_SIZE,
+                                                        .features = RAPT_OWN_FEATURES,
+                                                        .tested_on = "x86-64"},
+                                               .supports = supports,
+                                               .run = run};

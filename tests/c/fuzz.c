@@ -165,6 +165,11 @@ static rapt_tensor descale(const sizes *s) {
     return s->cache_dtype == RAPT_FLOAT8_E4M3 ? MAYBE(TENSOR(RAPT_FLOAT32, s->kv_heads)) : (rapt_tensor){0};
 }
 
+static rapt_tensor token_scales(const sizes *s) {
+    return TENSOR(RAPT_FLOAT32, s->page ? s->pages : s->batch, s->page ? s->page : s->keys, s->kv_heads,
+                  PICK(1, 1, 2));
+}
+
 static rapt_softmax make_softmax(const sizes *s, bool packed) {
     rapt_softmax x = {.size = sizeof x - (byte() == 255 ? (size_t)below(sizeof x) : 0)};
     x.has_scale = below(2), x.scale = real(0.2), x.softcap = real(PICK(0, 0, 5));
@@ -235,7 +240,13 @@ static rapt_status kvcache(const sizes *s) {
         a.v_cache.shape[3] = a.v.shape[3 - packs_new] = s->dim_v;
     }
     a.out = byte() == 255 ? a.q : a.out;
-    const rapt_softmax softmax = make_softmax(s, packed);
+    rapt_softmax softmax = make_softmax(s, packed);
+    softmax.qv = MAYBE(rows(s, packed, s->queries, s->heads, s->dim_v));
+    if (s->cache_dtype == RAPT_FLOAT8_E4M3) {
+        softmax.k_scales = MAYBE(token_scales(s)), softmax.v_scales = MAYBE(token_scales(s));
+        if (below(4) == 3 && a.q.dtype >= RAPT_FLOAT16 && a.q.dtype <= RAPT_FLOAT32)
+            a.q.dtype = RAPT_FLOAT8_E4M3, softmax.q_descale = descale(s);
+    }
     return rapt_kvcache(&a, &softmax, ready());
 }
 
@@ -284,6 +295,13 @@ static rapt_status write_cache(const sizes *s) {
     return rapt_write_cache(&a, ready());
 }
 
+static rapt_tensor checkpoints(const sizes *s, bool packed) {
+    if (below(2))
+        return (rapt_tensor){0};
+    return packed ? INDICES(-1, s->pages - 1, s->batch * s->queries)
+                  : INDICES(-1, s->pages - 1, s->batch, s->queries);
+}
+
 static rapt_status lightning(const sizes *s) {
     const bool packed = below(2);
     rapt_lightning_args a = {.size = sizeof a, .has_scale = below(2)};
@@ -297,12 +315,42 @@ static rapt_status lightning(const sizes *s) {
     a.initial_state_indices = INDICES(-1, s->pages - 1, s->batch);
     a.final_state_indices = INDICES(-1, s->pages - 1, s->batch);
     a.cu_seqlens = packed ? OFFSETS(s->batch, s->queries) : a.cu_seqlens;
+    a.checkpoint_indices = checkpoints(s, packed);
     return rapt_lightning(&a, ready());
 }
 
+static rapt_status gated_delta_rule(const sizes *s) {
+    const bool packed = below(2), per_channel = below(2);
+    rapt_gated_delta_rule_args a = {.size = sizeof a, .has_scale = below(2)};
+    a.scale = real(0.5), a.normalize_qk = below(2), a.beta_sigmoid = below(2);
+    a.q = rows(s, packed, s->queries, s->kv_heads, s->dim),
+    a.k = rows(s, packed, s->queries, s->kv_heads, s->dim);
+    a.v = rows(s, packed, s->queries, s->heads, s->dim_v),
+    a.out = rows(s, packed, s->queries, s->heads, s->dim_v);
+    a.beta = rows(s, packed, s->queries, s->heads, 1), a.beta.ndim -= a.beta.ndim > 0;
+    a.g = per_channel ? rows(s, packed, s->queries, s->heads, s->dim) : below(2) ? a.beta : a.g;
+    if (below(2)) {
+        a.A_log = TENSOR(RAPT_FLOAT32, s->heads), a.lower_bound = below(2) ? 0 : real(-5);
+        a.dt_bias = per_channel ? TENSOR(RAPT_FLOAT32, s->heads, s->dim) : below(2) ? a.A_log : a.dt_bias;
+    }
+    const bool transposed = below(2);
+    a.state = TENSOR(below(2) ? RAPT_FLOAT32 : s->dtype, s->pages, s->heads, transposed ? s->dim_v : s->dim,
+                     transposed ? s->dim : s->dim_v);
+    for (int i = 0; i < 2 && transposed; i++) {
+        int64_t *pair = (i ? a.state.shape : a.state.strides) + 2;
+        const int64_t first = pair[0];
+        pair[0] = pair[1], pair[1] = first;
+    }
+    a.initial_state_indices = INDICES(-1, s->pages - 1, s->batch);
+    a.final_state_indices = INDICES(-1, s->pages - 1, s->batch);
+    a.cu_seqlens = packed ? OFFSETS(s->batch, s->queries) : a.cu_seqlens;
+    a.checkpoint_indices = checkpoints(s, packed);
+    return rapt_gated_delta_rule(&a, ready());
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static rapt_status (*const operators[])(const sizes *) = {kvcache,     varlen,    dense,   merge,
-                                                              write_cache, lightning, kvcache, kvcache};
+    static rapt_status (*const operators[])(const sizes *) = {
+        kvcache, varlen, dense, merge, write_cache, lightning, kvcache, kvcache, gated_delta_rule};
     input = data, input_end = data + size, is_huge = false;
     const sizes s = make_sizes();
     const rapt_status status = operators[below(sizeof operators / sizeof *operators)](&s);

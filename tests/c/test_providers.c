@@ -18,7 +18,7 @@ static rapt_tensor random_offsets(int batch, int longest) {
 
 static rapt_kvcache_args random_call(int dtype) {
     const int batch = random_int(1, 4), kv_heads = ONE_OF(1, 2), heads = kv_heads * random_int(1, 8);
-    const int dim = ONE_OF(64, 96, 128, 128, 192, 256, 40, 7), page = ONE_OF(0, 1, 5, 16, 256);
+    const int dim = ONE_OF(64, 96, 128, 128, 192, 256, 40, 7, 320), page = ONE_OF(0, 1, 5, 16, 256);
     const int longest = ONE_OF(1, 20, 150), capacity = longest == 20 ? 1300 : 400, appended = ONE_OF(0, 3);
     const int columns = page ? rapt_ceil_div(capacity, page) : 1, pages = batch * columns;
     rapt_kvcache_args a = {.size = sizeof a, .max_seqlen_q = longest + 2};
@@ -68,8 +68,8 @@ static rapt_kvcache_args moved(rapt_kvcache_args a, rapt_tensor (*move)(const ra
 static void check_close(const rapt_tensor *got, const rapt_tensor *wanted, float tolerance) {
     const rapt_tensor host = got->device.type == RAPT_CPU ? *got : to_host(got);
     for (int i = 0; i < element_count(&host); i++) {
-        const float x = rapt_load_cached(host.data, (int)host.dtype, i),
-                    y = rapt_load_cached(wanted->data, (int)host.dtype, i);
+        const float x = rapt_load(host.data, (int)host.dtype, i),
+                    y = rapt_load(wanted->data, (int)host.dtype, i);
         CHECK(x == y || fabsf(x - y) <= tolerance);
     }
 }
@@ -92,8 +92,8 @@ static void append_by_hand(const rapt_kvcache_args *a) {
             const float partner = rapt_load(a->k.data, dtype, (int)(d < pairs ? i + pairs : i - pairs));
             k = k * factor + (d < pairs ? -partner : partner) * factor;
         }
-        rapt_store_cached(a->k_cache.data, (int)a->k_cache.dtype, to, k, 1);
-        rapt_store_cached(a->v_cache.data, (int)a->v_cache.dtype, to, rapt_load(a->v.data, dtype, i), 1);
+        rapt_store(a->k_cache.data, (int)a->k_cache.dtype, to, k);
+        rapt_store(a->v_cache.data, (int)a->v_cache.dtype, to, rapt_load(a->v.data, dtype, i));
     }
 }
 
@@ -123,6 +123,49 @@ static void check_lightning(const rapt_exec *exec) {
     CHECK(rapt_lightning(&got, exec) == RAPT_OK);
     check_close(&got.out, &wanted.out, 2e-5f);
     check_close(&got.state, &wanted.state, 2e-5f);
+}
+
+/* Two requests, of which the first may have a checkpoint. */
+static void check_delta_rule(const rapt_exec *exec, int dtype) {
+    const int tokens = ONE_OF(2, 7, 60, 150), dim = ONE_OF(5, 32, 96, 136), dim_v = ONE_OF(7, 48, 72);
+    rapt_gated_delta_rule_args wanted = {.size = sizeof wanted, .normalize_qk = 1, .beta_sigmoid = 1};
+    wanted.q = new_tensor(dtype, SHAPE(tokens, 1, dim)), wanted.k = new_tensor(dtype, SHAPE(tokens, 1, dim));
+    wanted.v = new_tensor(dtype, SHAPE(tokens, 2, dim_v)),
+    wanted.out = new_tensor(dtype, SHAPE(tokens, 2, dim_v));
+    wanted.g = random_int(0, 1) ? new_tensor(dtype, SHAPE(tokens, 2, dim))
+                                : new_tensor(RAPT_FLOAT32, SHAPE(tokens, 2));
+    wanted.beta = new_tensor(dtype, SHAPE(tokens, 2)), wanted.A_log = new_tensor(RAPT_FLOAT32, SHAPE(2));
+    wanted.state = new_tensor(RAPT_FLOAT32, SHAPE(3, 2, dim, dim_v));
+    if (random_int(0, 1))
+        wanted.state.strides[2] = 1, wanted.state.strides[3] = dim;
+    wanted.initial_state_indices = wanted.final_state_indices = new_tensor(RAPT_INT32, SHAPE(2));
+    wanted.cu_seqlens = new_tensor(RAPT_INT32, SHAPE(3)),
+    wanted.checkpoint_indices = new_tensor(RAPT_INT32, SHAPE(tokens));
+    ints(&wanted.final_state_indices)[1] = 1;
+    ints(&wanted.cu_seqlens)[1] = tokens - 1, ints(&wanted.cu_seqlens)[2] = tokens;
+    memset(wanted.checkpoint_indices.data, 0xff, sizeof(int32_t) * tokens);
+    ints(&wanted.checkpoint_indices)[random_int(0, tokens - 2)] = ONE_OF(-1, 0, 2);
+    rapt_gated_delta_rule_args got = wanted;
+    rapt_tensor *all[] = {&got.q,
+                          &got.k,
+                          &got.v,
+                          &got.out,
+                          &got.g,
+                          &got.beta,
+                          &got.A_log,
+                          &got.state,
+                          &got.initial_state_indices,
+                          &got.final_state_indices,
+                          &got.cu_seqlens,
+                          &got.checkpoint_indices};
+    for (size_t i = 0; i < sizeof all / sizeof all[0]; i++)
+        *all[i] = to_device(all[i]);
+    CHECK(rapt_gated_delta_rule(&wanted, &(rapt_exec){.size = sizeof(rapt_exec), .provider = "reference"}) ==
+          RAPT_OK);
+    CHECK(rapt_gated_delta_rule(&got, exec) == RAPT_OK);
+    const float tolerance = dtype == RAPT_FLOAT32 ? 2e-5f : dtype == RAPT_FLOAT16 ? 2e-3f : 1.6e-2f;
+    check_close(&got.out, &wanted.out, tolerance);
+    check_close(&got.state, &wanted.state, tolerance);
 }
 
 int main(int argc, char **argv) {
@@ -179,6 +222,7 @@ int main(int argc, char **argv) {
             check_close(&got.k_cache, &appended.k_cache, 0);
             check_close(&got.v_cache, &appended.v_cache, 0);
             check_lightning(&exec);
+            check_delta_rule(&exec, dtype);
         }
         free_tensors();
     }

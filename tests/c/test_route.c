@@ -55,6 +55,14 @@ static rapt_attention random_attention(void) {
                         .softcap = rarely(),
                         .slopes.data = rarely() ? memory : NULL,
                         .batch_invariant = rarely()};
+    if (cached == RAPT_FLOAT8_E4M3 && rarely())
+        p.q.dtype = cached;
+    if (cached == RAPT_FLOAT8_E4M3 && rarely())
+        p.cache.v_scales.width = p.cache.k_scales.width = ONE_OF(32, 128, 24, dim);
+    if (rarely()) {
+        p.qv = p.q, p.cache.latent = false, p.cache.dim = ONE_OF(64, 64, 32, dim);
+        p.cache.k.dtype = ONE_OF(cached, dtype);
+    }
     p.heads = p.group * p.cache.kv_heads;
     p.queries.count = p.max_q_len + (p.queries.offsets.width ? p.batch : 0);
     p.shared_prefix = !p.batch_invariant && rarely();
@@ -67,7 +75,7 @@ static void check_launch(const rapt_route *r, const rapt_launch *l, const rapt_g
     reached[l->kernel]++;
     CHECK(!(r->features & ~l->features) && l->dim >= dim);
     CHECK(l->shared_bytes <= (gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes));
-    if (l->kernel == RAPT_SM90_PREFILL || l->kernel == RAPT_SM90_PREFILL_LEAN)
+    if (l->kernel >= RAPT_SM90_PREFILL_LEAN && l->kernel <= RAPT_SM90_WIDE)
         CHECK(gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST);
 }
 
@@ -75,13 +83,29 @@ static void check_schedule(const rapt_attention *p, const rapt_route *r, const r
     const rapt_decode_schedule *d = &r->schedule;
     const int64_t blocks = (int64_t)d->teams * d->team_size;
     CHECK(d->teams > 0 && blocks <= INT32_MAX && d->team_size * d->head_groups == p->cache.kv_heads);
-    CHECK(16 * r->decode.warps >= (r->decode.dim == RAPT_LATENT_DIM ? 2 : 1) << d->rows_log2);
+    CHECK(16 * r->decode.warps >= (r->decode.dim > RAPT_MAX_PREFILL_DIM ? 2 : 1) << d->rows_log2);
     CHECK(d->area_rows >= 1 << d->rows_log2 && r->decode_bytes + r->prefix_bytes <= RAPT_PARTIAL_BYTES);
     CHECK(d->splits == 1 ||
           (blocks <= RAPT_MAX_DECODE_BLOCKS &&
            (d->splits ? 1 : 2) * blocks * d->area_rows * RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) <=
                r->decode_bytes));
     CHECK(gpu->usable == gpu->multiprocessors || blocks <= gpu->usable);
+}
+
+static void check_wide_schedule(const rapt_attention *p, const rapt_route *r, const rapt_gpu *gpu) {
+    const rapt_decode_schedule *d = &r->wide_schedule;
+    CHECK(r->wide_blocks > 0 && r->wide_blocks <= gpu->usable && r->wide_blocks % d->team_size == 0);
+    CHECK(d->teams > 0 && d->teams * d->team_size <= r->wide_blocks);
+    CHECK(2 * d->teams * d->team_size * d->area_rows * RAPT_NARROW_ROW_BYTES(p->cache.dim_v) <=
+          r->decode_bytes);
+    CHECK(d->area_rows == RAPT_WIDE_ROWS || d->area_rows >= p->max_q_len * p->group);
+}
+
+/* Aligned rows of 16-bit elements up to 512 never get the scalar kernel. */
+static bool must_use_tensor_cores(const rapt_attention *p, const rapt_route *r, const rapt_gpu *gpu) {
+    return gpu->family != RAPT_FAMILY_PLAIN && rapt_max(p->cache.dim, p->cache.dim_v) <= 512 && !p->qv.dtype &&
+           !(r->features &
+             (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_UNEVEN_ROPE | RAPT_TRAIT_ODD_SCALES));
 }
 
 static void check_softmax(const rapt_gpu *gpu) {
@@ -92,7 +116,10 @@ static void check_softmax(const rapt_gpu *gpu) {
     CHECK(r.prefill.kernel || (r.decode.kernel && (r.short_len >= p.max_q_len || !p.batch)));
     check_launch(&r, &r.decode, gpu, dim);
     check_launch(&r, &r.prefill, gpu, r.prefill.kernel == RAPT_FALLBACK ? p.cache.dim_v : dim);
-    if (r.decode.kernel)
+    CHECK(r.prefill.kernel != RAPT_FALLBACK || (r.untuned && !must_use_tensor_cores(&p, &r, gpu)));
+    if (r.decode.kernel == RAPT_SM90_WIDE || r.prefill.kernel == RAPT_SM90_WIDE)
+        check_wide_schedule(&p, &r, gpu);
+    if (r.decode.kernel && r.decode.kernel != RAPT_SM90_WIDE)
         check_schedule(&p, &r, gpu);
     if (!p.batch_invariant || !r.decode.kernel)
         return;
@@ -107,18 +134,44 @@ static void check_softmax(const rapt_gpu *gpu) {
     CHECK(alone.schedule.area_rows == r.schedule.area_rows && alone.schedule.rows_log2 == r.schedule.rows_log2);
 }
 
-static void check_lightning(const rapt_gpu *gpu) {
+static rapt_recurrent random_recurrent(void) {
     const int dtype = ONE_OF(RAPT_FLOAT16, RAPT_BFLOAT16, RAPT_FLOAT32);
-    const rapt_recurrent p = {ONE_OF(0, 1, 64),
-                              8,
-                              ONE_OF(64, 96, 128, random_int(1, 256)),
-                              ONE_OF(64, 128, random_int(1, 256)),
-                              view(dtype),
-                              view(dtype),
-                              view(dtype),
-                              view(dtype),
-                              {maybe_indices(ONE_OF(0, 1)), ONE_OF(0, 1, 3, 500)},
-                              {view(RAPT_FLOAT32)}};
+    return (rapt_recurrent){ONE_OF(0, 1, 64),
+                            ONE_OF(1, 8, 48),
+                            ONE_OF(64, 96, 128, random_int(1, 256)),
+                            ONE_OF(64, 128, random_int(1, 256)),
+                            view(dtype),
+                            view(dtype),
+                            view(dtype),
+                            view(dtype),
+                            {maybe_indices(ONE_OF(0, 1)), ONE_OF(0, 1, 3, 9, 500, 100000)},
+                            {view(RAPT_FLOAT32)}};
+}
+
+static void check_delta(const rapt_gpu *gpu) {
+    rapt_recurrent p = random_recurrent();
+    p.pool.checkpoints = maybe_indices(rarely()), p.pool.transposed = rarely(), p.pool.column = 1024;
+    p.gates =
+        (rapt_gates){view(RAPT_FLOAT32), view(ONE_OF(RAPT_ABSENT, RAPT_FLOAT32)), .per_channel = ONE_OF(0, 1)};
+    const rapt_route r = rapt_route_delta(&p, gpu);
+    CHECK(r.name && (r.features & UINT32_MAX) == rapt_recurrent_features(&p));
+    CHECK(r.decode.kernel || (r.prefill.kernel && p.tokens.count > r.short_len && !p.tokens.offsets.width));
+    CHECK(r.decode.kernel == RAPT_DELTA_GENERAL ||
+          rapt_min(r.short_len, p.tokens.count) <= RAPT_DELTA_SHORT_TOKENS);
+    check_launch(&r, &r.decode, gpu, p.dim);
+    check_launch(&r, &r.prefill, gpu, p.dim);
+    if (!r.prefill.kernel)
+        return;
+    const int64_t saved = (p.tokens.count - 1) / r.segment_tokens * (p.tokens.offsets.width ? 1 : p.batch);
+    CHECK(r.prefill.stages >= 2 &&
+          saved * p.heads * RAPT_SEGMENT_BYTES(r.prefill.dim, p.dim_v) <= RAPT_PARTIAL_BYTES);
+    /* A wide item's state is parked in the stages. */
+    CHECK(!saved ||
+          (r.prefill.dim <= RAPT_MAX_SEGMENTED_DIM && r.prefill.shared_bytes >= 4 * 128 * r.prefill.dim));
+}
+
+static void check_lightning(const rapt_gpu *gpu) {
+    const rapt_recurrent p = random_recurrent();
     const rapt_route r = rapt_route_lightning(&p, gpu);
     CHECK(r.name && (r.decode.kernel || (r.prefill.kernel && p.tokens.count > r.short_len)));
     CHECK(r.prefill.kernel ? r.prefill.stages >= 2 : r.short_len >= p.tokens.count);
@@ -133,6 +186,7 @@ int main(void) {
         gpu.family = rarely() ? ONE_OF(RAPT_FAMILY_MMA, RAPT_FAMILY_PLAIN) : RAPT_FAMILY_BEST;
         check_softmax(&gpu);
         check_lightning(&gpu);
+        check_delta(&gpu);
     }
     for (int id = 1; id < RAPT_KERNEL_IDS; id++)
         CHECK(reached[id]);

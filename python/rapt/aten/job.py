@@ -31,7 +31,8 @@ class Job:
     def __init__(self, raw: _abi.Job, tensors: list[Tensor], device: torch.device) -> None:
         self._raw, self._tensors, self.device = raw, tensors, device
         # A program may have let torch round the operands of float32 products, and these devices have float64.
-        exact = _abi.DTYPES[raw.needs.contents.dtype] == "float32" and device.type in ("cpu", "cuda")
+        is_float32 = _abi.DTYPES[raw.needs.contents.dtype] == "float32" or self.needs("token_scales")
+        exact = is_float32 and device.type in ("cpu", "cuda")
         self.wide = torch.float64 if exact else torch.float32
 
     def __getattr__(self, name: str) -> Any:

@@ -24,18 +24,18 @@ class _Spans:
         self.job, self.q_len, self.pages = job, q_len, pages.to(job.device)
         self.shortest, self.longest = int(spans[:, 5].min()), int(spans[:, 5].max())
         fields = spans.to(job.device)[..., None].unbind(1)
-        self.sequence, self.outer, self.q_start, _, self.k_start, self.k_len, self.hidden, self.turn = fields
+        self.sequence, self.outer, self.q_start, _, self.k_start, self.k_len, self.hidden, self.positions = fields
 
     def by_sequence(self, x: Tensor) -> Tensor:
         """From [B, H] or [B, Hk] to [spans, Hk, group or 1, 1, 1]."""
         return torch.unflatten(x[self.sequence[:, 0]], 1, (self.job.k.shape[2], -1))[..., None, None]
 
-    def queries(self, i: Tensor) -> Tensor:
+    def queries(self, x: Tensor, i: Tensor, rotates: bool) -> Tensor:
         """[spans, Hk, group, queries, D]."""
         job = self.job
-        q: Tensor = job.q[self.outer, self.q_start + i]
-        if job.rotary_cos is not None:
-            q = write_cache.rope(job, q, self.turn + i * job.queries_advance).to(q.dtype)
+        q = write_cache.take(x, self.outer, self.q_start + i)
+        if rotates:
+            q = write_cache.narrow(write_cache.rope(job, q, self.positions + i * job.queries_advance), q.dtype)
         return torch.unflatten(q.to(job.wide).transpose(1, 2), 1, (job.k.shape[2], -1))
 
     def key_tiles(self, first: int, end: int, size: int) -> range:
@@ -68,17 +68,19 @@ class _Spans:
         """K and V as [spans, Hk, keys, D]. Past a span's end its last key repeats."""
         job, position = self.job, self.k_start + torch.minimum(j, self.k_len - 1)
         pages = self.pages.gather(1, position // job.k.shape[1]).long()
-        k, v = (
-            write_cache.read(job, cache, pages, position % job.k.shape[1]).transpose(1, 2) for cache in (job.k, job.v)
-        )
+        k, v = (write_cache.read(job, is_v, pages, position % job.k.shape[1]).transpose(1, 2) for is_v in (False, True))
         return k, v
+
+    def scores(self, q: Tensor, keys: Tensor, descale: Tensor | None) -> Tensor:
+        """Scaled after the product, whose 16-bit operands then lose nothing to TF32."""
+        scale = self.job.scale * math.prod(self.by_sequence(x) for x in (self.job.q_descale, descale) if x is not None)
+        scores: Tensor = torch.unflatten(_product(self.job, q.flatten(2, 3), keys.mT), 2, q.shape[2:4]) * scale
+        return scores
 
     def attend(self, first: int, end: int, tile_keys: int) -> None:
         job, i = self.job, self.job.arange(first, end)
-        q = self.queries(i)
-        # Applied after the product, whose 16-bit operands then lose nothing to TF32.
-        scale = job.scale if job.k_descale is None else job.scale * self.by_sequence(job.k_descale)
-
+        q = self.queries(job.q, i, job.rotary_cos is not None)
+        qv = None if job.qv is None else self.queries(job.qv, i, False)
         row_max = q.new_full((*q.shape[:-1], 1), -math.inf)
         if job.sinks is not None:
             row_max[...] = job.sinks.unflatten(0, (q.shape[1], -1))[..., None, None]
@@ -87,7 +89,9 @@ class _Spans:
         for key in tiles:
             j = job.arange(key, min(key + tile_keys, tiles.stop))
             (seen, ahead), (k, v) = self.visible(i, j), self.cached(j)
-            s = _product(job, q.flatten(2, 3), k.mT).unflatten(2, q.shape[2:4]) * scale
+            s = self.scores(q, k, job.k_descale)
+            if qv is not None:
+                s = s + self.scores(qv, v, job.v_descale)
             if job.softcap:
                 s = (s / job.softcap).tanh() * job.softcap
             if job.alibi_slopes is not None:
@@ -95,9 +99,9 @@ class _Spans:
             s = s.masked_fill(~seen[:, None, None], -math.inf)
             if job.tree_mask is not None:  # a weight of 0 does not hide a NaN
                 v = v.masked_fill(~seen.any(1)[:, None, :, None], 0)
-            last_top, row_max = row_max, torch.maximum(row_max, s.amax(-1, keepdim=True))
+            last_max, row_max = row_max, torch.maximum(row_max, s.amax(-1, keepdim=True))
             base = row_max.masked_fill(row_max == -math.inf, 0)
-            shrink, weights = (last_top - base).exp(), (s - base).exp()
+            shrink, weights = (last_max - base).exp(), (s - base).exp()
             total = total * shrink + weights.sum(-1, keepdim=True)
             o = o * shrink + _product(job, weights.flatten(2, 3), v).unflatten(2, q.shape[2:4])
         if job.v_descale is not None:

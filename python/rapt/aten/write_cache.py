@@ -20,13 +20,27 @@ def rope(job: Job, x: Tensor, positions: Tensor) -> Tensor:
     return rotated
 
 
-def _indexable(cache: Tensor) -> Tensor:
+def _indexable(x: Tensor) -> Tensor:
     """Not every device can index FP8."""
-    return cache.view(torch.uint8) if cache.itemsize == 1 else cache
+    return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
-def read(job: Job, cache: Tensor, pages: Tensor, slots: Tensor) -> Tensor:
-    return _indexable(cache)[pages, slots].view(cache.dtype).to(job.wide)
+def take(x: Tensor, *indices: Tensor) -> Tensor:
+    return _indexable(x)[indices].view(x.dtype)
+
+
+def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x.float().clamp(-_FP8_MAX, _FP8_MAX) if dtype.itemsize == 1 else x).to(dtype)
+
+
+def read(job: Job, is_v: bool, pages: Tensor, slots: Tensor) -> Tensor:
+    """With the tokens' own scales, and without the descale."""
+    rows, scales = take(job.v if is_v else job.k, pages, slots).to(job.wide), job.v_scales if is_v else job.k_scales
+    if scales is None:
+        return rows
+    width = job.v_scale_width if is_v else rows.shape[-1] // scales.shape[-1]
+    scaled: Tensor = rows * scales[pages, slots].repeat_interleave(width, -1)[..., : rows.shape[-1]]
+    return scaled
 
 
 def run(job: Job) -> None:
@@ -38,12 +52,21 @@ def run(job: Job) -> None:
     tokens = moves.repeat_interleave(counts, 0)
     tokens[:, [1, 4, 5]] += ahead[:, None]
     outer, token, _, page, slot, position, sequence = tokens.to(job.device).unbind(1)
-    for cache, new, descale in ((job.k, job.new_k, job.k_descale), (job.v, job.new_v, job.v_descale)):
+    for side in "kv":
+        cache, new, descale, scales = (
+            getattr(job, x.format(side)) for x in ("{}", "new_{}", "{}_descale", "{}_scales")
+        )
         if new is None:
             continue
-        rows = new[outer, token]
-        if cache is job.k and job.rotary_cos is not None:
+        rows = take(new, outer, token)
+        if side == "k" and job.rotary_cos is not None:
             rows = rope(job, rows, position)
-        if cache.itemsize == 1:
-            rows = (rows.float() / (1 if descale is None else descale[sequence, :, None])).clamp(-_FP8_MAX, _FP8_MAX)
-        _indexable(cache)[page, slot] = _indexable(rows.to(cache.dtype))
+        if scales is not None:
+            groups = torch.unflatten(rows.float(), -1, (scales.shape[-1], -1))
+            largest = groups.abs().masked_fill(groups.isnan(), 0).amax(-1)
+            scale = largest / torch.full_like(largest, _FP8_MAX)  # by a number, a GPU would multiply by its inverse
+            scales[page, slot] = scale = scale.masked_fill(scale == 0, 1)
+            rows = (groups / scale[..., None]).flatten(-2)
+        elif descale is not None and new.itemsize > 1:
+            rows = rows.float() / descale[sequence, :, None]
+        _indexable(cache)[page, slot] = _indexable(narrow(rows, cache.dtype))

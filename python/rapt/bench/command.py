@@ -13,12 +13,15 @@ from tqdm import tqdm
 
 import rapt
 from rapt._native import LIB
-from rapt.bench import lightning, report, softmax, timing, workloads
+from rapt.bench import delta, lightning, report, softmax, timing, workloads
 from rapt.bench.floors import FLOORS
-from rapt.bench.workloads import AnyWorkload, LightningWorkload
+from rapt.bench.workloads import AnyWorkload, DeltaWorkload, LightningWorkload, Workload
 
 MAX_COPIES = 64
-PEERS = (*FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "fa3", "fa3_unpaged", "fla", "sdpa", "eager")
+PEERS = (
+    *FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "fa3", "fa3_unpaged", "flashmla", "fla", "flashkda", "sdpa",
+    "eager",
+)  # fmt: skip
 ALIASES = {"flash_attn": "fa2"}
 RECORDED_DRIFT = 0.03
 
@@ -54,11 +57,15 @@ def _recorded(w: AnyWorkload, measured: dict[str, float]) -> dict[str, float]:
     return {name: us for name, us in times.items() if agrees and name not in measured}
 
 
+def operator_of(w: AnyWorkload) -> Any:
+    return {Workload: softmax, LightningWorkload: lightning, DeltaWorkload: delta}[type(w)]
+
+
 def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
-    operator: Any = lightning if isinstance(w, LightningWorkload) else softmax
+    operator = operator_of(w)
     entrants = {"rapt": functools.partial(operator.rapt_call, provider=args.provider)}
     for name, peer in operator.installed_peers(w.device).items():
-        can_run = name in FLOORS or isinstance(w, LightningWorkload) or w.is_basic
+        can_run = name in FLOORS or not isinstance(w, Workload) or not w.has_extras
         if can_run and (args.peers is None or name.removesuffix("_planned") in args.peers):
             entrants[name] = peer
     if args.batch_invariant and operator is softmax:

@@ -9,18 +9,23 @@ from torch import Tensor
 from rapt.bench.workloads import Named, Workload
 
 # Relative error by norm; a wrong mask or page is off by far more.
-TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-4}
+TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-4, "float8": 4e-2}
 FP8_DESCALE = 2.0**-6
 
 
 def require_close(contender: str, w: Named, where: str, out: Tensor, exact: Tensor) -> None:
     error = float((out - exact).norm() / exact.norm())
-    if not error < TOLERANCE[w.dtype]:
+    rounds_weights = getattr(w, "fp8", None) == "all" or (getattr(w, "fp8", None) and contender.startswith("fa3"))
+    if not error < TOLERANCE["float8" if rounds_weights else w.dtype]:
         raise ValueError(f"{contender} is wrong on {w.suite}/{w.name}, {where}: relative error {error:.2g}")
 
 
 def _rounded_to_fp8(x: Tensor) -> Tensor:
     return (x / FP8_DESCALE).clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype) * FP8_DESCALE
+
+
+def to_fp8(x: Tensor) -> Tensor:
+    return (x / FP8_DESCALE).clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
 def ancestors(query: int) -> list[int]:
@@ -48,7 +53,7 @@ class Inputs:
                 x[:, : w.groups[2]] = x[self.leaders, : w.groups[2]]
         if w.rotary:
             self._turn()
-        for x in (self.k, self.v) if w.fp8 else ():
+        for x in (self.k, self.v, self.q)[: 3 if w.fp8 == "all" else 2] if w.fp8 else ():
             x.copy_(_rounded_to_fp8(x))
 
     def _randn(self, *shape: int) -> Tensor:
@@ -96,7 +101,7 @@ class Inputs:
 
         def pool(x: Tensor) -> Tensor:
             x = x.new_zeros(len(order) * w.page, *x.shape[1:]).index_copy_(0, slots, x)
-            return torch.unflatten((x / FP8_DESCALE).to(torch.float8_e4m3fn) if w.fp8 else x, 0, (-1, w.page))
+            return torch.unflatten(to_fp8(x) if w.fp8 else x, 0, (-1, w.page))
 
         k = pool(self.k)
         return k, k[..., : w.dim_v] if w.latent else pool(self.v), table

@@ -13,17 +13,29 @@ from torch.nn.functional import scaled_dot_product_attention
 import rapt
 from rapt.bench import cpu_peers
 from rapt.bench.floors import Call, floors
-from rapt.bench.inputs import FP8_DESCALE, Inputs, ancestors
+from rapt.bench.inputs import FP8_DESCALE, Inputs, ancestors, to_fp8
+from rapt.bench.workloads import Workload
 
 Contender: TypeAlias = Callable[[Inputs], Call | None]
 
 
 def _serving_keywords(x: Inputs) -> dict[str, Any]:
     w = x.workload
-    descale = torch.full((w.heads[1],), FP8_DESCALE, device=w.device) if w.fp8 else None
-    return {
-        "sinks": x.sinks, "k_descale": descale, "v_descale": descale, "attention_chunk": w.chunk,
-    }  # fmt: skip
+    options = {"sinks": x.sinks, "attention_chunk": w.chunk}
+    if w.fp8 == "tokens":
+        scales = torch.full((*x.paged[0].shape[:3], 1), FP8_DESCALE, device=w.device)
+        return options | {"k_scales": scales, "v_scales": None if w.latent else scales.clone()}
+    names = {False: "", "row": "", "all": "qkv"}.get(w.fp8, "kv")
+    return options | {f"{name}_descale": torch.full((w.heads[1],), FP8_DESCALE, device=w.device) for name in names}
+
+
+def _rows_of_bytes(cache: Tensor, dim_v: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From a latent cache in FP8, DeepSeek-V3.2's layout: V, a scale for each 128 channels, and K in bfloat16."""
+    k = (cache[..., dim_v:].float() * FP8_DESCALE).bfloat16()
+    parts = [cache[..., :dim_v], k.new_full((*k.shape[:3], dim_v // 128), FP8_DESCALE, dtype=torch.float32), k]
+    rows = torch.cat([part.view(torch.uint8) for part in parts], -1).split([part[0, 0, 0].nbytes for part in parts], -1)
+    v, scales, k = (view.view(part.dtype) for view, part in zip(rows, parts, strict=True))
+    return k, v, scales
 
 
 def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, shares: bool = True) -> Call:
@@ -54,7 +66,11 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, shares: 
     if w.tree:
         bits = [sum(1 << t for t in ancestors(i)) for q_len in x.q_lens for i in range(q_len)]
         options["tree_mask"] = rows(torch.tensor(bits, dtype=torch.uint64).view(torch.int64).to(w.device))
-    return functools.partial(rapt.flash_attn_with_kvcache, rows(x.unturned_q), k, v, **options)
+    q = to_fp8(rows(x.unturned_q)) if w.fp8 == "all" else rows(x.unturned_q)
+    if w.fp8 == "row":
+        k, v, options["v_scales"] = _rows_of_bytes(k, w.dim_v)
+        options["qv"], q = q[..., : w.dim_v], q[..., w.dim_v :]
+    return functools.partial(rapt.flash_attn_with_kvcache, q, k, v, **options)
 
 
 def _is_uniform(x: Inputs) -> bool:
@@ -63,7 +79,7 @@ def _is_uniform(x: Inputs) -> bool:
 
 def _torch_cpu(x: Inputs) -> Call | None:
     """Head-major and contiguous, its best layout, with a mask only where is_causal cannot say it."""
-    if not _is_uniform(x) or x.workload.window:
+    if not _is_uniform(x) or x.workload.window or not x.workload.is_basic:
         return None
     q, k, v = (t.transpose(1, 2).contiguous() for t in x.batched())
     q_len, k_len = x.workload.lengths[0]
@@ -74,10 +90,27 @@ def _torch_cpu(x: Inputs) -> Call | None:
     ).transpose(1, 2)
 
 
+def _sdpa(x: Inputs) -> Call | None:
+    """For heads past 256, which only its memory-efficient kernel takes. A group's heads repeat or become queries."""
+    w = x.workload
+    q_len, k_len = w.lengths[0]
+    if not _is_uniform(x) or w.window or w.latent or w.fp8 or w.dim <= 256 or 1 < q_len < k_len:
+        return None
+    q, k, v = (t.transpose(1, 2) for t in x.batched())
+    if q_len == 1:
+        return functools.partial(scaled_dot_product_attention, torch.unflatten(q[:, :, 0], 1, (w.heads[1], -1)), k, v)
+    k, v = (t.repeat_interleave(w.heads[0] // w.heads[1], 1) for t in (k, v))
+    return lambda: scaled_dot_product_attention(q, k, v, is_causal=w.causal).transpose(1, 2)
+
+
+def _has_usual_heads(w: Workload) -> bool:
+    return w.is_basic and w.dtype != "float32" and w.dim % 8 == 0 and w.dim <= 256
+
+
 def _cudnn(x: Inputs) -> Call | None:
     w = x.workload
     q_len, k_len = w.lengths[0]
-    if not _is_uniform(x) or w.window or w.dtype == "float32" or w.dim % 8 or (w.causal and 1 < q_len < k_len):
+    if not _is_uniform(x) or w.window or not _has_usual_heads(w) or (w.causal and 1 < q_len < k_len):
         return None
     q, k, v = (t.transpose(1, 2) for t in x.batched())
 
@@ -93,7 +126,7 @@ def _cudnn(x: Inputs) -> Call | None:
 def _fa2(x: Inputs) -> Call | None:
     """The flash-attention 2 inside torch, unpaged."""
     w = x.workload
-    if w.dtype == "float32" or w.dim % 8:
+    if not _has_usual_heads(w):
         return None
     offsets = (None, None) if _is_uniform(x) else (x.integers(x.q_offsets), x.integers(x.k_offsets))
     tensors = x.batched() if _is_uniform(x) else [x.q, x.k, x.v]
@@ -115,30 +148,61 @@ def _vllm_flash() -> Any:
 def _fa3(x: Inputs, paged: bool = True, planned: bool = False) -> Call | None:
     """As vLLM ships it. `planned` leaves its scheduling kernel out of the time."""
     w, flash = x.workload, _vllm_flash()
-    if w.dtype == "float32" or w.dim % 8 or w.dim > 256 or w.padding:
+    dim = w.dim - w.dim_v * w.latent
+    has_sizes = (
+        (dim, w.dim_v) in ((64, 256), (64, 512))
+        if w.latent
+        else (dim, w.dim_v) == (192, 128) or (dim <= 256 and not w.dim_v)
+    )
+    if w.dtype == "float32" or w.dim % 8 or not has_sizes or w.padding or (w.fp8 and (w.dim_v or not paged)):
         return None
     offsets, lengths, longest = x.integers(x.q_offsets), x.integers(x.k_lens), (max(x.q_lens), max(x.k_lens))
     options: dict[str, Any] = {"causal": w.causal, "window_size": w.window_size}
+    q = to_fp8(x.q) if w.fp8 else x.q  # over a cache in FP8 it takes no other queries
     if planned:
         options["scheduler_metadata"] = flash.get_scheduler_metadata(
-            len(lengths),
-            *longest,
-            *w.heads,
-            w.dim,
-            lengths,
-            x.q.dtype,
-            cu_seqlens_q=offsets,
-            page_size=w.page,
-            **options,
-        )
+            len(lengths), *longest, *w.heads, dim, lengths, q.dtype, w.value_size, cu_seqlens_q=offsets,
+            page_size=w.page, **options,
+        )  # fmt: skip
     k, v, table = x.paged if paged else (x.k, x.v, None)
+    if w.latent:
+        options |= {"q_v": q[..., : w.dim_v], "softmax_scale": w.dim**-0.5}
+        q, k = q[..., w.dim_v :], k[..., w.dim_v :]
+    for name in "qkv" if w.fp8 else "":
+        options[f"{name}_descale"] = torch.full((len(lengths), w.heads[1]), FP8_DESCALE, device=w.device)
     if table is None:
         options["cu_seqlens_k"] = x.integers(x.k_offsets)
     else:  # it reads entries past a sequence's end
         options |= {"block_table": table.clamp_min(0), "seqused_k": lengths}
     return functools.partial(
-        flash.flash_attn_varlen_func, x.q, k, v, longest[0], offsets, longest[1], fa_version=3, **options
+        flash.flash_attn_varlen_func, q, k, v, longest[0], offsets, longest[1], fa_version=3, **options
     )
+
+
+@functools.cache
+def _vllm_flashmla() -> Any:
+    try:
+        module = importlib.import_module("vllm.third_party.flashmla.flash_mla_interface")
+    except ImportError:
+        return None
+    return module if torch.cuda.get_device_capability() == (9, 0) else None
+
+
+def _flashmla(x: Inputs) -> Call | None:
+    """It plans in its first call, which is not timed."""
+    w, flashmla = x.workload, _vllm_flashmla()
+    if (
+        (w.latent, w.dim, w.dim_v, w.page) != (True, 576, 512, 64)
+        or len(set(x.q_lens)) > 1
+        or w.fp8
+        or w.window
+        or w.padding
+    ):
+        return None
+    cache, _, table = x.paged
+    q = torch.unflatten(x.q, 0, (len(x.q_lens), -1))
+    arguments = (q, cache, table.clamp_min(0), x.integers(x.k_lens), w.dim_v, flashmla.get_mla_metadata()[0])
+    return lambda: flashmla.flash_mla_with_kvcache(*arguments, causal=w.causal)[0]
 
 
 def installed_peers(device: str) -> dict[str, Contender]:
@@ -146,11 +210,13 @@ def installed_peers(device: str) -> dict[str, Contender]:
     if device == "cpu":
         peers["torch"] = _torch_cpu
         if cpu_peers.has_vllm():
-            peers["vllm"] = cpu_peers.vllm
+            peers["vllm"] = lambda x: cpu_peers.vllm(x) if x.workload.is_basic else None
         if cpu_peers.ggml_library():
-            peers["ggml"] = cpu_peers.ggml
+            peers["ggml"] = lambda x: cpu_peers.ggml(x) if x.workload.is_basic else None
         return peers
-    peers |= {"cudnn": _cudnn, "fa2": _fa2}
+    peers |= {"cudnn": _cudnn, "fa2": _fa2, "sdpa": _sdpa}
+    if _vllm_flashmla():
+        peers["flashmla"] = _flashmla
     if _vllm_flash():
         peers["fa3"] = _fa3
         peers["fa3_planned"] = functools.partial(_fa3, planned=True)

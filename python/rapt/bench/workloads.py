@@ -47,6 +47,28 @@ class LightningWorkload(Named):
 
 
 @dataclass(frozen=True)
+class DeltaWorkload(Named):
+    batch: int
+    tokens: int
+    heads: list[int]
+    gate: str
+    dim: int = 128
+    checkpoints: int = 0  # of each request
+    transposed: bool = False
+
+    @property
+    def bytes_moved(self) -> int:
+        """q, k, v, the gates and the output once; the fp32 state in, and out as often as it is stored."""
+        per_token = self.dim * (2 * self.heads[0] + (3 if self.gate == "channel" else 2) * self.heads[1])
+        states = 1 + self.checkpoints + (self.checkpoints < self.tokens)
+        return self.batch * (self.tokens * per_token * BYTES[self.dtype] + states * 4 * self.heads[1] * self.dim**2)
+
+    @property
+    def flops(self) -> int:
+        return 6 * self.batch * self.tokens * self.heads[1] * self.dim**2
+
+
+@dataclass(frozen=True)
 class Workload(Named):
     seqs: list[list[int]]
     heads: list[int]
@@ -59,7 +81,9 @@ class Workload(Named):
     dim_v: int = 0
     chunk: int = 0
     latent: bool = False
-    fp8: bool = False
+    fp8: bool | str = (
+        False  # "cache" or true; "all" with the queries; "tokens" with a scale for each; "row" as DeepSeek's
+    )
     sinks: bool = False
     tree: bool = False
     rotary: bool = False
@@ -71,8 +95,13 @@ class Workload(Named):
 
     @property
     def is_basic(self) -> bool:
-        """The peers are given only such shapes."""
+        """Every peer takes such shapes."""
         return not (self.dim_v or self.chunk or self.fp8 or self.sinks or self.tree or self.rotary)
+
+    @property
+    def has_extras(self) -> bool:
+        """No peer is given such shapes."""
+        return bool(self.chunk or self.sinks or self.tree or self.rotary or self.fp8 in ("tokens", "row"))
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
@@ -98,6 +127,7 @@ class Workload(Named):
         """Q, the output and the visible K and V, once each."""
         both, size = self.dim + self.value_size, BYTES[self.dtype]
         key = self.heads[1] * (self.dim if self.latent else both) * (1 if self.fp8 else size)
+        key += self.heads[1] * {"tokens": 8, "row": self.dim - self.dim_v + self.dim_v // 32}.get(str(self.fp8), 0)
         groups, members, shared, _ = self.groups or (0, 0, 0, 0)
         return -groups * (members - 1) * shared * key + sum(
             count * (q_len * self.heads[0] * both * size + (k_len - self.visible(0, q_len, k_len).start) * key)
@@ -112,7 +142,7 @@ class Workload(Named):
         return 2 * pairs * self.heads[0] * (self.dim + self.value_size)
 
 
-AnyWorkload = Workload | LightningWorkload
+AnyWorkload = Workload | LightningWorkload | DeltaWorkload
 
 
 def _whole(values: Any, count: int, least: int = 1) -> bool:
@@ -128,7 +158,10 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         require(_whole(table["groups"], 4, least=0), "groups as [how many, sequences in each, shared keys, own keys]")
         count, members, shared, own = table["groups"]
         table = table | {"seqs": [[count * members, 1, shared + own]]}
-    kind = LightningWorkload if isinstance(table, dict) and "tokens" in table else Workload
+    if isinstance(table, dict) and type(table.get("heads")) is int and "seqs" in table:
+        table = {"dim": 576, "dim_v": 512, "latent": True} | table | {"heads": [table["heads"], 1]}
+    is_recurrent = isinstance(table, dict) and "tokens" in table
+    kind = (DeltaWorkload if "gate" in table else LightningWorkload) if is_recurrent else Workload
     keys = fields(kind)[len(fields(Named)) :]
     needed, known = {f.name for f in keys if f.default is MISSING}, {"dtypes", *(f.name for f in keys)}
     require(
@@ -145,11 +178,22 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         require(_whole([w.batch, w.tokens, w.heads, w.dim], 4), "positive integers")
         return shapes
     require(
+        _whole(w.heads, 2) and not w.heads[isinstance(w, DeltaWorkload)] % w.heads[isinstance(w, Workload)],
+        "heads as [query, kv], the first a multiple of the second; or with a gate as [key, value], the other way round",
+    )
+    if isinstance(w, DeltaWorkload):
+        require(
+            _whole([w.batch, w.tokens, w.dim], 3) and w.gate in ("head", "channel"),
+            'positive integers, and gate as "head" or "channel"',
+        )
+        require(
+            _whole([w.checkpoints], 1, least=0) and w.checkpoints <= w.tokens, "at most a checkpoint for each token"
+        )
+        require(isinstance(w.transposed, bool), "transposed as true or false")
+        return shapes
+    require(
         isinstance(w.seqs, list) and w.seqs and all(_whole(s, 3) and s[1] <= s[2] for s in w.seqs),
         "seqs as a list of [count, queries, keys] with 1 <= queries <= keys",
-    )
-    require(
-        _whole(w.heads, 2) and w.heads[0] % w.heads[1] == 0, "heads as [query, kv], the first a multiple of the second"
     )
     require(
         _whole([w.dim, w.page], 2) and _whole([w.window, w.padding, w.capacity, w.dim_v, w.chunk], 5, least=0),
@@ -157,6 +201,10 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
     )
     for flag in (f.name for f in keys if f.type is bool):
         require(isinstance(getattr(w, flag), bool), f"{flag} as true or false")
+    require(w.fp8 in (False, True, "cache", "all", "tokens", "row"), 'fp8 as "cache", "all", "tokens" or "row"')
+    require(
+        w.fp8 != "row" or (w.latent and w.dim_v % 128 == 0), 'latent with a dim_v in multiples of 128, with fp8 = "row"'
+    )
     require(not w.latent or 0 < w.dim_v < w.dim, "a dim_v below dim, with latent")
     require(
         not w.rotary or (w.causal and not w.latent and w.dim % 2 == 0), "causal, an even dim and no latent, with rotary"

@@ -11,11 +11,11 @@ import rapt
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Types whose only state is keys and values or a lightning state, and whose mask is causal or a window that reaches
+# Types whose only state is keys and values or a recurrent layer's, and whose mask is causal or a window that reaches
 # the attention function. tests/test_generate.py holds each against its stock logits.
 SUPPORTED = (
     "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "minimax", "mistral", "mixtral",
-    "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+    "olmo2", "phi3", "qwen2", "qwen3", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "smollm3",
 )  # fmt: skip
 
 _QWEN3 = {
@@ -41,7 +41,8 @@ SHAPES = {
 
 
 def _require_supported(name: str, model_type: object) -> None:
-    if model_type not in SUPPORTED:
+    """Of a model that also takes images, the text's part runs."""
+    if model_type not in SUPPORTED and model_type not in ("qwen3_5", "qwen3_5_moe"):
         raise NotImplementedError(
             f"{name} is of type {model_type!r}, which Rapt cannot run exactly; it runs {', '.join(SUPPORTED)}"
         )
@@ -50,7 +51,7 @@ def _require_supported(name: str, model_type: object) -> None:
 def load_config(name: str) -> Any:
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     _require_supported(name, config.model_type)
-    return config
+    return config.get_text_config()
 
 
 def shape_config(shape: str) -> Any:
@@ -66,7 +67,7 @@ def shape_config(shape: str) -> Any:
     except ValueError as error:
         raise ValueError(f"{path} is not JSON in UTF-8: {error}") from None
     _require_supported(shape, values.get("model_type") if isinstance(values, dict) else None)
-    return AutoConfig.for_model(**values)
+    return AutoConfig.for_model(**values).get_text_config()
 
 
 def require_context(name: str, config: Any, tokens: int) -> None:
@@ -87,7 +88,7 @@ def require_provider(
         if layers and config.model_type != "minimax"
         else getattr(config, "sliding_window", None),
         "softcap": getattr(config, "attn_logit_softcapping", None),
-        "lightning": "linear_attention" in (layers or ()),
+        "lightning" if config.model_type == "minimax" else "gated_delta_rule": "linear_attention" in (layers or ()),
     }
     support = rapt.supports(
         device, dtype, getattr(config, "head_dim", None) or config.hidden_size // heads, page_size,

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 import rapt
-from rapt.generate import minimax
 from rapt.generate.graphs import Replayed
+from rapt.generate.recurrent import route_recurrent_layers
 
 IMPLEMENTATION = "rapt_paged"  # hands each attention layer to the `rapt_runner` of the model's call
 
@@ -38,7 +38,7 @@ class PagedRunner:
         self.chunk = chunk
         self.plans: dict[str, dict[rapt.Plan, None]] = {"prefill": {}, "decode": {}}  # as ordered sets
         self.explained: set[tuple[str, int]] = set()
-        minimax.route_lightning_layers(model)
+        route_recurrent_layers(model)
 
     def _tensor(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self.model.device)
@@ -50,7 +50,7 @@ class PagedRunner:
         self.pages, free = sum(counts), itertools.count()
         self.table = self._tensor([[next(free) if i < count else -1 for i in range(max(counts))] for count in counts])
         self.caches: dict[int, tuple[Tensor, Tensor]] = {}
-        self.states: dict[int, Tensor] = {}
+        self.states: dict[object, Tensor] = {}
         self.slots = self._tensor(list(range(len(lengths))))
 
     def prefill_steps(self, prompts: list[list[int]]) -> Iterator[Step]:
@@ -122,13 +122,18 @@ class PagedRunner:
         )  # fmt: skip
         return self._call(layer, rapt.flash_attn_with_kvcache, *arguments, **options)[None]
 
-    def recur(self, layer: int, q: Tensor, k: Tensor, v: Tensor, slope: Tensor) -> Tensor:
-        """Lightning attention. Request b keeps its state in slot b."""
-        sources = self.slots if layer in self.states else torch.full_like(self.slots, -1)
-        if layer not in self.states:
-            self.states[layer] = slope.new_empty(len(self.slots), *k.shape[1:], v.shape[-1])
-        arguments = (q, k, v, slope, self.states[layer], sources, self.slots)
-        return self._call(layer, rapt.lightning_attn, *arguments, cu_seqlens=self.step.offsets, provider=self.provider)
+    def state_of(self, key: object, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A pool that starts as zeros. Request b keeps its state in slot b."""
+        if key not in self.states:
+            self.states[key] = like.new_zeros(len(self.slots), *shape, dtype=dtype)
+        return self.states[key]
+
+    def recur(self, layer: int, function: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> Tensor:
+        """Calls a recurrent operator on its packed q, k, v and gates."""
+        _, k, v, *_ = inputs
+        arguments = (*inputs, self.state_of(layer, v, (v.shape[1], k.shape[2], v.shape[2]), torch.float32))
+        options.update(cu_seqlens=self.step.offsets, provider=self.provider)
+        return self._call(layer, function, *arguments, self.slots, self.slots, **options)
 
     def _call(self, layer: int, function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
         if (self.step.phase, layer) not in self.explained:

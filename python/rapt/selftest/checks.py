@@ -81,7 +81,13 @@ def _variations(dtype: torch.dtype, batch: list[tuple[int, int]]) -> Iterator[tu
     yield "rotary", paged(**new, rotary_cos=angles.cos().to(dtype), rotary_sin=angles.sin().to(dtype))
     if dtype != torch.float32:
         call = paged(**new, k_descale=torch.rand(count, KV_HEADS) + 0.5, v_descale=torch.rand(KV_HEADS) + 0.5)
-        yield "fp8_cache", call | {name: call[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
+        call |= {name: call[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
+        yield "fp8_cache", call
+        stored = {name: x for name, x in call.items() if name not in ("k", "v", "k_descale", "v_descale")}
+        scales = {name: torch.rand(*call["k_cache"].shape[:3], 2) + 0.5 for name in ("k_scales", "v_scales")}
+        yield "token_scales", stored | scales
+    call = _step(dtype, batch, 64)
+    yield "qv", call | {"qv": torch.randn_like(call["q"])}
 
 
 def _other_operators(dtype: torch.dtype) -> Iterator[Check]:
@@ -105,6 +111,17 @@ def _other_operators(dtype: torch.dtype) -> Iterator[Check]:
             "initial_state_indices": torch.tensor([0, -1, 2]), "final_state_indices": torch.tensor([3, 1, 2]),
         }  # fmt: skip
         yield Check(f"lightning, {tokens} tokens", rapt.lightning_attn, call, ("state",))
+        checkpoints = torch.full((3, tokens), -1).index_put(
+            (torch.tensor(2), torch.tensor(tokens // 2)), torch.tensor(4)
+        )
+        call = call | {"state": torch.randn(5, 2, 64, 64), "checkpoint_indices": checkpoints}
+        yield Check(f"lightning, checkpoints, {tokens} tokens", rapt.lightning_attn, call, ("state",))
+        for gate, shape in (("head", (2,)), ("channel", (2, 64))):
+            gated = {name: x for name, x in call.items() if name != "slope"} | {
+                "g": randn(3, tokens, *shape), "beta": randn(3, tokens, 2), "A_log": torch.tensor([-3.0, 1.0]),
+                "dt_bias": torch.randn(shape), "normalize_qk": True, "beta_sigmoid": True,
+            }  # fmt: skip
+            yield Check(f"delta rule, {gate} gates, {tokens} tokens", rapt.gated_delta_rule, gated, ("state",))
 
 
 def checks(dtype: torch.dtype) -> Iterator[Check]:

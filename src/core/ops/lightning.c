@@ -9,18 +9,20 @@ rapt_status rapt_lightning(const rapt_lightning_args *args, const rapt_exec *exe
     rapt_recurrent *p = &problem.recurrent;
     rapt_lightning_args a;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
-    const rapt_recurrent_tensors tensors = {
-        &a.q, &a.k, &a.v, &a.out, &a.cu_seqlens, &a.state, &a.initial_state_indices, &a.final_state_indices};
+    const rapt_recurrent_tensors tensors = {&a.q,
+                                            &a.k,
+                                            &a.v,
+                                            &a.out,
+                                            &a.cu_seqlens,
+                                            &a.state,
+                                            &a.initial_state_indices,
+                                            &a.final_state_indices,
+                                            &a.checkpoint_indices};
     if (!rapt_lower_recurrent(&c, p, &tensors, a.has_scale ? a.scale : 1) ||
         !rapt_expect(&c, "slope", &a.slope, RAPT_TYPE(RAPT_FLOAT32), (rapt_shape){"[H]", 1, {p->heads}}, 0))
         return c.status;
     p->slopes = rapt_view_of(&a.slope, -1, -1, 0);
     return rapt_dispatch(&c, &rapt_lightning_operator, &problem, exec);
-}
-
-static rapt_needs needs_of(const rapt_problem *problem) {
-    const rapt_recurrent *p = &problem->recurrent;
-    return rapt_sized_needs(p->q.dtype, p->dim, p->dim_v, p->heads, p->heads, RAPT_FEATURE_LIGHTNING);
 }
 
 static rapt_status check_values(const rapt_problem *problem) {
@@ -50,5 +52,5 @@ static void describe(rapt_job_builder *b) {
     rapt_describe_requests(b);
 }
 
-const rapt_operator rapt_lightning_operator = {RAPT_MAX_STATE_SIZE, needs_of, rapt_recurrent_example,
-                                               check_values,        fetch,    describe};
+const rapt_operator rapt_lightning_operator = {
+    RAPT_MAX_STATE_SIZE, rapt_recurrent_needs, rapt_recurrent_example, check_values, fetch, describe};

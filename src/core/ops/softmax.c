@@ -13,7 +13,7 @@ static bool lower_queries(rapt_checker *c, rapt_attention *p, const rapt_tensor 
     const rapt_shape shape = {offsets ? "[total_q, H, D]" : "[B, Lq, H, D]",
                               offsets ? 3 : 4,
                               {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}};
-    rapt_expect(c, "q", q, RAPT_FLOAT_TYPES, shape, RAPT_VECTORS);
+    rapt_expect(c, "q", q, RAPT_FLOAT_TYPES | RAPT_TYPE(RAPT_FLOAT8_E4M3), shape, RAPT_VECTORS);
     rapt_expect_head_size(c, "q", q, RAPT_MAX_HEAD_SIZE);
     rapt_expect_row_count(c, "q", q);
     p->batch = offsets ? rapt_expect_offsets(c, "cu_seqlens_q", offsets) : (int32_t)q->shape[0];
@@ -31,11 +31,12 @@ static bool lower_queries(rapt_checker *c, rapt_attention *p, const rapt_tensor 
 
 /* `shape` leaves out the head size, which is q's. */
 static bool lower_keys(rapt_checker *c, rapt_attention *p, const rapt_tensor *q, rapt_named k, rapt_named v,
-                       rapt_shape shape) {
+                       rapt_shape shape, const rapt_softmax *softmax, unsigned flags) {
     shape.sizes[shape.ndim - 1] = q->shape[q->ndim - 1];
     const unsigned types =
         RAPT_TYPE(p->q.dtype) | (p->q.dtype == RAPT_FLOAT32 ? 0 : RAPT_TYPE(RAPT_FLOAT8_E4M3));
-    if (!rapt_expect_cache(c, k, v, types, shape, p->append ? RAPT_WRITTEN : 0, &p->cache))
+    if (!rapt_expect_cache(c, k, v, types, shape,
+                           flags | (rapt_given(&softmax->qv) ? RAPT_TYPES_MAY_DIFFER : 0), &p->cache))
         return false;
     const int kv_heads = p->cache.kv_heads;
     if (!rapt_require(c, kv_heads > 0 && p->heads > 0 && p->heads % kv_heads == 0,
@@ -44,7 +45,14 @@ static bool lower_keys(rapt_checker *c, rapt_attention *p, const rapt_tensor *q,
     p->group = p->heads / kv_heads;
     p->rows = p->cache.pages;
     p->capacity = p->length = p->cache.page_size;
-    return true;
+    const rapt_shape descales = {"[B, Hk]", 2, {p->batch, kv_heads}};
+    p->q_descale =
+        rapt_optional_descale(c, (rapt_named){"q_descale", &softmax->q_descale}, "q", p->q.dtype, descales);
+    rapt_expect_scales(c,
+                       (rapt_given_scales){{&softmax->k_descale, &softmax->v_descale},
+                                           {&softmax->k_scales, &softmax->v_scales}},
+                       descales, k.tensor, flags, &p->cache);
+    return !c->status;
 }
 
 static void lower_table(rapt_checker *c, rapt_attention *p, const rapt_tensor *table, const char *cache_name) {
@@ -65,15 +73,17 @@ static void require_rows(rapt_checker *c, const rapt_attention *p, const char *n
 
 /* What every entry point ends with. */
 static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_tensor *q, const rapt_tensor *out,
-                          const rapt_tensor *lse, const rapt_softmax *given, const rapt_exec *exec) {
+                          const rapt_tensor *lse, const rapt_softmax *softmax, const rapt_exec *exec) {
     rapt_attention *p = &problem->attention;
-    rapt_softmax softmax;
-    if (!rapt_take_struct(c, "softmax", &softmax, sizeof softmax, given))
-        return c->status;
-    rapt_lower_softmax(c, p, &softmax);
     const rapt_shape shape =
         rapt_shape_like(q, q->ndim == 4 ? "[B, Lq, H, Dv]" : "[total_q, H, Dv]", p->cache.dim_v);
-    if (rapt_expect(c, "out", out, RAPT_TYPE(p->q.dtype), shape, RAPT_VECTORS | RAPT_WRITTEN))
+    if (rapt_given(&softmax->qv) &&
+        rapt_expect(c, "qv", &softmax->qv, RAPT_TYPE(p->q.dtype), shape, RAPT_VECTORS))
+        p->qv = rapt_vectors_of(&softmax->qv);
+    if (c->status)
+        return c->status;
+    rapt_lower_softmax(c, p, softmax);
+    if (rapt_expect(c, "out", out, rapt_query_types(p), shape, RAPT_VECTORS | RAPT_WRITTEN))
         p->out = rapt_vectors_of(out);
     if (rapt_given(lse))
         p->lse = rapt_expect_lse(c, "softmax_lse", lse, q, RAPT_WRITTEN);
@@ -89,7 +99,8 @@ static void lower_append(rapt_checker *c, rapt_attention *p, const rapt_kvcache_
                  rapt_given(&a->k) ? "k" : "v", rapt_given(&a->k) ? "v" : "k");
     rapt_require(c, rapt_given(&a->cache_seqlens) || a->has_cache_seqlen,
                  "k and v are given without cache_seqlens, which says where to append them");
-    if (!rapt_expect_new_rows(c, &a->k, &a->v, RAPT_TYPE(p->q.dtype), shape, &p->cache))
+    const unsigned types = RAPT_TYPE(p->q.dtype) | (rapt_is_fp8(&p->q) ? RAPT_HALF_TYPES : 0);
+    if (!rapt_expect_new_rows(c, &a->k, &a->v, types, shape, &p->cache))
         return;
     p->new_k = rapt_vectors_of(&a->k);
     p->new_v = rapt_vectors_of(&a->v);
@@ -103,7 +114,7 @@ static void lower_rotary(rapt_checker *c, rapt_attention *p, const rapt_kvcache_
     const char *layout = "[positions, R/2]";
     rapt_require(c, rapt_given(cos) && rapt_given(sin), "rotary_cos and rotary_sin must be given together");
     rapt_require(c, p->append, "rotary_cos is given without k and v, expected keys to rotate");
-    if (!rapt_expect(c, "rotary_cos", cos, RAPT_TYPE(p->q.dtype) | RAPT_TYPE(RAPT_FLOAT32),
+    if (!rapt_expect(c, "rotary_cos", cos, rapt_query_types(p) | RAPT_TYPE(RAPT_FLOAT32),
                      (rapt_shape){layout, 2, {RAPT_ANY, RAPT_ANY}}, RAPT_VECTORS) ||
         !rapt_expect(c, "rotary_sin", sin, RAPT_TYPE(cos->dtype), rapt_shape_like(cos, layout, cos->shape[1]),
                      RAPT_VECTORS) ||
@@ -140,13 +151,16 @@ rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *soft
     rapt_problem problem = {.op = RAPT_OP_SOFTMAX};
     rapt_attention *p = &problem.attention;
     rapt_kvcache_args a;
+    rapt_softmax options;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
+    rapt_take_struct(&c, "softmax", &options, sizeof options, softmax);
     const bool paged = rapt_given(&a.block_table);
     p->append = rapt_given(&a.k) || rapt_given(&a.v);
     if (!lower_queries(&c, p, &a.q, rapt_given(&a.cu_seqlens_q) ? &a.cu_seqlens_q : NULL, a.max_seqlen_q) ||
         !lower_keys(
             &c, p, &a.q, (rapt_named){"k_cache", &a.k_cache}, (rapt_named){"v_cache", &a.v_cache},
-            (rapt_shape){paged ? PAGED_LAYOUT : "[rows, capacity, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY}}))
+            (rapt_shape){paged ? PAGED_LAYOUT : "[rows, capacity, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY}},
+            &options, rapt_write_flags(&a.k, &a.v)))
         return c.status;
     lower_table(&c, p, &a.block_table, "k_cache");
     p->row_of = rapt_optional_indices(&c, "cache_batch_idx", &a.cache_batch_idx, "[B]", p->batch);
@@ -160,7 +174,7 @@ rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *soft
     if (rapt_given(&a.rotary_cos) || rapt_given(&a.rotary_sin))
         lower_rotary(&c, p, &a);
     lower_cache_lengths(&c, p, &a);
-    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, softmax, exec);
+    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, &options, exec);
 }
 
 rapt_status rapt_kvcache_basic(const rapt_tensor *q, const rapt_tensor *k_cache, const rapt_tensor *v_cache,
@@ -179,12 +193,14 @@ rapt_status rapt_varlen(const rapt_varlen_args *args, const rapt_softmax *softma
     rapt_problem problem = {.op = RAPT_OP_SOFTMAX};
     rapt_attention *p = &problem.attention;
     rapt_varlen_args a;
+    rapt_softmax options;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
+    rapt_take_struct(&c, "softmax", &options, sizeof options, softmax);
     const bool paged = rapt_given(&a.block_table);
     const rapt_shape keys = {
         paged ? PAGED_LAYOUT : "[total_k, Hk, D]", paged ? 4 : 3, {RAPT_ANY, RAPT_ANY, RAPT_ANY}};
     if (!lower_queries(&c, p, &a.q, &a.cu_seqlens_q, a.max_seqlen_q) ||
-        !lower_keys(&c, p, &a.q, (rapt_named){"k", &a.k}, (rapt_named){"v", &a.v}, keys))
+        !lower_keys(&c, p, &a.q, (rapt_named){"k", &a.k}, (rapt_named){"v", &a.v}, keys, &options, 0))
         return c.status;
     lower_table(&c, p, &a.block_table, "k");
     if (paged)
@@ -198,7 +214,7 @@ rapt_status rapt_varlen(const rapt_varlen_args *args, const rapt_softmax *softma
                      "cu_seqlens_k is absent, expected it unless block_table and seqused_k are given");
         p->key_offsets = offsets;
     }
-    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, softmax, exec);
+    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, &options, exec);
 }
 
 rapt_status rapt_dense(const rapt_dense_args *args, const rapt_softmax *softmax, const rapt_exec *exec) {
@@ -206,17 +222,19 @@ rapt_status rapt_dense(const rapt_dense_args *args, const rapt_softmax *softmax,
     rapt_problem problem = {.op = RAPT_OP_SOFTMAX};
     rapt_attention *p = &problem.attention;
     rapt_dense_args a;
+    rapt_softmax options;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
+    rapt_take_struct(&c, "softmax", &options, sizeof options, softmax);
     if (!lower_queries(&c, p, &a.q, NULL, 0) ||
         !lower_keys(&c, p, &a.q, (rapt_named){"k", &a.k}, (rapt_named){"v", &a.v},
-                    (rapt_shape){"[B, Lk, Hk, D]", 4, {p->batch, RAPT_ANY, RAPT_ANY}}))
+                    (rapt_shape){"[B, Lk, Hk, D]", 4, {p->batch, RAPT_ANY, RAPT_ANY}}, &options, 0))
         return c.status;
-    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, softmax, exec);
+    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, &options, exec);
 }
 
 static rapt_needs needs_of(const rapt_problem *problem) {
     const rapt_attention *p = &problem->attention;
-    rapt_needs needs = rapt_sized_needs(p->q.dtype, p->cache.dim, p->cache.dim_v, p->heads, p->cache.kv_heads,
+    rapt_needs needs = rapt_sized_needs(p->out.dtype, p->cache.dim, p->cache.dim_v, p->heads, p->cache.kv_heads,
                                         rapt_features_of(p));
     needs.page_size = p->table.width ? p->cache.page_size : 0;
     return needs;
@@ -225,18 +243,20 @@ static rapt_needs needs_of(const rapt_problem *problem) {
 static void example(const rapt_needs *n, rapt_problem *problem) {
     const rapt_view rows = {.dtype = (int32_t)n->dtype};
     const rapt_view cached = {.dtype = n->features & RAPT_FEATURE_FP8_CACHE ? RAPT_FLOAT8_E4M3 : rows.dtype};
-    problem->attention =
-        (rapt_attention){.batch = 1,
-                         .heads = (int32_t)n->heads,
-                         .group = (int32_t)(n->heads / n->kv_heads),
-                         .q = rows,
-                         .out = rows,
-                         .queries.count = 1,
-                         .max_q_len = 1,
-                         .scale = 1,
-                         .batch_invariant = (n->features & RAPT_FEATURE_BATCH_INVARIANT) != 0,
-                         .cache = {cached, cached, 1, (int32_t)n->page_size, (int32_t)n->kv_heads,
-                                   (int32_t)n->head_size, (int32_t)n->value_size}};
+    problem->attention = (rapt_attention){
+        .batch = 1,
+        .heads = (int32_t)n->heads,
+        .group = (int32_t)(n->heads / n->kv_heads),
+        .q = n->features & RAPT_FEATURE_FP8_QUERIES ? cached : rows,
+        .qv = n->features & RAPT_FEATURE_QV ? rows : (rapt_view){0},
+        .out = rows,
+        .queries.count = 1,
+        .max_q_len = 1,
+        .scale = 1,
+        .batch_invariant = (n->features & RAPT_FEATURE_BATCH_INVARIANT) != 0,
+        .cache = {cached, cached, 1, (int32_t)n->page_size, (int32_t)n->kv_heads, (int32_t)n->head_size,
+                  (int32_t)n->value_size,
+                  .v_scales.width = n->features & RAPT_FEATURE_TOKEN_SCALES ? (int32_t)n->value_size : 0}};
 }
 
 const rapt_operator rapt_softmax_operator = {

@@ -134,6 +134,10 @@ void rapt_describe_attention(rapt_job_builder *b) {
     job->q = rapt_job_rows(b, p->q, outer, tokens, p->heads, p->cache.dim);
     job->out = rapt_job_rows(b, p->out, outer, tokens, p->heads, p->cache.dim_v);
     job->lse = rapt_job_rows(b, p->lse, outer, tokens, p->heads, 0);
+    if (p->qv.dtype)
+        job->qv = rapt_job_rows(b, p->qv, outer, tokens, p->heads, p->cache.dim_v);
+    job->q_descale = rapt_job_matrix(b, p->q_descale.data, RAPT_FLOAT32, p->batch, p->cache.kv_heads,
+                                     p->q_descale.outer, p->q_descale.head);
     rapt_job_cache(b, &p->cache, p->batch);
     job->rotary_cos = rapt_job_matrix(b, r->cos.data, r->cos.dtype, r->positions, r->pairs, r->cos.token,
                                       rapt_dtype_bytes(r->cos.dtype));

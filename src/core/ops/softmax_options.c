@@ -8,8 +8,13 @@
 #include <inttypes.h>
 #include <math.h>
 
+unsigned rapt_query_types(const rapt_attention *p) {
+    return rapt_is_fp8(&p->q) ? RAPT_FLOAT_TYPES : RAPT_TYPE(p->q.dtype);
+}
+
 static void lower_scores(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {
-    p->scale = softmax->has_scale ? softmax->scale : 1 / sqrt(p->cache.dim);
+    p->scale =
+        softmax->has_scale ? softmax->scale : 1 / sqrt(p->cache.dim + (p->qv.dtype ? p->cache.dim_v : 0));
     p->softcap = softmax->softcap;
     rapt_require(c, fabs(p->scale) <= FLT_MAX / 2, "softmax_scale is %g, expected a finite float32", p->scale);
     rapt_require(c, p->softcap == 0 || (p->softcap >= FLT_MIN && p->softcap <= FLT_MAX / 2),
@@ -22,7 +27,7 @@ static void lower_scores(rapt_checker *c, rapt_attention *p, const rapt_softmax 
                                           batched ? (rapt_shape){"[B, H]", 2, {p->batch, p->heads}} : heads, 0))
         p->slopes = batched ? rapt_view_of(slopes, 0, -1, 1) : rapt_view_of(slopes, -1, -1, 0);
     if (rapt_given(sinks) &&
-        rapt_expect(c, "sinks", sinks, RAPT_TYPE(RAPT_FLOAT32) | RAPT_TYPE(p->q.dtype), heads, 0))
+        rapt_expect(c, "sinks", sinks, RAPT_TYPE(RAPT_FLOAT32) | rapt_query_types(p), heads, 0))
         p->sinks = rapt_view_of(sinks, -1, -1, 0);
 }
 
@@ -61,9 +66,7 @@ static void lower_tree(rapt_checker *c, rapt_attention *p, const rapt_softmax *s
                                     : (rapt_shape){"[B, Lq]", 2, {p->batch, p->queries.count}};
     if (!rapt_expect(c, "tree_mask", &softmax->tree_mask, RAPT_TYPE(RAPT_INT64), shape, 0))
         return;
-    p->tree = rapt_indices_of(&softmax->tree_mask);
-    if (packed)
-        p->tree = (rapt_indices){.data = p->tree.data, .column = p->tree.row, .width = p->tree.width};
+    p->tree = rapt_token_indices_of(&softmax->tree_mask);
     p->max_q_len = rapt_min(p->max_q_len, RAPT_MAX_TREE_SIZE);
     p->mask.right = RAPT_MAX_SIZE;
 }
@@ -73,10 +76,6 @@ void rapt_lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *
     lower_mask(c, p, softmax);
     if (rapt_given(&softmax->tree_mask))
         lower_tree(c, p, softmax);
-    p->cache.k_descale =
-        rapt_optional_descale(c, "k_descale", &softmax->k_descale, "[B, Hk]", p->batch, &p->cache);
-    p->cache.v_descale =
-        rapt_optional_descale(c, "v_descale", &softmax->v_descale, "[B, Hk]", p->batch, &p->cache);
     p->batch_invariant = softmax->batch_invariant != 0;
     p->shared_prefix = softmax->shared_prefix != 0;
     rapt_require(c, !p->batch_invariant || !p->shared_prefix,

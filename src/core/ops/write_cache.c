@@ -12,11 +12,10 @@ rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec 
     if (!rapt_expect_cache(&c, (rapt_named){"k_cache", &a.k_cache}, (rapt_named){"v_cache", &a.v_cache},
                            RAPT_FLOAT_TYPES | RAPT_TYPE(RAPT_FLOAT8_E4M3),
                            (rapt_shape){"[pages, page, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}},
-                           RAPT_WRITTEN, &p->cache))
+                           rapt_write_flags(&a.k, &a.v) | RAPT_WRITTEN | RAPT_TYPES_MAY_DIFFER, &p->cache))
         return c.status;
-    const unsigned types = p->cache.k.dtype == RAPT_FLOAT8_E4M3
-                               ? RAPT_TYPE(RAPT_FLOAT16) | RAPT_TYPE(RAPT_BFLOAT16)
-                               : RAPT_TYPE(p->cache.k.dtype);
+    const rapt_view *wider = rapt_is_fp8(&p->cache.k) ? &p->cache.v : &p->cache.k;
+    const unsigned types = rapt_is_fp8(wider) ? RAPT_HALF_TYPES : RAPT_TYPE(wider->dtype);
     const rapt_shape rows = {"[tokens, Hk, D]", 3, {RAPT_ANY, p->cache.kv_heads, p->cache.dim}};
     if (!rapt_expect_new_rows(&c, &a.k, &a.v, types, rows, &p->cache) ||
         !rapt_expect(&c, "slots", &a.slots, RAPT_INDEX_TYPES, (rapt_shape){"[tokens]", 1, {a.k.shape[0]}}, 0))
@@ -25,18 +24,17 @@ rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec 
     p->k = rapt_vectors_of(&a.k);
     p->v = rapt_vectors_of(&a.v);
     p->slots = rapt_indices_of(&a.slots);
-    p->cache.k_descale =
-        rapt_optional_descale(&c, "k_descale", &a.k_descale, "[tokens, Hk]", p->tokens, &p->cache);
-    p->cache.v_descale =
-        rapt_optional_descale(&c, "v_descale", &a.v_descale, "[tokens, Hk]", p->tokens, &p->cache);
+    rapt_expect_scales(&c, (rapt_given_scales){{&a.k_descale, &a.v_descale}, {&a.k_scales, &a.v_scales}},
+                       (rapt_shape){"[tokens, Hk]", 2, {p->tokens, p->cache.kv_heads}}, &a.k_cache,
+                       RAPT_WRITTEN, &p->cache);
     return rapt_dispatch(&c, &rapt_write_cache_operator, &problem, exec);
 }
 
 static rapt_needs needs_of(const rapt_problem *problem) {
     const rapt_cache *c = &problem->writing.cache;
     return rapt_sized_needs(problem->writing.k.dtype, c->dim, c->dim_v, c->kv_heads, c->kv_heads,
-                            RAPT_FEATURE_WRITE_CACHE |
-                                rapt_when(c->k.dtype == RAPT_FLOAT8_E4M3, RAPT_FEATURE_FP8_CACHE));
+                            RAPT_FEATURE_WRITE_CACHE | rapt_cache_features(c) |
+                                rapt_when(c->latent && c->dim == c->dim_v, RAPT_FEATURE_VALUE_SIZE));
 }
 
 static rapt_status check_values(const rapt_problem *problem) {

@@ -74,7 +74,7 @@ SPECIALISED void widen_as(int dtype, float *to, const void *from, int count) {
     for (; i + LANES <= count; i += LANES)
         store(to + i, load_as(dtype, from, i));
     for (; i < count; i++)
-        to[i] = rapt_load_cached(from, dtype, i);
+        to[i] = rapt_load(from, dtype, i);
 }
 
 static void widen(float *to, const void *from, int dtype, int count) {
@@ -345,10 +345,13 @@ static void stream_values(float *o, const float *s, const float *keep, int rows,
         values_as(RAPT_FLOAT8_E4M3, o, s, keep, rows, v);
 }
 
+#include "cpu/simd/delta.h"
+
 /* A rapt_simd's initialiser. */
 #define KERNELS                                                                                                \
     .panel = PANEL, .widen = widen, .narrow = narrow, .scale = scale, .transpose = transpose,                  \
     .advance_row = advance_row, .softcap = softcap, .product = product, .softmax_panel = softmax_panel,        \
-    .stream_scores = stream_scores, .softmax_rows = softmax_rows, .stream_values = stream_values
+    .stream_scores = stream_scores, .softmax_rows = softmax_rows, .stream_values = stream_values,              \
+    DELTA_KERNELS
 
 #endif

@@ -23,6 +23,17 @@ typedef struct rapt_stream {
     int dim; /* a multiple of RAPT_STREAM_STEP */
 } rapt_stream;
 
+/* A token of the delta rule, for a state that is kept as s. With known = read @ s, s becomes keep * s +
+ * outer(write, beta * v - erase * known), and the output is query @ s. */
+typedef struct rapt_delta_token {
+    float keep[RAPT_MAX_STATE_SIZE], read[RAPT_MAX_STATE_SIZE], write[RAPT_MAX_STATE_SIZE],
+        query[RAPT_MAX_STATE_SIZE];
+    float v[RAPT_MAX_STATE_SIZE], out[RAPT_MAX_STATE_SIZE];
+    float beta, erase;
+    bool rescales;  /* otherwise `keep` is all 1 */
+    float skew[13]; /* keeps tokens out of each other's cache sets */
+} rapt_delta_token;
+
 typedef struct rapt_simd {
     /* A panel is a matrix [n][panel]: one query row in each lane of two vectors. */
     int panel;
@@ -51,6 +62,22 @@ typedef struct rapt_simd {
     void (*stream_scores)(float *s, const float *q, int rows, const rapt_stream *k);
     void (*softmax_rows)(float *s, int rows, float *row_max, float *row_sum, float *keep);
     void (*stream_values)(float *o, const float *s, const float *keep, int rows, const rapt_stream *v);
+    /* The delta rule. The first two work on whole vectors, past `count`. */
+    /* Turns raw gates into log decays, as gates.h does. */
+    void (*activate)(float *g, const float *bias, float rate, float lower_bound, int count);
+    /* Takes a token with its log decays in `keep`, k in `write` and q in `query`. A row of the state is
+     * exp(pending) times s's, and `keep` is 1 until that is far from 1: in fp32, token by token, a slow decay's
+     * rounding would add up. Without `pending`, s is the state. */
+    void (*fold_decay)(rapt_delta_token *x, double *pending, int count);
+    /* Takes a panel of s, from this column on, through some tokens. An odd `dim` has one more row. */
+    void (*advance_panel)(float *s, int dim, rapt_delta_token *x, int tokens, int column);
+    /* Takes some columns of s through one token, where rows or else columns are contiguous and `stride` floats
+     * apart. */
+    void (*step_by_rows)(float *to, const float *from, ptrdiff_t stride, int dim, int columns,
+                         rapt_delta_token *x);
+    void (*step_by_columns)(float *to, const float *from, ptrdiff_t stride, int dim, int columns,
+                            rapt_delta_token *x);
+    float (*sum_of_squares)(const float *x, int count);
 } rapt_simd;
 
 /* Prefill in bfloat16. In an operand, each float's place holds two elements that are neighbours along the sum.

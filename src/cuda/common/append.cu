@@ -34,9 +34,10 @@ static __host__ __device__ int token_rows(const rapt_cache &c) {
 }
 
 static bool has_vectors(const rapt_cache &c, const rapt_view &k, const rapt_view &v) {
-    const int bytes = 8 * rapt_dtype_bytes(c.k.dtype);
-    return k.dtype != RAPT_FLOAT32 && (c.dim | c.dim_v) % 8 == 0 && rapt_is_aligned(&c.k, bytes) &&
-           rapt_is_aligned(&c.v, bytes) && rapt_is_aligned(&k, 16) && rapt_is_aligned(&v, 16);
+    return rapt_dtype_bytes(k.dtype) == 2 && (c.dim | c.dim_v | c.k_scales.width | c.v_scales.width) % 8 == 0 &&
+           rapt_is_aligned(&c.k, 8 * rapt_dtype_bytes(c.k.dtype)) &&
+           rapt_is_aligned(&c.v, 8 * rapt_dtype_bytes(c.v.dtype)) && rapt_is_aligned(&k, 16) &&
+           rapt_is_aligned(&v, 16);
 }
 
 struct row_place {
@@ -51,26 +52,52 @@ DEVICE row_place place_in(const row_grid &g, int block, int token_rows) {
             rapt_min(first + g.passes * step, token_rows)};
 }
 
-// rapt_move_elements() for eight elements. destination() gives the row, or null; it comes late, so that the
+DEVICE octet moved_octet(const rapt_row_move &m, int index, uint4 bits) {
+    const bool is_bfloat = m.from_dtype == RAPT_BFLOAT16;
+    return m.rotary && is_rotated(*m.rotary, index)
+               ? rope_octet(*m.rotary, m.position, (const uint4 *)m.from, index, bits, is_bfloat)
+               : widen_octet(bits, is_bfloat);
+}
+
+// rapt_group_scale() by vectors. Each of a group's threads reads all of it.
+DEVICE float scale_of_group(const rapt_row_move &m, int index) {
+    const int octets = m.scales->width / 8, first = rapt_divide(8 * index, m.scales->by_width) * octets;
+    float largest = 0;
+#pragma unroll 2
+    for (int i = first; i < first + octets; i++)
+        for (const float x : moved_octet(m, i, ((const uint4 *)m.from)[i]).x)
+            largest = fmaxf(largest, fabsf(x));
+    if (index == first)
+        *rapt_scale_at(m.scales, m.to_scales, 8 * index) = rapt_scale_for(largest);
+    return rapt_scale_for(largest);
+}
+
+// rapt_move_elements() for eight elements. place(m) fills in where they go, or null; it comes late, so that the
 // load of a page id shares its round trip with those of the values.
-template <typename Destination>
-DEVICE void move_octet(rapt_row_move m, int index, bool vectors, Destination destination) {
+template <typename Place>
+DEVICE void move_octet(rapt_row_move m, int index, bool vectors, Place place) {
     if (8 * index >= m.dim)
         return;
     if (!vectors) {
-        m.to = destination();
+        place(m);
         return m.to ? rapt_move_elements(&m, 8 * index, rapt_min(8 * index + 8, m.dim)) : void();
     }
     const uint4 bits = ((const uint4 *)m.from)[index];
-    const bool is_bfloat = m.from_dtype == RAPT_BFLOAT16, rotates = m.rotary && is_rotated(*m.rotary, index);
-    const octet x = rotates ? rope_octet(*m.rotary, m.position, (const uint4 *)m.from, index, bits, is_bfloat)
-                            : widen_octet(bits, is_bfloat);
-    const auto pair = [&](int i) { return pack_fp8(x.x[i] / m.descale, x.x[i + 1] / m.descale); };
-    char *to = destination();
-    if (to && m.to_dtype == RAPT_FLOAT8_E4M3)
-        ((uint2 *)to)[index] = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
-    else if (to)
-        ((uint4 *)to)[index] = rotates ? narrow_octet(x, is_bfloat) : bits;
+    const octet x = moved_octet(m, index, bits);
+    place(m);
+    if (m.to && m.to_dtype == RAPT_FLOAT8_E4M3) {
+        const float scale = m.scales ? scale_of_group(m, index) : m.descale;
+        const auto pair = [&](int i) { return pack_fp8(x.x[i] / scale, x.x[i + 1] / scale); };
+        ((uint2 *)m.to)[index] = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    } else if (m.to) {
+        ((uint4 *)m.to)[index] =
+            m.rotary && is_rotated(*m.rotary, index) ? narrow_octet(x, m.from_dtype == RAPT_BFLOAT16) : bits;
+    }
+}
+
+DEVICE void place_in_cache(rapt_row_move &m, const rapt_view &side, cache_slot slot, int head) {
+    m.to = slot_address(side, slot, head);
+    m.to_scales = m.scales ? slot_address(m.scales->rows, slot, head) : nullptr;
 }
 
 // The blocks for the new tokens come first, and then those that rotate the queries.
@@ -89,7 +116,7 @@ static __global__ void __launch_bounds__(THREADS)
     for (int row = at.row; row < at.end && at.octet % 8 == 0; row += at.step)
         if (8 * at.octet < (row < heads ? p.cache.dim : p.cache.dim_v))
             prefetch_row(rapt_at(rows_of(row), owner.sequence, owner.token, head_of(row)) +
-                             8 * at.octet * rapt_dtype_bytes(p.q.dtype),
+                             8 * at.octet * rapt_dtype_bytes(rows_of(row)->dtype),
                          1);
     rapt_sequence s;
     rapt_fault unused; // attention reports it
@@ -112,9 +139,10 @@ static __global__ void __launch_bounds__(THREADS)
                                                            owner.token, head, s.index);
         move.rotary = is_v ? nullptr : &p.rotary;
         move.position = is_query ? rapt_rope_position(&p, &s, i) : s.new_position + i;
-        move_octet(move, at.octet, is_query ? queries.vectors : keys.vectors, [&] {
+        move_octet(move, at.octet, is_query ? queries.vectors : keys.vectors, [&](rapt_row_move &m) {
             check_slot(a, s.index, slot);
-            return is_query ? move.to : slot_address(is_v ? p.cache.v : p.cache.k, slot, head);
+            if (!is_query)
+                place_in_cache(m, is_v ? p.cache.v : p.cache.k, slot, head);
         });
     }
 }
@@ -127,7 +155,7 @@ cudaError_t launch_append(const attention_params &a, bool rotates_queries, const
                                   rapt_max(p.cache.dim, p.cache.dim_v),
                                   rope_vectors && has_vectors(p.cache, p.new_k, p.new_v), site);
     const row_grid queries = grid_of(rotates_queries * rapt_total_tokens(&p.queries, p.batch), p.heads,
-                                     p.cache.dim, rope_vectors, site);
+                                     p.cache.dim, rope_vectors && !rapt_is_fp8(&p.q), site);
     const int64_t blocks = (int64_t)keys.blocks + queries.blocks;
     launch_site own = site;
     own.leaves_shared_memory = true;
@@ -146,20 +174,21 @@ static __global__ void __launch_bounds__(THREADS)
         const int head = row - (is_v ? cache.kv_heads : 0);
         const rapt_row_move move =
             rapt_move_to_cache(&cache, is_v, 0, 0, is_v ? &p.v : &p.k, 0, at.token, head, at.token);
-        move_octet(move, at.octet, grid.vectors, [&] {
+        move_octet(move, at.octet, grid.vectors, [&](rapt_row_move &m) {
             rapt_fault fault = {0, at.token};
             if (!rapt_slot_exists(&cache, slot, &fault))
                 report(faults, fault);
-            return fault.kind || slot < 0 ? nullptr
-                                          : rapt_at(is_v ? &cache.v : &cache.k, slot / cache.page_size,
-                                                    slot % cache.page_size, head);
+            const cache_slot place = fault.kind || slot < 0 ? cache_slot{0, 0, -1}
+                                                            : cache_slot{(int)(slot / cache.page_size), 0,
+                                                                         (int)(slot % cache.page_size)};
+            place_in_cache(m, is_v ? cache.v : cache.k, place, head);
         });
     }
 }
 
 cudaError_t rapt_cuda_write_cache(const rapt_problem &problem, workspace *, launch_site &site, bool runs) {
     const rapt_writing &p = problem.writing;
-    site.route.name = "write", site.route.tuned = true;
+    site.route.name = "write";
     if (!runs || !p.tokens || !p.cache.kv_heads)
         return cudaSuccess;
     const row_grid grid = grid_of(p.tokens, token_rows(p.cache), rapt_max(p.cache.dim, p.cache.dim_v),

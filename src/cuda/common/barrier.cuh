@@ -41,7 +41,7 @@ DEVICE bool arrive_last(unsigned *counter, int count, int expected) {
     return true;
 }
 
-// ---- Hopper: barriers in shared memory ----
+// ---- Barriers in shared memory. All but init, arrive and wait need Hopper. ----
 
 DEVICE void mbarrier_init(uint64_t *barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
@@ -59,6 +59,32 @@ DEVICE void mbarrier_arrive_expect_tx(uint64_t *barrier, int bytes) {
                  : "memory");
 }
 
+// The same without arriving.
+DEVICE void mbarrier_expect_tx(uint64_t *barrier, int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+                 : "memory");
+}
+
+// At the same barrier of one of the cluster's blocks.
+DEVICE void mbarrier_arrive_in(uint64_t *barrier, int rank) {
+    asm volatile("{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
+                 "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(shared_address(barrier)),
+                 "r"(rank)
+                 : "memory");
+}
+
+// True in one lane of the warp, and the compiler knows so.
+DEVICE bool elect_one() {
+    unsigned is_elected;
+    asm volatile("{\n.reg .pred elected;\nelect.sync _|elected, 0xffffffff;\nselp.u32 %0, 1, 0, elected;\n}"
+                 : "=r"(is_elected));
+    return is_elected;
+}
+
+DEVICE void cluster_sync() {
+    asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // The phase also waits for this thread's cp_async() calls so far.
 DEVICE void cp_async_mbarrier_arrive(uint64_t *barrier) {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
@@ -66,8 +92,13 @@ DEVICE void cp_async_mbarrier_arrive(uint64_t *barrier) {
 
 // Until the phase of this parity has ended. On a new barrier, parity 1 passes at once.
 DEVICE void mbarrier_wait(uint64_t *barrier, unsigned parity) {
+#if __CUDA_ARCH__ >= 900
+#define RAPT_WAIT "try_wait"
+#else
+#define RAPT_WAIT "test_wait"
+#endif
     asm volatile("{\n.reg .pred done;\nagain:\n"
-                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "mbarrier." RAPT_WAIT ".parity.shared::cta.b64 done, [%0], %1;\n"
                  "@!done bra again;\n}" ::"r"(shared_address(barrier)),
                  "r"(parity)
                  : "memory");

@@ -110,8 +110,32 @@ struct alignas(16) partial_head {
 };
 static_assert(sizeof(partial_head) == RAPT_PARTIAL_ROW_BYTES(0));
 
+// The wide kernel's rows are in half, to fit the workspace. Each of its two warpgroups gives its columns a
+// scale, which also divides them by the sum.
+struct narrow_head {
+    partial_head head;
+    float scales[2];
+};
+static_assert(sizeof(narrow_head) == RAPT_NARROW_ROW_BYTES(0));
+
 DEVICE partial_head *partial_row(const attention_params &a, int row) {
-    return (partial_head *)(a.scratch->partials + (unsigned)(row * RAPT_PARTIAL_ROW_BYTES(a.p.cache.dim_v)));
+    return (partial_head *)(a.scratch->partials + (unsigned)(row * a.partial_row_bytes));
+}
+
+// Two quads of a partial result's row.
+template <bool NARROW>
+DEVICE partial<2> load_partial(const attention_params &a, const partial_head *row, int first, int second) {
+    const float2 head = row->max_and_sum;
+    if constexpr (!NARROW)
+        return {{((const float4 *)(row + 1))[first], ((const float4 *)(row + 1))[second]}, head.x, head.y};
+    const narrow_head *narrow = (const narrow_head *)row;
+    const uint2 low = ((const uint2 *)(narrow + 1))[first], high = ((const uint2 *)(narrow + 1))[second];
+    const float by[2] = {narrow->scales[first >= a.narrow_quads], narrow->scales[second >= a.narrow_quads]};
+    octet o = widen_octet({low.x, low.y, high.x, high.y}, false);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        o.x[i] *= by[i / 4] * head.y;
+    return {{{o.x[0], o.x[1], o.x[2], o.x[3]}, {o.x[4], o.x[5], o.x[6], o.x[7]}}, head.x, head.y};
 }
 
 // What a decode block tells the combining kernel of each unit that it shares with others. An item is a quad in
@@ -129,6 +153,7 @@ DEVICE split_note note_of(const rapt_splits &s, unsigned items) {
 }
 
 // By a block, from the workspace. Where there are many splits, several lanes share an item.
+template <bool NARROW = false>
 DEVICE void combine_unit(const attention_params &a, const split_note &note) {
     constexpr int BATCH = 4;
     const rapt_splits &s = note.splits;
@@ -142,9 +167,7 @@ DEVICE void combine_unit(const attention_params &a, const split_note &note) {
         const int r = rapt_divide(item, a.octets), quad = item - r * half;
         const row_target target = partial_row(a, s.first_row + r)->target;
         partial<2> x = combine<BATCH>(lane, 1 << lanes_log2, s.count, a.factor, [&](int split) {
-            const partial_head *row = partial_row(a, rapt_split_row(&s, split) + r);
-            const float4 *quads = (const float4 *)(row + 1) + quad;
-            return partial<2>{{quads[0], quads[half]}, row->max_and_sum.x, row->max_and_sum.y};
+            return load_partial<NARROW>(a, partial_row(a, rapt_split_row(&s, split) + r), quad, quad + half);
         });
         if (lanes_log2)
             x = rescaled(x, max_of_lanes(x.row_max, warp_items, 32), a.factor);

@@ -12,8 +12,26 @@ DEVICE void load_words(int &low, int &high, const void *from, int bytes) {
                  : "memory");
 }
 
+// The same for 2 or 4 bytes, or none.
+DEVICE void load_element(uint32_t &bits, const void *from, int bytes) {
+    asm volatile("{\n.reg .pred half, word;\nsetp.eq.s32 half, %2, 2;\nsetp.eq.s32 word, %2, 4;\n"
+                 "@half ld.global.u16 %0, [%1];\n@word ld.global.b32 %0, [%1];\n}"
+                 : "+r"(bits)
+                 : "l"(from), "r"(bytes)
+                 : "memory");
+}
+
 DEVICE int64_t join_words(int low, int high, int bytes) {
     return bytes == 8 ? (int64_t)((uint64_t)high << 32 | (unsigned)low) : low;
+}
+
+// Without a branch.
+DEVICE void store_global(void *to, uint2 x, bool wanted) {
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %3, 0;\n@wanted st.global.v2.b32 [%0], {%1, %2};\n}" ::"l"(
+            to),
+        "r"(x.x), "r"(x.y), "r"((int)wanted)
+        : "memory");
 }
 
 DEVICE void store_shared(uint32_t address, uint32_t value) {
@@ -39,6 +57,24 @@ DEVICE uint4 load_shared(uint32_t address) {
     return x;
 }
 
+DEVICE uint32_t load_shared_word(uint32_t address) {
+    uint32_t x;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+    return x;
+}
+
+DEVICE uint32_t load_shared_pair_of_bytes(uint32_t address) {
+    uint32_t x;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+    return x;
+}
+
+DEVICE float2 load_shared_floats(uint32_t address) {
+    float2 x;
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "r"(address) : "memory");
+    return x;
+}
+
 // 16 bytes; or 16 zeros, without touching `from`.
 DEVICE void cp_async(uint32_t to, const void *from, bool read) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
@@ -52,11 +88,22 @@ DEVICE void cp_async_8(uint32_t to, const void *from, bool read) {
                  : "memory");
 }
 
+DEVICE void cp_async_4(uint32_t to, const void *from, bool read) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(read ? 4 : 0)
+                 : "memory");
+}
+
 // Into L2.
 DEVICE void prefetch_row(const void *row, int bytes) {
 #pragma unroll 1
     for (int at = 0; at < bytes; at += 128)
         asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)row + at));
+}
+
+DEVICE void prefetch_line(const void *line, bool wanted) {
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %1, 0;\n@wanted prefetch.global.L2 [%0];\n}" ::"l"(line),
+        "r"((int)wanted));
 }
 
 DEVICE void cp_async_commit() {
@@ -80,6 +127,23 @@ DEVICE void tma_load(uint32_t to, const void *map, uint64_t *barrier, int x, int
                  "%4, %5, %6}], [%2];" ::"r"(to),
                  "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
                  : "memory");
+}
+
+// The same for [page, head, panel, key, column]. A multicast box and its bytes come to the same places in both
+// blocks of a cluster.
+DEVICE void tma_load_rows(bool multicasts, uint32_t to, const void *map, uint64_t *barrier, int key, int panel,
+                          int head, int page) {
+#define RAPT_TMA(modifier, mask)                                                                               \
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" modifier        \
+                 " [%0], [%1, {0, %3, %4, %5, %6}], [%2]" mask ";" ::"r"(to),                                  \
+                 "l"(map), "r"(shared_address(barrier)), "r"(key), "r"(panel), "r"(head), "r"(page),           \
+                 "h"((uint16_t)3)                                                                              \
+                 : "memory")
+    if (multicasts)
+        RAPT_TMA(".multicast::cluster", ", %7");
+    else
+        RAPT_TMA("", "");
+#undef RAPT_TMA
 }
 
 // The same for five dimensions, from the start of the first three.

@@ -41,6 +41,14 @@ struct attention_params {
     // softcap, ALiBi, a tree mask, or a scale that is not positive.
     bool score_mod;
     float factor, scale, softcap;
+
+    // A latent cache is seen as qv's form: V is a key's first columns, of which the output may have fewer, and
+    // K the rest.
+    int value_columns, first_k_channel;
+    rapt_view qv_descale;
+
+    int partial_row_bytes;
+    int narrow_quads; // of a row that share a scale, if the partial results are the wide kernel's; otherwise 0
 };
 
 struct launch_site {
@@ -48,11 +56,12 @@ struct launch_site {
     cudaStream_t stream;
     rapt_gpu gpu;
     rapt_route route;
+    int cluster_size = 1;
     bool starts_early = true;
     bool leaves_shared_memory = false; // rather than use it as L1, so that the next kernel can start beside it
 };
 
-// Each operator fills in the route's name and `tuned`, and unless `runs` is false launches its kernels.
+// Each operator fills in the route's name and `untuned`, and unless `runs` is false launches its kernels.
 #define RAPT_DECLARE_CUDA(name, FEATURE)                                                                       \
     cudaError_t rapt_cuda_##name(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs);
 RAPT_OPERATORS(RAPT_DECLARE_CUDA)
@@ -63,6 +72,7 @@ cudaError_t launch_append(const attention_params &a, bool rotates_queries, const
 cudaError_t launch_decode(const attention_params &a, const launch_site &site);
 cudaError_t launch_sm80_prefill(const attention_params &a, const launch_site &site);
 cudaError_t launch_sm90_prefill(const attention_params &a, const launch_site &site);
+cudaError_t launch_sm90_wide(const attention_params &a, const launch_site &site);
 cudaError_t launch_fallback(const attention_params &a, const launch_site &site);
 cudaError_t launch_combine(const attention_params &a, const launch_site &site);
 cudaError_t launch_prefix_merge(const attention_params &a, const launch_site &site);
@@ -102,12 +112,17 @@ static cudaError_t launch(const launch_site &site, int64_t blocks, int threads, 
                                          {cudaLaunchAttributePreferredSharedMemoryCarveout}};
     attributes[0].val.programmaticStreamSerializationAllowed = site.starts_early;
     attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-    const cudaLaunchConfig_t config = {dim3((unsigned)blocks),
-                                       dim3((unsigned)threads),
-                                       (size_t)shared_bytes,
-                                       site.stream,
-                                       attributes,
-                                       site.device->has_pdl ? 1u + site.leaves_shared_memory : 0};
+    if (site.cluster_size > 1) {
+        attributes[1].id = cudaLaunchAttributeClusterDimension;
+        attributes[1].val.clusterDim = {(unsigned)site.cluster_size, 1, 1};
+    }
+    const cudaLaunchConfig_t config = {
+        dim3((unsigned)blocks),
+        dim3((unsigned)threads),
+        (size_t)shared_bytes,
+        site.stream,
+        attributes,
+        site.device->has_pdl ? 1u + (site.leaves_shared_memory || site.cluster_size > 1) : 0};
     rapt_count_launch(CENSUS_ENTRY<KERNEL>);
     return cudaLaunchKernelEx(&config, KERNEL, arguments...);
 }

@@ -12,6 +12,6 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS)
 cudaError_t rapt_cuda_merge(const rapt_problem &problem, workspace *, launch_site &site, bool runs) {
     const rapt_merging &p = problem.merging;
     const int rows = (int)((int64_t)p.batch * p.tokens * p.heads);
-    site.route.name = "merge", site.route.tuned = true;
+    site.route.name = "merge";
     return runs ? launch_rows<rapt_merge_kernel>(site, rows, p, rows) : cudaSuccess;
 }

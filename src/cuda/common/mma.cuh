@@ -18,6 +18,13 @@ DEVICE void ldmatrix_trans(uint32_t (&m)[4], uint32_t address) {
                  : "memory");
 }
 
+// Hopper's reverse of ldmatrix().
+DEVICE void stmatrix(uint32_t address, const uint32_t (&m)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m[0]),
+                 "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+}
+
 // An 8x8 matrix of which lane l holds columns 2 (l % 4) and the next of row l / 4.
 DEVICE uint32_t movmatrix_trans(uint32_t pair) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -7,6 +7,10 @@
 
 constexpr float LN_2 = 0.6931471805599453f;
 
+// Weights in half that carry their values' scales are this at most, so that small ones keep their bits. Their
+// unit is the largest scale so far, and at least LEAST_SCALE.
+constexpr float TOP_WEIGHT = 1 << 14, LEAST_SCALE = 1e-30f;
+
 DEVICE int lane_row(int half) {
     return lane_id() / 4 + 8 * half;
 }
@@ -25,14 +29,19 @@ DEVICE float quad_sum(float x) {
 }
 
 template <int N>
-DEVICE float tile_max(const float (&s)[N][4], int half) {
+DEVICE float lane_max(const float (&s)[N][4], int half) {
     float even = s[0][2 * half], odd = s[0][2 * half + 1];
 #pragma unroll
     for (int n = 1; n < N; n++) {
         even = fmaxf(even, s[n][2 * half]);
         odd = fmaxf(odd, s[n][2 * half + 1]);
     }
-    return quad_max(fmaxf(even, odd));
+    return fmaxf(even, odd);
+}
+
+template <int N>
+DEVICE float tile_max(const float (&s)[N][4], int half) {
+    return quad_max(lane_max(s, half));
 }
 
 template <int N>

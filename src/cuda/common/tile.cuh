@@ -40,9 +40,9 @@ DEVICE Pointer pointer_of_lane(Pointer pointer, int lane) {
     return (Pointer)__shfl_sync(FULL_WARP, (unsigned long long)pointer, lane);
 }
 
-// A warp starts copying COUNT rows into the tile, from its row `first`, a multiple of 8. Lane l gives the
-// address of row l. A null row, and the columns from `dim` on, become zeros. Rows in FP8 fill half of each
-// chunk.
+// A warp starts copying COUNT rows into the tile, from its row `first`, a multiple of COUNT or of 8. Lane l
+// gives the address of row l. A null row, and the columns from `dim` on, become zeros. Rows in FP8 fill half of
+// each chunk.
 template <int ROWS, int D, int COUNT, int UNROLL = COUNT, bool FP8 = false>
 DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
     const int lane = recomputed(lane_id()) & 31, chunk = lane % 8;
@@ -50,7 +50,8 @@ DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
     for (int i = 0; i < COUNT; i += 4) {
         const int row = i + lane / 8;
         const char *from = pointer_of_lane(mine, row);
-        const uint32_t to = tile + first * PANEL_ROW_BYTES + chunk_offset<ROWS>(row, chunk);
+        const uint32_t to = tile + (COUNT % 8 ? chunk_offset<ROWS>(first + row, chunk)
+                                              : first * PANEL_ROW_BYTES + chunk_offset<ROWS>(row, chunk));
 #pragma unroll
         for (int panel = 0; panel < PANELS<D>; panel++) {
             const int column = panel * PANEL_COLUMNS + chunk * 8;

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
+#include <float.h>
 #include <stdint.h>
 
 #define METHOD __device__ __forceinline__
@@ -31,9 +32,29 @@ DEVICE int recomputed(int x) {
     return __shfl_sync(FULL_WARP, x, lane_id());
 }
 
-// The same for a value that the whole warp shares.
+// threadIdx.x, read anew each time to that end.
+DEVICE int thread_id() {
+    unsigned id;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+    return (int)(id & 1023);
+}
+
+// recomputed() for a value that the whole warp shares.
 DEVICE int recomputed_uniform(int x) {
     return __shfl_sync(FULL_WARP, x, 0);
+}
+
+// Swaps with the lane `apart` away: the lower lane keeps both a's, and the upper both b's.
+DEVICE void exchange(uint32_t &a, uint32_t &b, int apart) {
+    const bool upper = lane_id() & apart;
+    const uint32_t other = __shfl_xor_sync(FULL_WARP, upper ? a : b, apart);
+    a = upper ? other : a;
+    b = upper ? b : other;
+}
+
+// The warp's largest magnitude.
+DEVICE float largest_of_lanes(float x) {
+    return __int_as_float(__reduce_max_sync(FULL_WARP, __float_as_int(fmaxf(fabsf(x), 0))));
 }
 
 // The sum over this lane and the lower ones.
@@ -81,6 +102,37 @@ DEVICE uint32_t widen_fp8(uint32_t bytes) {
     uint32_t bits;
     memcpy(&bits, &pair, sizeof bits);
     return bits;
+}
+
+// Two numbers as a pair, and what its rounding leaves as another.
+template <typename T>
+DEVICE void split_pair(uint32_t &high, uint32_t &low, float first, float second) {
+    high = pack<T>(first, second);
+    low = pack<T>(first - unpack<T>(high).x, second - unpack<T>(high).y);
+}
+
+template <typename T>
+DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    if constexpr (is_half<T>)
+        asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    else // before Hopper there is only the multiply-add
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+    return a;
+}
+
+DEVICE uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+DEVICE float power_of_two(int exponent) {
+    return __int_as_float((127 + exponent) << 23);
+}
+
+// The exponent of the factor that brings a row of bfloat16, whose largest magnitude has these bits, to 2^14.
+DEVICE int shift_into_half(unsigned largest) {
+    constexpr int TOP = 127 + 14;
+    return TOP - max((int)largest >> 7, TOP - 126);
 }
 
 DEVICE uint32_t pack_fp8(float low, float high) {

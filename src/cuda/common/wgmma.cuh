@@ -72,20 +72,29 @@ DEVICE void pin(uint32_t (&x)[N][4]) {
     if constexpr (N == (n) && !is_half<T>) RAPT_WGMMA_AS("bf16", n, __VA_ARGS__)
 
 // c[64 x N] = a[64 x 16] b[N x 16]^T, plus c if ADD. Each warp holds 16 rows of c, as mma() lays them out.
-template <typename T, int N, bool ADD>
+// If TRANSPOSED, b is stored as [16 x N].
+template <typename T, int N, bool ADD, bool TRANSPOSED = false>
 DEVICE void wgmma(float (*c)[4], uint64_t a, uint64_t b) {
     static_assert(N == 64 || N == 80 || N == 128);
-    RAPT_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"((int)ADD));
-    RAPT_WGMMA(80, "%40, %41, %42, 1, 1, 0, 0", "l"(a), "l"(b), "n"((int)ADD));
-    RAPT_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"((int)ADD));
+#define RAPT_DESCRIPTORS "l"(a), "l"(b), "n"((int)ADD), "n"((int)TRANSPOSED)
+    RAPT_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35", RAPT_DESCRIPTORS);
+    RAPT_WGMMA(80, "%40, %41, %42, 1, 1, 0, %43", RAPT_DESCRIPTORS);
+    RAPT_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67", RAPT_DESCRIPTORS);
 }
 
-// The same with a in registers. If TRANSPOSED, b is stored as [16 x N].
+// The same with a in registers.
 template <typename T, int N, bool ADD, bool TRANSPOSED>
 DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
     static_assert(N == 64 || N == 128);
 #define RAPT_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADD), "n"((int)TRANSPOSED)
     RAPT_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", RAPT_INPUTS);
     RAPT_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", RAPT_INPUTS);
+}
+
+// c[64 x 128] = a[64 x 32] b[128 x 32]^T in FP8, plus c if ADD. Its sums keep about 14 bits.
+template <bool ADD>
+DEVICE void wgmma_fp8(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" RAPT_R128 "}, {%64, %65, %66, %67}, %68, %69, 1, 1;"
+                 : RAPT_C128 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADD));
 }
 // clang-format on

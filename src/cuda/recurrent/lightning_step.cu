@@ -1,6 +1,7 @@
 // Lightning attention for requests of one token, or none: the state streams from its source to its destination.
 // A block takes whole rows of one head's state where there are enough heads, and a tile of columns otherwise.
 #include "cuda/recurrent/lightning.cuh"
+#include "plan/features.h"
 
 constexpr int THREADS = 256, BLOCKS_PER_MULTIPROCESSOR = 2;
 constexpr int BATCH = 16;                             // rows that a thread loads at once
@@ -111,6 +112,8 @@ cudaError_t launch_step(const recurrent_params &a, const launch_site &site) {
 }
 
 cudaError_t rapt_cuda_lightning(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs) {
+    if (rapt_recurrent_features(&problem.recurrent) & RAPT_POOL_OPTIONS)
+        return rapt_cuda_gated_delta_rule(problem, scratch, site, runs);
     const rapt_route &r = site.route = rapt_route_lightning(&problem.recurrent, &site.gpu);
     const recurrent_params a = {problem.recurrent, site.device->faults, scratch, r.short_len};
     cudaError_t error = cudaSuccess;

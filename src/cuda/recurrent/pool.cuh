@@ -19,7 +19,7 @@ constexpr int QUAD = 4; // elements of a state that are moved at once
 // Works out what is wrong, so that the callers need keep no fault in registers.
 DEVICE void report_request(const recurrent_params &a, int b, int head, int other) {
     rapt_request r;
-    rapt_fault fault;
+    rapt_fault fault = {};
     float slope;
     if (!rapt_resolve_request(&a.p, b, &r, &fault) ||
         (a.p.slopes.data && !rapt_read_slope(&a.p, head, &slope, &fault)) ||
@@ -27,16 +27,27 @@ DEVICE void report_request(const recurrent_params &a, int b, int head, int other
         report(a.faults, fault);
 }
 
-// By the whole block, which learns the same answer. `resolved` is what rapt_resolve_request returned, and
-// `slope` is null for an operator without slopes.
-DEVICE bool request_is_legal(const recurrent_params &a, const rapt_request &r, int head, bool resolved,
-                             float *slope) {
+// One of the requests first, first + step, ... that shares a written slot with r; or r itself.
+DEVICE int find_clash(const rapt_recurrent &p, const rapt_request &r, int first, int step) {
     rapt_fault unused;
-    const bool legal = (!slope || rapt_read_slope(&a.p, head, slope, &unused)) && resolved;
     int clash = r.index;
 #pragma unroll 2
-    for (int other = (int)threadIdx.x; other < a.p.batch; other += (int)blockDim.x)
-        clash = rapt_slots_are_apart(&a.p, &r, other, &unused) ? clash : other;
+    for (int other = first; other < p.batch; other += step)
+        clash = rapt_slots_are_apart(&p, &r, other, &unused) ? clash : other;
+    return clash;
+}
+
+// False for a bad one. Without slopes it is true.
+DEVICE bool read_slope(const rapt_recurrent &p, int head, float *slope) {
+    rapt_fault unused;
+    return !p.slopes.data || rapt_read_slope(&p, head, slope, &unused);
+}
+
+// By the whole block, which learns the same answer. `resolved` is what rapt_resolve_request returned.
+DEVICE bool request_is_legal(const recurrent_params &a, const rapt_request &r, int head, bool resolved,
+                             float *slope) {
+    const bool legal = read_slope(a.p, head, slope) && resolved;
+    const int clash = find_clash(a.p, r, (int)threadIdx.x, (int)blockDim.x);
     if (!__syncthreads_or(!legal || clash != r.index))
         return true;
     if (clash != r.index || threadIdx.x == 0)
@@ -44,10 +55,10 @@ DEVICE bool request_is_legal(const recurrent_params &a, const rapt_request &r, i
     return false;
 }
 
-// By the whole block: `count` columns of one head of some tokens.
+// By the whole block, or its first `warps`: `count` columns of one head of some tokens.
 DEVICE void fill_output(const rapt_recurrent &p, int request, rapt_range tokens, int head, int first, int count,
-                        float value) {
-    for (int t = tokens.begin + warp_id(); t < tokens.end; t += (int)blockDim.x / 32)
+                        float value, int warps = 0) {
+    for (int t = tokens.begin + warp_id(); t < tokens.end; t += warps ? warps : (int)blockDim.x / 32)
         for (int column = first + lane_id(); column < rapt_min(first + count, p.dim_v); column += 32)
             rapt_store(rapt_at(&p.out, request, t, head), p.out.dtype, column, value);
 }

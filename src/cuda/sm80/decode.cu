@@ -13,27 +13,32 @@
 
 constexpr int MAX_STAGES = 3;
 
-// T is the type of the products' operands, which for a cache in FP8 is always half.
-template <typename T, int D, bool FP8, bool LEAN>
+// T is the type of the products' operands, which for a cache in FP8 is always half. With SCALED, each token has
+// its own scales.
+template <typename T, int D, bool FP8, bool LEAN, bool SCALED>
 struct form {
     using operand = T;
-    static constexpr bool IS_FP8 = FP8, IS_LEAN = LEAN, LATENT = D == RAPT_LATENT_DIM;
-    static constexpr int DIM = D;
+    static constexpr bool IS_FP8 = FP8, IS_LEAN = LEAN, IS_SCALED = SCALED, LATENT = D == RAPT_LATENT_DIM;
+    static constexpr int DIM = D, DIM_V = LATENT ? RAPT_LATENT_DIM_V : D;
+    // No prefill kernel on mma.sync has these forms.
+    static constexpr bool TAKES_PROMPTS = SCALED || D > RAPT_MAX_PREFILL_DIM;
 
-    // A row of a tile is a key and then its value, in chunks of 16 bytes. A latent key holds its value.
-    static constexpr int ELEMENT_BYTES = FP8 ? 1 : 2, K_CHUNKS = D * ELEMENT_BYTES / 16;
-    static constexpr int FIRST_V_CHUNK = LATENT ? 0 : K_CHUNKS, CHUNKS = FIRST_V_CHUNK + K_CHUNKS;
+    // A row of a tile is a key and then its value, in chunks of 16 bytes; the scales follow the rows. A latent
+    // form's scores are q.k + qv.v, and its key has one panel, in either type.
+    static constexpr int ELEMENT_BYTES = FP8 ? 1 : 2, K_CHUNKS = LATENT ? 8 : D * ELEMENT_BYTES / 16;
+    static constexpr int CHUNKS = K_CHUNKS + DIM_V * ELEMENT_BYTES / 16;
     static constexpr int KEYS = RAPT_DECODE_TILE_KEYS(D, FP8), WARP_KEYS = RAPT_DECODE_WARP_KEYS(D, FP8);
-    static constexpr int KEY_BYTES = RAPT_DECODE_KEY_BYTES(D, FP8), Q_BYTES = TILE_BYTES<16, D>;
-    static_assert(KEYS * KEY_BYTES == TILE_BYTES<KEYS, 8 * CHUNKS> && RAPT_PREFIX_STEP % KEYS == 0);
+    static constexpr int KEY_BYTES = RAPT_DECODE_KEY_BYTES(D, FP8, SCALED), Q_BYTES = TILE_BYTES<16, D>;
+    static_assert(RAPT_DECODE_DATA_BYTES(D, FP8) == 16 * CHUNKS && RAPT_PREFIX_STEP % KEYS == 0);
 
-    // A latent output is too wide for one warp. Each of two computes all the scores, and half of the columns.
-    static constexpr int HALVES = LATENT ? 2 : 1, COLUMNS = LATENT ? RAPT_LATENT_DIM_V / 2 : D;
+    // A wide output is too wide for one warp. Each of two computes all the scores, and half of the columns.
+    static constexpr int HALVES = DIM_V > 256 ? 2 : 1, COLUMNS = DIM_V / HALVES;
     static constexpr bool Q_IN_REGISTERS = D <= 128;
     // A crew of several warps is bound by a tile's chain of latencies, so it takes two at once.
     static constexpr bool TAKES_PAIRS = D <= 128 && !FP8 && LEAN;
+    static constexpr bool IS_CROWDED = SCALED && D > 128; // it has no registers to spare
     // What is left lets the combining kernel wait beside this one.
-    static constexpr int REGISTERS = D <= 128 ? 208 : 255;
+    static constexpr int REGISTERS = D <= 128 && !SCALED ? 208 : 255;
     static_assert(16 * COLUMNS * sizeof(float) <= 2 * WARP_KEYS * KEY_BYTES,
                   "the output is staged in the ring");
 };
@@ -56,7 +61,7 @@ DEVICE decode_params params_in(const decode_params &given) {
 struct unit_row {
     row_target target;
     score_row scores;
-    float q_scale; // with FP8
+    float q_scale, qv_scale; // with FP8
 };
 static_assert(sizeof(unit_row) == RAPT_DECODE_ROW_BYTES);
 
@@ -85,7 +90,7 @@ DEVICE void prefetch_keys(const attention_params &a, cache_slot slot, int kv_hea
     if (slot.offset < 0 || is_bad(a, slot) || lane_id() >= F::WARP_KEYS)
         return;
     prefetch_row(slot_address(cache.k, slot, kv_head), cache.dim * F::ELEMENT_BYTES);
-    prefetch_row(slot_address(cache.v, slot, kv_head), F::LATENT ? 0 : cache.dim_v * F::ELEMENT_BYTES);
+    prefetch_row(slot_address(cache.v, slot, kv_head), a.value_columns * F::ELEMENT_BYTES);
 }
 
 // Most sequences' keys start at the head of their own row, so a static split's first page ids need not wait for
@@ -129,89 +134,102 @@ struct split {
     // their products, which is a step later, while the others do it before.
     METHOD bool loads_late() const { return F::IS_LEAN && warp < d.late_warps; }
     METHOD int steps_ahead() const { return d.stages - 1 - loads_late(); }
-    METHOD int tree_start() const { return e.group.members ? e.keys.end : rapt_tree_start(&d.a.p, &e.s); }
+    METHOD int key_at(int offset) const { return key_past_hole(e, j.first_key + key_distance<F>(d, offset)); }
 
-    METHOD int key_at(int offset) const {
-        const int key = j.first_key + key_distance<F>(d, offset);
-        return key + (key >= e.hole.begin ? e.hole.end - e.hole.begin : 0);
+    METHOD bool k_is_fp8() const { return F::IS_FP8 && (!F::LATENT || rapt_is_fp8(&d.a.p.cache.k)); }
+
+    METHOD tile_scales<KEYS> scales_of(uint32_t tile, bool is_v) const {
+        float *first = (float *)(memory + (tile - shared_address(memory)) + KEYS * 16 * F::CHUNKS);
+        return {is_v ? d.v_scales : d.k_scales, first + (is_v ? 0 : F::DIM_V / RAPT_SCALE_STEP * KEYS)};
     }
 
     // Starts the load of this lane's page id for a step.
     METHOD cache_slot find(int step) const {
         const int offset = offset_of_lane<F>(step), key = key_at(offset);
-        return find_slot(d.a, e.s.row, e.s.k_start + key,
-                         offset < j.keys && key >= e.keys.begin && key < e.keys.end &&
-                             (!d.a.p.tree.width || rapt_tree_shows(tree_start(), tree, key)));
+        return find_slot(d.a, e.s.row, e.s.k_start + key, offset < j.keys && is_read(d.a.p, e, tree, key));
     }
 
     // Starts this warp's copies of a step. What is not read becomes zeros.
     METHOD void load(int step, int stage, cache_slot slot, cache_slot &bad) const {
         const rapt_cache &cache = d.a.p.cache;
-        const int first = warp * WARP_KEYS, lane = lane_id();
+        const int first = warp * WARP_KEYS, lane = F::IS_CROWDED ? thread_id() % 32 : lane_id();
         if (step * step_keys() + first < j.keys) {
             if (is_bad(d.a, slot))
                 bad = slot, slot.offset = -1;
             const char *my_k = slot_address(cache.k, slot, j.kv_head),
                        *my_v = slot_address(cache.v, slot, j.kv_head);
-            const uint32_t tile = shared_address(memory) + stage * stage_bytes() + first / KEYS * TILE +
-                                  first % KEYS * PANEL_ROW_BYTES;
-#pragma unroll
+            const uint32_t tile = shared_address(memory) + stage * stage_bytes() + first / KEYS * TILE,
+                           rows = tile + first % KEYS * PANEL_ROW_BYTES;
+            const int k_bytes = cache.dim * (k_is_fp8() ? 1 : 2),
+                      v_bytes = d.a.value_columns * F::ELEMENT_BYTES;
+#pragma unroll(F::IS_CROWDED ? 1 : WARP_KEYS)
             for (int i = 0; i < WARP_KEYS; i += 4) {
                 const int r = i + lane / 8;
-                const char *k = pointer_of_lane(my_k, r), *v = F::LATENT ? nullptr : pointer_of_lane(my_v, r);
+                const char *k = pointer_of_lane(my_k, r), *v = pointer_of_lane(my_v, r);
 #pragma unroll
                 for (int chunk = 0; chunk < F::CHUNKS; chunk += 8) {
-                    const bool is_v = !F::LATENT && chunk + 8 > F::K_CHUNKS && chunk + lane % 8 >= F::K_CHUNKS;
+                    const bool is_v = chunk + 8 > F::K_CHUNKS && chunk + lane % 8 >= F::K_CHUNKS;
                     const int at = 16 * (chunk - (is_v ? F::K_CHUNKS : 0));
-                    cp_async(tile + chunk_offset<KEYS>(r, lane % 8) + chunk / 8 * KEYS * PANEL_ROW_BYTES,
+                    cp_async(rows + chunk_offset<KEYS>(r, lane % 8) + chunk / 8 * KEYS * PANEL_ROW_BYTES,
                              (is_v ? v : k) + 16 * (lane % 8) + at,
-                             k && at + 16 * (lane % 8) < (is_v ? cache.dim_v : cache.dim) * F::ELEMENT_BYTES);
+                             k && at + 16 * (lane % 8) < (is_v ? v_bytes : k_bytes));
+                }
+            }
+            if constexpr (F::IS_SCALED) {
+                if (lane < WARP_KEYS) {
+                    scales_of(tile, false)
+                        .load(first % KEYS + lane, cache.k_scales,
+                              slot_address(cache.k_scales.rows, slot, j.kv_head), cache.dim);
+                    scales_of(tile, true)
+                        .load(first % KEYS + lane, cache.v_scales,
+                              slot_address(cache.v_scales.rows, slot, j.kv_head), d.a.value_columns);
                 }
             }
         }
     }
 
-    // The rows of a group are its members', each with room for the longest one's queries.
-    METHOD rapt_sequence owner_of_row(query_row &row) const {
-        rapt_sequence s = e.s;
-        if (e.group.members) {
-            const int member = (int)((unsigned)row.query / (unsigned)e.group.q_len);
-            const member_queries m = d.prefix.plan->members[e.group.first_member + member];
-            s.index = m.index, s.q_start = m.q_start, s.q_len = m.q_len, s.k_len = m.k_len;
-            row.query -= member * e.group.q_len;
+    METHOD entry_row row_at(int r) const {
+        return row_of_entry(d.a, d.prefix.plan, e, j.kv_head, j.first_row + rapt_min(r, j.rows - 1));
+    }
+
+    template <int COLUMNS>
+    METHOD void load_query(uint32_t to, const char *from, int dim) const {
+        const int chunk = lane_id() % 8;
+#pragma unroll
+        for (int panel = 0; panel < PANELS<COLUMNS>; panel++) {
+            const int column = panel * PANEL_COLUMNS + 8 * chunk;
+            if (F::IS_FP8 && rapt_is_fp8(&d.a.p.q))
+                cp_async_8(to + panel * 16 * PANEL_ROW_BYTES, from + column, column < dim);
+            else
+                cp_async(to + panel * 16 * PANEL_ROW_BYTES, from + 2 * column, column < dim);
         }
-        return s;
     }
 
     // Eight lanes for each row. Those past the unit's last get queries of zeros.
     METHOD void load_queries() const {
-        const int chunk = lane_id() % 8;
+        const rapt_attention &p = d.a.p;
 #pragma unroll 1
         for (int r = (int)(threadIdx.x / 8); r < ((j.rows + 15) & ~15); r += (int)(blockDim.x / 8)) {
-            query_row row = query_of_row(d.a, j.kv_head, j.first_row + rapt_min(r, j.rows - 1));
-            const rapt_sequence s = owner_of_row(row);
-            const char *from = rapt_at(&d.a.p.q, s.index, s.q_start + row.query, row.head) + 16 * chunk;
+            const entry_row row = row_at(r);
+            const bool exists = r < j.rows && row.query < row.s.q_len;
             const uint32_t to =
-                shared_address(q_tiles()) + (r >> 4) * F::Q_BYTES + chunk_offset<16>(r & 15, chunk);
-#pragma unroll
-            for (int panel = 0; panel < PANELS<F::DIM>; panel++)
-                cp_async(to + panel * 16 * PANEL_ROW_BYTES, from + panel * PANEL_ROW_BYTES,
-                         r < j.rows && row.query < s.q_len &&
-                             panel * PANEL_COLUMNS + 8 * chunk < d.a.p.cache.dim);
+                shared_address(q_tiles()) + (r >> 4) * F::Q_BYTES + chunk_offset<16>(r & 15, lane_id() % 8);
+            load_query<F::LATENT ? PANEL_COLUMNS : F::DIM>(to, row_in(p.q, row), exists ? p.cache.dim : 0);
+            if constexpr (F::LATENT)
+                load_query<F::DIM_V>(to + 16 * PANEL_ROW_BYTES, row_in(p.qv, row),
+                                     exists ? d.a.value_columns : 0);
         }
     }
 
     METHOD void describe_row(int r) const {
         const rapt_attention &p = d.a.p;
-        query_row row = query_of_row(d.a, j.kv_head, j.first_row + rapt_min(r, j.rows - 1));
-        const int token = e.first_token + row.query;
-        const rapt_sequence s = owner_of_row(row);
-        unit_row mine = {e.group.members || e.hole.end ? d.prefix.target(p, token, row.head, !e.group.members)
-                                                       : target_of(p, s.index, s.q_start + row.query, row.head),
-                         score_row_of(s, row.query, row.head), 1};
+        const entry_row row = row_at(r);
+        unit_row mine = {target_of(p, d.prefix, e, row), score_row_of(row.s, row.query, row.head), 1, 1};
         if constexpr (F::IS_FP8) {
-            mine.q_scale = rapt_descale(&p.cache.k_descale, s.index, j.kv_head);
-            mine.target.v_descale = rapt_descale(&p.cache.v_descale, s.index, j.kv_head);
+            const float q_descale = rapt_descale(&p.q_descale, row.s.index, j.kv_head);
+            mine.q_scale = q_descale * rapt_descale(&p.cache.k_descale, row.s.index, j.kv_head);
+            mine.qv_scale = F::LATENT ? q_descale * rapt_descale(&d.a.qv_descale, row.s.index, j.kv_head) : 1;
+            mine.target.v_descale = rapt_descale(&p.cache.v_descale, row.s.index, j.kv_head);
         }
         unit_rows()[r] = mine;
     }
@@ -221,10 +239,13 @@ struct split {
 #pragma unroll 1
         for (int first = 0; first < rapt_min(j.rows - 16 * warp, 16); first += 4) {
             const int r = first + lane_id() / 8;
-            const float scale = prepare_fp8_query<F::DIM>(shared_address(q_tiles()) + warp * F::Q_BYTES, r,
-                                                          d.a.p.q.dtype == RAPT_BFLOAT16);
+            const uint32_t tile = shared_address(q_tiles()) + warp * F::Q_BYTES;
+            const float scale =
+                k_is_fp8() ? prepare_fp8_query<F::LATENT ? PANEL_COLUMNS : F::DIM>(tile, r, d.a.p.q.dtype) : 1;
+            const float qv_scale =
+                F::LATENT ? prepare_fp8_query<F::DIM_V>(tile + 16 * PANEL_ROW_BYTES, r, d.a.p.q.dtype) : 1;
             if (lane_id() % 8 == 0)
-                unit_rows()[16 * warp + r].q_scale *= scale;
+                unit_rows()[16 * warp + r].q_scale *= scale, unit_rows()[16 * warp + r].qv_scale *= qv_scale;
         }
     }
 
@@ -246,38 +267,112 @@ struct split {
         return {shared_address(q_tiles()) + me.row_tile * F::Q_BYTES, lane_id() % 16, lane_id() / 16};
     }
 
+    METHOD void query_step(uint32_t (&q)[1][4], const queries &held, role me, int step,
+                           int first_column = 0) const {
+        if constexpr (F::Q_IN_REGISTERS)
+            memcpy(q, held[step], sizeof q);
+        else
+            ldmatrix(q[0], q_cursor(me).at(0, 2 * step) + first_column * 2 * 16);
+    }
+
+    // s += q.k, or with IS_V qv.v, on a tile in FP8.
+    template <bool IS_V>
+    METHOD void add_fp8_part(float (&s)[KEYS / 8][4], const queries &held, role me, uint32_t tile) const {
+        constexpr int N = KEYS / 8, COLUMNS = IS_V ? F::DIM_V : F::LATENT ? PANEL_COLUMNS : F::DIM;
+        constexpr int SPAN = F::IS_SCALED && COLUMNS > 128 ? 64 : COLUMNS; // any more would spill
+        const int lane = F::IS_CROWDED ? thread_id() % 32 : lane_id();
+#pragma unroll 1
+        for (int first = 0; first < COLUMNS; first += SPAN) {
+            const unsigned groups = F::IS_SCALED ? scales_of(tile, IS_V).groups_from(first) : 0;
+#pragma unroll
+            for (int column = 0; column < SPAN; column += 32) {
+                uint32_t low[1][4], high[1][4];
+                query_step(low, held, me, 4 * IS_V + column / 16, first);
+                query_step(high, held, me, 4 * IS_V + column / 16 + 1, first);
+                float part[N][4] = {};
+                add_fp8_scores(F::IS_SCALED ? part : s, low[0], high[0], tile,
+                               4 * IS_V + (int)((unsigned)(first + column) / 32), lane);
+#pragma unroll
+                for (int n = 0; n < N && F::IS_SCALED; n++) {
+                    const float2 by = scales_of(tile, IS_V).at(groups >> column / 8 & 15, n);
+#pragma unroll
+                    for (int i = 0; i < 4; i++)
+                        s[n][i] = fmaf(part[n][i], i % 2 ? by.y : by.x, s[n][i]);
+                }
+            }
+        }
+    }
+
+    METHOD void fp8_scores(float (&s)[1][KEYS / 8][4], const queries &held, role me, uint32_t tile) const {
+        const unit_row *own = unit_rows() + 16 * me.row_tile;
+        float rest[KEYS / 8][4] = {};
+        if constexpr (F::LATENT)
+            add_fp8_part<true>(rest, held, me, tile);
+        if (k_is_fp8())
+            add_fp8_part<false>(s[0], held, me, tile);
+#pragma unroll
+        for (int step = 0; step < 4 && !k_is_fp8(); step++) {
+            uint32_t q[1][4];
+            query_step(q, held, me, step);
+            d.a.p.q.dtype == RAPT_BFLOAT16 ? add_scores<__nv_bfloat16>(s, q, tile, step)
+                                           : add_scores<__half>(s, q, tile, step);
+        }
+        scale_rows(s[0], 0, own[lane_row(0)].q_scale), scale_rows(s[0], 1, own[lane_row(1)].q_scale);
+        if constexpr (F::LATENT) {
+#pragma unroll
+            for (int i = 0; i < KEYS / 2; i++)
+                s[0][i / 4][i % 4] =
+                    fmaf(rest[i / 4][i % 4], own[lane_row(i % 4 / 2)].qv_scale, s[0][i / 4][i % 4]);
+        }
+    }
+
+    // With scales, the weights carry them, and the output is in units of the largest so far.
+    METHOD void fp8_values(outputs &o, float (&s)[KEYS / 8][4], float &unit, role me, uint32_t tile) const {
+        const tile_scales<KEYS> scales = scales_of(tile, true);
+        if constexpr (F::IS_SCALED) {
+            const float largest = scales.largest();
+            if (__any_sync(FULL_WARP, largest > unit))
+                scale_rows(o[0], 0, __fdividef(unit, largest)), scale_rows(o[0], 1, __fdividef(unit, largest)),
+                    unit = largest;
+            scale_rows(s, 0, __fdividef(TOP_WEIGHT, unit)), scale_rows(s, 1, __fdividef(TOP_WEIGHT, unit));
+        }
+        const unsigned groups = F::IS_SCALED ? scales.groups_from(me.half * F::COLUMNS) : 0;
+        add_fp8_values<F::K_CHUNKS, KEYS, F::IS_SCALED>(
+            o[0], tile + me.half * F::COLUMNS * KEYS, [&](uint32_t (&p)[4], int step, int column) {
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    const float2 by =
+                        F::IS_SCALED ? scales.at(groups >> column / 8 & 15, 2 * step + i / 2) : float2{1, 1};
+                    const float *pair = s[2 * step + i / 2] + i % 2 * 2;
+                    p[i] = pack<__half>(pair[0] * by.x, pair[1] * by.y);
+                }
+            });
+    }
+
     // The tiles from `tile` on, which are at `offset` in the split.
     template <int TILES>
-    METHOD void compute(outputs &o, softmax_state &state, const queries &held, role me, uint32_t tile,
-                        int offset) const {
+    METHOD void compute(outputs &o, softmax_state &state, float &unit, const queries &held, role me,
+                        uint32_t tile, int offset) const {
         // With one small tile, two sums halve the chain of dependent products.
         constexpr int N = KEYS / 8, SUMS = TILES * KEYS == 16 ? 2 : 1;
         const unit_row *own = unit_rows() + 16 * me.row_tile;
         float sums[SUMS][TILES][1][N][4] = {};
-#pragma unroll
-        for (int i = 0; i < F::DIM / 16; i += 2) {
-            uint32_t q[2][1][4];
-#pragma unroll
-            for (int h = 0; h < 2; h++) {
-                if constexpr (F::Q_IN_REGISTERS)
-                    memcpy(q[h], held[i + h], sizeof q[h]);
-                else
-                    ldmatrix(q[h][0], q_cursor(me).at(0, 2 * (i + h)));
-#pragma unroll
-                for (int t = 0; t < TILES && !F::IS_FP8; t++)
-                    add_scores<typename F::operand>(sums[h % SUMS][t], q[h], tile + t * TILE, i + h);
-            }
-            if constexpr (F::IS_FP8)
-                add_fp8_scores(sums[0][0][0], q[0][0], q[1][0], tile, i / 2);
-        }
         auto &s = sums[0];
+        if constexpr (F::IS_FP8)
+            fp8_scores(s[0], held, me, tile);
+#pragma unroll
+        for (int i = 0; i < F::DIM / 16 && !F::IS_FP8; i++) {
+            const int step =
+                F::LATENT ? (i + PANEL_COLUMNS / 16) % (F::DIM / 16) : i; // in a latent row's order
+            uint32_t q[1][4];
+            query_step(q, held, me, step);
+#pragma unroll
+            for (int t = 0; t < TILES; t++)
+                add_scores<typename F::operand>(sums[i % SUMS][t], q, tile + t * TILE, step);
+        }
 #pragma unroll
         for (int i = 0; SUMS == 2 && i < 8; i++)
             s[0][0][i / 4][i % 4] += sums[SUMS - 1][0][0][i / 4][i % 4];
-        if constexpr (F::IS_FP8) {
-            scale_rows(s[0][0], 0, own[lane_row(0)].q_scale);
-            scale_rows(s[0][0], 1, own[lane_row(1)].q_scale);
-        }
         const int keys[2] = {key_at(offset), key_at(offset + (TILES - 1) * KEYS)};
         if (d.a.score_mod || __any_sync(FULL_WARP, keys[0] < j.common.begin || keys[1] + KEYS > j.common.end)) {
 #pragma unroll
@@ -286,12 +381,12 @@ struct split {
                             [&](int half) { return own[lane_row(half)].scores; });
         }
         softmax_step<true>((float (&)[TILES * N][4]) s, o[0], state, d.a.factor);
-        tile += me.half * (F::COLUMNS * F::ELEMENT_BYTES * KEYS);
         if constexpr (F::IS_FP8)
-            add_fp8_values<F::FIRST_V_CHUNK>(o[0], s[0][0], tile);
+            fp8_values(o, s[0][0], unit, me, tile);
 #pragma unroll
         for (int t = 0; t < TILES && !F::IS_FP8; t++)
-            add_values<typename F::operand>(o, s[t], tile + t * TILE + F::FIRST_V_CHUNK * 16 * KEYS);
+            add_values<typename F::operand>(
+                o, s[t], tile + t * TILE + (16 * F::K_CHUNKS + 2 * me.half * F::COLUMNS) * KEYS);
     }
 
     // Where a column of a warp's output lies in the ring, spread over the banks; and a row's maximum and sum.
@@ -373,7 +468,8 @@ struct split {
     // before it.
     METHOD void start(slots_ahead &slots, bool &has_waited) const {
         cache_slot(&steps)[MAX_STAGES] = slots.steps;
-        if (d.schedule.splits && !e.keys.begin && !e.s.k_start && e.s.row == e.s.index && !d.a.p.tree.width) {
+        if (!F::IS_CROWDED && d.schedule.splits && !e.keys.begin && !(F::TAKES_PROMPTS && e.work.first_tile) &&
+            !e.s.k_start && e.s.row == e.s.index && !d.a.p.tree.width) {
 #pragma unroll
             for (int step = 0; step < MAX_STAGES; step++)
                 if (j.first_key + key_distance<F>(d, offset_of_lane<F>(step)) >= e.keys.end)
@@ -407,6 +503,7 @@ struct split {
         const role me = role_of_warp();
         const bool has_rows = 16 * me.row_tile < j.rows;
         softmax_state state = new_softmax();
+        float unit = LEAST_SCALE;
         queries q;
         outputs o;
         clear(o[0]);
@@ -439,15 +536,17 @@ struct split {
             for (int offset = me.crew * span; offset < end; offset += me.crews * span) {
                 const uint32_t tile = shared_address(memory) + stage * stage_bytes() + offset * F::KEY_BYTES;
                 if (span > KEYS && offset + KEYS < end)
-                    compute<F::TAKES_PAIRS ? 2 : 1>(o, state, q, me, tile, first + offset);
+                    compute<F::TAKES_PAIRS ? 2 : 1>(o, state, unit, q, me, tile, first + offset);
                 else
-                    compute<1>(o, state, q, me, tile, first + offset);
+                    compute<1>(o, state, unit, q, me, tile, first + offset);
             }
             stage = stage + 1 == d.stages ? 0 : stage + 1;
             refilled = refilled + 1 == d.stages ? 0 : refilled + 1;
         }
         // The output waits for the ring's readers, and all learn of any warp's bad page.
         const bool is_poisoned = __syncthreads_or(slots.bad.offset >= 0);
+        if constexpr (F::IS_SCALED)
+            scale_rows(o[0], 0, unit / TOP_WEIGHT), scale_rows(o[0], 1, unit / TOP_WEIGHT);
         stage_output(o, state, me, is_poisoned);
         __syncthreads(); // all wait for every crew's output
         finish(me, to.partial_at);
@@ -467,7 +566,7 @@ static __global__ void __maxnreg__(F::REGISTERS)
     const rapt_attention &p = d.a.p;
     const int warp = warp_id();
     const static_place place = static_place_of(d);
-    bool has_waited = !d.follows_append, has_padding = false;
+    bool has_waited = !d.follows_append;
     slots_ahead slots = {};
     if (has_waited)
         pdl_wait_and_launch_dependents();
@@ -479,18 +578,21 @@ static __global__ void __maxnreg__(F::REGISTERS)
             c.jobs[0].keys = 0, c.jobs[0].ends_run = false;
         find_run<F>(d, c.at, memory);
     } else {
-        guess_slots<F>(d, place, slots);
+        if constexpr (!F::IS_CROWDED)
+            guess_slots<F>(d, place, slots);
         if (is_scheduler()) {
             c.at.shared_units = 0, c.jobs[0] = static_job<F>(d, place);
         } else if (warp == 0) {
             const rapt_range owned = rapt_owned_tokens(&p.queries, p.batch);
-            has_padding = owned.end - owned.begin < p.queries.count;
+            c.has_padding = owned.end - owned.begin < p.queries.count;
         }
     }
 
 #pragma unroll 1
     for (int parity = 0;; parity ^= 1) {
-        __syncthreads(); // all wait for the job, and the writers of shared memory for the last job's readers
+        __syncthreads();   // all wait for the job, and the writers of shared memory for the last job's readers
+        if (F::IS_CROWDED) // so that none live on from the last job
+            slots = {};
         const job &j = c.jobs[parity];
         const split<F> s = {d, j, j.e, memory, p.tree.width && j.keys ? tree_of_sequence(p, j.e.s) : 0, warp};
         if (j.keys)
@@ -517,12 +619,13 @@ static __global__ void __maxnreg__(F::REGISTERS)
     for (int i = is_scheduler() ? c.at.shared_units : 2; i < d.block_notes; i++)
         notes_of_block(d)[i].items.end = 0;
     // Without a combining kernel, this falls to each sequence's first block.
-    if (warp == 0 && !place.unit && (has_padding || !c.jobs[0].keys))
-        fill_empty_rows(d.a, place.sequence, p.batch);
+    if (warp == 0 && d.a.fills_empty_rows && !place.unit && (c.has_padding || !c.jobs[0].keys))
+        fill_empty_rows(d.a, recomputed_uniform(place.sequence), p.batch);
 }
 
 // A block for each note that a decode block may leave, unless the multiprocessors are limited. The first
 // `fillers` start beside the decode kernel, and fill what no other kernel writes before the wait.
+template <bool NARROW>
 static __global__ void __maxnreg__(88)
     rapt_combine_kernel(const __grid_constant__ attention_params a, int notes, int fillers) {
     pdl_launch_dependents();
@@ -535,7 +638,7 @@ static __global__ void __maxnreg__(88)
     for (int i = (int)blockIdx.x; i < notes; i += (int)gridDim.x) {
         const split_note note = ((const split_note *)a.scratch->notes)[i];
         if (note.items.end)
-            combine_unit(a, note);
+            combine_unit<NARROW>(a, note);
     }
 }
 
@@ -548,15 +651,17 @@ struct decode_launcher {
                                              32 * l.warps, l.shared_bytes, d);
     }
 
-    template <bool LEAN>
-    static cudaError_t run_body(const decode_params &d, const launch_site &site) {
-        return d.a.p.cache.k.dtype == RAPT_FLOAT8_E4M3 ? run_form<form<__half, D, true, LEAN>>(d, site)
-                                                       : run_form<form<T, D, false, LEAN>>(d, site);
-    }
-
+    // The wide forms have only the most general bodies, and scales come in fewer sizes, as in the route.
     static cudaError_t run(const decode_params &d, const launch_site &site) {
-        return site.route.decode.kernel == RAPT_DECODE_LEAN ? run_body<D != RAPT_LATENT_DIM>(d, site)
-                                                            : run_body<false>(d, site);
+        constexpr bool IS_WIDE = D > RAPT_MAX_PREFILL_DIM;
+        const bool is_lean = site.route.decode.kernel == RAPT_DECODE_LEAN;
+        if (site.route.decode.scaled)
+            return run_form<form<__half, D == 192 ? 256 : D, true, false, true>>(d, site);
+        if (!rapt_is_fp8(&d.a.p.cache.v))
+            return is_lean ? run_form<form<T, D, false, !IS_WIDE, false>>(d, site)
+                           : run_form<form<T, D, false, false, false>>(d, site);
+        return is_lean ? run_form<form<__half, D, true, !IS_WIDE, IS_WIDE>>(d, site)
+                       : run_form<form<__half, D, true, false, IS_WIDE>>(d, site);
     }
 };
 
@@ -568,24 +673,30 @@ static int block_notes(const rapt_decode_schedule &s) {
 cudaError_t launch_decode(const attention_params &a, const launch_site &site) {
     const rapt_route &r = site.route;
     const rapt_decode_schedule &s = r.schedule;
-    const decode_params d = {a,
-                             s,
-                             rapt_divisor_of(s.team_size),
-                             rapt_divisor_of(rapt_max(s.splits, 1)),
-                             rapt_divisor_of(rapt_max(s.sequence_teams, 1)),
-                             prefix_memory_of(a, r),
-                             r.decode.stages,
-                             r.side_by_side_percent,
-                             block_notes(s),
-                             r.decode.stages == MAX_STAGES && r.decode.warps >= 4 ? r.decode.warps / 2 : 0,
-                             rapt_max(s.splits, 1),
-                             a.p.append && a.p.batch && a.p.appended.count};
-    return specialise<decode_launcher, 64, 128, 192, 256, RAPT_LATENT_DIM>(a.p.q.dtype, r.decode.dim, d, site);
+    decode_params d = {a,
+                       s,
+                       rapt_divisor_of(s.team_size),
+                       rapt_divisor_of(rapt_max(s.splits, 1)),
+                       rapt_divisor_of(rapt_max(s.sequence_teams, 1)),
+                       prefix_memory_of(a, r),
+                       r.decode.stages,
+                       r.side_by_side_percent,
+                       block_notes(s),
+                       r.decode.stages == MAX_STAGES && r.decode.warps >= 4 ? r.decode.warps / 2 : 0,
+                       rapt_max(s.splits, 1),
+                       a.p.append && a.p.batch && a.p.appended.count};
+    if (r.decode.scaled) {
+        d.k_scales = scale_layout_of(a.p.cache.k_scales, a.first_k_channel, a.p.cache.dim);
+        d.v_scales = scale_layout_of(a.p.cache.v_scales, 0, a.value_columns);
+    }
+    return specialise<decode_launcher, 64, 128, 192, 256, 512, RAPT_LATENT_DIM>(a.p.out.dtype, r.decode.dim, d,
+                                                                                site);
 }
 
 cudaError_t launch_combine(const attention_params &a, const launch_site &site) {
-    const rapt_decode_schedule &s = site.route.schedule;
-    const int notes = block_notes(s) * s.teams * s.team_size, fillers = rapt_min(notes, site.gpu.usable);
+    const rapt_decode_schedule &s = a.narrow_quads ? site.route.wide_schedule : site.route.schedule;
+    const int notes = a.narrow_quads ? 2 * site.route.wide_blocks : block_notes(s) * s.teams * s.team_size,
+              fillers = rapt_min(notes, site.gpu.usable);
     const int rows =
         rapt_min(site.route.prefix_bytes ? INT32_MAX : rapt_min(a.p.max_q_len, s.short_len) * a.p.group,
                  1 << s.rows_log2);
@@ -594,5 +705,7 @@ cudaError_t launch_combine(const attention_params &a, const launch_site &site) {
     launch_site own = site;
     // With a limit it would wait on the multiprocessors that are to stay free.
     own.starts_early = site.gpu.usable == site.gpu.multiprocessors;
-    return launch<rapt_combine_kernel>(own, own.starts_early ? notes : fillers, threads, 0, a, notes, fillers);
+    const int blocks = own.starts_early ? notes : fillers;
+    return a.narrow_quads ? launch<rapt_combine_kernel<true>>(own, blocks, threads, 0, a, notes, fillers)
+                          : launch<rapt_combine_kernel<false>>(own, blocks, threads, 0, a, notes, fillers);
 }

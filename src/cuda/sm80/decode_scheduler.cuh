@@ -2,7 +2,8 @@
 // scheduler, describes each to the others.
 #pragma once
 
-#include "cuda/sm80/prefix.cuh"
+#include "cuda/common/entry.cuh"
+#include "cuda/sm80/decode_fp8.cuh"
 
 constexpr int MAX_WARPS = 8;
 
@@ -16,41 +17,8 @@ struct decode_params {
     int late_warps;      // see loads_late()
     int tile_step;       // from one of a split's tiles to the next
     bool follows_append; // which has waited for all earlier kernels, so the indices can be read at once
+    scale_layout k_scales, v_scales;
 };
-
-// An entry of the line: a sequence, or after the last of those a group with a shared prefix.
-struct entry {
-    rapt_decode_work work;
-    rapt_sequence s; // of a group, its first member
-    rapt_range keys;
-    rapt_range hole;    // of a member, the keys that it leaves to its group
-    int first_token;    // of a group's or a member's results, which are to be merged
-    prefix_group group; // without members for a sequence
-};
-
-template <typename F>
-DEVICE entry entry_at(const decode_params &d, int index) {
-    const rapt_attention &p = d.a.p;
-    const prefix_plan *plan = d.prefix.plan;
-    const bool is_group = plan && index >= p.batch;
-    entry e = {};
-    rapt_fault unused;
-    if (is_group) {
-        e.group = plan->group[index - p.batch];
-        e.first_token = e.group.first_token;
-        index = e.group.leader;
-    } else if (plan && index < RAPT_MAX_PREFIX_BATCH) {
-        e.hole = plan->of_sequence[index].keys, e.first_token = plan->of_sequence[index].first_token;
-    }
-    rapt_resolve(&p, index, &e.s, &unused);
-    e.keys = is_group ? e.group.keys : rapt_visible(&p, &e.s, 0, e.s.q_len - 1);
-    const int tokens = is_group                                  ? e.group.members * e.group.q_len
-                       : e.s.k_len && e.s.q_len <= d.a.short_len ? e.s.q_len
-                                                                 : 0;
-    e.work = rapt_decode_work_of(tokens * p.group, {e.keys.begin, e.keys.end - (e.hole.end - e.hole.begin)},
-                                 F::KEYS);
-    return e;
-}
 
 // A split, as the scheduler hands it out.
 struct job {
@@ -80,6 +48,7 @@ struct control {
     scheduler at;
     job jobs[2]; // this one and the next
     destination to;
+    bool has_padding; // under a static schedule: some of the queries belong to no sequence
 };
 static_assert(sizeof(control) <= RAPT_DECODE_STATIC_BYTES);
 
@@ -127,7 +96,12 @@ DEVICE static_place static_place_of(const decode_params &d) {
 
 template <typename F>
 DEVICE job static_job(const decode_params &d, static_place place) {
-    const entry e = entry_at<F>(d, place.sequence);
+    entry e = entry_at(d.a, d.prefix.plan, place.sequence, F::KEYS);
+    if (F::TAKES_PROMPTS && e.work.rows > 1 << d.schedule.rows_log2) { // a unit needs only its own rows' keys
+        const int row_tiles = (e.work.rows + (1 << d.schedule.rows_log2) - 1) >> d.schedule.rows_log2;
+        e.work = work_of_rows(d.a, e, place.unit % row_tiles << d.schedule.rows_log2, 1 << d.schedule.rows_log2,
+                              F::KEYS);
+    }
     const int tiles = rapt_divide(e.work.tiles + d.schedule.splits - 1 - place.split, d.by_splits);
     return job_of<F>(d, e, place.unit, 0, {place.split, place.split + tiles});
 }
@@ -145,7 +119,7 @@ DEVICE void find_run(const decode_params &d, scheduler &at, char *memory) {
     bool has_long = false;
 #pragma unroll 1
     for (int i = first; i < end; i++) {
-        const entry e = entry_at<F>(d, i);
+        const entry e = entry_at(d.a, d.prefix.plan, i, F::KEYS);
         mine += rapt_places_of(&d.schedule, &e.work);
         has_long |= e.s.k_len && !e.work.rows;
     }
@@ -175,7 +149,7 @@ DEVICE bool next_unit(const decode_params &d, scheduler &at, entry &e) {
     const rapt_run &run = at.run;
 #pragma unroll 1
     for (; at.before < run.end; at.index++, at.unit = -1) {
-        e = entry_at<F>(d, at.index);
+        e = entry_at(d.a, d.prefix.plan, at.index, F::KEYS);
         const int size = e.work.tiles + schedule.unit_cost, units = rapt_units_of(&schedule, &e.work);
         if (at.unit < 0 && run.begin - at.before >= size) {
             const int64_t passed = (run.begin - at.before) / size;

@@ -10,12 +10,23 @@ struct row_result {
     float o[LANE_COLUMNS] = {}, row_max = -INFINITY, row_sum = 0;
 };
 
-DEVICE float score(const attention_params &a, const float *q, const char *k, float scale, float slope,
-                   int distance) {
+DEVICE float dot(const float *q, const rapt_view &side, const rapt_scales &scales, cache_slot slot, int kv_head,
+                 int dim) {
+    char *row = slot_address(side, slot, kv_head), *own = slot_address(scales.rows, slot, kv_head);
     float x = 0;
-    for (int d = 0; d < a.p.cache.dim; d++)
-        x += q[d] * rapt_load_cached(k, a.p.cache.k.dtype, d);
-    x *= scale;
+    for (int d = 0; d < dim; d++)
+        x += q[d] * (rapt_load(row, side.dtype, d) * rapt_scale_of(&scales, own, d));
+    return x;
+}
+
+// `q` has the query and then its qv.
+DEVICE float score(const attention_params &a, const float *q, int b, cache_slot slot, int kv_head, float slope,
+                   int distance) {
+    const rapt_cache &c = a.p.cache;
+    float x = dot(q, c.k, c.k_scales, slot, kv_head, c.dim) * rapt_descale(&c.k_descale, b, kv_head);
+    if (a.p.qv.dtype)
+        x += dot(q + c.dim, c.v, c.v_scales, slot, kv_head, c.dim_v) * rapt_descale(&c.v_descale, b, kv_head);
+    x *= a.scale * rapt_descale(&a.p.q_descale, b, kv_head);
     if (a.softcap > 0)
         x = a.softcap * tanhf(x / a.softcap);
     return x - slope * fabsf((float)distance);
@@ -23,7 +34,8 @@ DEVICE float score(const attention_params &a, const float *q, const char *k, flo
 
 // Takes in 32 keys; `v` is null in the lanes that have none.
 template <int LANE_COLUMNS>
-DEVICE void add_keys(row_result<LANE_COLUMNS> &r, const rapt_attention &p, float s, const char *v) {
+DEVICE void add_keys(row_result<LANE_COLUMNS> &r, const rapt_attention &p, float s, const char *v,
+                     char *scales) {
     float new_max = fmaxf(r.row_max, s);
     for (int distance = 16; distance; distance /= 2)
         new_max = fmaxf(new_max, __shfl_xor_sync(FULL_WARP, new_max, distance));
@@ -31,12 +43,14 @@ DEVICE void add_keys(row_result<LANE_COLUMNS> &r, const rapt_attention &p, float
     float o[LANE_COLUMNS] = {}, sum = 0;
     for (int j = 0; j < 32; j++) {
         const char *row = pointer_of_lane(v, j);
+        char *own = pointer_of_lane(scales, j);
         const float weight = __shfl_sync(FULL_WARP, mine, j);
         sum += weight;
 #pragma unroll
         for (int i = 0; i < LANE_COLUMNS; i++)
             if (row && 32 * i + lane_id() < p.cache.dim_v)
-                o[i] += weight * rapt_load_cached(row, p.cache.v.dtype, 32 * i + lane_id());
+                o[i] += weight * rapt_load(row, p.cache.v.dtype, 32 * i + lane_id()) *
+                        rapt_scale_of(&p.cache.v_scales, own, 32 * i + lane_id());
     }
 #pragma unroll
     for (int i = 0; i < LANE_COLUMNS; i++)
@@ -57,9 +71,10 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
     for (int d = lane_id(); d < p.cache.dim; d += 32)
         q[d] = rapt_query_element(&p, rapt_rope_position(&p, &s, i),
                                   rapt_at(&p.q, s.index, s.q_start + i, head), d);
+    for (int d = lane_id(); p.qv.dtype && d < p.cache.dim_v; d += 32)
+        q[p.cache.dim + d] = rapt_load(rapt_at(&p.qv, s.index, s.q_start + i, head), p.qv.dtype, d);
     __syncwarp(); // and the readers for the writers
     const float slope = p.slopes.data ? *rapt_float_at(&p.slopes, s.index, 0, head) : 0;
-    const float scale = a.scale * rapt_descale(&p.cache.k_descale, s.index, head / p.group);
     const uint64_t tree = rapt_tree_bits(&p, &s, i, i);
     for (int first = keys.begin; first < keys.end; first += 32) {
         const int key = first + lane_id();
@@ -67,9 +82,9 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
                                     key < keys.end && rapt_tree_shows(rapt_tree_start(&p, &s), tree, key));
         float x = check_slot(a, s.index, slot) ? -INFINITY : NAN;
         if (slot.offset >= 0)
-            x = score(a, q, slot_address(p.cache.k, slot, head / p.group), scale, slope,
-                      rapt_q_pos(&s, i) - key);
-        add_keys(r, p, x, slot_address(p.cache.v, slot, head / p.group));
+            x = score(a, q, s.index, slot, head / p.group, slope, rapt_q_pos(&s, i) - key);
+        add_keys(r, p, x, slot_address(p.cache.v, slot, head / p.group),
+                 slot_address(p.cache.v_scales.rows, slot, head / p.group));
     }
     return r;
 }
@@ -77,7 +92,7 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
 template <int LANE_COLUMNS>
 static __global__ void __launch_bounds__(32 * ROW_WARPS, 4)
     rapt_fallback_kernel(const __grid_constant__ attention_params a) {
-    __shared__ float queries[ROW_WARPS][RAPT_MAX_HEAD_SIZE];
+    __shared__ float queries[ROW_WARPS][2 * RAPT_MAX_HEAD_SIZE];
     const rapt_attention &p = a.p;
     rapt_sequence s;
     rapt_fault fault;
@@ -114,7 +129,7 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS, 4)
 
 cudaError_t launch_fallback(const attention_params &a, const launch_site &site) {
     const int rows = (int)rapt_total_tokens(&a.p.queries, a.p.batch) * a.p.heads + a.p.batch / 32;
-    return site.route.prefill.dim == RAPT_MAX_TUNED_DIM
-               ? launch_rows<rapt_fallback_kernel<RAPT_MAX_TUNED_DIM / 32>>(site, rows, a)
+    return site.route.prefill.dim == RAPT_MAX_PREFILL_DIM
+               ? launch_rows<rapt_fallback_kernel<RAPT_MAX_PREFILL_DIM / 32>>(site, rows, a)
                : launch_rows<rapt_fallback_kernel<RAPT_MAX_HEAD_SIZE / 32>>(site, rows, a);
 }

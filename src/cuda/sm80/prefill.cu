@@ -121,8 +121,15 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
             widen_rows<T, KEYS, D, WARP_KEYS>(tile, warp * WARP_KEYS);
     };
     cache_slot slot = find(keys.begin);
-    gather_rows<ROWS<D>, D, 16 * M>(
-        q_tile, warp_row, row_address(a, p.q, s, kv_head, tile_row + warp_row + lane_id()), p.cache.dim);
+    const char *query = row_address(a, p.q, s, kv_head, tile_row + warp_row + lane_id());
+    if (FP8 && rapt_is_fp8(&p.q)) {
+        gather_rows<ROWS<D>, D, 16 * M, 1, true>(q_tile, warp_row, query, p.cache.dim);
+        cp_async_commit();
+        cp_async_wait<0>();
+        widen_rows<T, ROWS<D>, D, 16 * M>(q_tile, warp_row);
+    } else {
+        gather_rows<ROWS<D>, D, 16 * M>(q_tile, warp_row, query, p.cache.dim);
+    }
     bool legal = check_slot(a, s.index, slot);
     load(k_tile, p.cache.k, p.cache.dim, slot);
 
@@ -160,7 +167,8 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
             load(k_tile, p.cache.k, p.cache.dim, slot);
         }
         if constexpr (FP8) {
-            const float descale = rapt_descale(&p.cache.k_descale, s.index, kv_head);
+            const float descale = rapt_descale(&p.cache.k_descale, s.index, kv_head) *
+                                  rapt_descale(&p.q_descale, s.index, kv_head);
 #pragma unroll
             for (int i = 0; i < 2 * M; i++)
                 scale_rows(scores[i / 2], i % 2, descale);
@@ -203,5 +211,5 @@ struct prefill_launcher {
 };
 
 cudaError_t launch_sm80_prefill(const attention_params &a, const launch_site &site) {
-    return specialise<prefill_launcher, 64, 96, 128, 192, 256>(a.p.q.dtype, site.route.prefill.dim, a, site);
+    return specialise<prefill_launcher, 64, 96, 128, 192, 256>(a.p.out.dtype, site.route.prefill.dim, a, site);
 }

@@ -7,9 +7,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from rapt.integrations.transformers import minimax
 from rapt.integrations.transformers.attention import NAME, attend
+from rapt.integrations.transformers.delta import adopt_delta_layers
 from rapt.integrations.transformers.mask import make_mask
 
 _stock_check: Any = PreTrainedModel.get_correct_attn_implementation
+_stock_post_init: Any = PreTrainedModel.post_init
 
 
 def _check(model: Any, requested_attention: str | None, *args: Any, **keywords: Any) -> Any:
@@ -22,6 +24,12 @@ def _check(model: Any, requested_attention: str | None, *args: Any, **keywords: 
     return _stock_check(model, requested_attention, *args, **keywords)
 
 
+def _post_init(model: Any) -> None:
+    _stock_post_init(model)
+    adopt_delta_layers(model)
+
+
+PreTrainedModel.post_init = _post_init  # type: ignore[method-assign]
 PreTrainedModel.get_correct_attn_implementation = _check  # type: ignore[assignment, method-assign]
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, make_mask)

@@ -6,28 +6,37 @@
 #pragma once
 
 #include "cuda/common/mask.cuh"
-#include "cuda/common/mma.cuh"
+#include "cuda/common/products.cuh"
 #include "cuda/common/wgmma.cuh"
+#include "cuda/sm90/fp8.cuh"
 #include "cuda/sm90/prefill/epilogue.cuh"
 
 // Up to this size, rounding the scaled maximum changes a weight by under 2^-15, and one multiply-add gives its
 // exponent. Beyond it the maximum is subtracted first.
 constexpr float MAX_FOLDED_SCORE = 512;
 
-template <typename T, int D, bool SCORE_MOD>
+// Products in FP8 keep about 14 bits of their sums. Past this exponent that is too few, and a warp computes its
+// scores again in half.
+constexpr float MAX_FP8_SCORE = 64;
+
+template <typename S>
 struct consumer_warp {
-    using S = shape<D>;
-    static constexpr int KEYS = S::KEYS;
+    using T = typename S::operand;
+    static constexpr int KEYS = S::KEYS, D = S::DIM;
+    static constexpr bool SCORE_MOD = S::SCORE_MOD;
+    // With FP8 a row's products are in units of its own, which become part of the exponent's multiply-add.
+    static constexpr bool FOLDS_SCALE = S::IS_FP8 && !SCORE_MOD;
 
     const hopper_params &h;
-    shared_memory<D> &shared;
+    shared_memory<S> &shared;
     const int warp; // among the consumer warps
 
     pipeline_state<ITEM_SLOTS> next_job, last_job; // to take, and to give back
     pipeline_state<S::Q_STAGES> q_at;
     pipeline_state<S::STAGES> k_at, v_at;
 
-    uint32_t q[S::Q_IN_REGISTERS ? D / 16 : 1][4];
+    uint32_t q[!S::Q_IN_REGISTERS ? 1 : S::MULTIPLIES_FP8 ? D / 32 : D / 16][4];
+    float row_scale[2], gain[2]; // from a product to its score, and to its exponent
     float s[KEYS / 8][4];
     uint32_t p[KEYS / 16][4];
     float o[S::DV / 8][4];
@@ -36,7 +45,7 @@ struct consumer_warp {
     bool is_settled; // in every row of the warp the limit is positive and the maximum is folded
 
     // NOLINTBEGIN(clang-analyzer-optin.cplusplus.UninitializedObject): the first step sets the registers
-    __device__ consumer_warp(const hopper_params &params, shared_memory<D> &memory, int index)
+    __device__ consumer_warp(const hopper_params &params, shared_memory<S> &memory, int index)
         : h(params), shared(memory), warp(index) {}
     // NOLINTEND(clang-analyzer-optin.cplusplus.UninitializedObject)
 
@@ -67,15 +76,69 @@ struct consumer_warp {
 
     METHOD uint32_t q_subtile() const { return shared_address(shared.q[q_at.index][group()]); }
 
-    METHOD void begin_item() {
+    // Of the warp's rows and 16 columns, or 32 that stay in FP8.
+    METHOD void load_fragment(uint32_t (&x)[4], int index) const {
+        const int thread = S::IS_FP8 ? thread_id() : 32 * warp + lane_id(), first_row = thread / 32 % 4 * 16;
+        const bool widens = S::IS_FP8 && !S::MULTIPLIES_FP8 && rapt_is_fp8(&h.a.p.q);
+        if (!widens)
+            ldmatrix(x, tile_cursor<SUBTILE_ROWS>(q_subtile(), first_row + thread % 16, thread / 16 % 2)
+                            .at(0, 2 * index));
+        const uint32_t pair =
+            q_subtile() + chunk_offset<SUBTILE_ROWS>(first_row + thread % 32 / 4, index) + thread % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (widens)
+                x[i] = widen_fp8(load_shared_pair_of_bytes(pair + i % 2 * 8 * PANEL_ROW_BYTES + i / 2 * 8));
+    }
+
+    // In shared memory the last columns go first, so that FP8 can grow in place.
+    METHOD void make_queries_half(const job &j) {
+        query_scaler scaler = {h.a.p.q.dtype == RAPT_BFLOAT16};
+#pragma unroll(S::Q_IN_REGISTERS ? D / 16 : 2)
+        for (int i = 0; i < D / 16; i++) {
+            if constexpr (!S::Q_IN_REGISTERS)
+                load_fragment(q[0], i);
+            scaler.see(q[S::Q_IN_REGISTERS ? i : 0]);
+        }
+        row_scale[0] = scaler.choose(0, j.score_descale), row_scale[1] = scaler.choose(1, j.score_descale);
+#pragma unroll(S::Q_IN_REGISTERS ? D / 16 : 1)
+        for (int i = D / 16 - 1; i >= 0; i--) {
+            if constexpr (!S::Q_IN_REGISTERS)
+                load_fragment(q[0], i);
+            scaler.convert(q[S::Q_IN_REGISTERS ? i : 0]);
+            if constexpr (!S::Q_IN_REGISTERS) {
+                __syncwarp(); // the store waits for every lane's loads
+                stmatrix(tile_cursor<SUBTILE_ROWS>(q_subtile(), warp % 4 * 16 + lane_id() % 16, lane_id() / 16)
+                             .at(0, 2 * i),
+                         q[0]);
+            }
+        }
+        if constexpr (!S::Q_IN_REGISTERS) {
+            fence_async_proxy();
+            bar_sync(1 + S::GROUPS + group(), WARPGROUP); // the first product waits for every warp's rows
+        }
+    }
+
+    // A negative descale goes into the queries' signs. One of 0 makes every weight 1, as does the least
+    // positive one.
+    METHOD void sign_fp8_queries(const job &j) {
+#pragma unroll
+        for (int i = 0; i < D / 8; i++)
+            q[i / 4][i % 4] ^= j.score_descale < 0 ? 0x80808080u : 0;
+        row_scale[0] = __int_as_float(recomputed_uniform(
+            __float_as_int(fabsf(j.score_descale) < FLT_MIN ? FLT_MIN : fabsf(j.score_descale))));
+    }
+
+    METHOD void begin_item(const job &j) {
         state = new_softmax();
         q_at.wait_until_full(shared.q_pipeline[group()]);
-        if constexpr (S::Q_IN_REGISTERS) {
-            const tile_cursor<SUBTILE_ROWS> cursor(q_subtile(), warp % 4 * 16 + lane_id() % 16, lane_id() / 16);
 #pragma unroll
-            for (int i = 0; i < D / 16; i++)
-                ldmatrix(q[i], cursor.at(0, 2 * i));
-        }
+        for (int i = 0; i < (int)(sizeof q / sizeof *q) && S::Q_IN_REGISTERS; i++)
+            load_fragment(q[i], i);
+        if constexpr (S::MULTIPLIES_FP8)
+            sign_fp8_queries(j);
+        else if constexpr (S::IS_FP8)
+            make_queries_half(j);
     }
 
     // Once a product has used Q for the last time, or Q's registers for the first.
@@ -84,18 +147,20 @@ struct consumer_warp {
     template <int I = 0>
     METHOD void multiply_keys(smem_descriptor queries, smem_descriptor keys) {
         constexpr int PANEL = I / 4, WITHIN = I % 4 * 32;
-        if constexpr (S::Q_IN_REGISTERS)
+        if constexpr (S::MULTIPLIES_FP8)
+            wgmma_fp8<(I > 0)>(s, q[I], keys.at(WITHIN));
+        else if constexpr (S::Q_IN_REGISTERS)
             wgmma<T, KEYS, (I > 0), false>(s, q[I], keys.at(PANEL * panel_bytes() + WITHIN));
         else
             wgmma<T, KEYS, (I > 0)>(s, queries.at(PANEL * SUBTILE_ROWS * PANEL_ROW_BYTES + WITHIN),
                                     keys.at(PANEL * panel_bytes() + WITHIN));
-        if constexpr (I + 1 < D / 16)
+        if constexpr (I + 1 < D / (S::MULTIPLIES_FP8 ? 32 : 16))
             multiply_keys<I + 1>(queries, keys);
     }
 
     METHOD void wait_for_tile(const pipeline_state<S::STAGES> &at, pipeline<S::STAGES> &stages) const {
         at.wait_until_full(stages);
-        if (!h.box_keys)
+        if (!S::LOADERS_FENCE && !h.box_keys)
             fence_async_proxy(); // the loader does not wait for its rows to land, so it cannot do this
     }
 
@@ -105,14 +170,14 @@ struct consumer_warp {
         pin(s);
         wgmma_fence();
         multiply_keys(smem_descriptor(D > 128 ? recomputed_uniform(q_subtile()) : q_subtile()),
-                      smem_descriptor(shared_address(shared.k[k_at.index]), group_bytes()));
+                      smem_descriptor(shared_address(shared.stages[k_at.index].k), group_bytes()));
         wgmma_commit();
     }
 
     METHOD void start_values() {
         constexpr int WIDTH = D < 128 ? D : 128;
         wait_for_tile(v_at, shared.v_pipeline);
-        const smem_descriptor values(shared_address(shared.v[v_at.index]), group_bytes(), panel_bytes());
+        const smem_descriptor values(shared_address(shared.stages[v_at.index].v), group_bytes(), panel_bytes());
         pin(o);
         pin(p);
         wgmma_fence();
@@ -130,7 +195,8 @@ struct consumer_warp {
     METHOD void await_scores() {
         wgmma_wait<PENDING>();
         pin(s);
-        k_at.release_once(shared.k_pipeline);
+        if constexpr (!S::MULTIPLIES_FP8)
+            k_at.release_once(shared.k_pipeline);
     }
 
     METHOD void await_values() {
@@ -143,10 +209,40 @@ struct consumer_warp {
     }
 
     METHOD void mask(const job &j, int first_key) {
+        if constexpr (S::IS_FP8 && SCORE_MOD)
+            scale_rows(s, 0, row_scale[0]), scale_rows(s, 1, row_scale[1]);
         mask_scores(s, h.a, SCORE_MOD, j.item.common, j.item.keys.end, first_key, [&](int half) {
             const subtile_row row = row_of(h, j, recomputed_uniform(warp), half);
             return score_row_of(j.s, row.query, row.head);
         });
+    }
+
+    METHOD float scaled(float product, int half) const {
+        return FOLDS_SCALE ? __fmul_rn(product, row_scale[S::MULTIPLIES_FP8 ? 0 : half]) : product;
+    }
+
+    // For products in FP8, whose tile of K is kept until here.
+    METHOD void recompute_large_scores(const job &j, int first_key, bool may_be_large) {
+        bool is_large = false;
+#pragma unroll
+        for (int half = 0; half < 2 && may_be_large; half++)
+            is_large |= fabsf(rapt_finite_max(fmaxf(state.row_max[half], scaled(tile_max(s, half), half)))) *
+                            h.a.factor >
+                        MAX_FP8_SCORE;
+        if (may_be_large && __any_sync(FULL_WARP, is_large)) {
+            clear(s);
+#pragma unroll
+            for (int i = 0; i < D / 32; i++) {
+                const uint32_t *x = q[i];
+                const uint32_t low[4] = {widen_fp8(x[0]), widen_fp8(x[1]), widen_fp8(x[0] >> 16),
+                                         widen_fp8(x[1] >> 16)};
+                const uint32_t high[4] = {widen_fp8(x[2]), widen_fp8(x[3]), widen_fp8(x[2] >> 16),
+                                          widen_fp8(x[3] >> 16)};
+                add_fp8_scores(s, low, high, shared_address(shared.stages[k_at.index].k), i);
+            }
+            mask(j, first_key);
+        }
+        k_at.release_once(shared.k_pipeline);
     }
 
     // Moves the reference maximum of the rows that need it, and gives the factors by which their sums and
@@ -156,13 +252,15 @@ struct consumer_warp {
         bool large[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const float new_max = tile_max(s, half);
+            const float new_max = scaled(tile_max(s, half), half);
             const bool moves = new_max > state.row_max[half] + h.headroom;
             shrink[half] = moves ? rapt_split_weight(state.row_max[half], new_max, factor) : 1;
             state.row_max[half] = moves ? new_max : state.row_max[half];
             state.row_sum[half] *= shrink[half];
             offset[half] = rapt_finite_max(state.row_max[half]) * factor;
-            large[half] = fabsf(offset[half]) > MAX_FOLDED_SCORE;
+            large[half] = fabsf(offset[half]) > (S::MULTIPLIES_FP8 ? MAX_FP8_SCORE : MAX_FOLDED_SCORE);
+            offset[half] -= S::WEIGHT_LOG2;
+            gain[half] = scaled(factor, half) < FLT_MIN ? FLT_MIN : scaled(factor, half);
         }
         const float lowest = fminf(state.row_max[0], state.row_max[1]) + h.headroom;
         is_settled = __all_sync(FULL_WARP, lowest > 0 && !large[0] && !large[1]);
@@ -171,10 +269,14 @@ struct consumer_warp {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const float base = large[half] ? state.row_max[half] : 0;
-            offset[half] = large[half] ? 0 : offset[half];
+            const float by = large[half] ? scaled(1, half) : 1;
+            offset[half] = large[half] ? -S::WEIGHT_LOG2 : offset[half];
+            gain[half] = large[half] ? factor : gain[half];
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++)
-                s[i / 2][2 * half + i % 2] -= base;
+                s[i / 2][2 * half + i % 2] =
+                    (FOLDS_SCALE ? __fmul_rn(s[i / 2][2 * half + i % 2], by) : s[i / 2][2 * half + i % 2]) -
+                    base;
         }
     }
 
@@ -190,7 +292,7 @@ struct consumer_warp {
             for (int n = 0; n < KEYS / 8; n++)
                 new_max[n % 2] = __vimax3_s32(new_max[n % 2], __float_as_int(s[n][2 * half]),
                                               __float_as_int(s[n][2 * half + 1]));
-            outgrows |= max(new_max[0], new_max[1]) > limit;
+            outgrows |= __float_as_int(scaled(__int_as_float(max(new_max[0], new_max[1])), half)) > limit;
         }
         return __any_sync(FULL_WARP, outgrows);
     }
@@ -199,7 +301,7 @@ struct consumer_warp {
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i++) {
             float &x = s[i / 4][i % 4];
-            x = fast_exp2(fmaf(x, h.a.factor, -offset[i % 4 / 2]));
+            x = fast_exp2(fmaf(x, FOLDS_SCALE ? gain[i % 4 / 2] : h.a.factor, -offset[i % 4 / 2]));
             state.row_sum[i % 4 / 2] += x;
         }
     }
@@ -215,7 +317,7 @@ struct consumer_warp {
     METHOD void first_step(const job &j, const job &before) {
         const float sums_before[2] = {state.row_sum[0], state.row_sum[1]};
         float unused[2];
-        begin_item();
+        begin_item(j);
         start_scores();
         if constexpr (FOLLOWS)
             start_values();
@@ -224,12 +326,14 @@ struct consumer_warp {
         if (S::Q_IN_REGISTERS || j.item.tiles == 1)
             release_queries();
         mask(j, j.item.first_key);
+        if constexpr (S::MULTIPLIES_FP8)
+            recompute_large_scores(j, j.item.first_key, true);
         update_max(unused);
         exponentiate();
         if constexpr (FOLLOWS) {
             await_values();
             keep_weights();
-            write_output<T>(h, before, recomputed_uniform(warp), o, sums_before);
+            write_output<S>(h, before, recomputed_uniform(warp), o, sums_before);
             give_back_job();
         } else {
             keep_weights();
@@ -239,7 +343,10 @@ struct consumer_warp {
 
     // The item's other steps. Its last weights are then still to be multiplied, and its sums are whole.
     METHOD void later_steps(const job &j) {
-        const int tiles = __shfl_sync(FULL_WARP, j.item.tiles, 0);
+        const int tiles = recomputed_uniform(j.item.tiles);
+        const rapt_range held = {recomputed_uniform(j.whole_tiles.begin),
+                                 recomputed_uniform(j.whole_tiles.end)};
+        const rapt_range &whole = S::MULTIPLIES_FP8 ? j.whole_tiles : held; // that form has no registers for it
 #pragma unroll 1
         for (int t = 1; t < tiles; t++) {
             float shrink[2];
@@ -249,8 +356,11 @@ struct consumer_warp {
             await_scores<1>();
             if (!S::Q_IN_REGISTERS && t == tiles - 1)
                 release_queries();
-            mask(j, j.item.first_key + t * KEYS);
+            if (SCORE_MOD || t < whole.begin || t >= whole.end)
+                mask(j, j.item.first_key + t * KEYS);
             const bool moved = SCORE_MOD || !is_settled || exceeds_max();
+            if constexpr (S::MULTIPLIES_FP8)
+                recompute_large_scores(j, j.item.first_key + t * KEYS, moved);
             if (moved)
                 update_max(shrink);
             exponentiate();
@@ -263,7 +373,7 @@ struct consumer_warp {
         }
 #pragma unroll
         for (float &sum : state.row_sum)
-            sum = quad_sum(j.poisoned ? NAN : sum);
+            sum = quad_sum(j.poisoned ? NAN : sum) / (1 << S::WEIGHT_LOG2);
     }
 
     METHOD void run() {
@@ -287,10 +397,10 @@ struct consumer_warp {
             }
             start_values();
             await_values();
-            if (!is_split || combine_splits<D>(h, *j, recomputed_uniform(warp), o, state)) {
+            if (!is_split || combine_splits<S>(h, *j, recomputed_uniform(warp), o, state)) {
                 if (is_split)
                     finish_rows(h, *j, recomputed_uniform(warp), state);
-                write_output<T>(h, *j, recomputed_uniform(warp), o, state.row_sum);
+                write_output<S>(h, *j, recomputed_uniform(warp), o, state.row_sum);
             }
             if (!is_split)
                 break;

@@ -2,7 +2,7 @@
 // split.
 #pragma once
 
-#include "cuda/common/softmax.cuh"
+#include "cuda/sm90/output.cuh"
 #include "cuda/sm90/prefill/layout.cuh"
 
 // One of a lane's two rows. `warp` counts the consumer warps.
@@ -31,52 +31,30 @@ DEVICE void finish_rows(const hopper_params &h, const job &j, int warp, softmax_
     }
 }
 
-// Swaps with the lane `apart` away: the lower lane keeps both a's, and the upper both b's.
-DEVICE void exchange(uint32_t &a, uint32_t &b, int apart) {
-    const bool upper = lane_id() & apart;
-    const uint32_t other = __shfl_xor_sync(FULL_WARP, upper ? a : b, apart);
-    a = upper ? other : a;
-    b = upper ? b : other;
-}
-
-// A quad transposes each 32 columns, so that every lane stores 16 bytes and no shared memory is needed.
-template <typename T, int N>
+template <typename S, int N>
 DEVICE void write_output(const hopper_params &h, const job &j, int warp, const float (&o)[N][4],
                          const float (&sum)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const subtile_row row = row_of(h, j, warp, half);
-        uint4 *to = (uint4 *)rapt_at(&h.a.p.out, j.s.index, j.s.q_start + row.query, row.head) + lane_id() % 4;
-        const int chunks = row.exists ? h.a.p.cache.dim_v / 8 - lane_id() % 4 : 0;
-        const float inverse = __fdividef(1, sum[half]);
-#pragma unroll
-        for (int n = 0; n < N; n += 4) {
-            uint32_t x[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                x[i] = sum[half] == 0 ? 0
-                                      : pack<T>(o[n + i][2 * half] * inverse, o[n + i][2 * half + 1] * inverse);
-            exchange(x[0], x[1], 1);
-            exchange(x[2], x[3], 1);
-            exchange(x[0], x[2], 2);
-            exchange(x[1], x[3], 2);
-            if (n < chunks)
-                __stwb(to + n, make_uint4(x[0], x[1], x[2], x[3]));
-        }
+        store_row<typename S::operand, S::IS_FP8>(
+            h.a.p.out.dtype, rapt_at(&h.a.p.out, j.s.index, j.s.q_start + row.query, row.head),
+            row.exists ? h.a.p.cache.dim_v : 0, o, half,
+            __fdividef(1, sum[half]) * (S::IS_FP8 ? j.v_descale / (1 << S::WEIGHT_LOG2) : 1), sum[half] == 0);
     }
 }
 
 // Leaves this split's result in the workspace. The last warp to do so for its rows gets true, and in `o` and
 // `state` the combine of all splits, in their order.
-template <int D, int N>
+template <typename S, int N>
 DEVICE bool combine_splits(const hopper_params &h, const job &j, int warp, float (&o)[N][4],
                            softmax_state &state) {
-    constexpr int WARPS = shape<D>::CONSUMER_WARPS;
+    constexpr int WARPS = S::CONSUMER_WARPS;
     if (!__any_sync(FULL_WARP, row_of(h, j, warp, 0).exists))
         return false;
     const int lane = lane_id(), splits = j.splits;
-    warp_partial<D> *first = (warp_partial<D> *)h.partials + j.first_slot * WARPS + warp;
-    warp_partial<D> &mine = first[j.item.split * WARPS];
+    warp_partial<S> *first = (warp_partial<S> *)h.partials + j.first_slot * WARPS + warp;
+    warp_partial<S> &mine = first[j.item.split * WARPS];
 #pragma unroll
     for (int n = 0; n < N; n++)
         mine.o[n][lane] = {o[n][0], o[n][1], o[n][2], o[n][3]};

@@ -3,31 +3,45 @@
 
 #include "cuda/common/launch.cuh"
 #include "cuda/common/tile.cuh"
+#include "cuda/sm90/pipeline.cuh"
 #include "plan/tile_scheduler.h"
 
-constexpr int WARPGROUP = 128;   // threads
 constexpr int SUBTILE_ROWS = 64; // the query rows of one consumer warpgroup
 constexpr int ITEM_SLOTS = 4;    // a consumer holds two items at a change, and the loaders run ahead
 
-template <int D>
+// With a cache in FP8, T is half. With FP8_SCORES the queries are in FP8 too, and only V is widened.
+template <typename T, int D, bool MODIFIES, bool FP8, bool FP8_SCORES>
 struct shape {
-    static constexpr int DV = D == 192 ? 128 : D;
+    using operand = T;
+    static constexpr bool SCORE_MOD = MODIFIES, IS_FP8 = FP8, MULTIPLIES_FP8 = FP8_SCORES;
+    static constexpr int DIM = D, DV = D == 192 ? 128 : D;
     // Small heads are bound by the exponentials, and a third warpgroup keeps that unit busy.
-    static constexpr int GROUPS = D == 64 ? 3 : 2;
+    static constexpr int GROUPS = D == 64 && !FP8 ? 3 : 2;
     // Two warpgroups fall into alternation by themselves; three must be made to take turns.
     static constexpr bool PING_PONG = GROUPS > 2;
-    static constexpr int KEYS = D == 256 ? 80 : 128;
+    static constexpr int KEYS = D < 256 ? 128 : FP8 ? 64 : 80;
     // Q in registers takes a third off the first product's reads of shared memory.
     static constexpr bool Q_IN_REGISTERS = D == 128;
     // D = 64 has one panel, and D = 256 has time for the copies but no registers for a second layout.
-    static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128;
+    static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128 && !FP8;
     static constexpr int Q_STAGES = D == 64 ? 2 : 1;
     static constexpr int STAGES = D > 128 ? 2 : 3; // of K, and of V
-    static constexpr int CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160, LOADER_REGISTERS = GROUPS == 2 ? 40 : 32;
+    static constexpr int LOADER_REGISTERS = GROUPS > 2                                       ? 32
+                                            : !FP8_SCORES && (D == 64 || (!MODIFIES && FP8)) ? 56
+                                                                                             : 40;
+    static constexpr int CONSUMER_REGISTERS = GROUPS > 2 ? 160 : (504 - LOADER_REGISTERS) / 2;
+
+    // With FP8 the weights are half even under bfloat16. They are raised by this, so that small ones keep their
+    // bits.
+    static constexpr int WEIGHT_LOG2 = FP8 ? 7 : 0;
+
+    // wgmma needs a fence after copies without TMA. With a stage to spare the loaders wait for theirs, and make
+    // it.
+    static constexpr bool LOADERS_FENCE = FP8 || STAGES > 2;
 
     static constexpr int CONSUMER_WARPS = 4 * GROUPS, THREADS = WARPGROUP * (1 + GROUPS);
     static constexpr int SUBTILE_BYTES = TILE_BYTES<SUBTILE_ROWS, D>;
-    static constexpr int K_BYTES = TILE_BYTES<KEYS, D>, V_BYTES = TILE_BYTES<KEYS, DV>;
+    static constexpr int K_BYTES = TILE_BYTES < KEYS, FP8_SCORES ? D / 2 : D >, V_BYTES = TILE_BYTES<KEYS, DV>;
 };
 
 // A row's reference maximum moves only when a weight would pass 2 to this power, so the output is seldom
@@ -64,45 +78,16 @@ struct job {
     int first_slot; // of the partial results of the item's splits
     int poisoned;   // set by K's loader, before the tile with the bad page is full
     uint64_t tree;  // of all the sequence's queries
+    float score_descale, v_descale;
+    rapt_range whole_tiles; // of which every row sees every key
 };
 
-// A ring of buffers. Use number n has buffer n % SIZE; `full` is the writer's signal, and `empty` the readers'.
-template <int SIZE>
-struct pipeline {
-    uint64_t full[SIZE], empty[SIZE];
-
-    __device__ void init(int readers) {
-        for (int i = 0; i < SIZE; i++) {
-            mbarrier_init(&full[i], 1);
-            mbarrier_init(&empty[i], readers);
-        }
-    }
-};
-
-template <int SIZE>
-struct pipeline_state {
-    int index = 0;
-    unsigned lap = 0; // its parity
-
-    __device__ void advance() {
-        const bool wraps = index == SIZE - 1;
-        index = wraps ? 0 : index + 1;
-        lap ^= wraps;
-    }
-    __device__ void wait_until_full(pipeline<SIZE> &r) const { mbarrier_wait(&r.full[index], lap); }
-    __device__ void wait_until_empty(pipeline<SIZE> &r) const { mbarrier_wait(&r.empty[index], lap ^ 1); }
-
-    __device__ void release(pipeline<SIZE> &r) {
-        mbarrier_arrive(&r.empty[index]);
-        advance();
-    }
-
-    // One arrival for the warp, where the tensor cores did the reading.
-    __device__ void release_once(pipeline<SIZE> &r) {
-        if (lane_id() == 0)
-            mbarrier_arrive(&r.empty[index]);
-        advance();
-    }
+// How far the scheduler's window has slid.
+struct scheduler {
+    int64_t items; // in the window and before it
+    int next;      // the first sequence after the window
+    int slots;
+    bool light; // the pass
 };
 
 // 32 consecutive sequences, as the scheduler sees them.
@@ -112,26 +97,31 @@ struct sequence_window {
     int64_t first_item[32];
 };
 
-template <int D>
+template <typename S>
 struct shared_memory {
-    using S = shape<D>;
-    char q[S::Q_STAGES][S::GROUPS][S::SUBTILE_BYTES];
-    char k[S::STAGES][S::K_BYTES], v[S::STAGES][S::V_BYTES];
-
     pipeline<S::Q_STAGES> q_pipeline[S::GROUPS];
     pipeline<S::STAGES> k_pipeline, v_pipeline;
     pipeline<ITEM_SLOTS> job_pipeline;
     uint64_t job_wanted; // the scheduler waits for K's loader to near the end of an item
     uint64_t v_landed;   // V's loader waits for its own copy of a tile that it must clean
 
+    uint64_t landed[2][S::STAGES]; // the gathering warps wait for their copies of K or V
+
     job jobs[ITEM_SLOTS];
     sequence_window window;
+    scheduler scheduler_state;
     int64_t warp_cost[S::THREADS / 32];
+    int64_t tile_index; // the last that the block has drawn
+
+    alignas(1024) char q[S::Q_STAGES][S::GROUPS][S::SUBTILE_BYTES];
+    struct {
+        char k[S::K_BYTES], v[S::V_BYTES];
+    } stages[S::STAGES];
 };
 
 // One split's result for the 16 rows of a warp, in the layout of its registers.
-template <int D>
+template <typename S>
 struct warp_partial {
-    float4 o[shape<D>::DV / 8][32];
+    float4 o[S::DV / 8][32];
     float4 max_and_sum[32];
 };

@@ -1,4 +1,4 @@
-// The three loader warps: one each for Q, K and V, so that none waits for another's buffers.
+// The three warps that load by TMA: one each for Q, K and V, so that none waits for another's buffers.
 #pragma once
 
 #include "cuda/common/mask.cuh"
@@ -9,8 +9,8 @@
 // take items before it is known which of them will be free first.
 constexpr int TICKET_LEAD = 2;
 
-template <int D, typename Load>
-DEVICE void for_each_job(shared_memory<D> &shared, Load load) {
+template <typename S, typename Load>
+DEVICE void for_each_job(shared_memory<S> &shared, Load load) {
     for (pipeline_state<ITEM_SLOTS> at;; at.release(shared.job_pipeline)) {
         at.wait_until_full(shared.job_pipeline);
         job &j = shared.jobs[at.index];
@@ -21,28 +21,25 @@ DEVICE void for_each_job(shared_memory<D> &shared, Load load) {
 }
 
 // Rows past the sequence get its neighbour's queries, or zeros; their results are dropped.
-template <int D>
-DEVICE void load_queries(const hopper_params &h, shared_memory<D> &shared) {
-    using S = shape<D>;
-    pipeline_state<S::Q_STAGES> at;
-    for_each_job(shared, [&](const job &j) {
+template <typename S>
+DEVICE void load_queries(const hopper_params &h, shared_memory<S> &shared, const job &j,
+                         pipeline_state<S::Q_STAGES> at) {
+    const int panels = S::IS_FP8 && rapt_is_fp8(&h.a.p.q) ? PANELS<S::DIM / 2> : PANELS<S::DIM>;
 #pragma unroll 1
-        for (int group = 0; group < S::GROUPS; group++) {
-            at.wait_until_empty(shared.q_pipeline[group]);
-            if (lane_id() != 0)
-                continue;
+    for (int group = 0; group < S::GROUPS; group++) {
+        at.wait_until_empty(shared.q_pipeline[group]);
+        if (lane_id() == 0) {
             uint64_t *full = &shared.q_pipeline[group].full[at.index];
-            mbarrier_arrive_expect_tx(full,
-                                      h.subtile_queries * h.tiling.pack_heads * PANELS<D> * PANEL_ROW_BYTES);
+            mbarrier_arrive_expect_tx(full, h.subtile_queries * h.tiling.pack_heads * panels * PANEL_ROW_BYTES);
 #pragma unroll
-            for (int panel = 0; panel < PANELS<D>; panel++)
+            for (int panel = 0; panel < panels; panel++)
                 tma_load(shared_address(shared.q[at.index][group]) + panel * SUBTILE_ROWS * PANEL_ROW_BYTES,
                          &h.q, full, panel * PANEL_COLUMNS, j.item.first_head,
                          j.s.q_start + j.item.first_query + group * h.subtile_queries,
                          h.a.p.queries.offsets.width ? 0 : j.s.index);
         }
-        at.advance();
-    });
+        __syncwarp(); // orders nothing: it tells the compiler that the warp is whole again
+    }
 }
 
 // K's loader reports a bad page for both.
@@ -64,27 +61,26 @@ DEVICE void clear_rows(const hopper_params &h, char *tile, int begin, int end) {
 }
 
 // Only with SCORE_MOD can there be a tree mask.
-template <int D, bool SCORE_MOD>
+template <typename S>
 struct key_loader {
-    using S = shape<D>;
     const hopper_params &h;
-    shared_memory<D> &shared;
+    shared_memory<S> &shared;
     const bool is_k;
     pipeline_state<S::STAGES> at;
     unsigned landed_parity = 0;
 
     METHOD pipeline<S::STAGES> &stages() const { return is_k ? shared.k_pipeline : shared.v_pipeline; }
-    METHOD char *tile() const { return is_k ? shared.k[at.index] : shared.v[at.index]; }
+    METHOD char *tile() const { return is_k ? shared.stages[at.index].k : shared.stages[at.index].v; }
 
     METHOD bool shows_any(const job &j, int begin, int end) const {
-        return !SCORE_MOD ||
+        return !S::SCORE_MOD ||
                rapt_tree_shows_any(rapt_tree_start(&h.a.p, &j.s), j.tree, begin, rapt_min(end, j.s.k_len));
     }
 
     METHOD void clear_unseen_rows(const job &j, int first_key, rapt_range seen) const {
         clear_rows<S::DV>(h, tile(), 0, rapt_max(seen.begin - first_key, 0));
         clear_rows<S::DV>(h, tile(), rapt_min(seen.end - first_key, S::KEYS), S::KEYS);
-        if constexpr (SCORE_MOD) {
+        if constexpr (S::SCORE_MOD) {
 #pragma unroll 1
             for (int row = rapt_max(rapt_tree_start(&h.a.p, &j.s) - first_key, 0);
                  row < rapt_min(seen.end - first_key, S::KEYS); row++)
@@ -102,7 +98,7 @@ struct key_loader {
                                         shows_any(j, key, key + h.box_keys));
         check_page(h.a, j, slot, is_k);
         const rapt_range seen = rapt_visible(&h.a.p, &j.s, 0, j.s.q_len - 1);
-        const int clean_end = SCORE_MOD ? rapt_min(seen.end, rapt_tree_start(&h.a.p, &j.s)) : seen.end;
+        const int clean_end = S::SCORE_MOD ? rapt_min(seen.end, rapt_tree_start(&h.a.p, &j.s)) : seen.end;
         const bool dirty = __any_sync(FULL_WARP, !is_k && slot.offset >= 0 &&
                                                      (key < seen.begin || key + h.box_keys > clean_end));
 
@@ -113,12 +109,12 @@ struct key_loader {
         __syncwarp(); // the copies wait until their bytes are expected
         if (exists && S::MAY_COPY_WHOLE_ROWS && h.whole_rows) {
             const auto &steps = is_k ? h.k_steps : h.v_steps;
-            tma_load(shared_address(tile()) + lane_id() * h.box_keys * PANELS<D> * PANEL_ROW_BYTES,
+            tma_load(shared_address(tile()) + lane_id() * h.box_keys * PANELS<S::DIM> * PANEL_ROW_BYTES,
                      is_k ? &h.k : &h.v, landed, rapt_max(slot.offset, 0) / 8,
                      slot.offset < 0 ? -1 : slot.page * steps.page + j.item.kv_head * steps.head);
         } else if (exists) {
 #pragma unroll
-            for (int panel = 0; panel < PANELS<D>; panel++)
+            for (int panel = 0; panel < PANELS<S::DIM>; panel++)
                 if (is_k || panel < PANELS<S::DV>)
                     tma_load(shared_address(tile()) +
                                  (panel * S::KEYS + lane_id() * h.box_keys) * PANEL_ROW_BYTES,
@@ -130,42 +126,8 @@ struct key_loader {
             landed_parity ^= 1;
             clear_unseen_rows(j, first_key, seen);
             fence_async_proxy();
-            publish();
+            publish(full);
         }
-    }
-
-    // Row by row, for pages that are not a multiple of 8 keys.
-    METHOD void gather(job &j, int first_key) {
-        constexpr int COUNT = S::KEYS % 32 ? 16 : 32;
-        const auto find = [&](int first) {
-            const int key = first_key + first + lane_id();
-            return find_slot(h.a, j.s.row, j.s.k_start + key,
-                             lane_id() < COUNT && key >= j.item.keys.begin && key < j.item.keys.end &&
-                                 shows_any(j, key, key + 1));
-        };
-        cache_slot slot = find(0);
-        at.wait_until_empty(stages());
-#pragma unroll 1
-        for (int first = 0; first < S::KEYS; first += COUNT) {
-            check_page(h.a, j, slot, is_k);
-            const char *row = slot_address(is_k ? h.a.p.cache.k : h.a.p.cache.v, slot, j.item.kv_head);
-            slot = find(first + COUNT); // at the end, this brings the next tile's page ids into L1
-            constexpr int UNROLL = S::GROUPS == 2 ? 4 : 2;
-            if (S::DV == D || is_k)
-                gather_rows<S::KEYS, D, COUNT, UNROLL>(shared_address(tile()), first, row,
-                                                       is_k ? h.a.p.cache.dim : h.a.p.cache.dim_v);
-            else
-                gather_rows<S::KEYS, S::DV, COUNT, UNROLL>(shared_address(tile()), first, row,
-                                                           h.a.p.cache.dim_v);
-        }
-        cp_async_mbarrier_arrive(&stages().full[at.index]);
-        publish();
-    }
-
-    METHOD void publish() {
-        __syncwarp(); // lane 0 waits for every lane's share of the tile
-        if (lane_id() == 0)
-            mbarrier_arrive(&stages().full[at.index]);
     }
 
     METHOD void run() {
@@ -174,10 +136,7 @@ struct key_loader {
             for (int t = 0; t < j.item.tiles; t++, at.advance()) {
                 if (is_k && lane_id() == 0 && t == rapt_max(j.item.tiles - TICKET_LEAD, 0))
                     mbarrier_arrive(&shared.job_wanted);
-                if (h.box_keys)
-                    tma_load_tile(j, j.item.first_key + t * S::KEYS);
-                else
-                    gather(j, j.item.first_key + t * S::KEYS);
+                tma_load_tile(j, j.item.first_key + t * S::KEYS);
             }
         });
     }

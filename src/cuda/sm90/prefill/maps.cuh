@@ -2,33 +2,11 @@
 #pragma once
 
 #include "cuda/sm90/prefill/layout.cuh"
-
-struct map_axis {
-    int64_t size, stride;
-    int box;
-};
-
-// Rows of `columns` elements along further axes, cut into boxes one panel wide.
-template <int N>
-static bool describe(CUtensorMap *map, const launch_site &site, void *data, int columns,
-                     const map_axis (&axes)[N]) {
-    cuuint64_t sizes[N + 1] = {(cuuint64_t)columns}, strides[N];
-    cuuint32_t box[N + 1] = {PANEL_COLUMNS}, steps[N + 1] = {1};
-    for (int i = 0; i < N; i++) {
-        sizes[i + 1] = axes[i].size > 0 ? axes[i].size : 1;
-        strides[i] = axes[i].stride;
-        box[i + 1] = axes[i].box;
-        steps[i + 1] = 1;
-    }
-    return site.device->driver->encode_tensor_map(
-               map, CU_TENSOR_MAP_DATA_TYPE_UINT16, N + 1, data, sizes, strides, box, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
+#include "cuda/sm90/tensor_map.cuh"
 
 static inline bool describe_queries(hopper_params &h, const launch_site &site) {
     const rapt_attention &p = h.a.p;
-    return describe(&h.q, site, p.q.data, p.cache.dim,
+    return describe(&h.q, site, p.q.data, p.cache.dim * rapt_dtype_bytes(p.q.dtype) / 2,
                     {{p.heads, p.q.head, h.tiling.pack_heads},
                      {p.queries.count, p.q.token, h.subtile_queries},
                      {p.queries.offsets.width ? 1 : p.batch, p.q.outer, 1}});
@@ -65,20 +43,21 @@ static inline bool describe_whole_rows(CUtensorMap *map, map_steps *steps, const
 }
 
 // Also chooses the layout of their tiles.
-template <int D>
+template <typename S>
 static bool describe_keys(hopper_params &h, const launch_site &site) {
-    using S = shape<D>;
     const rapt_cache &cache = h.a.p.cache;
-    h.whole_rows = S::MAY_COPY_WHOLE_ROWS && h.box_keys && h.box_keys < S::KEYS && cache.dim == D &&
-                   cache.dim_v == D && describe_whole_rows(&h.k, &h.k_steps, h, site, cache.k, PANELS<D>) &&
-                   describe_whole_rows(&h.v, &h.v_steps, h, site, cache.v, PANELS<D>);
-    h.group_bytes = 8 * PANEL_ROW_BYTES * (h.whole_rows ? PANELS<D> : 1);
+    h.whole_rows = S::MAY_COPY_WHOLE_ROWS && h.box_keys && h.box_keys < S::KEYS && cache.dim == S::DIM &&
+                   cache.dim_v == S::DIM &&
+                   describe_whole_rows(&h.k, &h.k_steps, h, site, cache.k, PANELS<S::DIM>) &&
+                   describe_whole_rows(&h.v, &h.v_steps, h, site, cache.v, PANELS<S::DIM>);
+    h.group_bytes = 8 * PANEL_ROW_BYTES * (h.whole_rows ? PANELS<S::DIM> : 1);
     h.panel_bytes = PANEL_ROW_BYTES * (h.whole_rows ? 8 : S::KEYS);
     const auto by_panels = [&](CUtensorMap *map, const rapt_view &side, int dim) {
-        return describe(map, site, side.data, dim,
-                        {{cache.page_size, side.token, rapt_max(h.box_keys, 1)},
+        return describe(map, site, side.data, dim * rapt_dtype_bytes(side.dtype) / 2,
+                        {{cache.page_size, side.token, h.box_keys},
                          {cache.kv_heads, side.head, 1},
                          {cache.pages, side.outer, 1}});
     };
-    return h.whole_rows || (by_panels(&h.k, cache.k, cache.dim) && by_panels(&h.v, cache.v, cache.dim_v));
+    return h.whole_rows || !h.box_keys ||
+           (by_panels(&h.k, cache.k, cache.dim) && by_panels(&h.v, cache.v, cache.dim_v));
 }

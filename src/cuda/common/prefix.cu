@@ -1,4 +1,4 @@
-#include "cuda/sm80/prefix.cuh"
+#include "cuda/common/prefix.cuh"
 
 #include "cuda/common/pages.cuh"
 
@@ -183,7 +183,9 @@ static __global__ void __launch_bounds__(THREADS)
         form_groups(memory, (int)gridDim.x, shared.groups);
 }
 
-cudaError_t launch_prefix_search(const attention_params &a, const launch_site &site) {
+cudaError_t launch_prefix_search(const attention_params &given, const launch_site &site) {
+    attention_params a = given;
+    a.short_len = site.route.sharing_len;
     launch_site own = site;
     own.leaves_shared_memory = true;
     return launch<rapt_prefix_search_kernel>(own, rapt_min(a.p.batch, MOST), THREADS, 0, a,

@@ -1,0 +1,52 @@
+"""Layers of the gated delta rule and KDA, which call their own module's functions and not the attention interface."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rapt import fla
+from rapt.integrations.transformers.attention import NAME
+
+_FUNCTIONS = (
+    "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", "chunk_kimi_delta_attention",
+    "recurrent_kimi_delta_attention",
+)  # fmt: skip
+_KEYWORDS = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel", "cu_seqlens")
+
+
+def _switchable(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def function(*args: Any, on_rapt: bool = False, **keywords: Any) -> Any:
+        if not on_rapt:
+            return stock(*args, **keywords)
+        options = {name: keywords[name] for name in ("g", "beta", *_KEYWORDS) if name in keywords}
+        return fla.chunk_gated_delta_rule(*args, **options)
+
+    function.takes_rapt = True  # type: ignore[attr-defined]
+    return function
+
+
+def _choose(layer: Any, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A layer hands its keywords on to those functions."""
+    return args, {**keywords, "on_rapt": True} if layer.rapt_config._attn_implementation == NAME else keywords
+
+
+@functools.cache
+def _make_switchable(kind: Any) -> bool:
+    """Whether layers of this class call the functions."""
+    code, module = getattr(inspect.unwrap(kind.forward), "__code__", None), sys.modules.get(kind.__module__)
+    called = [name for name in _FUNCTIONS if code and name in code.co_names and code.co_flags & inspect.CO_VARKEYWORDS]
+    for name in called:
+        if not hasattr(getattr(module, name), "takes_rapt"):
+            setattr(module, name, _switchable(getattr(module, name)))
+    return bool(called)
+
+
+def adopt_delta_layers(model: Any) -> None:
+    """They then run on Rapt while the config of the innermost model that has them names Rapt."""
+    for layer in model.modules():
+        if not hasattr(layer, "rapt_config") and _make_switchable(layer.__class__):
+            layer.rapt_config = model.config
+            layer.register_forward_pre_hook(_choose, with_kwargs=True)

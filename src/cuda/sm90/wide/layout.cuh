@@ -1,0 +1,125 @@
+// What the roles of the wide kernel share: its constants, its arguments and its shared memory.
+#pragma once
+
+#include "cuda/common/entry.cuh"
+#include "cuda/common/tile.cuh"
+#include "cuda/sm90/pipeline.cuh"
+
+constexpr int ROWS = RAPT_WIDE_ROWS, KEYS = RAPT_WIDE_KEYS, WARPS = 16, JOB_SLOTS = 3, WEIGHT_STAGES = 2;
+static_assert(RAPT_PREFIX_STEP % KEYS == 0);
+
+// A tile is 8 groups of 8 rows, and each group is laid out as tile.cuh says. One TMA copy then fills a group,
+// from a page of any multiple of 8 keys.
+constexpr int PANEL_BYTES = 8 * PANEL_ROW_BYTES, SIDE_BYTES = 8 * PANEL_BYTES;
+
+// In a LATENT form the scores are qv.v + q.k: V's tile serves both products, and K has one panel, at its side.
+template <typename T, int D, bool FP8>
+struct form {
+    using operand = T;
+    static constexpr bool IS_FP8 = FP8, LATENT = D % 128 != 0;
+    // A tile of 512 columns comes in two parts, each in a slot of its own. The queries' first part is in
+    // registers.
+    static constexpr int COLUMNS = D / 128 * 128, PARTS = COLUMNS / 256, PART_COLUMNS = 256;
+    static constexpr int GROUP_BYTES = TILE_BYTES<8, PART_COLUMNS>, SLOT_BYTES = 8 * GROUP_BYTES;
+    static constexpr int SLOTS = 5;
+    static constexpr int SIDES = LATENT ? (SLOTS + PARTS - 1) / PARTS : WEIGHT_STAGES;
+    static constexpr int KEPT_QUERY_BYTES = (PARTS - 1) * SLOT_BYTES + LATENT * SIDE_BYTES;
+    // Half of the second product waits for the next tile's first, so that it runs under that tile's softmax.
+    // Other forms have too few slots, or no need.
+    static constexpr bool STAGGERS = LATENT && PARTS > 1;
+    // Every warp starts with 128.
+    static constexpr int SCORE_REGISTERS = PARTS > 1 ? 144 : 160, VALUE_REGISTERS = PARTS > 1 ? 160 : 128,
+                         LOADER_REGISTERS = PARTS > 1 ? 48 : 96;
+};
+
+struct wide_params {
+    CUtensorMap k, v;
+    attention_params a;
+    rapt_decode_schedule schedule; // a team is a cluster, and `teams` of them have room for partial results
+    prefix_memory prefix;
+    int stretch;     // of the entries, that each warp adds up
+    int most_places; // of a flat entry, so that the line's fit in 32 bits
+    float headroom;  // HEADROOM_LOG2 as a difference of scores
+    bool has_maps;
+    bool takes_long; // the decode kernel has the short sequences, and nothing is split
+};
+
+// A unit or a split of one, as the scheduler hands it out. The blocks of a cluster differ only in their rows.
+struct job {
+    entry e;
+    rapt_range common;            // keys that all its rows see
+    int kv_head, first_row, rows; // perhaps none
+    int first_key, tiles;         // as if the hole were closed. 0 tiles: there are no more jobs
+    int partial_at;               // the row of its partial result, or -1
+    rapt_range unmasked;          // tiles
+    int poisoned;                 // set by a loader, before the tile with the bad page is full
+};
+
+// What the scores' warpgroup tells the other two, with a tile of weights or after a job's last.
+struct handover {
+    float2 factors[WARPGROUP / 4]; // for the output so far, of each quad's two rows
+    int slots;                     // the values' first, plus 256 times the weights' side; or one of these:
+    static constexpr int ENDS_UNIT = -1, ENDS_SPLIT = -2, ENDS_ALL = -3;
+};
+
+// Of some entries: the flat ones' places on the line, their units and their longest, and the others' units.
+struct line_share {
+    int places;
+    int flat_units, longest, other_units;
+};
+
+struct scheduler_state {
+    rapt_run run;
+    int place; // the next one in the run
+    int round, dealt_units, notes;
+    int splits; // of each flat unit, if those are dealt too; otherwise 0
+};
+
+// With FP8, by what a tile's elements are to be multiplied: one number for each loader warp's 16 keys.
+struct alignas(16) slot_scales {
+    float main[4], side[4];
+};
+
+template <typename F>
+struct shared_memory {
+    char slots[F::SLOTS][F::SLOT_BYTES]; // a job's queries, and then its tiles of K and V
+    // The weights. In a latent form each tile takes the next of these, which holds q or K until then. After
+    // them lie the queries that are not in registers: the second part, and then q.
+    char sides[F::SIDES + F::KEPT_QUERY_BYTES / SIDE_BYTES][SIDE_BYTES];
+
+    pipeline<F::SLOTS> slot_pipeline;
+    pipeline<WEIGHT_STAGES> weight_pipeline;
+    pipeline<JOB_SLOTS> job_pipeline;
+    uint64_t late_weights[WEIGHT_STAGES]; // the second warpgroup of values waits for this in place of `full`
+    uint64_t landed[4];                   // a loader warp waits for its own copies of FP8
+
+    handover handovers[WEIGHT_STAGES];
+    char *out[ROWS]; // after a job's last tile; or null. Two such handovers never follow each other
+    // With FP8, for each row's scores: from the main product's units to the side's, and from those to the true
+    // ones.
+    float2 row_scales[ROWS];
+    slot_scales scales[F::SLOTS]; // by a tile's first slot
+    job jobs[JOB_SLOTS];
+    line_share shares[WARPS];
+    scheduler_state scheduler;
+
+    METHOD uint32_t kept_queries() const { return shared_address(sides) + F::SIDES * SIDE_BYTES; }
+    METHOD uint32_t side_queries() const { return kept_queries() + (F::PARTS - 1) * F::SLOT_BYTES; }
+};
+
+// A slot is free once the readers in every block of the cluster have left it: 8 arrivals from each. A warp
+// makes COUNT of them.
+template <int COUNT>
+DEVICE void release_slot(const wide_params &w, uint64_t *empty, int lane) {
+    if (lane < COUNT * w.schedule.team_size)
+        mbarrier_arrive_in(empty, lane / COUNT);
+}
+
+template <int SIZE>
+DEVICE int next_in_ring(int index) {
+    return index + 1 == SIZE ? 0 : index + 1;
+}
+
+DEVICE entry_row row_of(const wide_params &w, const job &j, int row) {
+    return row_of_entry(w.a, w.prefix.plan, j.e, j.kv_head, rapt_min(j.first_row + row, j.e.work.rows - 1));
+}

@@ -1,0 +1,278 @@
+// The four loader warps. Each fills 16 rows of every slot, and the first is the scheduler too.
+#pragma once
+
+#include "cuda/common/pages.cuh"
+#include "cuda/sm90/fp8.cuh"
+#include "cuda/sm90/wide/scheduler.cuh"
+
+// A warp's largest scale becomes this, which leaves 448 times it within half's range.
+constexpr float TOP_FACTOR = 128;
+
+template <typename F>
+struct loader_warp {
+    const wide_params &w;
+    shared_memory<F> &shared;
+    const int warp;
+    pipeline_state<F::SLOTS> at;
+    int side = 0;
+
+    unsigned landings = 0;
+
+    // The warp's two groups of rows in a slot, or in a side.
+    template <int COLUMNS>
+    METHOD uint32_t rows_in(int slot) const {
+        return shared_address(COLUMNS == PANEL_COLUMNS ? shared.sides[side] : shared.slots[slot]) +
+               warp * 2 * TILE_BYTES<8, COLUMNS>;
+    }
+
+    // Lane l gives the address of row l % 16, or null. The rest of a row has `bytes`.
+    template <int COLUMNS, bool FP8>
+    METHOD void gather(const char *row, int bytes) const {
+        const uint32_t to = rows_in<COLUMNS>(at.index) + (FP8 ? LANDING_PANEL<COLUMNS> * PANEL_BYTES : 0);
+#pragma unroll 1
+        for (int group = 0; group < 2; group++)
+            gather_rows<8, COLUMNS / (FP8 ? 2 : 1), 8>(to + group * TILE_BYTES<8, COLUMNS>, 0,
+                                                       pointer_of_lane(row, 8 * group + lane_id() % 8),
+                                                       bytes / 2);
+    }
+
+    template <bool FP8>
+    METHOD void gather_part(const char *row, int dim, int part) const {
+        constexpr int SIZE = FP8 ? 1 : 2, BYTES = SIZE * F::PART_COLUMNS;
+        gather<F::PART_COLUMNS, FP8>(row ? row + part * BYTES : nullptr, SIZE * dim - part * BYTES);
+    }
+
+    // The barrier of a slot's copies. For FP8 that is the warp's own.
+    METHOD uint64_t *landed(bool is_fp8) const {
+        return is_fp8 ? &shared.landed[warp] : &shared.slot_pipeline.full[at.index];
+    }
+
+    // Some channels of a token's row, and their scales.
+    struct scaled_row {
+        const rapt_scales &scales;
+        char *row; // or null
+        int first_channel, channels;
+
+        METHOD float of_step(int step) const {
+            return row && RAPT_SCALE_STEP * step < channels
+                       ? *rapt_scale_at(&scales, row, first_channel + RAPT_SCALE_STEP * step)
+                       : 0;
+        }
+
+        // Of the warp's rows.
+        METHOD float largest(int steps) const {
+            float x = 0;
+#pragma unroll 2
+            for (int step = 0; step < steps; step++)
+                x = fmaxf(x, fabsf(of_step(step)));
+            return largest_of_lanes(x);
+        }
+    };
+
+    // Widens the tile that begins at slot `first`, and its side, and hands them over. A lane takes one part of
+    // a row.
+    METHOD void finish_fp8(int first, const job &j, cache_slot slot, bool is_v, bool is_cache) {
+        const rapt_cache &c = w.a.p.cache;
+        const rapt_scales &scales = is_v ? c.v_scales : c.k_scales;
+        const int part = thread_id() / 16 % 2, second = next_in_ring<F::SLOTS>(first),
+                  column = part * F::PART_COLUMNS;
+        const auto own_row = [&](uint32_t rows, int group_bytes) {
+            return rows + thread_id() / 8 % 2 * group_bytes + chunk_offset<8>(thread_id() % 8, 0);
+        };
+        const auto unit_of = [](float largest) { return fmaxf(largest, LEAST_SCALE) / TOP_FACTOR; };
+        const bool has_scales = is_cache && scales.width, widens_side = F::LATENT && rapt_is_fp8(&c.k);
+        float side_unit = 1, side_factor = 1;
+        if (widens_side && is_cache && c.k_scales.width) {
+            const scaled_row of_k = {c.k_scales, slot_address(c.k_scales.rows, slot, j.kv_head),
+                                     w.a.first_k_channel, c.dim};
+            const float scale = of_k.of_step(part), largest = largest_of_lanes(scale);
+            side_unit = largest == 0 ? 1 : unit_of(largest); // the scores are divided by it
+            side_factor = __fdividef(scale, side_unit);
+        }
+        const scaled_row own = {scales, slot_address(scales.rows, slot, j.kv_head), column,
+                                (is_v ? w.a.value_columns : c.dim) - column};
+        const float unit = has_scales ? unit_of(own.largest(F::PART_COLUMNS / RAPT_SCALE_STEP)) : 1;
+        if (elect_one())
+            shared.scales[first].main[warp] = unit, shared.scales[first].side[warp] = side_unit;
+        mbarrier_wait(&shared.landed[warp], landings++ % 2);
+        if (widens_side) {
+            const uint32_t row = own_row(rows_in<PANEL_COLUMNS>(0), PANEL_BYTES);
+            fp8_columns<PANEL_COLUMNS> columns;
+            columns.load(row, 0, part);
+            __syncwarp(); // the stores wait for the other part's loads
+            columns.store<true>(row, 0, part, side_factor);
+        }
+        const uint32_t row = own_row(rows_in<F::PART_COLUMNS>(part ? second : first), F::GROUP_BYTES);
+        if (has_scales)
+            widen_row<F::PART_COLUMNS, true>(
+                row, PANEL_BYTES, [&, by = __fdividef(1, unit)](int i) { return by * own.of_step(i); });
+        else
+            widen_row<F::PART_COLUMNS>(row, PANEL_BYTES);
+        fence_async_proxy();
+        publish(&shared.slot_pipeline.full[first]), publish(&shared.slot_pipeline.full[second]);
+    }
+
+    // Fills a tile's slots: load(part) starts the copies, of the side too, and says whether it gathered. What
+    // is in FP8 is then still to be finished.
+    template <typename Load>
+    METHOD void fill(bool is_fp8, Load load) {
+        side = F::LATENT ? next_in_ring<F::SIDES>(side) : 0;
+#pragma unroll 1
+        for (int part = 0; part < F::PARTS; part++, at.advance()) {
+            at.wait_until_empty(shared.slot_pipeline);
+            if (load(part))
+                cp_async_mbarrier_arrive(landed(is_fp8));
+            if (!is_fp8 || part)
+                publish(landed(is_fp8));
+        }
+    }
+
+    METHOD void load_queries(const job &j) {
+        const rapt_attention &p = w.a.p;
+        const int index = 16 * warp + lane_id() % 16, first = at.index;
+        const entry_row row = row_of(w, j, index);
+        const bool exists = index < j.rows && row.query < row.s.q_len, is_fp8 = F::IS_FP8 && rapt_is_fp8(&p.q);
+        const char *q = exists ? row_in(p.q, row) : nullptr, *main = !F::LATENT ? q
+                                                                     : exists   ? row_in(p.qv, row)
+                                                                                : nullptr;
+        const int dim = F::LATENT ? w.a.value_columns : p.cache.dim;
+        fill(is_fp8, [&](int part) {
+            is_fp8 ? gather_part<F::IS_FP8>(main, dim, part) : gather_part<false>(main, dim, part);
+            if (F::LATENT && part == 0)
+                gather<PANEL_COLUMNS, false>(q, p.cache.dim * (is_fp8 ? 1 : 2));
+            return true;
+        });
+        if constexpr (F::IS_FP8) {
+            if (is_fp8)
+                finish_fp8(first, j, {}, false, false);
+        }
+    }
+
+    // In a cluster each block asks for 8 of the warp's keys, for both. Lanes `first` and `first + 1` know where
+    // they are.
+    METHOD void copy_boxes(int kv_head, cache_slot boxes, int first, bool is_v, int part) const {
+        constexpr int BOX_PANELS = PANELS<F::PART_COLUMNS / (F::IS_FP8 ? 2 : 1)>,
+                      LANDING = F::IS_FP8 ? LANDING_PANEL<F::PART_COLUMNS> * PANEL_BYTES : 0;
+        const bool has_side = F::LATENT && part == 0, multicasts = !F::IS_FP8 && w.schedule.team_size > 1;
+        uint64_t *barrier = landed(F::IS_FP8);
+        if (elect_one())
+            mbarrier_expect_tx(barrier, 2 * (BOX_PANELS + has_side) * PANEL_BYTES);
+#pragma unroll
+        for (int i = 0; i < 2 - multicasts; i++) {
+            const int group = multicasts ? rank_in_cluster(w) : i;
+            const int page = __shfl_sync(FULL_WARP, boxes.page, first + group),
+                      key = __shfl_sync(FULL_WARP, boxes.offset, first + group);
+            if (elect_one())
+                tma_load_rows(multicasts, rows_in<F::PART_COLUMNS>(at.index) + group * F::GROUP_BYTES + LANDING,
+                              is_v ? &w.v : &w.k, barrier, key, part * BOX_PANELS, kv_head, page);
+            if (has_side && elect_one()) // without a K, from past the map's end: zeros
+                tma_load_rows(multicasts, rows_in<PANEL_COLUMNS>(0) + group * PANEL_BYTES, &w.k, barrier, key,
+                              !w.a.p.cache.dim, kv_head, page);
+        }
+    }
+
+    METHOD void gather_keys(int kv_head, cache_slot slot, bool is_v, int part) const {
+        const rapt_cache &c = w.a.p.cache;
+        gather_part<F::IS_FP8>(slot_address(is_v ? c.v : c.k, slot, kv_head), is_v ? w.a.value_columns : c.dim,
+                               part);
+        if (F::LATENT && part == 0)
+            gather<PANEL_COLUMNS, false>(slot_address(c.k, slot, kv_head), c.dim * rapt_dtype_bytes(c.k.dtype));
+    }
+
+    // Into L2.
+    METHOD void prefetch(const job &j, cache_slot slot) const {
+        const rapt_cache &c = w.a.p.cache;
+        const bool is_v = thread_id() & 16;
+        const rapt_scales &scales = is_v ? c.v_scales : c.k_scales;
+        if (slot.offset >= 0 && !is_bad(w.a, slot)) {
+            prefetch_row(slot_address(is_v ? c.v : c.k, slot, j.kv_head),
+                         is_v ? w.a.value_columns * (F::IS_FP8 ? 1 : 2) : c.dim * rapt_dtype_bytes(c.k.dtype));
+            if (F::IS_FP8 && scales.width)
+                prefetch_row(slot_address(scales.rows, slot, j.kv_head), 1);
+        }
+        __syncwarp(); // as above
+    }
+
+    // Lane l's is the warp's key l % 16.
+    METHOD cache_slot find(const job &j, int tile) const {
+        const int key = key_past_hole(j.e, j.first_key + tile * KEYS) + 16 * warp + thread_id() % 16;
+        const uint64_t tree = w.a.p.tree.width ? tree_of_sequence(w.a.p, j.e.s) : 0;
+        return find_slot(w.a, j.e.s.row, j.e.s.k_start + key, tile < j.tiles && is_read(w.a.p, j.e, tree, key));
+    }
+
+    // Lane l's is the warp's box l % 2 in the (l / 2)-th tile from this one on. It is empty unless TMA can
+    // bring it.
+    METHOD cache_slot find_boxes(const job &j, int tile) const {
+        const rapt_attention &p = w.a.p;
+        tile += thread_id() % 32 / 2;
+        const int key = key_past_hole(j.e, j.first_key + tile * KEYS) + 16 * warp + thread_id() % 2 * 8;
+        const int end = j.e.group.members ? j.e.keys.end : rapt_min(j.e.keys.end, rapt_tree_start(&p, &j.e.s));
+        return find_slot(w.a, j.e.s.row, j.e.s.k_start + key,
+                         w.has_maps && tile < j.tiles && key >= j.e.keys.begin && key + 8 <= end &&
+                             (!p.table.width || j.e.s.k_start % 8 == 0));
+    }
+
+    METHOD void load(job &j) {
+        const int tiles = recomputed_uniform(j.tiles), kv_head = recomputed_uniform(j.kv_head);
+        cache_slot boxes = find_boxes(j, 0);
+        prefetch(j, find(j, 0));
+        load_queries(j);
+        unsigned whole = 0; // a bit for each box
+#pragma unroll 1
+        for (int tile = 0; tile < tiles; tile++, whole >>= 2) {
+            if (tile % 16 == 0) {
+                boxes = tile ? find_boxes(j, tile) : boxes;
+                whole = __ballot_sync(FULL_WARP, boxes.offset >= 0 && !is_bad(w.a, boxes));
+            }
+            const bool is_whole = whole % 4 == 3;
+            cache_slot slot = {};
+            if (F::IS_FP8 || !is_whole) {
+                slot = find(j, tile);
+                if (!check_slot(w.a, j.e.s.index, slot))
+                    j.poisoned = 1;
+            }
+#pragma unroll 1
+            for (int is_v = F::LATENT; is_v < 2; is_v++) {
+                const int first = at.index;
+                if (is_whole)
+                    fill(F::IS_FP8, [&](int part) {
+                        return copy_boxes(kv_head, boxes, tile % 16 * 2, is_v, part), false;
+                    });
+                else
+                    fill(F::IS_FP8, [&](int part) { return gather_keys(kv_head, slot, is_v, part), true; });
+                if constexpr (F::IS_FP8) {
+                    // FP8 holds its slots from its copy to its last product, so the copy should come from L2.
+                    if (is_v == F::LATENT)
+                        prefetch(j, find(j, tile + 1));
+                    finish_fp8(first, j, slot, is_v, true);
+                }
+            }
+        }
+    }
+
+    METHOD void run() {
+#pragma unroll 1
+        for (int tile = 0; tile < 3 - F::LATENT; tile++) // the rehearsal's, as they are
+            fill(false, [](int) { return false; });
+        pipeline_state<JOB_SLOTS> job_at;
+        job_at.release_once(shared.job_pipeline);
+#pragma unroll 1
+        for (;; job_at.release_once(shared.job_pipeline)) {
+            job &j = shared.jobs[job_at.index];
+            if (warp == 0) {
+                job_at.wait_until_empty(shared.job_pipeline);
+                next_job(w, shared.shares, shared.scheduler, j);
+                publish(&shared.job_pipeline.full[job_at.index]);
+            }
+            job_at.wait_until_full(shared.job_pipeline);
+            if (!__any_sync(FULL_WARP, j.tiles))
+                break;
+            load(j);
+            __syncwarp(); // lane 0 waits for the others' reads of the job
+        }
+        // A block must outlive the arrivals that the other one makes at its barriers.
+#pragma unroll 1
+        for (int i = 0; i < F::SLOTS && w.schedule.team_size > 1; i++, at.advance())
+            at.wait_until_empty(shared.slot_pipeline);
+    }
+};
