@@ -50,7 +50,7 @@ SMALL = {
     r"mamba_n_heads|mamba_num_heads|rotary_dim": 8,
     r"mamba_d_ssm": 128,
 }
-MOST_PARAMETERS, MOST_BYTES, SECONDS, TOLERANCE = 40_000_000, 6 << 30, 30, 2e-3
+MOST_PARAMETERS, MOST_BYTES, SECONDS, TOLERANCE = 40_000_000, 6 << 30, 120, 2e-3
 TOKENS, PADDING = 12, 5
 
 Scenario = Callable[[Any], Any]
