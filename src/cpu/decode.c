@@ -1,8 +1,7 @@
 /* A few rows for each of several KV heads: decode.
  *
- * K and V are read once, where they lie. All heads take a tile of keys before the next tile starts, because a
- * token's heads are neighbours in the usual cache; meanwhile the next tile is prefetched in the order of
- * memory. */
+ * K and V are read once, where they lie. A token's heads are neighbours in the usual cache, so all heads take a
+ * tile of K, and then all take its V. Meanwhile the next of the two is prefetched in the order of memory. */
 #include "cpu/decode.h"
 
 #include "cpu/rows.h"
@@ -66,10 +65,11 @@ static void locate_scales(const rapt_attention *p, const rapt_cpu_item *item, si
 }
 
 /* One head of the tile. Rows that are not to be read are zeros. */
-static void open_stream(const rapt_simd *simd, const side *x, int which, int h, uint32_t read,
-                        rapt_stream *stream) {
+static void open_stream(const rapt_simd *simd, const side *x, const side *other, int which, int h,
+                        uint32_t read, rapt_stream *stream) {
     const bool padded = x->dim != x->padded_dim || x->scales->width;
-    stream->ahead = x->ahead + h * KEYS;
+    stream->ahead = other->ahead + h * KEYS;
+    stream->ahead_bytes = other->dim * rapt_dtype_bytes(other->view->dtype);
     stream->dtype = padded ? RAPT_FLOAT32 : x->view->dtype;
     stream->dim = x->padded_dim;
     for (int j = 0; j < KEYS; j++)
@@ -92,7 +92,7 @@ static void init_side(side *x, const rapt_view *view, const rapt_scales *scales,
     x->spare = spare;
 }
 
-/* Finds the tile to prefetch: the item's next one, or the first of the item that follows, or else this one. */
+/* Finds the item's next tile, or the first of the item that follows, or else this one. */
 static void look_ahead(const rapt_attention *p, const rapt_cpu_item *item, const rapt_cpu_item *next, side *x,
                        int which, int key) {
     const int heads = rapt_length(item->kv_heads);
@@ -100,7 +100,6 @@ static void look_ahead(const rapt_attention *p, const rapt_cpu_item *item, const
         locate(p, next, x, which, next->keys.begin);
     else
         locate(p, item, x, which, key + KEYS < item->keys.end ? key + KEYS : key);
-    order_prefetches(x, which, heads);
 }
 
 const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
@@ -112,9 +111,8 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
     init_side(&k, &p->cache.k, &p->cache.k_scales, p->cache.dim, scratch->k);
     init_side(&v, &p->cache.v, &p->cache.v_scales, p->cache.dim_v, scratch->v);
     const int qv_dim = p->qv.dtype ? v.padded_dim : 0;
-    float *qv = scratch->q + heads * rows * k.padded_dim,
-          *qv_scores = scratch->weights + RAPT_STREAM_ROWS * KEYS;
-    float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS] = {0}, *weights = scratch->weights;
+    float *qv = scratch->q + heads * rows * k.padded_dim, *qv_scores = scratch->weights + RAPT_CPU_ROWS * KEYS;
+    float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS] = {0}, keep[RAPT_CPU_ROWS];
 
     memset(scratch->q, 0, (size_t)(heads * rows * (k.padded_dim + qv_dim)) * sizeof(float));
     memset(scratch->o, 0, (size_t)(heads * rows * v.padded_dim) * sizeof(float));
@@ -144,13 +142,15 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
         look_ahead(p, item, next, &v, !which, key);
         locate_scales(p, item, &k, key, read);
         locate_scales(p, item, &v, key, read);
+        order_prefetches(&v, which, heads);
+        order_prefetches(&k, !which, heads);
+        rapt_stream stream;
         for (int h = 0; h < heads; h++) {
-            rapt_stream stream;
-            float keep[RAPT_STREAM_ROWS];
-            open_stream(simd, &k, which, h, read, &stream);
+            float *weights = scratch->weights + h * rows * KEYS;
+            open_stream(simd, &k, &v, which, h, read, &stream);
             simd->stream_scores(weights, scratch->q + h * rows * k.padded_dim, rows, &stream);
-            open_stream(simd, &v, which, h, read, &stream);
             if (qv_dim) {
+                open_stream(simd, &v, &v, which, h, read, &stream);
                 simd->stream_scores(qv_scores, qv + h * rows * qv_dim, rows, &stream);
                 for (int i = 0; i < rows * KEYS; i++)
                     weights[i] += qv_scores[i];
@@ -163,8 +163,12 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
                 for (int j = count; j < KEYS; j++)
                     weights[r * KEYS + j] = -INFINITY;
             }
-            simd->softmax_rows(weights, rows, row_max + h * rows, row_sum + h * rows, keep);
-            simd->stream_values(scratch->o + h * rows * v.padded_dim, weights, keep, rows, &stream);
+            simd->softmax_rows(weights, rows, row_max + h * rows, row_sum + h * rows, keep + h * rows);
+        }
+        for (int h = 0; h < heads; h++) {
+            open_stream(simd, &v, &k, which, h, read, &stream);
+            simd->stream_values(scratch->o + h * rows * v.padded_dim, scratch->weights + h * rows * KEYS,
+                                keep + h * rows, rows, &stream);
         }
     }
     for (int r = 0; r < heads * rows; r++)

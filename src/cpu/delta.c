@@ -4,15 +4,12 @@
  * One token takes the state from its source to its destination. More take it as panels of columns, each of
  * which stays in L1 through a few tokens. That is four operations for each element and token; chunks would need
  * nearly as many. */
-#include "base/error.h"
+#include "cpu/columns.h"
 #include "cpu/operators.h"
-#include "cpu/threads.h"
 #include "plan/gates.h"
 #include "plan/host_rows.h"
 
-#include <stdlib.h>
-
-enum { TOKENS = 8, ITEMS_PER_WORKER = 2, SIZE = RAPT_MAX_STATE_SIZE };
+enum { TOKENS = 8, SIZE = RAPT_MAX_STATE_SIZE };
 
 /* What lies past an item's rows and columns is finite, and has no effect. */
 typedef struct scratch {
@@ -22,13 +19,6 @@ typedef struct scratch {
     double pending[SIZE];
     float bias[SIZE];
 } scratch;
-
-typedef struct job {
-    const rapt_recurrent *p;
-    const rapt_simd *simd;
-    int columns, splits; /* of an item, and items for each head */
-    scratch *scratches;
-} job;
 
 typedef struct item {
     const rapt_recurrent *p;
@@ -185,18 +175,17 @@ static void run_panels(const item *w) {
         store_state(w, w->r.destination);
 }
 
-static void run_item(const void *data, int64_t index, int worker) {
-    const job *j = data;
-    const rapt_recurrent *p = j->p;
-    item w = {.p = p,
-              .simd = j->simd,
-              .memory = &j->scratches[worker],
-              .r = rapt_request_at(p, (int)(index / j->splits / p->heads)),
-              .head = (int)(index / j->splits % p->heads),
-              .first = (int)(index % j->splits) * j->columns,
-              .rows = rapt_round_up(p->dim, j->simd->panel)};
-    w.columns = rapt_min(j->columns, p->dim_v - w.first);
-    w.rate = rapt_gate_rate(&p->gates, w.head);
+static void run_item(const rapt_cpu_columns *c) {
+    const rapt_recurrent *p = c->p;
+    const item w = {p,
+                    c->simd,
+                    c->scratch,
+                    c->r,
+                    c->head,
+                    c->first,
+                    c->count,
+                    rapt_round_up(p->dim, c->simd->panel),
+                    rapt_gate_rate(&p->gates, c->head)};
     for (int d = 0; d < (p->gates.per_channel ? w.rows : 1); d++)
         w.memory->bias[d] = d < p->dim ? rapt_gate_bias(&p->gates, w.head, d) : 0;
     if (is_step(p, &w.r))
@@ -207,21 +196,9 @@ static void run_item(const void *data, int64_t index, int worker) {
 
 rapt_status rapt_cpu_gated_delta_rule(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {
     const rapt_recurrent *p = &problem->recurrent;
-    const int workers = rapt_worker_count(exec), heads = p->batch * p->heads;
-    const int wanted = workers > 1 ? rapt_ceil_div(workers * ITEMS_PER_WORKER, rapt_max(heads, 1)) : 1;
-    job j = {
-        .p = p, .simd = isa->simd, .columns = rapt_round_up(rapt_ceil_div(p->dim_v, wanted), RAPT_MAX_PANEL)};
-    j.splits = rapt_ceil_div(p->dim_v, j.columns);
-    j.scratches = aligned_alloc(64, (size_t)workers * sizeof(scratch));
-    if (!j.scratches)
-        return rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate %zu bytes of scratch memory",
-                         (size_t)workers * sizeof(scratch));
     for (int b = 0; b < p->batch; b++) {
         const rapt_request r = rapt_request_at(p, b);
         rapt_count_launch(is_step(p, &r) ? &isa->kernels->delta_step : &isa->kernels->delta_panels);
     }
-    rapt_clear_unowned_tokens(p);
-    rapt_run_tasks(exec, workers, (int64_t)heads * j.splits, run_item, &j);
-    free(j.scratches);
-    return RAPT_OK;
+    return rapt_cpu_run_columns(p, isa->simd, exec, sizeof(scratch), run_item);
 }

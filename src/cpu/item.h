@@ -56,7 +56,7 @@ static inline const rapt_cpu_item *rapt_cpu_take(rapt_cpu_queue *queue) {
 typedef struct rapt_cpu_scratch {
     float *q, *o;   /* an item's rows of the head size, rounded up to a panel's width */
     float *k, *v;   /* a packed tile of either kind, skewed */
-    float *weights; /* RAPT_CPU_MATRIX_KEYS * RAPT_MAX_PANEL */
+    float *weights; /* of a tile, for a panel or for all the rows of a stream and its qv */
     float *rows;    /* a panel of q or o, before or after it is transposed */
 } rapt_cpu_scratch;
 

@@ -3,18 +3,13 @@
  * One token streams the state from its source to its destination. More take it in chunks: with the state as
  * panels of columns and a chunk's V stacked under it, the output is one product, [decayed Q | decayed Q K^T]
  * [S; V]. */
-#include "base/error.h"
+#include "cpu/columns.h"
 #include "cpu/operators.h"
-#include "cpu/threads.h"
 #include "plan/features.h"
 #include "plan/host_rows.h"
 
-#include <stdlib.h>
-
 enum {
     CHUNK = RAPT_CPU_CHUNK,
-    MIN_COLUMNS = 32,
-    ITEMS_PER_WORKER = 2,
     SKEW = 16 /* keeps the rows of a matrix out of each other's cache sets */
 };
 
@@ -27,13 +22,6 @@ typedef struct scratch {
     float q_panels[CHUNK * RAPT_MAX_STATE_SIZE];
     float out[CHUNK][RAPT_MAX_STATE_SIZE];
 } scratch;
-
-typedef struct job {
-    const rapt_recurrent *p;
-    const rapt_simd *simd;
-    int columns, splits; /* of an item, and items for each head */
-    scratch *scratches;
-} job;
 
 typedef struct item {
     const rapt_recurrent *p;
@@ -183,19 +171,18 @@ static void run_chunks(item *w) {
     }
 }
 
-static void run_item(const void *data, int64_t index, int worker) {
-    const job *j = data;
-    const rapt_recurrent *p = j->p;
-    item w = {.p = p,
-              .simd = j->simd,
-              .memory = &j->scratches[worker],
-              .r = rapt_request_at(p, (int)(index / j->splits / p->heads)),
-              .head = (int)(index / j->splits % p->heads),
-              .first = (int)(index % j->splits) * j->columns,
-              .dim = rapt_round_up(p->dim, 2),
+static void run_item(const rapt_cpu_columns *c) {
+    const rapt_recurrent *p = c->p;
+    item w = {p,
+              c->simd,
+              c->scratch,
+              c->r,
+              c->head,
+              c->first,
+              c->count,
+              rapt_round_up(p->dim, 2),
               .powers = {1},
               .pending = 1};
-    w.columns = rapt_min(j->columns, p->dim_v - w.first);
     w.depth = w.dim + CHUNK;
     const double decay = exp(-(double)*rapt_float_at(&p->slopes, 0, 0, w.head));
     double power = 1;
@@ -213,19 +200,8 @@ rapt_status rapt_cpu_lightning(const rapt_problem *problem, const rapt_isa *isa,
     const rapt_recurrent *p = &problem->recurrent;
     if (rapt_recurrent_features(p) & RAPT_POOL_OPTIONS)
         return rapt_cpu_gated_delta_rule(problem, isa, exec);
-    const int workers = rapt_worker_count(exec), heads = p->batch * p->heads;
-    const int wanted = workers > 1 ? rapt_ceil_div(workers * ITEMS_PER_WORKER, rapt_max(heads, 1)) : 1;
-    job j = {.p = p, .simd = isa->simd, .columns = rapt_round_up(rapt_ceil_div(p->dim_v, wanted), MIN_COLUMNS)};
-    j.splits = rapt_ceil_div(p->dim_v, j.columns);
-    j.scratches = aligned_alloc(64, (size_t)workers * sizeof(scratch));
-    if (!j.scratches)
-        return rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate %zu bytes of scratch memory",
-                         (size_t)workers * sizeof(scratch));
     for (int b = 0; b < p->batch; b++)
         rapt_count_launch(rapt_request_at(p, b).length == 1 ? &isa->kernels->lightning_step
                                                             : &isa->kernels->lightning_chunked);
-    rapt_clear_unowned_tokens(p);
-    rapt_run_tasks(exec, workers, (int64_t)heads * j.splits, run_item, &j);
-    free(j.scratches);
-    return RAPT_OK;
+    return rapt_cpu_run_columns(p, isa->simd, exec, sizeof(scratch), run_item);
 }

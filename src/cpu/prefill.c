@@ -10,7 +10,7 @@
 
 #include "cpu/rows.h"
 
-enum { STEP = RAPT_MATRIX_STEP };
+enum { STEP = RAPT_MATRIX_STEP, NEAR_KEYS = 8 };
 
 /* Where a tile's rows lie in the cache. */
 typedef struct tile {
@@ -52,14 +52,16 @@ static void locate(const panels *w, tile *t, int key) {
     }
 }
 
+static void prefetch_key(const rapt_cache *cache, const tile *t, int j) {
+    rapt_prefetch_row(t->k[j], cache->dim * rapt_dtype_bytes(cache->k.dtype));
+    rapt_prefetch_row(t->v[j], cache->dim_v * rapt_dtype_bytes(cache->v.dtype));
+}
+
 /* The tile's part `index` of `parts`. */
 static void prefetch(const panels *w, const tile *t, int index, int parts) {
-    const rapt_cache *cache = &w->p->cache;
     const int count = rapt_length(t->keys);
-    for (int j = count * index / parts; j < count * (index + 1) / parts; j++) {
-        rapt_prefetch_row(t->k[j], cache->dim * rapt_dtype_bytes(cache->k.dtype));
-        rapt_prefetch_row(t->v[j], cache->dim_v * rapt_dtype_bytes(cache->v.dtype));
-    }
+    for (int j = count * index / parts; j < count * (index + 1) / parts; j++)
+        prefetch_key(&w->p->cache, t, j);
 }
 
 static char *row_in(const panels *w, const rapt_view *view, int r) {
@@ -85,6 +87,8 @@ static void widen_tile(const panels *w, const tile *t) {
     /* The product takes rows in pairs; what it computes from the extra zeros is never read. */
     for (int j = 0; j < rapt_round_up(rapt_length(t->keys), 2); j++) {
         float *k = w->scratch->k + j * w->k_stride, *v = w->scratch->v + j * w->v_stride;
+        if (j + NEAR_KEYS < rapt_length(t->keys)) /* Zen drops most of a burst of prefetches */
+            prefetch_key(cache, t, j + NEAR_KEYS);
         w->simd->widen(k, t->k[j], cache->k.dtype, cache->dim);
         w->simd->widen(v, t->v[j], cache->v.dtype, cache->dim_v);
         v[cache->dim_v] = 0;

@@ -159,7 +159,8 @@ static scratch_layout lay_out_scratch(const job *j) {
     /* Decode pads q and qv each. */
     const int dim = rapt_round_up(rapt_cpu_depth(p), RAPT_MAX_PANEL) + (p->qv.dtype ? RAPT_MAX_PANEL : 0);
     const int dim_v = rapt_round_up(p->cache.dim_v, RAPT_MAX_PANEL);
-    scratch_layout at = {.q = RAPT_CPU_MATRIX_KEYS * RAPT_MAX_PANEL};
+    scratch_layout at = {.q = rapt_max(RAPT_CPU_MATRIX_KEYS * RAPT_MAX_PANEL,
+                                       (RAPT_CPU_ROWS + RAPT_STREAM_ROWS) * RAPT_STREAM_KEYS)};
     at.o = at.q + j->item_rows * dim;
     at.k = at.o + j->item_rows * dim_v;
     at.v = at.k + RAPT_CPU_MATRIX_KEYS * (dim / 2 + RAPT_CPU_TILE_SKEW);

@@ -249,19 +249,32 @@ static void softmax_rows(float *s, int rows, float *row_max, float *row_sum, flo
      : IS_PASS(2, left) ? kernel(dtype, 2, __VA_ARGS__)                                                        \
                         : kernel(dtype, 1, __VA_ARGS__))
 
+/* Prefetches whole rows in the order of memory, at the pace at which the tile's elements are used. A burst
+ * would stall the arithmetic behind it, and any other order loses the processor's own prefetching. */
+typedef struct pacer {
+    const char *const *row;
+    int bytes, owed; /* of a row; and elements */
+} pacer;
+
+SPECIALISED void keep_pace(pacer *p, int dim, int used) {
+    for (p->owed += used; p->owed >= dim; p->owed -= dim, p->row++)
+        for (int at = 0; at < p->bytes; at += CACHE_LINE)
+            __builtin_prefetch(*p->row + at, 0, 2);
+}
+
 /* `rows` queries by as many keys at a time as give 8 dot products, or 16 where there are registers for them. */
 SPECIALISED void score_rows(int dtype, int rows, bool prefetch, float *s, const float *q,
                             const rapt_stream *k) {
     const int keys = rows <= 2 ? 8 / rows : rows <= 4 ? PASS_ROWS / 2 : 2;
-    const int sums = rapt_round_up(rows * keys, 8), dim = k->dim, bytes = dim * rapt_dtype_bytes(dtype);
+    const int sums = rapt_round_up(rows * keys, 8), dim = k->dim;
+    pacer ahead = {k->ahead, k->ahead_bytes};
     for (int first = 0; first < KEYS; first += keys) {
-        for (int j = 0; prefetch && j < keys; j++)
-            for (int at = 0; at < bytes; at += CACHE_LINE)
-                __builtin_prefetch(k->ahead[first + j] + at, 0, 2);
         vec sum[16];
         unrolled_for (int i = 0; i < 8; i++)
             sum[i] = sum[i + 8] = splat(0);
         for (int d = 0; d < dim; d += LANES) {
+            if (prefetch)
+                keep_pace(&ahead, dim, keys * LANES);
             unrolled_for (int j = 0; j < keys; j++) {
                 const vec key = load_as(dtype, k->rows[first + j], d);
                 unrolled_for (int r = 0; r < rows; r++)
@@ -295,14 +308,14 @@ static void stream_scores(float *s, const float *q, int rows, const rapt_stream 
 /* `width` vectors of `rows` outputs, from column d. */
 SPECIALISED void value_block(int dtype, int rows, int width, bool prefetch, float *o, const float *s,
                              const float *keep, const rapt_stream *v, int d) {
-    const int bytes = rapt_dtype_bytes(dtype);
+    pacer ahead = {v->ahead + KEYS * d / v->dim, v->ahead_bytes, KEYS * d % v->dim};
     vec sum[PASS_ROWS][4];
     unrolled_for (int r = 0; r < rows; r++)
         unrolled_for (int c = 0; c < width; c++)
             sum[r][c] = splat(0);
     for (int j = 0; j < KEYS; j++) {
-        for (int at = 0; prefetch && at < width * LANES * bytes; at += CACHE_LINE)
-            __builtin_prefetch(v->ahead[j] + d * bytes + at, 0, 2);
+        if (prefetch)
+            keep_pace(&ahead, v->dim, width * LANES);
         unrolled_for (int c = 0; c < width; c++) {
             const vec value = load_as(dtype, v->rows[j], d + c * LANES);
             unrolled_for (int r = 0; r < rows; r++)

@@ -19,7 +19,7 @@ enum {
 typedef struct rapt_stream {
     const char *rows[RAPT_STREAM_KEYS];
     const char *const *ahead; /* as many rows to prefetch */
-    int dtype;
+    int ahead_bytes, dtype;
     int dim; /* a multiple of RAPT_STREAM_STEP */
 } rapt_stream;
 
