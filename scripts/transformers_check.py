@@ -35,6 +35,7 @@ KINDS: dict[str, Any] = {
 }
 # A config's field takes the value of the first pattern that it matches, if it is larger.
 SMALL = {
+    r"index_n_heads": 24,  # with few, many scores are 0, and eager breaks their ties in no fixed way
     r".*head_dim|d_kv|.*d_head|head_size|kv_channels": 16,
     r"(.*_)?(vocab_size|vocab_size_per_layer_input)": 300,
     r"(.*_)?(num_hidden_layers|num_layers|n_layers?|layers|depth|num_decoder_layers)": 4,
@@ -45,6 +46,8 @@ SMALL = {
     r"num_experts_per_tok|moe_topk|moe_k|top_k_experts": 2,
     r"n_group|topk_group|first_k_dense_replace": 1,
     r"sliding_window|attention_chunk_size|window_size|local_attention": 6,
+    r"index_topk|index_block_size": 4,
+    r"index_topk_blocks": 2,
     r"num_kv_shared_layers|attn_layer_period": 2,
     r"attn_layer_offset": 1,
     r"mamba_n_heads|mamba_num_heads|rotary_dim": 8,

@@ -62,6 +62,9 @@ class Case:
     groups: tuple = (0, 0)  # of the scales for each token of K and of V, in place of a descale
     round_scales: bool = False  # with hard values, those are powers of two
     qv: bool = False
+    chosen: int | None = None  # entries of key_indices
+    block: int = 1
+    heads_choose: bool = True  # otherwise all KV heads have the same entries
 
     def is_fp8(self, side):
         return bool(self.fp8) and "kv"[side] in self.fp8_sides
@@ -75,7 +78,7 @@ class Case:
             "causal": self.causal, "window": max(self.window) >= 0, "softcap": self.softcap, "alibi": self.alibi,
             "sinks": self.sinks, "fp8_cache": self.fp8, "attention_chunk": self.chunk, "tree_mask": self.tree,
             "batch_invariant": self.invariant, "shared_prefix": self.shared_prefix, "qv": self.qv,
-            "fp8_queries": self.fp8_queries, "token_scales": any(self.groups),
+            "fp8_queries": self.fp8_queries, "token_scales": any(self.groups), "key_indices": self.chosen is not None,
         }  # fmt: skip
         return {
             "dtype": self.dtype, "head_size": self.dim, "value_size": self.dim_v or None,
@@ -148,6 +151,7 @@ class Batch:
         ]
         self.scale = case.scale
         self.qv = [self.randn(s.q_len, self.heads, self.dims[1]) for s in case.sequences if case.qv]
+        self.entries = [self.random_entries(b) for b in range(len(self.q)) if case.chosen is not None]
         if case.values:
             hard_values.KINDS[case.values](self)
         if case.fp8_queries:
@@ -167,7 +171,7 @@ class Batch:
                 else:
                     rows[b] = rows[b].to(case.dtype)
             if case.values and case.is_fp8(side) and not s.new:
-                hard_values.lift_zeros(rows[b])
+                hard_values.lift_zeros(self.rows[not case.latent][b])
             if case.latent:
                 self.rows[1][b] = self.rows[0][b][..., : self.dims[1]]
             for plane in self.planes:
@@ -206,6 +210,29 @@ class Batch:
         draws = torch.rand(q_len + 1, q_len, generator=self.random)
         return (draws[1:] < 0.6) & (draws[0] < 0.8)
 
+    def k_len(self, b):
+        return max(self.totals[b] - self.case.sequences[b].leftpad, 0)
+
+    def random_entries(self, b):
+        """With repeats. A query has no holes, some, a tail of them, or nothing else."""
+        case, shape = self.case, (self.case.sequences[b].q_len, self.case.kv_heads if self.case.heads_choose else 1)
+        entries = torch.randint(max(-(-self.k_len(b) // case.block), 1), (*shape, case.chosen), generator=self.random)
+        kind, draws = (
+            torch.randint(12, (*shape, 1), generator=self.random),
+            torch.rand(entries.shape, generator=self.random),
+        )
+        holes = (
+            (kind == 0)
+            | (kind < 4) & (draws < 0.3)
+            | (kind > 8) & (torch.arange(case.chosen) > draws[..., :1] * case.chosen)
+        )
+        return torch.where(holes, -1 - 9 * (entries % 2), entries)
+
+    def counts(self, b):
+        if self.case.chosen is None:
+            return None
+        return oracle.count_keys(self.entries[b], self.case.block, self.k_len(b))
+
     def masks(self, b):
         case = self.case
         return {"causal": case.causal, "window": case.window, "chunk": case.chunk, "tree": self.trees[b]}
@@ -227,8 +254,8 @@ class Batch:
         if case.fp8_queries:
             q = q.double() * self.query_descale(b)[:, None]
         return formula(
-            q, k, v, dtype, scale=self.scale, softcap=case.softcap, sinks=self.sinks, **self.masks(b),
-            slopes=self.slopes[b % len(self.slopes)] if case.alibi else None,
+            q, k, v, dtype, scale=self.scale, softcap=case.softcap, sinks=self.sinks, counts=self.counts(b),
+            slopes=self.slopes[b % len(self.slopes)] if case.alibi else None, **self.masks(b),
         )  # fmt: skip
 
     def lay_out_cache(self):
@@ -255,7 +282,8 @@ class Batch:
         for b, s in enumerate(case.sequences):
             position, row = torch.arange(self.totals[b]), int(self.row_of[b])
             needed = position >= s.stored
-            needed[s.leftpad :] |= oracle.visible(s.q_len, len(needed[s.leftpad :]), **self.masks(b))[0].any(0)
+            seen = oracle.visible(s.q_len, self.k_len(b), **self.masks(b))[0]
+            needed[s.leftpad :] |= (seen if case.chosen is None else seen & self.counts(b).any(0)).any(0)
             position = position[needed]
             if case.page:
                 self.table[row, position // case.page] = pages[row, position // case.page]
@@ -320,6 +348,12 @@ class Batch:
             packed = case.entry in ("varlen", "ragged")
             words = torch.cat([*words, torch.full((case.spare_queries,), -1)]) if packed else torch.stack(words)
             arguments["tree_mask"] = words.to(memory.device)
+        if case.chosen is not None:
+            spare = torch.full((case.spare_queries, case.kv_heads if case.heads_choose else 1, case.chosen), 10**9)
+            entries = (
+                torch.cat([*self.entries, spare]) if case.entry in ("varlen", "ragged") else torch.stack(self.entries)
+            )
+            arguments |= {"key_indices": memory.indices(entries), "key_block": case.block}
         return arguments
 
     def varlen_arguments(self, memory):

@@ -24,8 +24,8 @@ def visible(q_len, k_len, causal=False, window=(-1, -1), chunk=0, tree=None):
     return mask, ahead.abs()
 
 
-def weigh(q, k, dtype, *, scale=None, softcap=0.0, slopes=None, sinks=None, **masks):
-    """The weights, [H, Lq, Lk], and the scores with the sinks behind them."""
+def weigh(q, k, dtype, *, scale=None, softcap=0.0, slopes=None, sinks=None, counts=None, **masks):
+    """The weights, [H, Lq, Lk], and the scores with the sinks behind them. Each key is taken `counts` times."""
     q, k = by_head(q, dtype), by_head(k, dtype)
     scores = product(q, k.transpose(1, 2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
@@ -33,10 +33,20 @@ def weigh(q, k, dtype, *, scale=None, softcap=0.0, slopes=None, sinks=None, **ma
     mask, distance = visible(q.shape[1], k.shape[1], **masks)
     if slopes is not None:
         scores = scores - (slopes.cpu().double()[:, None, None] * distance).to(dtype)
+    if counts is not None:
+        counts = counts.repeat_interleave(len(q) // len(counts), 0)
+        mask, scores = mask & (counts > 0), scores + counts.to(torch.promote_types(dtype, torch.float32)).log()
     scores = scores.masked_fill(~mask, -math.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.cpu().to(dtype)[:, None, None].expand(-1, q.shape[1], 1)], -1)
-    return torch.softmax(scores, -1)[..., : k.shape[1]].masked_fill(~mask, 0), scores
+    return torch.softmax(scores, -1)[..., : k.shape[1]].masked_fill(~mask, 0).to(dtype), scores
+
+
+def count_keys(entries, block, k_len):
+    """From [Lq, heads, n] to [heads, Lq, Lk]."""
+    counts = torch.zeros(*entries.shape[:2], k_len // block + 2, dtype=torch.long)
+    counts.scatter_add_(2, entries.clamp_min(-1) + 1, torch.ones_like(entries))
+    return counts[..., 1:].repeat_interleave(block, 2)[..., :k_len].transpose(0, 1)
 
 
 def by_head(x, dtype):

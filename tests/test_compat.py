@@ -18,7 +18,7 @@ def shim(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     rapt.compat.install()
     yield importlib.import_module
-    for name in [name for name in sys.modules if name.startswith("flash_attn")]:
+    for name in [name for name in sys.modules if name.startswith(("flash_attn", "sgl_"))]:
         del sys.modules[name]
 
 
@@ -44,6 +44,61 @@ def test_lse_of_an_empty_row_is_that_of_each_version(shim):
     _, second, _ = shim("flash_attn.flash_attn_interface").flash_attn_func(q, k, k, causal=True, return_attn_probs=True)
     _, third = shim("flash_attn_interface").flash_attn_func(q, k, k, causal=True, return_attn_probs=True)
     assert (second[0, 0, 0], third[0, 0, 0]) == (math.inf, -math.inf) and second[0, 0, 1] == third[0, 0, 1]
+
+
+@pytest.mark.parametrize("name", ["sgl_fa3", "sgl_kernel.flash_attn", "flash_attn_3.flash_attn_interface"])
+def test_what_sglang_passes(shim, here, name):
+    flash, q, (k, v) = shim(name), here.randn(5, 4, 64), here.randn(2, 20, 1, 2, 64)
+    table, sinks, out = here.to(torch.randperm(20).int().view(2, 10)), here.randn(4), torch.empty_like(q)
+    rows = [x[table[1, :9], 0] for x in (k, v)]
+    common = {
+        "cu_seqlens_q": here.tensor([0, 2, 5]),
+        "max_seqlen_q": 3,
+        "causal": True,
+        "ver": 3,
+        "attention_chunk": None,
+    }
+    paged = common | {
+        "page_table": table,
+        "cache_seqlens": here.tensor([7, 9]),
+        "cu_seqlens_k_new": here.tensor([0, 7, 16]),
+    }
+    result, lse, *_ = flash.flash_attn_with_kvcache(
+        q=q.mT.contiguous().mT,
+        k_cache=k,
+        v_cache=v.mT.contiguous().mT,
+        **paged,
+        sinks=sinks,
+        out=out,
+        return_softmax_lse=True,
+    )
+    assert result is out and lse.shape == (4, 5)
+    oracle.assert_attention(out[2:], q[2:], *rows, causal=True, sinks=sinks)
+    result = flash.flash_attn_with_kvcache(q=None, k_cache=None, v_cache=v, qv=q, only_qv=True, **paged)
+    oracle.assert_attention(result[2:], q[2:], rows[1], rows[1], causal=True)
+    result, lse, *_ = flash.flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_k=None,
+        seqused_k=paged["cache_seqlens"],
+        page_table=table,
+        **common,
+        return_softmax_lse=True,
+    )
+    oracle.assert_attention(result[2:], q[2:], *rows, causal=True)
+    result = flash.flash_attn_varlen_func(q[None], *(x[None] for x in rows), None, None, sinks=sinks)
+    oracle.assert_attention(result[0], q, *rows, sinks=sinks)
+
+
+def test_the_rest_of_sgl_kernel_stays(shim, tmp_path):
+    (tmp_path / "sgl_kernel").mkdir()
+    for name, text in {"__init__": "from sgl_kernel.moe import gate", "moe": "gate = 7", "flash_attn": "1 / 0"}.items():
+        (tmp_path / f"sgl_kernel/{name}.py").write_text(text)
+    sys.path.append(str(tmp_path))
+    assert shim("sgl_kernel").gate == 7 and shim("sgl_kernel.flash_attn") is shim("sgl_kernel").flash_attn
+    assert shim("sgl_kernel.flash_attn").get_scheduler_metadata(num_heads=4, cache_seqlens=torch.ones(1)).shape == (0,)
+    rapt.compat.install()
 
 
 def test_padding_helpers(shim):

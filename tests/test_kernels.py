@@ -16,6 +16,7 @@ import torch
 from cases import Case, Sequence, check_case
 from conftest import Target, needs_gpu
 from recurrent_cases import HARD, Delta, check_requests
+from select_cases import SCORES, Selection, check_selection
 
 FP8 = torch.float8_e4m3fn
 WORDS = {
@@ -85,6 +86,20 @@ def delta_rule(requests, gates=("head", "channel"), kinds=("", *HARD), family=""
         yield functools.partial(check, Delta(gate, "bounded", normalize=False), (2**-8, 1, 2000, 1))
 
 
+def sparse(**fields):
+    """Split, whole, and in blocks."""
+    yield from attention((1, 2100), (2, 300), (1, 0), chosen=700, **fields)
+    yield from attention((150, 400), chosen=40, **fields | {"kinds": FEW[:2]})
+    yield from attention((3, 900), chosen=5, block=48, **fields | {"kinds": ("",), "window": (600, 0)})
+
+
+def selections(*lengths, family="", kinds=SCORES, **fields):
+    def check(case, target):
+        check_selection(case, dataclasses.replace(target, provider=target.provider + family))
+
+    return [functools.partial(check, Selection(lengths, values=values, **fields)) for values in kinds]
+
+
 # ---- Both devices ----
 
 
@@ -134,12 +149,15 @@ def _write():
 def _cpu_decode(dtype, rows):
     shaped = SHAPED if rows % 2 else {}
     yield from attention((1, 270), (1, 33), group=rows, dim=40 if rows % 3 else 64, **typed(dtype), **shaped)
+    if rows == 4:
+        yield from attention((3, 270), group=rows, chosen=70, kinds=FEW, **typed(dtype))
 
 
 @recipe(r"prefill<")
 def _cpu_prefill(dtype):
     yield from prompts(**typed(dtype))
     yield from prompts(dim=40, **typed(dtype), **SHAPED)
+    yield from attention((3, 700), group=20, chosen=250, kinds=FEW, **typed(dtype))
     yield from attention(
         (70, 200), group=2, dim=24, dim_v=40, qv=True, **typed(dtype), groups=(3 * (dtype == FP8), 0), kinds=FEW
     )
@@ -154,6 +172,7 @@ RECIPES["lightning_step"] = lambda: (c for d in C_DTYPES.values() for c in light
 RECIPES["lightning_chunked"] = lambda: (c for d in C_DTYPES.values() for c in lightning([77, 2], (23, 43), dtype=d))
 
 
+RECIPES["select_keys"] = lambda: selections((1, 2500), (20, 300), heads=5, dim=40)
 RECIPES["delta_step"] = lambda: (c for t in (False, True) for c in delta_rule([(1, 0, 1)], dims=(43, 70), transposed=t))
 RECIPES["delta_panels"] = lambda: (
     c for t in (False, True) for c in delta_rule([(45, 0, 0, {9: 1})], dims=(23, 43), transposed=t, dtype=torch.float32)
@@ -205,9 +224,13 @@ def _decode(dtype, dim, fp8, lean, scaled):
 
 
 @recipe(r"rapt_sm90_wide_kernel<")
-def _wide(dtype, dim, fp8):
+def _wide(dtype, dim, fp8, is_sparse):
     """It rounds a scaled key to half, and the bounds for hard values are for exact keys."""
     fields, *others = (form | {"round_scales": True} for form in forms(dtype, dim, fp8, scaled=fp8))
+    if is_sparse:
+        for form in (fields, *others, fields | {"dim": 512, "kinds": ("",)}):
+            yield from sparse(group=70, **form)
+        return
     for other in others:
         yield from attention((1, 700), (2, 70), group=9, **other)
     yield from attention((1, 2100), (1, 0), (2, 300), group=9, **fields)
@@ -216,6 +239,39 @@ def _wide(dtype, dim, fp8):
     yield from prompts(**fields | {"kinds": FEW})
     yield from attention((130, 700), (1, 70), group=2, invariant=True, **fields | {"kinds": ("",)})
     yield from shared(**fields | {"kinds": FEW, "group": 9})
+
+
+@recipe(r"rapt_sparse_kernel<")
+def _sparse(dtype, fp8, latent):
+    for dim in (576,) if latent else (128, 256, 512):
+        for form in forms(dtype, dim, fp8):
+            if form.get("groups") != (9, 0):
+                yield from sparse(group=19, family=":mma", **form)
+    sizes = {"dim": 64, "dim_v": 512, "qv": True} if latent else {"dim": 256, "dim_v": 48, "kv_heads": 2}
+    scaled = {"groups": (1, 2) if latent else (2, 1), "fp8_queries": True} if fp8 else {}
+    yield from sparse(group=3, **sizes, **typed(dtype, fp8), **scaled, **SHAPED)
+
+
+@recipe(r"rapt_sm90_ranks_kernel<")
+def _ranks(dtype, fp8, family=""):
+    common = {"dtype": FP8 if fp8 else dtype, "family": family}
+    yield from selections((1, 9000), (70, 700), **common)
+    for heads, dim in ((3, 16), (16, 128), (20, 64), (100, 112), (256, 128)):
+        yield from selections((21, 400), (2, 1), (1, 3000), heads=heads, dim=dim, kinds=SCORES[:1], **common)
+
+
+RECIPES["rapt_sm80_ranks_kernel<"] = functools.partial(_ranks, family=":mma")
+RECIPES["rapt_fallback_ranks_kernel"] = lambda: selections((1, 2500), (20, 300), heads=5, dim=40, dtype=torch.float32)
+
+
+@recipe(r"rapt_top_k_kernel")
+def _top_k():
+    """One chunk, several, several windows of them, and several slabs and windows of one."""
+    small = {"heads": 2, "dim": 16}
+    yield from selections((2, 32768), count=4096, **small)
+    yield from selections((1, 140000), (1, 40000), (1, 9), count=2047, **small)
+    yield from selections((2, 500000), count=4096, page=256, **small)
+    yield from selections((150, 70000), (3, 31000), count=2048, kinds=SCORES[:2], **small)
 
 
 @recipe(r"rapt_combine_kernel<")
@@ -253,6 +309,7 @@ def _mma_prefill(dtype, dim, fp8):
 def _fallback(columns):
     for fields in ({"dtype": torch.float32}, {"fp8": "heads", "qv": True, "groups": (5, 0), **SHAPED}):
         yield from prompts(family=":plain", dim=50, dim_v=32 * columns, **fields)
+        yield from sparse(family=":plain", dim=50, dim_v=32 * columns, kinds=FEW, **fields)
 
 
 @recipe(r"rapt_lightning_chunked_kernel<")
@@ -279,7 +336,7 @@ def _checkpoints():
 
 
 @recipe(r"rapt_delta_recurrent_kernel<")
-def _delta_recurrent(_, state, transposed):
+def _delta_recurrent(state, transposed):
     if not state:
         yield from delta_rule([(45, 0, 0, {9: 1})], dims=(23, 43), dtype=torch.float32)
         yield from delta_rule([(1, 0, 0)], kinds=(), dims=(250, 43), transposed=True, narrow_pool=True)

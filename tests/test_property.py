@@ -63,7 +63,11 @@ def cases(draw, target):
         rarely("token_scales", [n for n in (1, 2, 4, 9) if size % n == 0], 0, 2) if fp8 and side in sides else 0
         for side, size in zip("kv", (dim, dim_v or dim), strict=True)
     ]
+    chosen = rarely("key_indices", [0, 1, 5, 33, 150], None, 4) if sequences else None
     return Case(
+        chosen=chosen,
+        block=draw(one_of([1, 1, 3, 16, 100] if (chosen or 0) < 30 else [1, 1, 2])),
+        heads_choose=draw(st.booleans()),
         fp8_queries=fp8_queries,
         fp8_sides=sides,
         groups=(groups[0], 0 if latent else groups[1]),

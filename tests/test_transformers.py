@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 TYPES = ("llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "minimax")
+SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text")
 every_model = pytest.mark.parametrize("model_type", TYPES)
 LENGTHS = (21, 2, 13)
 
@@ -54,7 +55,7 @@ def _inference():
         yield
 
 
-@every_model
+@pytest.mark.parametrize("model_type", TYPES + SPARSE_TYPES)
 @pytest.mark.parametrize("side", ["none", "left", "right"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_every_step(here, model_type, side, cache):
@@ -65,7 +66,7 @@ def test_every_step(here, model_type, side, cache):
     if (
         side == "right"
     ):  # with a window, a last query that is padding may see no key, which stock gives arbitrary values
-        inputs["attention_mask"][:, -1] = 1
+        inputs["attention_mask"][:, -1], inputs["input_ids"][:, -1] = 1, 7
     options = {"cache_implementation": "static", "disable_compile": True} if cache == "static" else {}
     ours, stock = (
         model.generate(
@@ -93,7 +94,19 @@ def test_delta_layers_follow_the_config(here, model_type):
     assert counts[0] + 6 <= counts[1] == counts[2]
 
 
-@every_model
+@pytest.mark.parametrize("model_type", SPARSE_TYPES[:2])
+def test_indexers_follow_the_config(here, model_type):
+    def launches():
+        return sum(count for (_, name), count in rapt.kernels().items() if re.search("select_keys|top_k", name))
+
+    counts = [launches()]
+    for model in pair(model_type, here.device):
+        model(**padded("left", here.device))
+        counts.append(launches())
+    assert counts[0] + 2 == counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("model_type", TYPES + SPARSE_TYPES)
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_every_position(here, model_type, side):
     inputs = padded(side, here.device)

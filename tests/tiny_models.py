@@ -11,6 +11,11 @@ HALF_WINDOWED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 24}
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {
+    "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
+    "v_head_dim": 16, "first_k_dense_replace": 2,
+}  # fmt: skip
+INDEXER = {"index_topk": 6, "index_n_heads": 24, "index_head_dim": 16}
 SPECIFIC = {
     "kimi_linear": {
         **HYBRID,
@@ -28,14 +33,18 @@ SPECIFIC = {
     "qwen3_5_text": {**GROUPED, **HYBRID, **DELTA},
     "qwen3_next": {**GROUPED, **HYBRID, **DELTA, **EXPERTS, "shared_expert_intermediate_size": 16},
     "bert": {},
-    "deepseek_v3": {
-        "num_key_value_heads": 4,
-        "q_lora_rank": 24,
-        "kv_lora_rank": 32,
-        "qk_nope_head_dim": 16,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 16,
-        "first_k_dense_replace": 2,
+    "deepseek_v3": LATENT,
+    "deepseek_v32": {**LATENT, **INDEXER},
+    "glm_moe_dsa": {**LATENT, **INDEXER},
+    "minimax_m3_vl_text": {
+        **GROUPED,
+        "layer_types": ["indexed_attention"] * 2,
+        "mlp_layer_types": ["dense"] * 2,
+        "dense_intermediate_size": 32,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
     },
     "gpt_oss": {**GROUPED, **HALF_WINDOWED, "num_local_experts": 3, "num_experts_per_tok": 2},
     "llama4_text": {

@@ -88,6 +88,13 @@ typedef struct rapt_job {
     rapt_tensor A_log, dt_bias; /* [H, 1], and for dt_bias perhaps [H, Dk] */
     int64_t normalize_qk, beta_sigmoid;
     double lower_bound;
+
+    /* With RAPT_FEATURE_KEY_INDICES. An entry counts keys from the first of a span's `hidden` ones. */
+    rapt_tensor key_indices; /* [outer, token, Hk, n] */
+    int64_t key_block;
+    /* Choosing keys, with q, k, k_scales, the spans and window_right. `out` is [outer, token, 1, count], and -1
+     * where no span covers it. */
+    rapt_tensor weights; /* [outer, token, head] */
 } rapt_job;
 
 /* A function that fails writes its reason here. */

@@ -29,6 +29,7 @@ extern "C" {
 #define RAPT_MAX_STATE_SIZE 256         /* Dk and Dv of the recurrent operators */
 #define RAPT_MAX_CHECKPOINT_BATCH 65536 /* requests of a call with checkpoint_indices */
 #define RAPT_MAX_TREE_SIZE 64           /* queries of a sequence under a tree mask */
+#define RAPT_MAX_SELECTED 4096          /* keys that rapt_select_keys() gives a query */
 /* The limit on each size of a tensor, on a sequence's length, and on query tokens times heads. */
 #define RAPT_MAX_SIZE 1000000000
 
@@ -168,7 +169,10 @@ typedef enum rapt_feature {
     RAPT_FEATURE_GATED_DELTA_RULE = 1 << 26,
     /* Of the recurrent operators. */
     RAPT_FEATURE_CHECKPOINTS = 1 << 27,
-    RAPT_FEATURE_TRANSPOSED_STATE = 1 << 28 /* Dk is the pool's contiguous axis */
+    RAPT_FEATURE_TRANSPOSED_STATE = 1 << 28, /* Dk is the pool's contiguous axis */
+    /* Sparse attention. */
+    RAPT_FEATURE_SELECT_KEYS = 1 << 29,
+    RAPT_FEATURE_KEY_INDICES = 1 << 30
 } rapt_feature;
 
 /* Such as "paged"; null for anything but one feature. */
@@ -270,6 +274,12 @@ typedef struct rapt_softmax {
     /* In place of a descale: float32, the cache's shape with a last axis of equal groups of channels, and any
      * strides. An append sets each to its group's largest magnitude over 448, or to 1 for a group of zeros. */
     rapt_tensor k_scales, v_scales;
+
+    /* Sparse attention: [B, Lq, Hk or 1, n], or packed. Entry e gives its query the keys from e * key_block up
+     * to the next block, as far as the masks show them. A negative entry is skipped, and a repeated one counts
+     * each time. */
+    rapt_tensor key_indices;
+    int64_t key_block; /* 0: 1 */
 } rapt_softmax;
 
 typedef struct rapt_kvcache_args {
@@ -352,6 +362,25 @@ typedef struct rapt_write_cache_args {
 } rapt_write_cache_args;
 
 RAPT_API rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec *exec);
+
+/* Gives each query the `count` best keys that it sees, in ascending position and padded with -1. Key j scores
+ * the sum over h of weights[h] * max(0, q[h].k[j]). Of equal scores the lower position wins, and NaN ranks
+ * last. */
+typedef struct rapt_select_keys_args {
+    uint64_t size;
+    rapt_tensor q;       /* [B, Lq, H, D], or with cu_seqlens_q [total_q, H, D] */
+    rapt_tensor weights; /* float32 [B, Lq, H] or [total_q, H] */
+    rapt_tensor k_cache; /* in q's type: [B, capacity, 1, D], or with block_table [pages, page, 1, D] */
+    rapt_tensor out;     /* int32 [B, Lq, 1, count] or [total_q, 1, count] */
+    int64_t count, causal;
+    rapt_tensor cache_seqlens; /* this and the next five as in rapt_kvcache_args */
+    int64_t has_cache_seqlen, cache_seqlen;
+    rapt_tensor block_table, cu_seqlens_q;
+    int64_t max_seqlen_q;
+    rapt_tensor k_scales; /* as in rapt_softmax */
+} rapt_select_keys_args;
+
+RAPT_API rapt_status rapt_select_keys(const rapt_select_keys_args *args, const rapt_exec *exec);
 
 /* ---- The recurrent operators ----
  * Request b begins with S = state[initial_state_indices[b]], takes its tokens in order, and ends with

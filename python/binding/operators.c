@@ -2,6 +2,7 @@
 
 #define ARG(field, kind) {#field, #field, kind, offsetof(ARGS, field)}
 #define LSE {"lse", "softmax_lse", MAYBE_OUTPUT, offsetof(ARGS, softmax_lse)}
+#define LENGTH {"cache_seqlen", "cache_seqlens", MAYBE_INTEGER, offsetof(ARGS, cache_seqlen)}
 #define LABELLED(name, label, field, kind) {name, label, kind, offsetof(operands, softmax.field)}
 #define OPTION(field, kind) LABELLED(#field, #field, field, kind)
 
@@ -13,7 +14,8 @@
         OPTION(alibi_slopes, MAYBE_INPUT), OPTION(sinks, MAYBE_INPUT), OPTION(k_descale, MAYBE_INPUT),         \
         OPTION(v_descale, MAYBE_INPUT), OPTION(attention_chunk, INTEGER), OPTION(tree_mask, MAYBE_INPUT),      \
         OPTION(batch_invariant, FLAG), OPTION(shared_prefix, FLAG), OPTION(q_descale, MAYBE_INPUT),            \
-        OPTION(qv, MAYBE_INPUT), OPTION(k_scales, MAYBE_CACHE), OPTION(v_scales, MAYBE_CACHE)
+        OPTION(qv, MAYBE_INPUT), OPTION(k_scales, MAYBE_CACHE), OPTION(v_scales, MAYBE_CACHE),                 \
+        OPTION(key_indices, MAYBE_INPUT), OPTION(key_block, INTEGER)
 
 #define OPERATOR(name, call, ...)                                                                              \
     _Static_assert(sizeof(ARGS) <= offsetof(operands, softmax), "operands has room");                          \
@@ -28,7 +30,7 @@
 OPERATOR(kvcache, rapt_kvcache(args, &given->softmax, exec),
     ARG(q, INPUT), ARG(k_cache, CACHE), ARG(v_cache, CACHE), ARG(out, OUTPUT), LSE,
     ARG(k, MAYBE_INPUT), ARG(v, MAYBE_INPUT), ARG(rotary_cos, MAYBE_INPUT), ARG(rotary_sin, MAYBE_INPUT),
-    ARG(rotary_interleaved, FLAG), ARG(cache_seqlens, MAYBE_INPUT), {"cache_seqlen", "cache_seqlens", MAYBE_INTEGER, offsetof(ARGS, cache_seqlen)},
+    ARG(rotary_interleaved, FLAG), ARG(cache_seqlens, MAYBE_INPUT), LENGTH,
     ARG(cache_batch_idx, MAYBE_INPUT), ARG(cache_leftpad, MAYBE_INPUT), ARG(block_table, MAYBE_INPUT),
     ARG(cu_seqlens_q, MAYBE_INPUT), ARG(cu_seqlens_k_new, MAYBE_INPUT), ARG(max_seqlen_q, BOUND), SOFTMAX)
 #undef ARGS
@@ -72,8 +74,15 @@ OPERATOR(gated_delta_rule, rapt_gated_delta_rule(args, exec),
     ARG(A_log, MAYBE_INPUT), ARG(dt_bias, MAYBE_INPUT), ARG(lower_bound, REAL), ARG(checkpoint_indices, MAYBE_INPUT))
 #undef ARGS
 
+#define ARGS rapt_select_keys_args
+OPERATOR(select_keys, rapt_select_keys(args, exec),
+    ARG(q, INPUT), ARG(weights, INPUT), ARG(k_cache, INPUT), ARG(out, OUTPUT), ARG(count, INTEGER), ARG(causal, FLAG),
+    ARG(cache_seqlens, MAYBE_INPUT), LENGTH, ARG(block_table, MAYBE_INPUT), ARG(cu_seqlens_q, MAYBE_INPUT),
+    ARG(max_seqlen_q, BOUND), ARG(k_scales, MAYBE_INPUT))
+#undef ARGS
+
 #define ROW(name, FEATURE) {#name, run_##name, sizeof(rapt_##name##_args), name##_parameters, RAPT_FEATURE_##FEATURE}
 const operator_row operators[] = {
     ROW(kvcache, SOFTMAX), ROW(varlen, SOFTMAX), ROW(dense, SOFTMAX), ROW(merge, MERGE), ROW(write_cache, WRITE_CACHE),
-    ROW(lightning, LIGHTNING), ROW(gated_delta_rule, GATED_DELTA_RULE), {0}};
+    ROW(lightning, LIGHTNING), ROW(gated_delta_rule, GATED_DELTA_RULE), ROW(select_keys, SELECT_KEYS), {0}};
 /* clang-format on */

@@ -22,13 +22,14 @@ class Framework:
         """Empty for what is no tensor, which C then refuses by name."""
         return getattr(x if hasattr(x, "shape") else self.lend(x), "shape", ())
 
-    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
-        if not float32 and "float8" in str(getattr(like, "dtype", "")):
+    def empty(self, like: Any, shape: Sequence[int], dtype: str = "") -> Any:
+        """By default in the type of a result for `like`."""
+        if not dtype and "float8" in str(getattr(like, "dtype", "")):
             raise TypeError(f"q is a {type(like).__name__} in FP8, expected `out` with it")
         if hasattr(like, "__array_namespace__"):
             xp = like.__array_namespace__()
-            return xp.empty(tuple(shape), dtype=xp.float32 if float32 else like.dtype, device=like.device)
-        dtype = "float32" if float32 else str(self.lend(like).dtype)
+            return xp.empty(tuple(shape), dtype=getattr(xp, dtype) if dtype else like.dtype, device=like.device)
+        dtype = dtype or str(self.lend(like).dtype)
         if like.__dlpack_device__()[0] in _DLPACK_CUDA or dtype == "bfloat16":
             raise TypeError(
                 f"a {type(like).__name__} has no __array_namespace__ to allocate {dtype} with on its device; "
@@ -42,7 +43,7 @@ class Framework:
         return self.empty(q, (*self.shape(q)[:-1], *self.shape(v)[-1:]))
 
     def workspace(self, like: Any, floats: int) -> Any:
-        return self.lend(self.empty(like, (floats,), float32=True))
+        return self.lend(self.empty(like, (floats,), "float32"))
 
     def lend(self, x: Any) -> Any:
         if not hasattr(x, "__dlpack__"):
@@ -83,14 +84,14 @@ class Framework:
 
 
 class NumPy(Framework):
-    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
-        return sys.modules["numpy"].empty(shape, "float32" if float32 else like.dtype)
+    def empty(self, like: Any, shape: Sequence[int], dtype: str = "") -> Any:
+        return sys.modules["numpy"].empty(shape, dtype or like.dtype)
 
 
 class CuPy(Framework):
-    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: str = "") -> Any:
         with like.device:
-            return sys.modules["cupy"].empty(shape, "float32" if float32 else like.dtype)
+            return sys.modules["cupy"].empty(shape, dtype or like.dtype)
 
     def lend(self, x: Any) -> Any:
         if not isinstance(x, sys.modules["cupy"].ndarray):

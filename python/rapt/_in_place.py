@@ -122,8 +122,8 @@ def _signature(types: dict[str, str]) -> str:
     """The optional parameters at the end have defaults, so that a call or a saved graph outlives new ones."""
     parameters, is_tail = list[str](), True
     for name, kind in reversed(types.items()):
-        is_tail &= kind == "bool" or (kind.startswith("Tensor") and kind.endswith("?"))
-        parameters.insert(0, f"{kind} {name}" + is_tail * ("=False" if kind == "bool" else "=None"))
+        is_tail &= kind in ("bool", "SymInt") or (kind.startswith("Tensor") and kind.endswith("?"))
+        parameters.insert(0, f"{kind} {name}" + is_tail * {"bool": "=False", "SymInt": "=0"}.get(kind, "=None"))
     return ", ".join(parameters)
 
 

@@ -44,8 +44,10 @@ def _require_readable(name: str, x: Tensor, is_traced: bool) -> None:
 class Torch(Framework):
     tracks_gradients = staticmethod(torch.is_grad_enabled)
 
-    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
-        return like.new_empty(shape, dtype=torch.float32 if float32 else torch.bfloat16 if like.dtype is _FP8 else None)
+    def empty(self, like: Any, shape: Sequence[int], dtype: str = "") -> Any:
+        return like.new_empty(
+            shape, dtype=getattr(torch, dtype) if dtype else torch.bfloat16 if like.dtype is _FP8 else None
+        )
 
     def empty_output(self, q: Any, v: Any) -> Any:
         try:

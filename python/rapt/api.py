@@ -9,7 +9,7 @@ from rapt._native import OPERATORS
 
 __all__ = [
     "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "gated_delta_rule", "lightning_attn",
-    "merge_states", "write_cache",
+    "merge_states", "select_keys", "write_cache",
 ]  # fmt: skip
 
 # A torch tensor, a NumPy array, or anything else with __dlpack__.
@@ -18,6 +18,7 @@ Tensor: TypeAlias = Any
 Window: TypeAlias = Any
 Provider: TypeAlias = str | SupportsIndex | None
 
+MAX_SELECTED = 4096
 _NO_WINDOW = (-1, -1)
 _PLAIN_SCALES = (type(None), float)
 
@@ -67,6 +68,20 @@ def _serving(
     return sinks, k_descale, v_descale, _integer("attention_chunk", chunk), tree_mask, bool(invariant), bool(shared)
 
 
+def _chosen(key_indices: Tensor, key_block: SupportsIndex) -> tuple[Any, ...]:
+    if _integer("key_block", key_block) == 0:  # which in C stands for 1
+        raise ValueError("key_block is 0, expected 1 or more")
+    return key_indices, _integer("key_block", key_block)
+
+
+def _lengths(q: Tensor, lengths: Any) -> tuple[Tensor, int | None]:
+    """As a tensor, or as one number."""
+    is_tensor = type(lengths) is type(q) or (type(lengths) is not int and hasattr(lengths, "__dlpack__"))
+    if lengths is None or (is_tensor and getattr(lengths, "ndim", True)):
+        return lengths, None
+    return None, _integer("cache_seqlens", lengths)
+
+
 def _lse_shape(rows: Any) -> tuple[int, ...]:
     """[..., tokens, H, D] gives [..., H, tokens]. A wrong shape gives one that C will never get to see."""
     return (*rows[:-3], rows[-2], rows[-3]) if len(rows) >= 3 else (0,)
@@ -82,7 +97,7 @@ def _outputs(
     elif wants_lse:
         if out is not None:
             raise ValueError("out is given with return_softmax_lse=True, expected softmax_lse as well")
-        lse = framework.empty(q, _lse_shape(framework.shape(q)), float32=True)
+        lse = framework.empty(q, _lse_shape(framework.shape(q)), "float32")
     if out is None:
         return framework.empty_output(q, v), lse
     framework.require_writable("out", out)
@@ -139,6 +154,8 @@ def flash_attn_with_kvcache(
     qv: Tensor | None = None,
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    key_block: SupportsIndex = 1,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -152,11 +169,8 @@ def flash_attn_with_kvcache(
     # An engine calls this for every layer of every step, so the usual case calls as few helpers as it can.
     framework = KNOWN.get(type(q)) or framework_of("q", q)
     length = None
-    if cache_seqlens is not None and not (
-        (type(cache_seqlens) is type(q) or (type(cache_seqlens) is not int and hasattr(cache_seqlens, "__dlpack__")))
-        and getattr(cache_seqlens, "ndim", True)
-    ):
-        cache_seqlens, length = None, _integer("cache_seqlens", cache_seqlens)
+    if type(cache_seqlens) is not type(q) or not getattr(cache_seqlens, "ndim", True):
+        cache_seqlens, length = _lengths(q, cache_seqlens)
     if num_splits != 0 and _integer("num_splits", num_splits) < 0:
         raise ValueError(f"num_splits is {num_splits}, expected 0 or more")
     if max_seqlen_q is not None:
@@ -181,13 +195,25 @@ def flash_attn_with_kvcache(
         max_seqlen_q, softmax_scale, bool(causal), left, right, softcap, alibi_slopes,
     )  # fmt: skip
     if (
-        not (sinks is k_descale is v_descale is tree_mask is q_descale is qv is k_scales is v_scales is None)
+        not (
+            sinks
+            is k_descale
+            is v_descale
+            is tree_mask
+            is q_descale
+            is qv
+            is k_scales
+            is v_scales
+            is key_indices
+            is None
+        )
+        or key_block != 1
         or attention_chunk != 0
         or batch_invariant
         or shared_prefix
     ):
         arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
-        arguments += (q_descale, qv, k_scales, v_scales)
+        arguments += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block))
     framework.call(OPERATORS["kvcache"], q, arguments)
     if lse is None and not framework.tracks_gradients():
         return out
@@ -225,6 +251,8 @@ def flash_attn_varlen_func(
     qv: Tensor | None = None,
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    key_block: SupportsIndex = 1,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -242,7 +270,7 @@ def flash_attn_varlen_func(
         _provider(provider), q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, _integer("max_seqlen_q", max_seqlen_q),
         seqused_k, block_table, *_softmax(softmax_scale, causal, window_size, softcap, alibi_slopes),
         *_serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix),
-        q_descale, qv, k_scales, v_scales,
+        q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block),
     )  # fmt: skip
     framework.call(OPERATORS["varlen"], q, arguments)
     return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks, qv), return_attn_probs)
@@ -273,6 +301,8 @@ def flash_attn_func(
     qv: Tensor | None = None,
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    key_block: SupportsIndex = 1,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -286,18 +316,27 @@ def flash_attn_func(
     out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
     softmax = _softmax(softmax_scale, causal, window_size, softcap, alibi_slopes)
     softmax += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
-    framework.call(
-        OPERATORS["dense"], q, (_provider(provider), q, k, v, out, lse, *softmax, q_descale, qv, k_scales, v_scales)
-    )
+    softmax += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block))
+    framework.call(OPERATORS["dense"], q, (_provider(provider), q, k, v, out, lse, *softmax))
     return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks, qv), return_attn_probs)
 
 
 def merge_states(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, provider: Provider = None
+    out_a: Tensor,
+    lse_a: Tensor,
+    out_b: Tensor,
+    lse_b: Tensor,
+    *,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    provider: Provider = None,
 ) -> tuple[Tensor, Tensor]:
     """Join the results over two disjoint sets of keys. An infinite LSE of either sign means an empty set."""
     framework = framework_of("out_a", out_a)
-    out, lse = _outputs(framework, out_a, out_a, None, None, True)
+    framework.require_writable("lse", lse)
+    if lse is None:
+        lse = framework.empty(out_a, _lse_shape(framework.shape(out_a)), "float32")
+    out, _ = _outputs(framework, out_a, out_a, out, None, False)
     inputs = (out_a, lse_a, out_b, lse_b)
     framework.call(OPERATORS["merge"], out_a, (_provider(provider), *inputs, out, lse))
     return framework.result(out, inputs), framework.result(lse, inputs)
@@ -324,6 +363,39 @@ def write_cache(
     framework.require_writable("v_scales", v_scales)
     arguments = (_provider(provider), k_cache, v_cache, k, v, slots, k_descale, v_descale, k_scales, v_scales)
     framework.call(OPERATORS["write_cache"], k_cache, arguments)
+
+
+def select_keys(
+    q: Tensor,
+    weights: Tensor,
+    k_cache: Tensor,
+    count: SupportsIndex,
+    *,
+    cache_seqlens: Tensor | SupportsIndex | None = None,
+    block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: SupportsIndex | None = None,
+    k_scales: Tensor | None = None,
+    causal: bool = True,
+    out: Tensor | None = None,
+    provider: Provider = None,
+) -> Tensor:
+    """The `count` best keys that each query sees, for `key_indices`: in ascending position, and padded with -1.
+
+    q is [B, Lq, H, D] or packed, and the cache has one KV head. Key j scores the sum over h of
+    `weights[h] * max(0, q[h].k[j])`. Returns int32 [B, Lq, 1, count].
+    """
+    framework = framework_of("q", q)
+    count = _integer("count", count)
+    if out is None:  # C refuses a bad count, before which nothing large should be allocated
+        out = framework.empty(q, (*framework.shape(q)[:-2], 1, count if 0 < count <= MAX_SELECTED else 0), "int32")
+    framework.require_writable("out", out)
+    arguments = (
+        _provider(provider), q, weights, k_cache, out, count, bool(causal), *_lengths(q, cache_seqlens), block_table,
+        cu_seqlens_q, None if max_seqlen_q is None else _integer("max_seqlen_q", max_seqlen_q), k_scales,
+    )  # fmt: skip
+    framework.call(OPERATORS["select_keys"], q, arguments)
+    return out
 
 
 def lightning_attn(

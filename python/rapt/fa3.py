@@ -1,7 +1,7 @@
 """The inference functions of flash-attn 3's `flash_attn_interface`, with their signatures, for torch tensors.
 
 `num_splits`, `pack_gqa`, `scheduler_metadata`, `deterministic` and `max_seqlen_k` are hints that Rapt does not need.
-As there, the descale of a tensor that is not in FP8 is ignored.
+As there, the descale of a tensor that is not in FP8 is ignored. The keyword-only parameters are SGLang's.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt.api import Window
+from rapt.api import Window, _lse_shape
+from rapt.fa2 import _rows
 
 
 def _refuse(**arguments: object) -> None:
@@ -31,6 +32,17 @@ def _serving(
     if "k_descale" in used and "q_descale" not in used:
         _refuse(q_descale=descales[0])
     return {"qv": qv, **used}
+
+
+def _outputs(q: Tensor, out: Tensor | None, wants_lse: bool) -> dict[str, Any]:
+    lse = q.new_empty(_lse_shape(q.shape), dtype=torch.float32) if wants_lse and out is not None else None
+    return {"out": out, "softmax_lse": lse, "return_softmax_lse": wants_lse}
+
+
+def _required(qv: Tensor | None) -> Tensor:
+    if qv is None:
+        raise ValueError("only_qv is set, expected qv with it")
+    return qv
 
 
 def _interleave(name: str, even: Tensor, odd: Tensor) -> Tensor:
@@ -63,6 +75,7 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
+    q, k, v, qv = map(_rows, (q, k, v, qv))
     with _margin(sm_margin):
         return rapt.flash_attn_func(
             q, k, v, softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
@@ -105,10 +118,10 @@ def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     softmax_scale: float | None = None,
@@ -118,19 +131,40 @@ def flash_attn_varlen_func(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     window_size: Window = (-1, -1),
-    attention_chunk: int = 0,
+    attention_chunk: int | None = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    page_table: Tensor | None = None,
+    only_qv: bool = False,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    ver: int = 3,
 ) -> Any:
+    """Without `cu_seqlens_q` the batch is padded."""
+    wants_lse = return_attn_probs or return_softmax_lse
+    if cu_seqlens_q is None:
+        _refuse(cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q)
+        return flash_attn_with_kvcache(
+            q, k, v, qv=qv, cache_seqlens=seqused_k, page_table=page_table, q_descale=q_descale, k_descale=k_descale,
+            v_descale=v_descale, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+            attention_chunk=attention_chunk, softcap=softcap, sm_margin=sm_margin, return_softmax_lse=wants_lse,
+            only_qv=only_qv, sinks=sinks, out=out,
+        )  # fmt: skip
+    if only_qv:
+        q, k, k_descale, qv = _required(qv), v, v_descale, None
+    q, k, v, qv = map(_rows, (q, k, v, qv))
     if seqused_q is not None:
         # Each sequence becomes two: its used queries, and the rest with no keys.
         ends = _interleave("seqused_q", seqused_q, cu_seqlens_q.diff())
         cu_seqlens_q = torch.cat([cu_seqlens_q[:1], ends + cu_seqlens_q[:-1].repeat_interleave(2)])
-        cu_seqlens_k = cu_seqlens_k.repeat_interleave(2)[1:]
+        cu_seqlens_k = None if cu_seqlens_k is None else cu_seqlens_k.repeat_interleave(2)[1:]
+        page_table = None if page_table is None else page_table.repeat_interleave(2, 0)
         if seqused_k is not None:
             seqused_k = _interleave("seqused_k", seqused_k, torch.zeros_like(seqused_q))
         q_descale, k_descale, v_descale = (
@@ -139,9 +173,9 @@ def flash_attn_varlen_func(
         )
     with _margin(sm_margin):
         return rapt.flash_attn_varlen_func(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale=softmax_scale,
-            causal=causal, window_size=window_size, softcap=softcap, seqused_k=seqused_k,
-            attention_chunk=attention_chunk, return_softmax_lse=return_attn_probs,
+            q, k, v, cu_seqlens_q, cu_seqlens_k, len(q) if max_seqlen_q is None else max_seqlen_q, max_seqlen_k,
+            softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap, seqused_k=seqused_k,
+            block_table=page_table, attention_chunk=attention_chunk or 0, sinks=sinks, **_outputs(q, out, wants_lse),
             **_serving(q, k, v, qv, (q_descale, k_descale, v_descale)),
         )  # fmt: skip
 
@@ -169,7 +203,7 @@ def flash_attn_with_kvcache(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
-    attention_chunk: int = 0,
+    attention_chunk: int | None = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     scheduler_metadata: Tensor | None = None,
@@ -177,8 +211,19 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    only_qv: bool = False,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    ver: int = 3,
 ) -> Any:
     """With `return_softmax_lse` it gives (out, lse), without flash-attn's partial results after them."""
+    if only_qv:
+        _refuse(rotary_cos=rotary_cos)
+        q, k_cache, k, k_descale, qv = _required(qv), v_cache, v, v_descale, None
+    q, k, v, qv, rotary_cos, rotary_sin = map(_rows, (q, k, v, qv, rotary_cos, rotary_sin))
+    if k is None:  # an append to a copy would be lost
+        (k_cache, v_cache), cu_seqlens_k_new = map(_rows, (k_cache, v_cache)), None
     if rotary_cos is not None and rotary_seqlens is not cache_seqlens:
         _refuse(rotary_seqlens=rotary_seqlens)
     if rotary_cos is not None and rotary_sin is not None and rotary_cos.itemsize == 1:
@@ -187,8 +232,8 @@ def flash_attn_with_kvcache(
         return rapt.flash_attn_with_kvcache(
             q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
             page_table, softmax_scale, causal, window_size, softcap, rotary_interleaved,
-            return_softmax_lse=return_softmax_lse, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new,
-            max_seqlen_q=max_seqlen_q, attention_chunk=attention_chunk,
+            cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=max_seqlen_q,
+            attention_chunk=attention_chunk or 0, sinks=sinks, **_outputs(q, out, return_softmax_lse),
             **_serving(q, k_cache, v_cache, qv, (q_descale, k_descale, v_descale)),
         )  # fmt: skip
 

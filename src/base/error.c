@@ -24,12 +24,33 @@ const char *rapt_feature_name(uint64_t feature) {
         return #name;
     RAPT_OPERATORS(OPERATOR_NAME)
     /* In the order of their bits. */
-    static const char *const options[] = {
-        "graph",           "paged",       "varlen",    "append",          "rotary",    "cache_batch_idx",
-        "cache_leftpad",   "causal",      "window",    "softcap",         "alibi",     "lse",
-        "value_size",      "sinks",       "fp8_cache", "attention_chunk", "tree_mask", "batch_invariant",
-        "shared_prefix",   "fp8_queries", "qv",        "token_scales",    NULL,        "checkpoints",
-        "transposed_state"};
+    static const char *const options[] = {"graph",
+                                          "paged",
+                                          "varlen",
+                                          "append",
+                                          "rotary",
+                                          "cache_batch_idx",
+                                          "cache_leftpad",
+                                          "causal",
+                                          "window",
+                                          "softcap",
+                                          "alibi",
+                                          "lse",
+                                          "value_size",
+                                          "sinks",
+                                          "fp8_cache",
+                                          "attention_chunk",
+                                          "tree_mask",
+                                          "batch_invariant",
+                                          "shared_prefix",
+                                          "fp8_queries",
+                                          "qv",
+                                          "token_scales",
+                                          NULL,
+                                          "checkpoints",
+                                          "transposed_state",
+                                          NULL,
+                                          "key_indices"};
     for (size_t i = 0; i < sizeof options / sizeof *options; i++)
         if (feature == (uint64_t)RAPT_FEATURE_GRAPH << i)
             return options[i];
@@ -82,6 +103,7 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
         [RAPT_FAULT_LEFTPAD] = {"cache_leftpad", "sequence", "has padding"},
         [RAPT_FAULT_ROTARY] = {"rotary_cos", "sequence", "needs position"},
         [RAPT_FAULT_PAGE] = {"block_table", "sequence", "has page id"},
+        [RAPT_FAULT_KEY_INDEX] = {"key_indices", "sequence", "has entry"},
         [RAPT_FAULT_SLOT] = {"slots", "token", "has slot"},
         [RAPT_FAULT_TOKEN_OFFSETS] = {"cu_seqlens", "request", "has offset"},
         [RAPT_FAULT_SOURCE] = {"initial_state_indices", "request", "has slot"},

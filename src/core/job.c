@@ -15,21 +15,31 @@ void *rapt_job_array(rapt_job_builder *b, int64_t count, size_t size) {
     return array;
 }
 
-/* Copies everything from the first element to the last, so that the strides still hold. */
-void rapt_fetch(rapt_job_builder *b, rapt_indices *x, int64_t rows, int64_t columns, rapt_dtype dtype) {
-    if (!x->data || !rows || !columns)
-        return;
-    const int64_t down = (rows - 1) * x->row, across = (columns - 1) * x->column;
-    const int64_t first = (down < 0 ? down : 0) + (across < 0 ? across : 0);
-    const int64_t count = (llabs(down) + llabs(across)) / x->width + 1;
-    dtype = dtype ? dtype : x->width == 8 ? RAPT_INT64 : RAPT_INT32;
-    const rapt_tensor run = rapt_contiguous((char *)x->data + first, dtype, b->problem.device, 1, &count);
-    char *copy = rapt_job_array(b, count, (size_t)x->width);
+/* Copies everything from the first element to the last. */
+char *rapt_fetch_strided(rapt_job_builder *b, const char *data, int dtype, int ndim, const int64_t *shape,
+                         const int64_t *strides) {
+    const int width = rapt_dtype_bytes(dtype);
+    int64_t first = 0, count = 1;
+    for (int i = 0; i < ndim; i++) {
+        if (!data || !shape[i])
+            return (char *)data;
+        first += strides[i] < 0 ? (shape[i] - 1) * strides[i] : 0;
+        count += (shape[i] - 1) * llabs(strides[i]) / width;
+    }
+    const rapt_tensor run =
+        rapt_contiguous((char *)data + first, (rapt_dtype)dtype, b->problem.device, 1, &count);
+    char *copy = rapt_job_array(b, count, (size_t)width);
     if (!copy)
-        return;
+        return NULL;
     rapt_reason why = {""};
     b->status = rapt_fail_reason(b->plugin->fetch(b->job.stream, &run, copy, &why), &why);
-    x->data = copy - first;
+    return copy - first;
+}
+
+void rapt_fetch(rapt_job_builder *b, rapt_indices *x, int64_t rows, int64_t columns, rapt_dtype dtype) {
+    dtype = dtype ? dtype : x->width == 8 ? RAPT_INT64 : RAPT_INT32;
+    x->data = rapt_fetch_strided(b, x->data, dtype, 2, (const int64_t[]){rows, columns},
+                                 (const int64_t[]){x->row, x->column});
 }
 
 rapt_tensor rapt_job_rows(const rapt_job_builder *b, rapt_view view, int outer, int tokens, int heads,

@@ -18,7 +18,11 @@ typedef struct rapt_job_builder {
 /* Zeros; null on failure. */
 void *rapt_job_array(rapt_job_builder *b, int64_t count, size_t size);
 
-/* Points `x` to a copy on the host. A `dtype` of 0 is an integer of x's width. */
+/* Where `data` is in a copy on the host. The strides are in bytes, and still hold. */
+char *rapt_fetch_strided(rapt_job_builder *b, const char *data, int dtype, int ndim, const int64_t *shape,
+                         const int64_t *strides);
+
+/* Points `x` to such a copy. A `dtype` of 0 is an integer of x's width. */
 void rapt_fetch(rapt_job_builder *b, rapt_indices *x, int64_t rows, int64_t columns, rapt_dtype dtype);
 
 /* [outer, token, head, dim]. Without `dim`, a number for each row, or absent. */

@@ -32,9 +32,11 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
     n->value_size = n->value_size ? n->value_size : n->head_size;
     n->heads = n->heads ? n->heads : n->kv_heads ? n->kv_heads : 1;
     n->kv_heads = n->kv_heads ? n->kv_heads : n->heads;
+    n->features |= rapt_when(n->page_size, RAPT_FEATURE_PAGED);
     if (!(asked & OTHER_OPERATORS) ||
-        asked & ~(uint64_t)(OTHER_OPERATORS | RAPT_POOL_OPTIONS | RAPT_FEATURE_GRAPH) || n->page_size)
-        n->features |= RAPT_FEATURE_SOFTMAX | rapt_when(n->page_size, RAPT_FEATURE_PAGED) |
+        n->features & ~(OTHER_OPERATORS | RAPT_POOL_OPTIONS | RAPT_FEATURE_GRAPH |
+                        rapt_when(asked & RAPT_FEATURE_SELECT_KEYS, RAPT_SELECTING_OPTIONS)))
+        n->features |= RAPT_FEATURE_SOFTMAX |
                        rapt_when(n->value_size != n->head_size, RAPT_FEATURE_VALUE_SIZE) |
                        rapt_when(asked & RAPT_FEATURE_ROTARY, RAPT_FEATURE_APPEND);
     const uint64_t rivals = RAPT_FEATURE_ROTARY | RAPT_FEATURE_WINDOW | RAPT_FEATURE_CHUNK | RAPT_FEATURE_ALIBI;

@@ -21,21 +21,29 @@ typedef struct side {
     const char *ahead[RAPT_CPU_STREAM_HEADS * KEYS];
 } side;
 
-static void locate(const rapt_attention *p, const rapt_cpu_item *item, side *x, int which, int key) {
+/* Bit j of `read` says that the j-th of `keys` is to be read. */
+typedef struct tile {
+    int keys[KEYS];
+    uint32_t read;
+} tile;
+
+static void locate(const rapt_attention *p, const rapt_cpu_item *item, tile *t, side *k, side *v, int which,
+                   int place) {
     const rapt_sequence *s = &item->sequence;
-    const int page_size = p->cache.page_size;
-    int offset = page_size;
-    for (int j = 0; j < KEYS; j++, offset++) {
-        if (j && key + j >= item->keys.end) {
-            x->tile[which][j] = x->tile[which][j - 1];
-        } else if (!rapt_tree_shows(item->tree_start, item->tree, key + j)) {
-            x->tile[which][j] = x->view->data;
-            offset = page_size;
-        } else if (offset < page_size) {
-            x->tile[which][j] = x->tile[which][j - 1] + x->view->token;
+    t->read = 0;
+    for (int j = 0, left = 0; j < KEYS; j++, left--) { /* the page has `left` keys from this one on */
+        const int key = t->keys[j] = rapt_cpu_key(p, item, place + j);
+        t->read |= (uint32_t)(key >= 0) << j;
+        if (key < 0) {
+            k->tile[which][j] = k->view->data, v->tile[which][j] = v->view->data;
+            left = 0;
+        } else if (left > 0 && key == t->keys[j - 1] + 1) {
+            k->tile[which][j] = k->tile[which][j - 1] + k->view->token;
+            v->tile[which][j] = v->tile[which][j - 1] + v->view->token;
         } else {
-            x->tile[which][j] = rapt_cached(p, x->view, s, s->k_start + key + j, item->kv_heads.begin);
-            offset = (s->k_start + key + j) % page_size;
+            k->tile[which][j] = rapt_cached(p, k->view, s, s->k_start + key, item->kv_heads.begin);
+            v->tile[which][j] = rapt_cached(p, v->view, s, s->k_start + key, item->kv_heads.begin);
+            left = p->cache.page_size - (s->k_start + key) % p->cache.page_size;
         }
     }
 }
@@ -48,20 +56,12 @@ static void order_prefetches(side *x, int which, int heads) {
             x->ahead[j * per_key + h * per_head] = x->tile[which][j] + h * x->view->head;
 }
 
-/* Bit j says that the tile's key j is to be read. */
-static uint32_t keys_to_read(const rapt_cpu_item *item, int key, int count) {
-    uint32_t read = UINT32_MAX >> (KEYS - count);
-    for (int j = rapt_max(item->tree_start - key, 0); j < count; j++)
-        read ^= (uint32_t)!rapt_tree_shows(item->tree_start, item->tree, key + j) << j;
-    return read;
-}
-
-static void locate_scales(const rapt_attention *p, const rapt_cpu_item *item, side *x, int key, uint32_t read) {
+static void locate_scales(const rapt_attention *p, const rapt_cpu_item *item, side *x, const tile *t) {
     const rapt_sequence *s = &item->sequence;
     for (int j = 0; x->scales->width && j < KEYS; j++)
         x->tile_scales[j] =
-            read >> j & 1 ? rapt_cached_scales(p, x->scales, s, s->k_start + key + j, item->kv_heads.begin)
-                          : NULL;
+            t->keys[j] < 0 ? NULL
+                           : rapt_cached_scales(p, x->scales, s, s->k_start + t->keys[j], item->kv_heads.begin);
 }
 
 /* One head of the tile. Rows that are not to be read are zeros. */
@@ -92,22 +92,13 @@ static void init_side(side *x, const rapt_view *view, const rapt_scales *scales,
     x->spare = spare;
 }
 
-/* Finds the item's next tile, or the first of the item that follows, or else this one. */
-static void look_ahead(const rapt_attention *p, const rapt_cpu_item *item, const rapt_cpu_item *next, side *x,
-                       int which, int key) {
-    const int heads = rapt_length(item->kv_heads);
-    if (next && rapt_length(next->keys) > 0 && rapt_length(next->kv_heads) == heads)
-        locate(p, next, x, which, next->keys.begin);
-    else
-        locate(p, item, x, which, key + KEYS < item->keys.end ? key + KEYS : key);
-}
-
 const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
                                      const rapt_cpu_scratch *scratch, rapt_cpu_queue *queue) {
     const rapt_simd *simd = isa->simd;
     const rapt_sequence *s = &item->sequence;
     const int rows = rapt_length(item->rows), heads = rapt_length(item->kv_heads), first = item->kv_heads.begin;
     side k, v;
+    tile tiles[2];
     init_side(&k, &p->cache.k, &p->cache.k_scales, p->cache.dim, scratch->k);
     init_side(&v, &p->cache.v, &p->cache.v_scales, p->cache.dim_v, scratch->v);
     const int qv_dim = p->qv.dtype ? v.padded_dim : 0;
@@ -121,10 +112,9 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
     const rapt_cpu_item *next = NULL;
     if (item->keys.begin < item->keys.end) {
         for (int r = 0; r < heads * rows; r++)
-            rapt_cpu_load_query(p, simd, s, first + r / rows, r % rows, scratch->q + r * k.padded_dim,
-                                qv + r * qv_dim, true);
-        locate(p, item, &k, 0, item->keys.begin);
-        locate(p, item, &v, 0, item->keys.begin);
+            rapt_cpu_load_query(p, simd, s, first + r / rows, item->rows.begin + r % rows,
+                                scratch->q + r * k.padded_dim, qv + r * qv_dim, true);
+        locate(p, item, tiles, &k, &v, 0, item->keys.begin);
     } else {
         next = rapt_cpu_take(queue);
     }
@@ -133,15 +123,19 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
     const rapt_range common = rapt_common_keys(p, s, 0, s->q_len - 1);
     for (int key = item->keys.begin, which = 0; key < item->keys.end; key += KEYS, which ^= 1) {
         const int count = rapt_min(KEYS, item->keys.end - key);
+        const uint32_t read = tiles[which].read;
         const bool masked =
-            p->slopes.data || key < common.begin || key + count > rapt_min(common.end, item->tree_start);
-        const uint32_t read = keys_to_read(item, key, count);
+            p->slopes.data ||
+            (p->chosen.block ? read != UINT32_MAX
+                             : key < common.begin || key + count > rapt_min(common.end, item->tree_start));
         if (key + count == item->keys.end)
             next = rapt_cpu_take(queue);
-        look_ahead(p, item, next, &k, !which, key);
-        look_ahead(p, item, next, &v, !which, key);
-        locate_scales(p, item, &k, key, read);
-        locate_scales(p, item, &v, key, read);
+        /* What is prefetched after this tile is the first of the item that follows, or this one's next. */
+        const bool moves_on = next && rapt_length(next->kv_heads) == heads;
+        locate(p, moves_on ? next : item, &tiles[!which], &k, &v, !which,
+               moves_on ? next->keys.begin : key + count);
+        locate_scales(p, item, &k, &tiles[which]);
+        locate_scales(p, item, &v, &tiles[which]);
         order_prefetches(&v, which, heads);
         order_prefetches(&k, !which, heads);
         rapt_stream stream;
@@ -159,7 +153,8 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
                 simd->softcap(weights, rows * KEYS, (float)p->softcap);
             for (int r = 0; r < rows; r++) {
                 if (masked)
-                    rapt_cpu_mask(p, s, first + h, r, (rapt_range){key, key + count}, weights + r * KEYS, 1);
+                    rapt_cpu_mask(p, s, first + h, item->rows.begin + r, (rapt_range){key, key + count},
+                                  tiles[which].keys, weights + r * KEYS, 1);
                 for (int j = count; j < KEYS; j++)
                     weights[r * KEYS + j] = -INFINITY;
             }
@@ -172,7 +167,7 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
         }
     }
     for (int r = 0; r < heads * rows; r++)
-        rapt_cpu_emit(p, simd, item, first + r / rows, r % rows, scratch->o + r * v.padded_dim, row_max[r],
-                      row_sum[r]);
+        rapt_cpu_emit(p, simd, item, first + r / rows, item->rows.begin + r % rows,
+                      scratch->o + r * v.padded_dim, row_max[r], row_sum[r]);
     return next;
 }

@@ -42,6 +42,7 @@ static void list_kernels(rapt_cpu_kernels *kernels, const char *provider, const 
         for (int rows = 1; rows <= RAPT_STREAM_ROWS; rows++)
             rapt_list_kernel(&kernels->decode[types[i]][rows - 1], provider, "decode<%s, %d>", type, rows);
     }
+    rapt_list_kernel(&kernels->select_keys, provider, "select_keys");
     rapt_list_kernel(&kernels->delta_step, provider, "delta_step");
     rapt_list_kernel(&kernels->delta_panels, provider, "delta_panels");
     if (simd->panel <= RAPT_CPU_CHUNK) {

@@ -8,7 +8,7 @@
 /* The bodies of the drivers on one set of vectors, by the cache's type. */
 typedef struct rapt_cpu_kernels {
     rapt_kernel decode[RAPT_FLOAT8_E4M3 + 1][RAPT_STREAM_ROWS], prefill[RAPT_FLOAT8_E4M3 + 1];
-    rapt_kernel lightning_step, lightning_chunked, delta_step, delta_panels;
+    rapt_kernel lightning_step, lightning_chunked, delta_step, delta_panels, select_keys;
 } rapt_cpu_kernels;
 
 typedef struct rapt_isa {

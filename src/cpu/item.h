@@ -4,6 +4,7 @@
 #define RAPT_CPU_ITEM_H
 
 #include "cpu/isa.h"
+#include "plan/chosen.h"
 #include "plan/host_rows.h"
 
 #include <stdatomic.h>
@@ -26,13 +27,14 @@ typedef struct rapt_cpu_prefix {
 } rapt_cpu_prefix;
 
 /* The rows of a KV head are its sequence's queries with the group's heads innermost: row r is query r / group.
- */
+ * In sparse attention an item has one query, and its `keys` are places. */
 typedef struct rapt_cpu_item {
     rapt_sequence sequence;
     rapt_range kv_heads, rows, keys;
     rapt_cpu_prefix prefix;
     int tree_start;
     uint64_t tree; /* of all the sequence's queries: what it hides may hold anything, and is not read */
+    rapt_choice choice;
     /* Where the keys are split: [heads][rows][dim_v + 2] floats for the unscaled output, maximum and sum.
      * The splits of a split follow each other in memory. Otherwise null. */
     float *partial;
@@ -62,6 +64,15 @@ typedef struct rapt_cpu_scratch {
 
 static inline int rapt_length(rapt_range range) {
     return range.end - range.begin;
+}
+
+/* The key at a place of the item, or -1 if it is not to be read. */
+static inline int rapt_cpu_key(const rapt_attention *p, const rapt_cpu_item *item, int place) {
+    if (place >= item->keys.end)
+        return -1;
+    if (p->chosen.block)
+        return rapt_chosen_key(p, &item->choice, rapt_entry_at(p, &item->choice, place), place);
+    return rapt_tree_shows(item->tree_start, item->tree, place) ? place : -1;
 }
 
 static inline bool rapt_cpu_is_bfloat(const rapt_attention *p) {

@@ -10,13 +10,20 @@
 
 #include "cpu/rows.h"
 
-enum { STEP = RAPT_MATRIX_STEP, NEAR_KEYS = 8 };
+enum {
+    STEP = RAPT_MATRIX_STEP,
+    NEAR_KEYS = 8,
+    FEW_PANELS =
+        2, /* prefetch the next tile in the midst of their products: between them it would be a burst */
+    PACED_ROWS = 24 /* of the output, between two such prefetches */
+};
 
 /* Where a tile's rows lie in the cache. */
 typedef struct tile {
     rapt_range keys;
     const char *k[RAPT_CPU_MATRIX_KEYS], *v[RAPT_CPU_MATRIX_KEYS];
-    bool is_read[RAPT_CPU_MATRIX_KEYS];
+    int found[RAPT_CPU_MATRIX_KEYS]; /* by rapt_cpu_key() */
+    bool has_holes;
 } tile;
 
 typedef struct panels {
@@ -25,9 +32,11 @@ typedef struct panels {
     const rapt_matrix_unit *matrix;
     const rapt_cpu_item *item;
     const rapt_cpu_scratch *scratch;
-    int k_stride, v_stride; /* of the packed tile's rows */
-    int depth, dim_v;       /* rows of a panel of queries, and of outputs */
-    float late_scale;       /* by which the scores, and the rows' maxima, are still to be multiplied */
+    int k_stride, v_stride;  /* of the packed tile's rows */
+    int depth, dim_v;        /* rows of a panel of queries, and of outputs */
+    float late_scale;        /* by which the scores, and the rows' maxima, are still to be multiplied */
+    float *values;           /* widened: a tile of their own, or columns of the keys' */
+    const tile *tile, *next; /* that is packed; and the one to prefetch in the products, or null */
     float row_max[RAPT_CPU_MOST_ROWS], row_sum[RAPT_CPU_MOST_ROWS];
 } panels;
 
@@ -36,13 +45,15 @@ static void locate(const panels *w, tile *t, int key) {
     const rapt_sequence *s = &w->item->sequence;
     const int most = w->matrix ? RAPT_CPU_MATRIX_KEYS : RAPT_CPU_TILE_KEYS, head = w->item->kv_heads.begin;
     t->keys = (rapt_range){key, rapt_min(key + most, w->item->keys.end)};
+    t->has_holes = false;
     for (int j = 0, left = 0; j < most; j++, left--) { /* the page has `left` keys from this one on */
-        const int position = s->k_start + key + j;
-        t->is_read[j] = key + j < t->keys.end && rapt_tree_shows(w->item->tree_start, w->item->tree, key + j);
-        if (!t->is_read[j]) {
+        t->found[j] = rapt_cpu_key(p, w->item, key + j);
+        const int position = s->k_start + t->found[j];
+        if (t->found[j] < 0) {
             t->k[j] = t->v[j] = rapt_cpu_zeros();
+            t->has_holes |= key + j < t->keys.end;
             left = 0;
-        } else if (left > 0) {
+        } else if (left > 0 && t->found[j] == t->found[j - 1] + 1) {
             t->k[j] = t->k[j - 1] + p->cache.k.token, t->v[j] = t->v[j - 1] + p->cache.v.token;
         } else {
             t->k[j] = rapt_cached(p, &p->cache.k, s, position, head),
@@ -54,7 +65,8 @@ static void locate(const panels *w, tile *t, int key) {
 
 static void prefetch_key(const rapt_cache *cache, const tile *t, int j) {
     rapt_prefetch_row(t->k[j], cache->dim * rapt_dtype_bytes(cache->k.dtype));
-    rapt_prefetch_row(t->v[j], cache->dim_v * rapt_dtype_bytes(cache->v.dtype));
+    if (t->v[j] != t->k[j])
+        rapt_prefetch_row(t->v[j], cache->dim_v * rapt_dtype_bytes(cache->v.dtype));
 }
 
 /* The tile's part `index` of `parts`. */
@@ -84,20 +96,21 @@ static void scale_row(const panels *w, float *x, int dim, const rapt_scales *sca
 
 static void widen_tile(const panels *w, const tile *t) {
     const rapt_cache *cache = &w->p->cache;
+    const bool widens_v = w->p->qv.dtype || !rapt_keys_hold_values(cache);
     /* The product takes rows in pairs; what it computes from the extra zeros is never read. */
     for (int j = 0; j < rapt_round_up(rapt_length(t->keys), 2); j++) {
-        float *k = w->scratch->k + j * w->k_stride, *v = w->scratch->v + j * w->v_stride;
+        float *k = w->scratch->k + j * w->k_stride, *v = w->values + j * w->v_stride;
         if (j + NEAR_KEYS < rapt_length(t->keys)) /* Zen drops most of a burst of prefetches */
             prefetch_key(cache, t, j + NEAR_KEYS);
-        w->simd->widen(k, t->k[j], cache->k.dtype, cache->dim);
-        w->simd->widen(v, t->v[j], cache->v.dtype, cache->dim_v);
-        v[cache->dim_v] = 0;
-        if ((cache->k_scales.width || cache->v_scales.width) && t->is_read[j]) {
-            scale_row(w, k, cache->dim, &cache->k_scales, t->keys.begin + j);
-            scale_row(w, v, cache->dim_v, &cache->v_scales, t->keys.begin + j);
+        if (widens_v) {
+            w->simd->widen(v, t->v[j], cache->v.dtype, cache->dim_v);
+            if (cache->v_scales.width && t->found[j] >= 0)
+                scale_row(w, v, cache->dim_v, &cache->v_scales, t->found[j]);
+            v[cache->dim_v] = 0;
         }
-        if (w->p->qv.dtype)
-            memcpy(k + cache->dim, v, (size_t)cache->dim_v * sizeof *v);
+        w->simd->widen(k, t->k[j], cache->k.dtype, cache->dim);
+        if (cache->k_scales.width && t->found[j] >= 0)
+            scale_row(w, k, cache->dim, &cache->k_scales, t->found[j]);
     }
 }
 
@@ -135,9 +148,12 @@ static void finish_scores(const panels *w, int first, rapt_range keys, float *sc
         w->simd->scale(scores, (float)p->scale, rapt_length(keys) * width);
     if (p->softcap > 0)
         w->simd->softcap(scores, rapt_length(keys) * width, (float)p->softcap);
-    if (p->slopes.data || keys.end > w->item->tree_start || common.begin > keys.begin || common.end < keys.end)
+    if (p->slopes.data || (p->chosen.block ? w->tile->has_holes
+                                           : keys.end > w->item->tree_start || common.begin > keys.begin ||
+                                                 common.end < keys.end))
         for (int r = 0; r < rows; r++)
-            rapt_cpu_mask(p, s, w->item->kv_heads.begin, row + r, keys, scores + r, width);
+            rapt_cpu_mask(p, s, w->item->kv_heads.begin, row + r, keys,
+                          w->tile->found + keys.begin - w->tile->keys.begin, scores + r, width);
 }
 
 /* `skipped` of the tile's keys come before `keys`. */
@@ -152,8 +168,16 @@ static void attend_with_vectors(panels *w, int first, rapt_range keys, int skipp
     weights += skipped % 2 * simd->panel;
     finish_scores(w, first, keys, weights);
     simd->softmax_panel(weights, count, w->row_max + first, w->row_sum + first, keep);
-    simd->product(w->scratch->o + first * w->dim_v, w->scratch->v + skipped * w->v_stride, 1, w->v_stride,
-                  rapt_round_up(w->p->cache.dim_v, 2), weights, count, keep);
+    const int rows = rapt_round_up(w->p->cache.dim_v, 2), step = w->next ? PACED_ROWS : rows,
+              steps = rapt_ceil_div(rows, step),
+              all = steps * rapt_ceil_div(rapt_length(w->item->rows), simd->panel);
+    for (int i = 0; i < steps; i++) {
+        if (w->next)
+            prefetch(w, w->next, first / simd->panel * steps + i, all);
+        simd->product(w->scratch->o + first * w->dim_v + i * step * simd->panel,
+                      w->values + skipped * w->v_stride + i * step, 1, w->v_stride,
+                      rapt_min(step, rows - i * step), weights, count, keep);
+    }
 }
 
 static void attend_with_matrices(panels *w, int first, rapt_range keys, int skipped) {
@@ -173,7 +197,9 @@ static void attend_with_matrices(panels *w, int first, rapt_range keys, int skip
 
 static void attend_panel(panels *w, int first, rapt_range tile_keys) {
     const int row = w->item->rows.begin + first, last = rapt_min(row + w->simd->panel, w->item->rows.end) - 1;
-    const rapt_range seen = rapt_visible(w->p, &w->item->sequence, row / w->p->group, last / w->p->group);
+    const rapt_range seen = w->p->chosen.block
+                                ? tile_keys
+                                : rapt_visible(w->p, &w->item->sequence, row / w->p->group, last / w->p->group);
     const rapt_range keys = {rapt_max(seen.begin, tile_keys.begin), rapt_min(seen.end, tile_keys.end)};
     if (keys.begin < keys.end)
         (w->matrix ? attend_with_matrices : attend_with_vectors)(w, first, keys, keys.begin - tile_keys.begin);
@@ -227,6 +253,9 @@ void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_c
                 .dim_v = dim_v,
                 .late_scale = scales_late ? (float)p->scale : 1};
     const int width = w.simd->panel, count = rapt_ceil_div(rapt_length(item->rows), width);
+    w.values = scratch->v;
+    if (!matrix && (p->qv.dtype || rapt_keys_hold_values(&p->cache)))
+        w.values = scratch->k + (p->qv.dtype ? p->cache.dim : 0), w.v_stride = w.k_stride;
     tile tiles[2];
     prefetch_panel(&w, &p->q, p->cache.dim, 0);
     locate(&w, &tiles[0], item->keys.begin);
@@ -242,10 +271,12 @@ void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_c
     if (matrix)
         matrix->acquire();
     for (int which = 0; rapt_length(tiles[which].keys) > 0; which ^= 1) {
-        (matrix ? pair_tile : widen_tile)(&w, &tiles[which]);
+        (matrix ? pair_tile : widen_tile)(&w, w.tile = &tiles[which]);
         locate(&w, &tiles[!which], tiles[which].keys.end);
+        w.next = !matrix && count <= FEW_PANELS ? &tiles[!which] : NULL;
         for (int i = 0; i < count; i++) {
-            prefetch(&w, &tiles[!which], i, count);
+            if (!w.next)
+                prefetch(&w, &tiles[!which], i, count);
             if (tiles[which].keys.end == item->keys.end && !item->partial)
                 prefetch_panel(&w, &p->out, p->cache.dim_v, i * width);
             attend_panel(&w, i * width, tiles[which].keys);

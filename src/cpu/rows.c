@@ -26,24 +26,29 @@ void rapt_cpu_scale_row(const rapt_simd *simd, float *x, int dim, const rapt_sca
         simd->scale(x + d, *rapt_scale_at(scales, row, d), rapt_min(scales->width, dim - d));
 }
 
-void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range keys,
-                   float *scores, int stride) {
-    const int i = row / p->group, count = rapt_length(keys);
+void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range places,
+                   const int *keys, float *scores, int stride) {
+    const int i = row / p->group, count = rapt_length(places);
     if (p->slopes.data) {
         const float slope = *rapt_float_at(&p->slopes, s->index, 0, kv_head * p->group + row % p->group);
-        const int q_pos = rapt_q_pos(s, i) - keys.begin;
         for (int j = 0; j < count; j++)
-            scores[j * stride] -= slope * fabsf((float)(q_pos - j));
+            scores[j * stride] -= slope * fabsf((float)(rapt_q_pos(s, i) - keys[j]));
+    }
+    if (p->chosen.block) {
+        for (int j = 0; j < count; j++)
+            if (keys[j] < 0)
+                scores[j * stride] = -INFINITY;
+        return;
     }
     const rapt_range seen = rapt_visible(p, s, i, i);
-    for (int j = 0; j < rapt_min(seen.begin - keys.begin, count); j++)
+    for (int j = 0; j < rapt_min(seen.begin - places.begin, count); j++)
         scores[j * stride] = -INFINITY;
-    for (int j = rapt_max(seen.end - keys.begin, 0); j < count; j++)
+    for (int j = rapt_max(seen.end - places.begin, 0); j < count; j++)
         scores[j * stride] = -INFINITY;
     const int tree_start = rapt_tree_start(p, s);
     const uint64_t tree = rapt_tree_bits(p, s, i, i);
-    for (int j = rapt_max(tree_start - keys.begin, 0); j < count; j++)
-        if (!rapt_tree_shows(tree_start, tree, keys.begin + j))
+    for (int j = rapt_max(tree_start - places.begin, 0); j < count; j++)
+        if (!rapt_tree_shows(tree_start, tree, places.begin + j))
             scores[j * stride] = -INFINITY;
 }
 

@@ -12,9 +12,10 @@ void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const r
 /* Multiplies a widened row of the cache by its own scales, unless `row` is null. */
 void rapt_cpu_scale_row(const rapt_simd *simd, float *x, int dim, const rapt_scales *scales, char *row);
 
-/* Applies ALiBi and the mask to the scores of `keys`, which are `stride` floats apart. */
-void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range keys,
-                   float *scores, int stride);
+/* Applies ALiBi and the mask to the scores at some places, which are `stride` floats apart. `keys` has what
+ * rapt_cpu_key() gives for each. */
+void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range places,
+                   const int *keys, float *scores, int stride);
 
 /* Writes a finished row to the output, or to the item's partial result. It may change `o`. */
 void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item, int kv_head,

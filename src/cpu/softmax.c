@@ -40,8 +40,13 @@ typedef struct job {
     rapt_cpu_queue *queue;
 } job;
 
+/* That read the same keys. */
+static int rows_together(const rapt_attention *p, const rapt_sequence *s) {
+    return (p->chosen.block ? 1 : s->q_len) * p->group;
+}
+
 static bool is_streamed(const rapt_attention *p, const rapt_sequence *s) {
-    return s->q_len * p->group <= RAPT_STREAM_ROWS;
+    return rows_together(p, s) <= RAPT_STREAM_ROWS;
 }
 
 static int partial_size(const rapt_attention *p, const rapt_cpu_item *item) {
@@ -65,7 +70,8 @@ static int compare_items(const void *first, const void *second) {
 }
 
 static int invariant_splits(const rapt_attention *p, const rapt_cpu_item *whole) {
-    const int row_blocks = rapt_ceil_div(whole->sequence.q_len * p->group, RAPT_CPU_ROWS);
+    const int row_blocks =
+        rapt_ceil_div(whole->sequence.q_len * p->group, p->chosen.block ? p->group : RAPT_CPU_ROWS);
     return rapt_min(rapt_length(whole->keys) / INVARIANT_KEYS, INVARIANT_SPLITS / row_blocks);
 }
 
@@ -107,9 +113,19 @@ static void add_splits(job *j, rapt_cpu_item whole) {
 static rapt_kernel *kernel_for(const job *j, const rapt_sequence *s) {
     const rapt_attention *p = j->p;
     if (is_streamed(p, s))
-        return &j->isa->kernels->decode[p->cache.k.dtype][s->q_len * p->group - 1];
+        return &j->isa->kernels->decode[p->cache.k.dtype][rows_together(p, s) - 1];
     return rapt_cpu_matrix_unit(p, j->isa) ? j->isa->matrix_prefill
                                            : &j->isa->kernels->prefill[p->cache.k.dtype];
+}
+
+/* Places after the query's last entry that is not negative are left out. */
+static void choose_keys(const rapt_attention *p, rapt_cpu_item *item) {
+    if (!item->sequence.k_len)
+        return;
+    item->choice = rapt_choice_of(p, &item->sequence, item->rows.begin / p->group, item->kv_heads.begin);
+    item->keys = (rapt_range){0, rapt_places(&p->chosen)};
+    while (item->keys.end && rapt_entry_at(p, &item->choice, item->keys.end - 1) < 0)
+        item->keys.end -= p->chosen.block;
 }
 
 static void add_items(job *j) {
@@ -125,13 +141,16 @@ static void add_items(job *j) {
             item.prefix = j->prefixes[b];
         item.tree_start = rapt_tree_start(p, &item.sequence);
         item.tree = rapt_tree_bits(p, &item.sequence, 0, item.sequence.q_len - 1);
-        const int heads = is_streamed(p, &item.sequence) ? RAPT_CPU_STREAM_HEADS : 1;
-        for (int row = 0; row < rows; row += j->item_rows) {
-            item.rows = (rapt_range){row, rapt_min(row + j->item_rows, rows)};
+        const int heads = is_streamed(p, &item.sequence) && !p->chosen.entries.head ? RAPT_CPU_STREAM_HEADS : 1;
+        const int together = rows_together(p, &item.sequence);
+        for (int row = 0; row < rows; row = item.rows.end) {
+            item.rows = (rapt_range){row, row + rapt_min(j->item_rows, together - row % together)};
             item.keys = rapt_visible(p, &item.sequence, row / p->group, (item.rows.end - 1) / p->group);
             item.keys.begin = rapt_max(item.keys.begin, item.prefix.end);
             for (int head = 0; head < p->cache.kv_heads; head += heads) {
                 item.kv_heads = (rapt_range){head, rapt_min(head + heads, p->cache.kv_heads)};
+                if (p->chosen.block)
+                    choose_keys(p, &item);
                 add_splits(j, item);
             }
         }
@@ -142,7 +161,7 @@ static void add_items(job *j) {
 static int rows_of_item(const rapt_attention *p, const rapt_isa *isa, int workers) {
     const int64_t all = rapt_total_tokens(&p->queries, p->batch) * p->heads;
     int rows = RAPT_CPU_ROWS;
-    while (rapt_cpu_matrix_unit(p, isa) && !p->batch_invariant &&
+    while (rapt_cpu_matrix_unit(p, isa) && !p->batch_invariant && !p->chosen.block &&
            rows < rapt_min(p->max_q_len * p->group, RAPT_CPU_MOST_ROWS) &&
            all >= (int64_t)2 * rows * workers * TALL_ITEMS_PER_WORKER)
         rows *= 2;

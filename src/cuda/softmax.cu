@@ -2,7 +2,7 @@
 #include "cuda/common/launch.cuh"
 #include "plan/combine.h"
 
-static attention_params params_of(const rapt_attention &p, workspace *scratch, const launch_site &site) {
+attention_params params_of(const rapt_attention &p, workspace *scratch, const launch_site &site) {
     attention_params a = {p,
                           site.device->faults,
                           scratch,
@@ -44,6 +44,7 @@ static cudaError_t launch_attention(attention_params a, const rapt_launch &l, co
             return launch_sm90_prefill(a, site);
     }
     return l.kernel == RAPT_FALLBACK       ? launch_fallback(a, site)
+           : l.kernel == RAPT_SPARSE       ? launch_sparse(a, site)
            : l.kernel == RAPT_SM80_PREFILL ? launch_sm80_prefill(a, site)
                                            : launch_decode(a, site);
 }

@@ -11,7 +11,10 @@ enum {
         RAPT_FEATURE_WINDOW | RAPT_FEATURE_SOFTCAP | RAPT_FEATURE_ALIBI | RAPT_FEATURE_LSE |
         RAPT_FEATURE_VALUE_SIZE | RAPT_FEATURE_SINKS | RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_CHUNK |
         RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_BATCH_INVARIANT | RAPT_FEATURE_SHARED_PREFIX |
-        RAPT_FEATURE_FP8_QUERIES | RAPT_FEATURE_QV | RAPT_FEATURE_TOKEN_SCALES,
+        RAPT_FEATURE_FP8_QUERIES | RAPT_FEATURE_QV | RAPT_FEATURE_TOKEN_SCALES | RAPT_FEATURE_KEY_INDICES,
+    /* Those of them that choosing keys has too. */
+    RAPT_SELECTING_OPTIONS = RAPT_FEATURE_PAGED | RAPT_FEATURE_VARLEN | RAPT_FEATURE_CAUSAL |
+        RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_FP8_QUERIES | RAPT_FEATURE_TOKEN_SCALES,
     RAPT_POOL_OPTIONS = RAPT_FEATURE_CHECKPOINTS | RAPT_FEATURE_TRANSPOSED_STATE,
     RAPT_OWN_FEATURES = RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS | RAPT_POOL_OPTIONS
 };
@@ -41,7 +44,12 @@ static inline uint64_t rapt_features_of(const rapt_attention *p) {
            rapt_when(rapt_is_fp8(&p->q), RAPT_FEATURE_FP8_QUERIES) | rapt_when(p->qv.dtype, RAPT_FEATURE_QV) |
            rapt_when(p->mask.chunk, RAPT_FEATURE_CHUNK) | rapt_when(p->tree.width, RAPT_FEATURE_TREE_MASK) |
            rapt_when(p->shared_prefix, RAPT_FEATURE_SHARED_PREFIX) |
-           rapt_when(p->batch_invariant, RAPT_FEATURE_BATCH_INVARIANT);
+           rapt_when(p->batch_invariant, RAPT_FEATURE_BATCH_INVARIANT) |
+           rapt_when(p->chosen.block, RAPT_FEATURE_KEY_INDICES);
+}
+
+static inline uint64_t rapt_selecting_features(const rapt_selecting *p) {
+    return RAPT_FEATURE_SELECT_KEYS | (rapt_features_of(&p->attention) & RAPT_SELECTING_OPTIONS);
 }
 
 static inline uint64_t rapt_recurrent_features(const rapt_recurrent *p) {

@@ -44,6 +44,14 @@ static inline void rapt_clear_unowned(const rapt_attention *p) {
     rapt_clear_tokens(p, 0, owned.end, p->queries.count);
 }
 
+/* To -1. */
+static inline void rapt_clear_selections(const rapt_selecting *p) {
+    const rapt_attention *a = &p->attention;
+    for (int b = 0; b < (a->queries.offsets.width ? 1 : a->batch); b++)
+        for (int t = 0; t < a->queries.count; t++)
+            memset(rapt_at(&a->out, b, t, 0), 0xff, (size_t)p->count * sizeof(int32_t));
+}
+
 static inline rapt_request rapt_request_at(const rapt_recurrent *p, int b) {
     rapt_request r;
     rapt_fault unused;

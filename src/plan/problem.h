@@ -64,6 +64,13 @@ typedef struct rapt_cache {
     rapt_scales k_scales, v_scales;
 } rapt_cache;
 
+/* V is the first columns of K, and has K's scales too. */
+RAPT_SHARED bool rapt_keys_hold_values(const rapt_cache *c) {
+    const rapt_scales *k = &c->k_scales, *v = &c->v_scales;
+    return c->latent && k->rows.data == v->rows.data && k->width == v->width && k->step == v->step &&
+           k->rows.outer == v->rows.outer && k->rows.token == v->rows.token && k->rows.head == v->rows.head;
+}
+
 typedef struct rapt_rotary {
     rapt_view cos, sin; /* `token` is the position */
     int32_t positions;
@@ -77,6 +84,14 @@ typedef struct rapt_mask {
     int32_t chunk;       /* 0 is off */
     rapt_divisor by_chunk;
 } rapt_mask;
+
+/* See chosen.h. */
+typedef struct rapt_chosen {
+    rapt_view entries;    /* `head` is the KV head */
+    int64_t step;         /* in bytes, from one entry to the next */
+    int32_t count, block; /* a block of 0 is dense attention */
+    rapt_divisor by_block;
+} rapt_chosen;
 
 typedef struct rapt_attention {
     int32_t batch, heads;
@@ -104,7 +119,15 @@ typedef struct rapt_attention {
     rapt_indices tree; /* [sequence, token], as q */
     bool batch_invariant, shared_prefix;
     rapt_view qv, q_descale; /* there is a qv if it has a type */
+    rapt_chosen chosen;
 } rapt_attention;
+
+/* The queries, their keys and the output are described as attention's. */
+typedef struct rapt_selecting {
+    rapt_attention attention;
+    rapt_view weights;
+    int32_t count;
+} rapt_selecting;
 
 typedef struct rapt_merging {
     int32_t batch, tokens, heads, dim;
@@ -150,7 +173,9 @@ typedef struct rapt_recurrent {
  * core/ops, and for the functions rapt_reference_<name>, rapt_cpu_<name> and rapt_cuda_<name>. */
 #define RAPT_OPERATORS(X)                                                                                      \
     X(softmax, SOFTMAX)                                                                                        \
-    X(lightning, LIGHTNING) X(merge, MERGE) X(write_cache, WRITE_CACHE) X(gated_delta_rule, GATED_DELTA_RULE)
+    X(lightning, LIGHTNING)                                                                                    \
+    X(merge, MERGE)                                                                                            \
+    X(write_cache, WRITE_CACHE) X(gated_delta_rule, GATED_DELTA_RULE) X(select_keys, SELECT_KEYS)
 
 #define RAPT_OP_ID(name, FEATURE) RAPT_OP_##FEATURE,
 #define RAPT_OP_BIT(name, FEATURE) | RAPT_FEATURE_##FEATURE
@@ -162,6 +187,7 @@ typedef struct rapt_problem {
     rapt_device device;
     union {
         rapt_attention attention;
+        rapt_selecting selecting; /* which begins with the above */
         rapt_merging merging;
         rapt_writing writing;
         rapt_recurrent recurrent;

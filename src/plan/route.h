@@ -37,6 +37,8 @@ typedef struct rapt_gpu {
 #define RAPT_TRAIT_UNALIGNED_POOL RAPT_TRAIT(9)
 #define RAPT_TRAIT_ODD_SCALES                                                                                  \
     RAPT_TRAIT(10) /* groups that are not whole steps of a product, or FP8 in K alone */
+#define RAPT_TRAIT_FINE_SCALES                                                                                 \
+    RAPT_TRAIT(11) /* with chosen keys: groups of channels that are no multiple of 128 */
 #define RAPT_SCALAR_TRAITS (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_WIDE)
 
 typedef enum rapt_kernel_id {
@@ -48,7 +50,11 @@ typedef enum rapt_kernel_id {
     RAPT_SM90_PREFILL_FP8,
     RAPT_SM90_WIDE,
     RAPT_SM80_PREFILL,
+    RAPT_SPARSE,
     RAPT_FALLBACK,
+    RAPT_SM90_SELECT,
+    RAPT_SM80_SELECT,
+    RAPT_SELECT_FALLBACK,
     RAPT_LIGHTNING_STEP,
     RAPT_LIGHTNING_CHUNKED,
     RAPT_LIGHTNING_RECURRENT,
@@ -80,6 +86,11 @@ enum {
     RAPT_DECODE_ROW_BYTES = 56, /* of shared memory for each row, beside its query */
     RAPT_DECODE_STATIC_BYTES = 512,
     RAPT_SM90_BYTES = 227 << 10,
+    RAPT_SPARSE_CHANNELS = 128, /* of a warp */
+    RAPT_SELECT_DIM = 128,
+    RAPT_SELECT_COLUMNS = 256, /* queries times heads, of a block */
+    RAPT_SELECT_ROWS = 256,    /* of a slab */
+    RAPT_TOP_K_RANKS = 32768,  /* that a block holds */
     RAPT_DELTA_STEP_THREADS = 256,
     RAPT_DELTA_STEP_ROWS = 8, /* of each thread, or twice as many */
     RAPT_DELTA_CHUNK = 16,
@@ -101,6 +112,10 @@ enum {
 #define RAPT_DECODE_KEY_BYTES(dim, fp8, scaled)                                                                \
     (RAPT_DECODE_DATA_BYTES(dim, fp8) + (scaled) * ((dim) == RAPT_LATENT_DIM ? 4 : 8) * (dim) / RAPT_SCALE_STEP)
 #define RAPT_DECODE_WARP_KEYS(dim, fp8) (RAPT_DECODE_TILE_KEYS(dim, fp8) / ((dim) > 128 ? 2 : 1))
+#define RAPT_SPARSE_KEYS(fp8, latent) ((fp8) || (latent) ? 32 : 16)
+#define RAPT_SPARSE_STAGES(fp8, latent) ((fp8) && (latent) ? 3 : 2)
+#define RAPT_SPARSE_STAGE_BYTES(fp8, latent)                                                                   \
+    (((latent) ? ((fp8) ? 5 : 9) : 8) * 1024 + ((fp8) ? 384 : (latent) ? 256 : 128))
 #define RAPT_PARTIAL_ROW_BYTES(dim_v) (4 * (dim_v) + 32)
 #define RAPT_NARROW_ROW_BYTES(dim_v) (2 * (dim_v) + 48)
 
@@ -129,6 +144,19 @@ static inline int rapt_shared_bytes(const rapt_gpu *gpu) {
     return gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes;
 }
 
+static inline bool rapt_has_wgmma(const rapt_gpu *gpu) {
+    return gpu->has_sm90_code && gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST;
+}
+
+/* Choosing keys holds the scores of a slab of queries over a window of keys at a time. A row's best are found
+ * in each chunk of the window, and then among those and the best of the earlier windows. */
+typedef struct rapt_slabs {
+    int32_t rows, chunks, chunk_keys;
+    int32_t list_size; /* in keys; a row has one for each chunk if there are several, and two if there are more
+                          windows */
+    int32_t lists;
+} rapt_slabs;
+
 /* The lengths are on the device, so a batch that may be mixed gets two kernels. Sequences with up to
  * `short_len` tokens are the first one's, and each skips the other's. */
 typedef struct rapt_route {
@@ -147,6 +175,7 @@ typedef struct rapt_route {
     /* The workspace has decode's partial results, the results over shared prefixes, and prefill's. */
     int32_t decode_bytes, prefix_bytes;
     int32_t segment_tokens; /* the delta rule cuts longer requests into segments of this many */
+    rapt_slabs slabs;
 } rapt_route;
 
 static inline bool rapt_has_whole_vectors(const rapt_recurrent *p) {
@@ -155,6 +184,7 @@ static inline bool rapt_has_whole_vectors(const rapt_recurrent *p) {
 }
 
 rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu);
+rapt_route rapt_route_select(const rapt_selecting *p, const rapt_gpu *gpu);
 rapt_route rapt_route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu);
 rapt_route rapt_route_delta(const rapt_recurrent *p,
                             const rapt_gpu *gpu); /* lightning with a pool's options too */

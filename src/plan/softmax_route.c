@@ -31,8 +31,15 @@ static const rapt_kernel_spec sm90_prefill_kernels[] = {
 static const rapt_kernel_spec sm90_wide_kernel = {RAPT_SM90_WIDE, ALIGNED, {512, RAPT_LATENT_DIM}};
 static const rapt_kernel_spec sm80_prefill_kernel = {
     RAPT_SM80_PREFILL, LEAN | GATHERS | INDIRECT | SCORE_MOD, {64, 96, 128, 192, 256}};
+static const rapt_kernel_spec sparse_kernels[] = {
+    {RAPT_SM90_WIDE,
+     (ALIGNED & ~SCORE_MOD) | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_FINE_SCALES,
+     {RAPT_LATENT_DIM}},
+    {RAPT_SPARSE, ALIGNED | RAPT_FEATURE_KEY_INDICES, {128, 256, 512, RAPT_LATENT_DIM}},
+};
 static const rapt_kernel_spec fallback_kernel = {RAPT_FALLBACK,
-                                                 ALIGNED | RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNEVEN_ROPE |
+                                                 ALIGNED | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_FINE_SCALES |
+                                                     RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNEVEN_ROPE |
                                                      RAPT_TRAIT_ODD_SCALES,
                                                  {256, RAPT_MAX_HEAD_SIZE}};
 
@@ -95,27 +102,26 @@ enum {
     PAIRED_PREFIX_DEPTH = 6,
     DRAFT_TOKENS = 8,
     PREFIX_BYTES = 13 << 19,
-    WIDE_UNIT_TILES = 4,       /* take as long as the wide kernel needs to change units */
-    SMALL_CALL_BYTES = 4 << 20 /* of K and V */
+    WIDE_UNIT_TILES = 4,        /* take as long as the wide kernel needs to change units */
+    SMALL_CALL_BYTES = 4 << 20, /* of K and V */
+    SPARSE_WARPS = 8,           /* on a multiprocessor, keep memory busy */
+    LEAST_SPARSE_TILES = 2      /* of a split */
 };
 
 static bool suits_tma(const rapt_view *view) {
     return view->data && (uint64_t)(view->outer | view->token | view->head) >> 40 == 0;
 }
 
-static bool has_even_groups(const rapt_scales *scales, int dim) {
-    return scales->width % RAPT_SCALE_STEP == 0 || scales->width >= dim;
+static bool has_groups_of(const rapt_cache *c, int step) {
+    return (c->k_scales.width % step == 0 || c->k_scales.width >= c->dim) &&
+           (c->v_scales.width % step == 0 || c->v_scales.width >= c->dim_v);
 }
 
 /* Whether the scores can be taken from a tile of V and at most 64 more columns. */
 static bool has_latent_form(const rapt_attention *p) {
     const rapt_cache *c = &p->cache;
-    const bool shares_scales =
-        c->k_scales.rows.data == c->v_scales.rows.data && c->k_scales.width == c->v_scales.width &&
-        c->k_scales.step == c->v_scales.step && c->k_scales.rows.outer == c->v_scales.rows.outer &&
-        c->k_scales.rows.token == c->v_scales.rows.token && c->k_scales.rows.head == c->v_scales.rows.head;
     return c->dim_v <= RAPT_LATENT_DIM_V &&
-           (p->qv.dtype ? c->dim <= 64 : c->latent && c->dim > RAPT_MAX_PREFILL_DIM && shares_scales);
+           (p->qv.dtype ? c->dim <= 64 : rapt_keys_hold_values(c) && c->dim > RAPT_MAX_PREFILL_DIM);
 }
 
 static uint64_t softmax_features(const rapt_attention *p) {
@@ -129,9 +135,8 @@ static uint64_t softmax_features(const rapt_attention *p) {
         aligned = aligned && rapt_is_aligned(views[i], 16);
         tma = tma && suits_tma(views[i]);
     }
-    const bool has_odd_scales = !has_even_groups(&c->k_scales, c->dim) ||
-                                !has_even_groups(&c->v_scales, c->dim_v) ||
-                                (rapt_is_fp8(&c->k) && !rapt_is_fp8(&c->v));
+    const bool has_odd_scales =
+        !has_groups_of(c, RAPT_SCALE_STEP) || (rapt_is_fp8(&c->k) && !rapt_is_fp8(&c->v));
     return rapt_features_of(p) | rapt_when(p->out.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
            rapt_when(!aligned, RAPT_TRAIT_UNALIGNED) | rapt_when(!tma, RAPT_TRAIT_NO_TMA) |
            rapt_when(is_latent, RAPT_TRAIT_LATENT) | rapt_when(has_odd_scales, RAPT_TRAIT_ODD_SCALES) |
@@ -140,6 +145,7 @@ static uint64_t softmax_features(const rapt_attention *p) {
            rapt_when(p->rotary.pairs && c->dim * rapt_dtype_bytes(p->q.dtype) > 2 * c->dim_v,
                      RAPT_TRAIT_UNEVEN_ROPE) |
            rapt_when(p->scale < RAPT_MIN_FOLDED_SCALE, RAPT_TRAIT_TINY_SCALE) |
+           rapt_when(p->chosen.block && !has_groups_of(c, RAPT_SPARSE_CHANNELS), RAPT_TRAIT_FINE_SCALES) |
            rapt_when(p->key_offsets.width, RAPT_TRAIT_KEY_OFFSETS);
 }
 
@@ -335,7 +341,7 @@ static void schedule_wide(rapt_route *r, const rapt_attention *p, const rapt_gpu
                                               .area_rows = area_rows};
 }
 
-static const char *fallback_reason(uint64_t features) {
+static const char *fallback_reason(uint64_t features, const rapt_gpu *gpu) {
     if (features & RAPT_TRAIT_FLOAT32)
         return "the tensor cores take 16-bit types and FP8, not float32";
     if (features & RAPT_TRAIT_UNALIGNED)
@@ -347,7 +353,9 @@ static const char *fallback_reason(uint64_t features) {
         return "rotated queries are larger than the output's rows";
     if (features & RAPT_TRAIT_ODD_SCALES)
         return "a group of channels with one scale is not a multiple of 32, or only K is in FP8";
-    return "the family `plain` was asked for";
+    return gpu->family == RAPT_FAMILY_PLAIN
+               ? "the family `plain` was asked for"
+               : "with key_indices, a group of channels with one scale is not a multiple of 128";
 }
 
 /* The prefill kernel for heads up to 256, if one has the features. */
@@ -390,21 +398,72 @@ static void route_wide(rapt_route *r, const rapt_attention *p, rapt_launch wide,
     r->name = p->max_q_len > DRAFT_TOKENS ? "hopper" : "decode";
 }
 
+/* The wide kernel gathers each key once for 64 rows, and the other for 16. */
+static rapt_launch choose_sparse(const rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu) {
+    const bool is_wide = rapt_has_wgmma(gpu) && r->features & RAPT_TRAIT_LATENT &&
+                         (p->group > 1 << ROW_TILE_LOG2 || r->features & RAPT_TRAIT_FINE_SCALES);
+    return rapt_first_with(r->features, dim, sparse_kernels + !is_wide, 1 + is_wide);
+}
+
+/* A unit is some heads of one query, and all have the same places. They are split until they fill the GPU once.
+ */
+static void route_sparse(rapt_route *r, const rapt_attention *p, rapt_launch l, const rapt_gpu *gpu) {
+    const bool is_wide = l.kernel == RAPT_SM90_WIDE, fp8 = rapt_is_fp8(&p->cache.v),
+               latent = l.dim == RAPT_LATENT_DIM;
+    const int rows_log2 = is_wide ? MAX_ROWS_LOG2 : ROW_TILE_LOG2,
+              keys = is_wide ? RAPT_WIDE_KEYS : RAPT_SPARSE_KEYS(fp8, latent);
+    const int units = (int)rapt_total_tokens(&p->queries, p->batch) * p->cache.kv_heads *
+                      rapt_ceil_div(p->group, 1 << rows_log2);
+    l.warps = l.dim / RAPT_SPARSE_CHANNELS;
+    l.shared_bytes = is_wide
+                         ? RAPT_SM90_BYTES
+                         : l.warps * (RAPT_SPARSE_STAGES(fp8, latent) * RAPT_SPARSE_STAGE_BYTES(fp8, latent) +
+                                      (l.warps > 1) * 2 * 64 * keys);
+    const int resident =
+        is_wide
+            ? 1
+            : rapt_max(rapt_min(SPARSE_WARPS / l.warps, gpu->shared_bytes / (l.shared_bytes + BLOCK_RESERVE)),
+                       1);
+    const int room = RAPT_PARTIAL_BYTES / (is_wide ? RAPT_NARROW_ROW_BYTES(p->cache.dim_v)
+                                                   : RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v)) >>
+                     rows_log2;
+    const int tiles = rapt_ceil_div(p->chosen.count * p->chosen.block, keys);
+    const int splits =
+        p->batch_invariant || !units
+            ? 1
+            : rapt_max(rapt_min(rapt_min(resident * gpu->usable, room) / units, tiles / LEAST_SPARSE_TILES), 1);
+    r->decode = l, r->short_len = RAPT_MAX_SIZE, r->decode_bytes = RAPT_PARTIAL_BYTES;
+    r->schedule = r->wide_schedule = (rapt_decode_schedule){.short_len = r->short_len,
+                                                            .rows_log2 = rows_log2,
+                                                            .team_size = 1,
+                                                            .head_groups = p->cache.kv_heads,
+                                                            .teams = rapt_max(units * splits, 1),
+                                                            .splits = splits,
+                                                            .area_rows = 1 << rows_log2};
+    r->wide_blocks = rapt_min(r->schedule.teams, gpu->usable);
+    r->name = is_wide ? "sparse_hopper" : "sparse";
+}
+
 rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu) {
     const architecture *arch = architecture_of(gpu);
     rapt_route r = {.features = softmax_features(p)};
     const bool is_latent = r.features & RAPT_TRAIT_LATENT, is_fp8 = r.features & RAPT_FEATURE_FP8_CACHE;
     const int dim = is_latent ? RAPT_LATENT_DIM : rapt_max(p->cache.dim, p->cache.dim_v);
-    rapt_launch decode = rapt_first_with(r.features, dim, decode_kernels, 2);
+    rapt_launch decode =
+        p->chosen.block ? choose_sparse(&r, p, dim, gpu) : rapt_first_with(r.features, dim, decode_kernels, 2);
     if (!decode.kernel || gpu->family == RAPT_FAMILY_PLAIN) {
         r.prefill = rapt_first_with(r.features, p->cache.dim_v, &fallback_kernel, 1);
         r.name = r.prefill.kernel ? "plain" : NULL;
-        r.untuned = fallback_reason(r.features);
+        r.untuned = fallback_reason(r.features, gpu);
+        return r;
+    }
+    if (p->chosen.block) {
+        route_sparse(&r, p, decode, gpu);
         return r;
     }
     decode.scaled = r.features & RAPT_FEATURE_TOKEN_SCALES || (is_fp8 && dim > RAPT_MAX_PREFILL_DIM);
     decode.dim = decode.scaled && decode.dim == 192 ? 256 : decode.dim;
-    const bool has_wgmma = gpu->has_sm90_code && gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST;
+    const bool has_wgmma = rapt_has_wgmma(gpu);
     rapt_launch wide =
         rapt_first_with(r.features, dim, &sm90_wide_kernel, has_wgmma && dim > RAPT_MAX_PREFILL_DIM);
     if (is_latent && !is_fp8 &&

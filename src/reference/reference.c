@@ -115,20 +115,36 @@ static double score(const rapt_attention *p, const rapt_sequence *s, const float
     return x;
 }
 
+/* The n-th of the keys that a query may attend to, or -1 if it does not. */
+static int nth_key(const rapt_attention *p, const rapt_sequence *s, int i, int h, int n) {
+    const rapt_chosen *c = &p->chosen;
+    int64_t j = n;
+    if (c->block) {
+        const rapt_indices entries = {rapt_at(&c->entries, s->index, s->q_start + i, h / p->group), c->step, 0,
+                                      rapt_dtype_bytes(c->entries.dtype)};
+        const int64_t entry = rapt_index(&entries, n / c->block, 0);
+        j = entry < 0 ? -1 : entry * c->block + n % c->block;
+    }
+    return j >= 0 && j < s->k_len && sees(p, s, i, (int)j) ? (int)j : -1;
+}
+
 static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, int h) {
-    const int token = s->q_start + i;
+    const int token = s->q_start + i,
+              count = p->chosen.block && s->k_len ? p->chosen.count * p->chosen.block : s->k_len;
     float q[RAPT_MAX_HEAD_SIZE] = {0}; /* holds elements of q's type */
     double out[RAPT_MAX_HEAD_SIZE] = {0}, row_max = rapt_sink(p, h);
     if (s->k_len)
         put_row((cached_row){(char *)q, p->q.dtype}, rapt_at(&p->q, s->index, token, h), p->q.dtype,
                 p->cache.dim, &p->rotary, s->new_position + (p->rotary.queries_advance ? i : 0));
-    for (int j = 0; j < s->k_len; j++)
-        if (sees(p, s, i, j))
-            row_max = fmax(row_max, score(p, s, q, i, h, j));
+    for (int n = 0; n < count; n++) {
+        const int j = nth_key(p, s, i, h, n);
+        row_max = j < 0 ? row_max : fmax(row_max, score(p, s, q, i, h, j));
+    }
     row_max = row_max == -INFINITY ? 0 : row_max; /* scores of -inf hide their keys, even if those are all */
     double sum = exp(rapt_sink(p, h) - row_max);
-    for (int j = 0; j < s->k_len; j++) {
-        if (!sees(p, s, i, j))
+    for (int n = 0; n < count; n++) {
+        const int j = nth_key(p, s, i, h, n);
+        if (j < 0)
             continue;
         const double weight = exp(score(p, s, q, i, h, j) - row_max);
         const cached_row v = key_at(p, s, true, h, j);
@@ -156,6 +172,49 @@ void rapt_reference_softmax(const rapt_problem *problem) {
         for (int i = 0; i < s.q_len; i++)
             for (int h = 0; h < p->heads; h++)
                 attend_row(p, &s, i, h);
+    }
+}
+
+static float selection_score(const rapt_selecting *p, const rapt_sequence *s, int i, int j) {
+    const rapt_attention *a = &p->attention;
+    double sum = 0;
+    for (int h = 0; h < a->heads; h++) {
+        const double x = dot(rapt_at(&a->q, s->index, s->q_start + i, h), a->q.dtype, key_at(a, s, false, h, j),
+                             a->cache.dim);
+        sum += *rapt_float_at(&p->weights, s->index, s->q_start + i, h) * (x < 0 ? 0 : x);
+    }
+    return (float)sum;
+}
+
+static bool beats(float a, float b) {
+    return a > b || (isnan(b) && !isnan(a));
+}
+
+/* The best so far stand in ascending position, and the last of the worst among them makes way. */
+static void select_row(const rapt_selecting *p, const rapt_sequence *s, int i) {
+    int32_t *best = (int32_t *)rapt_at(&p->attention.out, s->index, s->q_start + i, 0);
+    float scores[RAPT_MAX_SELECTED];
+    for (int j = 0, kept = 0, worst = 0; j < s->k_len && sees(&p->attention, s, i, j); j++) {
+        const float x = selection_score(p, s, i, j);
+        if (kept && kept == p->count) {
+            if (!beats(x, scores[worst]))
+                continue;
+            for (kept--; worst < kept; worst++)
+                scores[worst] = scores[worst + 1], best[worst] = best[worst + 1];
+        }
+        scores[kept] = x, best[kept++] = j;
+        for (int n = worst = 0; n < kept; n++)
+            worst = beats(scores[n], scores[worst]) ? worst : n;
+    }
+}
+
+void rapt_reference_select_keys(const rapt_problem *problem) {
+    const rapt_selecting *p = &problem->selecting;
+    rapt_clear_selections(p);
+    for (int b = 0; b < p->attention.batch; b++) {
+        const rapt_sequence s = rapt_sequence_at(&p->attention, b);
+        for (int i = 0; i < s.q_len; i++)
+            select_row(p, &s, i);
     }
 }
 

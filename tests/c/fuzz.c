@@ -6,7 +6,7 @@
 #include "check.h"
 #include "plan/element.h"
 
-enum { MAX_TENSORS = 24, MAX_ELEMENTS = 1 << 15 };
+enum { MAX_TENSORS = 28, MAX_ELEMENTS = 1 << 15 };
 enum { RARE = 254 }; /* a byte from here on spoils something */
 
 long fuzz_accepted;
@@ -103,19 +103,21 @@ static rapt_tensor make(int dtype, int ndim, const int64_t *shape) {
 /* Values from `low` to `high`, or with `step` rising from `low` to at most `high`. */
 static rapt_tensor filled(rapt_tensor t, int low, int high, int step) {
     if (!t.data || !buffers[buffer_count - 1].bytes || (t.dtype != RAPT_INT32 && t.dtype != RAPT_INT64) ||
-        t.ndim < 1 || t.ndim > 2)
+        t.ndim < 1 || t.ndim > RAPT_MAX_DIMS)
         return t;
-    int rising = low;
-    for (int64_t i = 0; i < t.shape[0]; i++) {
-        for (int64_t j = 0; j < (t.ndim == 2 ? t.shape[1] : 1); j++) {
-            const int64_t at = i * t.strides[0] + j * t.strides[1],
-                          value = spoiled(step ? rising : low + below(high - low + 1));
-            rising = rapt_min(rising + below(step + 1), high);
-            if (t.dtype == RAPT_INT64)
-                ((int64_t *)t.data)[at] = value;
-            else
-                ((int32_t *)t.data)[at] = (int32_t)value;
-        }
+    int64_t count = 1;
+    for (int i = 0; i < t.ndim; i++)
+        count *= t.shape[i];
+    for (int64_t n = 0, rising = low; n < count; n++) {
+        int64_t at = 0;
+        for (int64_t i = t.ndim - 1, rest = n; i >= 0; rest /= t.shape[i--])
+            at += rest % t.shape[i] * t.strides[i];
+        const int64_t value = spoiled(step ? rising : low + below(high - low + 1));
+        rising = rapt_min((int)rising + below(step + 1), high);
+        if (t.dtype == RAPT_INT64)
+            ((int64_t *)t.data)[at] = value;
+        else
+            ((int32_t *)t.data)[at] = (int32_t)value;
     }
     return t;
 }
@@ -176,6 +178,12 @@ static rapt_softmax make_softmax(const sizes *s, bool packed) {
     x.causal = below(2), x.batch_invariant = below(2);
     x.sinks = MAYBE(TENSOR(RAPT_FLOAT32, s->heads));
     x.k_descale = descale(s), x.v_descale = descale(s);
+    if (below(4) == 3) {
+        const int heads = PICK(1, s->kv_heads), count = PICK(3, 0, 1, 40);
+        x.key_block = spoiled(PICK(0, 1, 4, 50));
+        x.key_indices = packed ? INDICES(-1, count % 2, s->batch * s->queries, heads, count)
+                               : INDICES(-1, count % 2, s->batch, s->queries, heads, count);
+    }
     if (below(8) == 7) {
         x.tree_mask =
             packed ? TENSOR(RAPT_INT64, s->batch * s->queries) : TENSOR(RAPT_INT64, s->batch, s->queries);
@@ -295,6 +303,24 @@ static rapt_status write_cache(const sizes *s) {
     return rapt_write_cache(&a, ready());
 }
 
+static rapt_status select_keys(const sizes *given) {
+    const bool packed = below(2);
+    const int count = PICK(1, 7, 64);
+    sizes s = *given;
+    rapt_select_keys_args a = {.size = sizeof a, .count = spoiled(count)};
+    a.causal = below(2), a.max_seqlen_q = spoiled(s.queries);
+    s.kv_heads = 1, s.dtype = s.cache_dtype;
+    a.q = rows(&s, packed, s.queries, s.heads, s.dim), a.k_cache = cache(&s, s.dim);
+    s.dtype = RAPT_FLOAT32, a.weights = rows(&s, packed, s.queries, s.heads, 1),
+    a.weights.ndim -= a.weights.ndim > 0;
+    s.dtype = RAPT_INT32, a.out = rows(&s, packed, s.queries, 1, count);
+    a.block_table = table(&s);
+    a.cache_seqlens = MAYBE(INDICES(-1, s.keys, s.batch));
+    a.cu_seqlens_q = packed ? OFFSETS(s.batch, s.queries) : a.cu_seqlens_q;
+    a.k_scales = s.cache_dtype == RAPT_FLOAT8_E4M3 ? MAYBE(token_scales(&s)) : a.k_scales;
+    return rapt_select_keys(&a, ready());
+}
+
 static rapt_tensor checkpoints(const sizes *s, bool packed) {
     if (below(2))
         return (rapt_tensor){0};
@@ -350,7 +376,7 @@ static rapt_status gated_delta_rule(const sizes *s) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static rapt_status (*const operators[])(const sizes *) = {
-        kvcache, varlen, dense, merge, write_cache, lightning, kvcache, kvcache, gated_delta_rule};
+        kvcache, varlen, dense, merge, write_cache, lightning, kvcache, kvcache, gated_delta_rule, select_keys};
     input = data, input_end = data + size, is_huge = false;
     const sizes s = make_sizes();
     const rapt_status status = operators[below(sizeof operators / sizeof *operators)](&s);

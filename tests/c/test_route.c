@@ -66,6 +66,9 @@ static rapt_attention random_attention(void) {
     p.heads = p.group * p.cache.kv_heads;
     p.queries.count = p.max_q_len + (p.queries.offsets.width ? p.batch : 0);
     p.shared_prefix = !p.batch_invariant && rarely();
+    if (rarely())
+        p.chosen = (rapt_chosen){.count = ONE_OF(0, 16, 2048), .block = ONE_OF(1, 128)},
+        p.batch = rapt_min(p.batch, 40);
     return p;
 }
 
@@ -75,7 +78,7 @@ static void check_launch(const rapt_route *r, const rapt_launch *l, const rapt_g
     reached[l->kernel]++;
     CHECK(!(r->features & ~l->features) && l->dim >= dim);
     CHECK(l->shared_bytes <= (gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes));
-    if (l->kernel >= RAPT_SM90_PREFILL_LEAN && l->kernel <= RAPT_SM90_WIDE)
+    if ((l->kernel >= RAPT_SM90_PREFILL_LEAN && l->kernel <= RAPT_SM90_WIDE) || l->kernel == RAPT_SM90_SELECT)
         CHECK(gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST);
 }
 
@@ -104,8 +107,8 @@ static void check_wide_schedule(const rapt_attention *p, const rapt_route *r, co
 /* Aligned rows of 16-bit elements up to 512 never get the scalar kernel. */
 static bool must_use_tensor_cores(const rapt_attention *p, const rapt_route *r, const rapt_gpu *gpu) {
     return gpu->family != RAPT_FAMILY_PLAIN && rapt_max(p->cache.dim, p->cache.dim_v) <= 512 && !p->qv.dtype &&
-           !(r->features &
-             (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_UNEVEN_ROPE | RAPT_TRAIT_ODD_SCALES));
+           !(r->features & (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_UNEVEN_ROPE |
+                            RAPT_TRAIT_ODD_SCALES | RAPT_TRAIT_FINE_SCALES));
 }
 
 static void check_softmax(const rapt_gpu *gpu) {
@@ -117,6 +120,16 @@ static void check_softmax(const rapt_gpu *gpu) {
     check_launch(&r, &r.decode, gpu, dim);
     check_launch(&r, &r.prefill, gpu, r.prefill.kernel == RAPT_FALLBACK ? p.cache.dim_v : dim);
     CHECK(r.prefill.kernel != RAPT_FALLBACK || (r.untuned && !must_use_tensor_cores(&p, &r, gpu)));
+    if (p.chosen.block && r.decode.kernel) {
+        const rapt_decode_schedule *d = &r.schedule;
+        const int row_bytes = r.decode.kernel == RAPT_SPARSE ? RAPT_PARTIAL_ROW_BYTES(p.cache.dim_v)
+                                                             : RAPT_NARROW_ROW_BYTES(p.cache.dim_v);
+        CHECK(d->splits == 1 ||
+              (!p.batch_invariant && d->teams * d->area_rows * row_bytes <= RAPT_PARTIAL_BYTES &&
+               d->teams <= 4096));
+        CHECK(d->splits == 1 || r.decode.kernel == RAPT_SPARSE || d->teams == r.wide_blocks);
+        return;
+    }
     if (r.decode.kernel == RAPT_SM90_WIDE || r.prefill.kernel == RAPT_SM90_WIDE)
         check_wide_schedule(&p, &r, gpu);
     if (r.decode.kernel && r.decode.kernel != RAPT_SM90_WIDE)
@@ -132,6 +145,21 @@ static void check_softmax(const rapt_gpu *gpu) {
     CHECK(alone.decode.warps == r.decode.warps && alone.decode.stages == r.decode.stages);
     CHECK(alone.decode.shared_bytes == r.decode.shared_bytes && alone.short_len == r.short_len);
     CHECK(alone.schedule.area_rows == r.schedule.area_rows && alone.schedule.rows_log2 == r.schedule.rows_log2);
+}
+
+static void check_select(const rapt_gpu *gpu) {
+    rapt_selecting s = {random_attention(), .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED))};
+    s.attention.cache.k = s.attention.cache.v = s.attention.q;
+    const rapt_route r = rapt_route_select(&s, gpu);
+    const rapt_slabs *b = &r.slabs;
+    const int64_t keys = (int64_t)b->chunks * b->chunk_keys,
+                  carried = keys < s.attention.capacity ? b->list_size : 0;
+    check_launch(&r, &r.decode, gpu, s.attention.cache.dim);
+    CHECK(r.decode.kernel && b->rows > 0 && b->rows <= RAPT_SELECT_ROWS && b->chunk_keys % 128 == 0);
+    CHECK(b->rows * (4 * keys + 8 * b->lists * b->list_size) <= RAPT_PARTIAL_BYTES &&
+          b->chunk_keys <= RAPT_TOP_K_RANKS);
+    CHECK(carried + (b->chunks > 1 ? b->chunks * b->list_size : keys) <= RAPT_TOP_K_RANKS);
+    CHECK(b->lists == (b->chunks > 1 ? b->chunks : 0) + (carried ? 2 : 0));
 }
 
 static rapt_recurrent random_recurrent(void) {
@@ -185,6 +213,7 @@ int main(void) {
         gpu.usable = rarely() ? random_int(1, gpu.multiprocessors) : gpu.multiprocessors;
         gpu.family = rarely() ? ONE_OF(RAPT_FAMILY_MMA, RAPT_FAMILY_PLAIN) : RAPT_FAMILY_BEST;
         check_softmax(&gpu);
+        check_select(&gpu);
         check_lightning(&gpu);
         check_delta(&gpu);
     }

@@ -1,4 +1,8 @@
-"""Softmax attention, tile by tile. Sequences with equally many queries share their steps."""
+"""Softmax attention, tile by tile. Sequences with equally many queries share their steps.
+
+A tile's keys are the same for all of a span's KV heads, or in sparse attention [spans, Hk, keys]. There each query is a
+span of its own.
+"""
 
 import math
 
@@ -18,13 +22,19 @@ def _product(job: Job, a: Tensor, b: Tensor) -> Tensor:
 
 
 class _Spans:
-    """Some rapt_spans with `q_len` queries each. Their fields are [spans, 1], and keys count from k_start."""
+    """`q_len` queries of each of some rapt_spans. Their fields are [spans, 1], and keys count from k_start.
+
+    A span's queries may be the last `left` of `whole_len`, which is one more field.
+    """
 
     def __init__(self, job: Job, spans: Tensor, pages: Tensor, q_len: int) -> None:
         self.job, self.q_len, self.pages = job, q_len, pages.to(job.device)
         self.shortest, self.longest = int(spans[:, 5].min()), int(spans[:, 5].max())
         fields = spans.to(job.device)[..., None].unbind(1)
-        self.sequence, self.outer, self.q_start, _, self.k_start, self.k_len, self.hidden, self.positions = fields
+        self.sequence, self.outer, self.q_start, self.left, self.k_start, self.k_len, self.hidden = fields[:7]
+        self.whole_len = fields[8]
+        self.positions = fields[7] + (self.whole_len - self.left) * job.queries_advance
+        self.kv_heads = job.arange(0, job.k.shape[2])[:, None]
 
     def by_sequence(self, x: Tensor) -> Tensor:
         """From [B, H] or [B, Hk] to [spans, Hk, group or 1, 1, 1]."""
@@ -39,36 +49,49 @@ class _Spans:
         return torch.unflatten(q.to(job.wide).transpose(1, 2), 1, (job.k.shape[2], -1))
 
     def key_tiles(self, first: int, end: int, size: int) -> range:
-        """Those that the queries from `first` to `end` may see."""
+        """Those that the queries from `first` to `end` may see; in sparse attention, tiles of places."""
+        if self.job.key_block:
+            return range(0, self.job.key_indices.shape[-1] * self.job.key_block, size)
         left, right = self.job.window_left, self.job.window_right
         begin = 0 if left < 0 else max(first + self.shortest - self.q_len - left, 0)
         return range(
             begin, self.longest if right < 0 else min(end + self.longest - self.q_len + right, self.longest), size
         )
 
+    def keys(self, places: Tensor) -> Tensor:
+        """[spans or 1, Hk or 1, keys]; negative where there is none."""
+        job = self.job
+        if not job.key_block:
+            return places[None, None]
+        entries = job.key_indices[
+            self.outer[..., None], self.q_start[..., None], self.kv_heads, places // job.key_block
+        ]
+        keys: Tensor = entries.long().clamp_min(-1) * job.key_block + places % job.key_block - self.hidden[..., None]
+        return keys
+
     def visible(self, i: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
-        """[spans, queries, keys], and how far each key is ahead of each query."""
-        job, standing = self.job, (i + self.k_len - self.q_len)[..., None]
-        ahead = j - standing
-        seen = (j < self.k_len)[:, None].expand_as(ahead)
+        """[spans, Hk or 1, queries, keys], and how far each key is ahead of each query."""
+        job, j, k_len = self.job, j[:, :, None], self.k_len[..., None, None]
+        first_own, q_pos = k_len - self.whole_len[..., None, None], (i + self.k_len - self.left)[:, None, :, None]
+        ahead = j - q_pos
+        seen = ((j >= 0) & (j < k_len)).expand_as(ahead)
         if job.window_left >= 0:
             seen = seen & (ahead >= -job.window_left)
         if job.window_right >= 0:
             seen = seen & (ahead <= job.window_right)
         if job.attention_chunk:
-            hidden = self.hidden[..., None]
-            seen = seen & ((standing + hidden) // job.attention_chunk == (j + hidden) // job.attention_chunk)
+            hidden = self.hidden[..., None, None]
+            seen = seen & ((q_pos + hidden) // job.attention_chunk == (j + hidden) // job.attention_chunk)
         if job.tree_mask is not None:
-            bit = (j - self.k_len + self.q_len)[:, None]
-            bits = job.tree_mask[self.outer, self.q_start + i][..., None]
+            bit, bits = j - first_own, job.tree_mask[self.outer, self.q_start + i][:, None, :, None]
             seen = seen & ((bit < 0) | (bits >> bit.clamp(0, 63) & 1).bool())
         return seen, ahead
 
     def cached(self, j: Tensor) -> tuple[Tensor, Tensor]:
-        """K and V as [spans, Hk, keys, D]. Past a span's end its last key repeats."""
-        job, position = self.job, self.k_start + torch.minimum(j, self.k_len - 1)
-        pages = self.pages.gather(1, position // job.k.shape[1]).long()
-        k, v = (write_cache.read(job, is_v, pages, position % job.k.shape[1]).transpose(1, 2) for is_v in (False, True))
+        """K and V as [spans, Hk, keys, D]. Outside a span its first or last key repeats."""
+        job, position = self.job, self.k_start[..., None] + torch.minimum(j, self.k_len[..., None] - 1).clamp_min(0)
+        pages = self.pages.gather(1, position.flatten(1) // job.k.shape[1]).view_as(position).long()
+        k, v = (write_cache.read(job, is_v, pages, position % job.k.shape[1], self.kv_heads) for is_v in (False, True))
         return k, v
 
     def scores(self, q: Tensor, keys: Tensor, descale: Tensor | None) -> Tensor:
@@ -87,7 +110,7 @@ class _Spans:
         total, o = (row_max != -math.inf).to(job.wide), q.new_zeros(*q.shape[:-1], job.v.shape[-1])
         tiles = self.key_tiles(first, end, tile_keys)
         for key in tiles:
-            j = job.arange(key, min(key + tile_keys, tiles.stop))
+            j = self.keys(job.arange(key, min(key + tile_keys, tiles.stop)))
             (seen, ahead), (k, v) = self.visible(i, j), self.cached(j)
             s = self.scores(q, k, job.k_descale)
             if qv is not None:
@@ -95,10 +118,10 @@ class _Spans:
             if job.softcap:
                 s = (s / job.softcap).tanh() * job.softcap
             if job.alibi_slopes is not None:
-                s = s - self.by_sequence(job.alibi_slopes).to(job.wide) * ahead.abs()[:, None, None]
-            s = s.masked_fill(~seen[:, None, None], -math.inf)
-            if job.tree_mask is not None:  # a weight of 0 does not hide a NaN
-                v = v.masked_fill(~seen.any(1)[:, None, :, None], 0)
+                s = s - self.by_sequence(job.alibi_slopes).to(job.wide) * ahead.abs()[:, :, None]
+            s = s.masked_fill(~seen[:, :, None], -math.inf)
+            if job.tree_mask is not None or job.key_block:  # a weight of 0 does not hide a NaN
+                v = v.masked_fill(~seen.any(2)[..., None], 0)
             last_max, row_max = row_max, torch.maximum(row_max, s.amax(-1, keepdim=True))
             base = row_max.masked_fill(row_max == -math.inf, 0)
             shrink, weights = (last_max - base).exp(), (s - base).exp()
@@ -114,6 +137,16 @@ class _Spans:
             )
 
 
+def _by_query(spans: Tensor) -> Tensor:
+    """A row for each query, whose `q_len` counts the queries from it on."""
+    lengths = spans[:, 3]
+    before = torch.arange(int(lengths.sum()), device="cpu") - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+    spans = spans.repeat_interleave(lengths, 0)
+    spans[:, 2] += before
+    spans[:, 3] -= before
+    return spans
+
+
 def run(job: Job) -> None:
     write_cache.run(job)
     if not job.covered:
@@ -123,11 +156,13 @@ def run(job: Job) -> None:
     spans, pages = job.array("spans", job.span_count, 8), job.array("pages", job.span_count, job.columns, torch.int32)
     invariant = job.needs("batch_invariant")
     queries, keys = (_INVARIANT_QUERIES, _INVARIANT_KEYS) if invariant else (_QUERIES, _KEYS)
-    for q_len, group in groups_of(spans[:, 3]):
+    spans = torch.cat([spans, spans[:, 3:4], torch.arange(len(spans), device="cpu")[:, None]], 1)
+    spans = _by_query(spans) if job.key_block else spans
+    for q_len, group in groups_of(spans[:, 3].clamp_max(1) if job.key_block else spans[:, 3]):
         group = group[spans[group, 5].argsort(stable=True)]
         per_key = max(job.q.shape[2] * min(q_len, queries), job.k.shape[2] * job.k.shape[3])
-        together = 1 if invariant else max(TILE_ELEMENTS // (per_key * min(keys, int(spans[group[-1], 5]))), 1)
-        for some in group.split(together):
-            batch = _Spans(job, spans[some], pages[some], q_len)
+        tile_keys = keys if job.key_block else min(keys, int(spans[group[-1], 5]))
+        for some in group.split(1 if invariant else max(TILE_ELEMENTS // (per_key * tile_keys), 1)):
+            batch = _Spans(job, spans[some, :-1], pages[spans[some, -1]], q_len)
             for first in range(0, q_len, queries):
                 batch.attend(first, min(first + queries, q_len), keys)

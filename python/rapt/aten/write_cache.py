@@ -33,13 +33,13 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.float().clamp(-_FP8_MAX, _FP8_MAX) if dtype.itemsize == 1 else x).to(dtype)
 
 
-def read(job: Job, is_v: bool, pages: Tensor, slots: Tensor) -> Tensor:
-    """With the tokens' own scales, and without the descale."""
-    rows, scales = take(job.v if is_v else job.k, pages, slots).to(job.wide), job.v_scales if is_v else job.k_scales
+def read(job: Job, is_v: bool, *indices: Tensor) -> Tensor:
+    """Rows by page, slot and perhaps head, with the tokens' own scales and without the descale."""
+    rows, scales = take(job.v if is_v else job.k, *indices).to(job.wide), job.v_scales if is_v else job.k_scales
     if scales is None:
         return rows
     width = job.v_scale_width if is_v else rows.shape[-1] // scales.shape[-1]
-    scaled: Tensor = rows * scales[pages, slots].repeat_interleave(width, -1)[..., : rows.shape[-1]]
+    scaled: Tensor = rows * scales[indices].repeat_interleave(width, -1)[..., : rows.shape[-1]]
     return scaled
 
 

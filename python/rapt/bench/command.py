@@ -13,14 +13,14 @@ from tqdm import tqdm
 
 import rapt
 from rapt._native import LIB
-from rapt.bench import delta, lightning, report, softmax, timing, workloads
+from rapt.bench import delta, lightning, report, select, softmax, timing, workloads
 from rapt.bench.floors import FLOORS
-from rapt.bench.workloads import AnyWorkload, DeltaWorkload, LightningWorkload, Workload
+from rapt.bench.workloads import AnyWorkload, DeltaWorkload, LightningWorkload, SelectWorkload, Workload
 
 MAX_COPIES = 64
 PEERS = (
     *FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "fa3", "fa3_unpaged", "flashmla", "fla", "flashkda", "sdpa",
-    "eager",
+    "eager", "deepgemm",
 )  # fmt: skip
 ALIASES = {"flash_attn": "fa2"}
 RECORDED_DRIFT = 0.03
@@ -58,7 +58,7 @@ def _recorded(w: AnyWorkload, measured: dict[str, float]) -> dict[str, float]:
 
 
 def operator_of(w: AnyWorkload) -> Any:
-    return {Workload: softmax, LightningWorkload: lightning, DeltaWorkload: delta}[type(w)]
+    return {Workload: softmax, LightningWorkload: lightning, DeltaWorkload: delta, SelectWorkload: select}[type(w)]
 
 
 def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:

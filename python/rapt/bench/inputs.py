@@ -11,6 +11,7 @@ from rapt.bench.workloads import Named, Workload
 # Relative error by norm; a wrong mask or page is off by far more.
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-4, "float8": 4e-2}
 FP8_DESCALE = 2.0**-6
+COMMON_WEIGHT = 4  # of what all queries think of a key: two then share about 70% of 2048 keys in 32k
 
 
 def require_close(contender: str, w: Named, where: str, out: Tensor, exact: Tensor) -> None:
@@ -80,6 +81,21 @@ class Inputs:
     def integers(self, values: list[int] | tuple[int, ...]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.workload.device)
 
+    @functools.cached_property
+    def key_indices(self) -> Tensor:
+        """[total_q, Hk, chosen]: drawn from the blocks that a query sees whole, in ascending order."""
+        w, parts = self.workload, []
+        for q_len, k_len in w.lengths:
+            blocks = torch.arange(max(k_len // w.block, w.chosen), device=w.device)
+            draws = torch.randn(q_len, w.heads[1], len(blocks), device=w.device, generator=self.random)
+            seen = (k_len - w.causal * torch.arange(q_len, device=w.device).flip(0))[:, None, None] // w.block
+            draws = draws + w.overlap * COMMON_WEIGHT * torch.randn(
+                draws.shape[1:], device=w.device, generator=self.random
+            )
+            best = draws.masked_fill(blocks >= seen, -torch.inf).topk(w.chosen).indices.sort().values
+            parts.append(best.masked_fill(best >= seen, -1).int())
+        return torch.cat(parts)
+
     def batched(self) -> list[Tensor]:
         """[B, L, heads, D] views, for equal lengths."""
         return [x.unflatten(0, (len(self.q_lens), -1)) for x in (self.q, self.k, self.v)]
@@ -118,6 +134,12 @@ class Inputs:
                 scores = torch.einsum("hgd,lhd->hgl", q, k) * w.dim**-0.5
                 if w.tree:
                     scores[..., [t - i - 1 for t in range(i) if t not in ancestors(i)]] = -torch.inf
+                if w.chosen:
+                    blocks = torch.arange(len(k), device=w.device) // w.block
+                    named = torch.stack([torch.isin(blocks, x) for x in self.key_indices[self.q_offsets[b] + i]])
+                    if not named.any():
+                        continue
+                    scores.masked_fill_(~named[:, None], -torch.inf)
                 total = scores.logsumexp(-1)
                 if self.sinks is not None:
                     total = total.logaddexp(self.sinks.double().view_as(total))

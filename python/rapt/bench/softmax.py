@@ -63,6 +63,8 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, shares: 
     if w.rotary:
         options |= {"k": rows(x.new_k), "v": rows(x.new_v), "cu_seqlens_k_new": options.get("cu_seqlens_q")}
         options |= {"rotary_cos": x.cos, "rotary_sin": x.sin, "rotary_interleaved": False}
+    if w.chosen:
+        options |= {"key_indices": rows(x.key_indices), "key_block": w.block}
     if w.tree:
         bits = [sum(1 << t for t in ancestors(i)) for q_len in x.q_lens for i in range(q_len)]
         options["tree_mask"] = rows(torch.tensor(bits, dtype=torch.uint64).view(torch.int64).to(w.device))
@@ -90,11 +92,28 @@ def _torch_cpu(x: Inputs) -> Call | None:
     ).transpose(1, 2)
 
 
+def _gather_and_sdpa(x: Inputs) -> Call | None:
+    """From unpaged rows, with a group's heads as the queries."""
+    w = x.workload
+    if w.fp8 or bool((x.key_indices < 0).any()):
+        return None
+    keys = (x.key_indices[..., None] * w.block + torch.arange(w.block)).flatten(2)
+    firsts = x.integers(x.k_offsets[:-1]).repeat_interleave(x.integers(x.q_lens))[:, None, None]
+    rows = ((firsts + keys) * w.heads[1] + torch.arange(w.heads[1])[:, None]).flatten()
+
+    def call() -> Tensor:
+        k = x.k.flatten(0, 1).index_select(0, rows).view(*keys.shape, -1)
+        v = k if w.latent else x.v.flatten(0, 1).index_select(0, rows).view(*keys.shape, -1)
+        return scaled_dot_product_attention(torch.unflatten(x.q, 1, (w.heads[1], -1)), k, v)[..., : w.value_size]
+
+    return call
+
+
 def _sdpa(x: Inputs) -> Call | None:
     """For heads past 256, which only its memory-efficient kernel takes. A group's heads repeat or become queries."""
     w = x.workload
     q_len, k_len = w.lengths[0]
-    if not _is_uniform(x) or w.window or w.latent or w.fp8 or w.dim <= 256 or 1 < q_len < k_len:
+    if not _is_uniform(x) or w.window or w.latent or w.fp8 or w.chosen or w.dim <= 256 or 1 < q_len < k_len:
         return None
     q, k, v = (t.transpose(1, 2) for t in x.batched())
     if q_len == 1:
@@ -145,9 +164,29 @@ def _vllm_flash() -> Any:
     return module if module.is_fa_version_supported(3) else None
 
 
+def _fa3_on_blocks(x: Inputs) -> Call | None:
+    """Each query and KV head is a sequence, whose pages are its blocks. Making those tables is not timed."""
+    w, entries = x.workload, x.key_indices
+    if w.block != w.page or w.dim_v or w.fp8 or w.dim > 256 or w.dtype == "float32" or w.padding:
+        return None
+    k, v, table = x.paged
+    sequences = torch.repeat_interleave(x.integers(x.q_lens))[:, None, None]
+    tables = (table[sequences, entries.clamp_min(0)] * w.heads[1] + x.integers([*range(w.heads[1])])[:, None]).flatten(
+        0, 1
+    )
+    k, v = (t.transpose(1, 2).reshape(-1, w.page, 1, w.dim) for t in (k, v))
+    lengths, offsets = (entries >= 0).sum(-1).flatten().int() * w.page, x.integers([*range(len(tables) + 1)])
+    return functools.partial(
+        _vllm_flash().flash_attn_varlen_func, x.q.view(len(tables), -1, w.dim), k, v, 1, offsets, w.places,
+        seqused_k=lengths, block_table=tables, fa_version=3,
+    )  # fmt: skip
+
+
 def _fa3(x: Inputs, paged: bool = True, planned: bool = False) -> Call | None:
     """As vLLM ships it. `planned` leaves its scheduling kernel out of the time."""
     w, flash = x.workload, _vllm_flash()
+    if w.chosen:
+        return _fa3_on_blocks(x) if paged and not planned else None
     dim = w.dim - w.dim_v * w.latent
     has_sizes = (
         (dim, w.dim_v) in ((64, 256), (64, 512))
@@ -188,9 +227,34 @@ def _vllm_flashmla() -> Any:
     return module if torch.cuda.get_device_capability() == (9, 0) else None
 
 
+def _sparse_flashmla(x: Inputs) -> Call | None:
+    """Turning positions into slots is not timed. Its decode takes only rows of 656 bytes, and 64 or 128 heads."""
+    w, flashmla, heads = x.workload, _vllm_flashmla(), x.workload.heads[0]
+    if (
+        not w.latent
+        or w.dim not in (512, 576)
+        or (w.dim_v, w.block, w.dtype, w.padding, w.chosen % 128) != (512, 1, "bfloat16", 0, 0)
+    ):
+        return None
+    cache, _, table = x.paged
+    pages = table[torch.repeat_interleave(x.integers(x.q_lens))[:, None, None], x.key_indices // w.page]
+    slots = (pages * w.page + x.key_indices % w.page).masked_fill(x.key_indices < 0, -1)
+    if not w.fp8 and heads in (8, 16, 32, 64, 128):
+        return lambda: flashmla.flash_mla_sparse_fwd(x.q, cache.flatten(0, 1), slots, w.dim**-0.5)[0]
+    if (w.fp8, w.dim, w.page) != ("row", 576, 64) or heads > 128 or len(set(x.q_lens)) > 1:
+        return None
+    rows = _rows_of_bytes(cache, w.dim_v)[1].as_strided((*cache.shape[:3], 656), (w.page * 656, 656, 656, 1))
+    q = torch.nn.functional.pad(x.batched()[0], (0, 0, 0, -heads % 64))
+    options = {"is_fp8_kvcache": True, "indices": slots.view(*q.shape[:2], -1)}
+    arguments = (q, rows, None, None, w.dim_v, flashmla.get_mla_metadata()[0])
+    return lambda: flashmla.flash_mla_with_kvcache(*arguments, **options)[0][:, :, :heads]
+
+
 def _flashmla(x: Inputs) -> Call | None:
     """It plans in its first call, which is not timed."""
     w, flashmla = x.workload, _vllm_flashmla()
+    if w.chosen:
+        return _sparse_flashmla(x)
     if (
         (w.latent, w.dim, w.dim_v, w.page) != (True, 576, 512, 64)
         or len(set(x.q_lens)) > 1
@@ -208,7 +272,7 @@ def _flashmla(x: Inputs) -> Call | None:
 def installed_peers(device: str) -> dict[str, Contender]:
     peers: dict[str, Contender] = dict(floors(device))
     if device == "cpu":
-        peers["torch"] = _torch_cpu
+        peers["torch"] = lambda x: (_gather_and_sdpa if x.workload.chosen else _torch_cpu)(x)
         if cpu_peers.has_vllm():
             peers["vllm"] = lambda x: cpu_peers.vllm(x) if x.workload.is_basic else None
         if cpu_peers.ggml_library():

@@ -69,6 +69,35 @@ class DeltaWorkload(Named):
 
 
 @dataclass(frozen=True)
+class SelectWorkload(Named):
+    """Queries and keys in FP8, with a scale for each key; or with `fp8` false in the type."""
+
+    seqs: list[list[int]]
+    indexer_heads: int
+    chosen: int
+    dim: int = 128
+    page: int = 64
+    capacity: int = 0
+    fp8: bool = True
+
+    @property
+    def bytes_moved(self) -> int:
+        row = self.dim * (1 if self.fp8 else BYTES[self.dtype]) + 4
+        return sum(
+            count * (k_len + q_len * self.indexer_heads) * row + count * q_len * self.chosen * 4
+            for count, q_len, k_len in self.seqs
+        )
+
+    @property
+    def flops(self) -> int:
+        return (
+            sum(count * q_len * (2 * k_len - q_len + 1) for count, q_len, k_len in self.seqs)
+            * self.indexer_heads
+            * self.dim
+        )
+
+
+@dataclass(frozen=True)
 class Workload(Named):
     seqs: list[list[int]]
     heads: list[int]
@@ -88,6 +117,9 @@ class Workload(Named):
     tree: bool = False
     rotary: bool = False
     groups: list[int] | None = None  # how many, the sequences in each, their shared keys, and their own
+    chosen: int = 0  # entries of key_indices
+    block: int = 1
+    overlap: bool = False  # neighbouring queries choose mostly the same
 
     @property
     def value_size(self) -> int:
@@ -96,17 +128,24 @@ class Workload(Named):
     @property
     def is_basic(self) -> bool:
         """Every peer takes such shapes."""
-        return not (self.dim_v or self.chunk or self.fp8 or self.sinks or self.tree or self.rotary)
+        return not (self.dim_v or self.chunk or self.fp8 or self.sinks or self.tree or self.rotary or self.chosen)
 
     @property
     def has_extras(self) -> bool:
         """No peer is given such shapes."""
-        return bool(self.chunk or self.sinks or self.tree or self.rotary or self.fp8 in ("tokens", "row"))
+        return bool(
+            self.chunk or self.sinks or self.tree or self.rotary or (self.fp8 in ("tokens", "row") and not self.chosen)
+        )
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
         """Queries and keys of each sequence."""
         return [(q_len, k_len) for count, q_len, k_len in self.seqs for _ in range(count)]
+
+    @property
+    def places(self) -> int:
+        """The most keys that a query attends to."""
+        return self.chosen * self.block or sys.maxsize
 
     @property
     def window_size(self) -> tuple[int, int]:
@@ -130,19 +169,25 @@ class Workload(Named):
         key += self.heads[1] * {"tokens": 8, "row": self.dim - self.dim_v + self.dim_v // 32}.get(str(self.fp8), 0)
         groups, members, shared, _ = self.groups or (0, 0, 0, 0)
         return -groups * (members - 1) * shared * key + sum(
-            count * (q_len * self.heads[0] * both * size + (k_len - self.visible(0, q_len, k_len).start) * key)
+            count
+            * (
+                q_len * self.heads[0] * both * size
+                + min(k_len - self.visible(0, q_len, k_len).start, q_len * self.places) * key
+            )
             for count, q_len, k_len in self.seqs
         )
 
     @property
     def flops(self) -> int:
         pairs = sum(
-            count * len(self.visible(i, q_len, k_len)) for count, q_len, k_len in self.seqs for i in range(q_len)
+            count * min(len(self.visible(i, q_len, k_len)), self.places)
+            for count, q_len, k_len in self.seqs
+            for i in range(q_len)
         )
         return 2 * pairs * self.heads[0] * (self.dim + self.value_size)
 
 
-AnyWorkload = Workload | LightningWorkload | DeltaWorkload
+AnyWorkload = Workload | LightningWorkload | DeltaWorkload | SelectWorkload
 
 
 def _whole(values: Any, count: int, least: int = 1) -> bool:
@@ -161,7 +206,8 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
     if isinstance(table, dict) and type(table.get("heads")) is int and "seqs" in table:
         table = {"dim": 576, "dim_v": 512, "latent": True} | table | {"heads": [table["heads"], 1]}
     is_recurrent = isinstance(table, dict) and "tokens" in table
-    kind = (DeltaWorkload if "gate" in table else LightningWorkload) if is_recurrent else Workload
+    kind: Any = (DeltaWorkload if "gate" in table else LightningWorkload) if is_recurrent else Workload
+    kind = SelectWorkload if isinstance(table, dict) and "indexer_heads" in table else kind
     keys = fields(kind)[len(fields(Named)) :]
     needed, known = {f.name for f in keys if f.default is MISSING}, {"dtypes", *(f.name for f in keys)}
     require(
@@ -178,6 +224,19 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         require(_whole([w.batch, w.tokens, w.heads, w.dim], 4), "positive integers")
         return shapes
     require(
+        isinstance(w, DeltaWorkload)
+        or (isinstance(w.seqs, list) and w.seqs and all(_whole(s, 3) and s[1] <= s[2] for s in w.seqs)),
+        "seqs as a list of [count, queries, keys] with 1 <= queries <= keys",
+    )
+    for flag in (f.name for f in keys if f.type is bool):
+        require(isinstance(getattr(w, flag), bool), f"{flag} as true or false")
+    if isinstance(w, SelectWorkload):
+        require(
+            _whole([w.indexer_heads, w.chosen, w.dim, w.page], 4) and _whole([w.capacity], 1, least=0),
+            "positive integers",
+        )
+        return shapes
+    require(
         _whole(w.heads, 2) and not w.heads[isinstance(w, DeltaWorkload)] % w.heads[isinstance(w, Workload)],
         "heads as [query, kv], the first a multiple of the second; or with a gate as [key, value], the other way round",
     )
@@ -189,23 +248,20 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         require(
             _whole([w.checkpoints], 1, least=0) and w.checkpoints <= w.tokens, "at most a checkpoint for each token"
         )
-        require(isinstance(w.transposed, bool), "transposed as true or false")
         return shapes
     require(
-        isinstance(w.seqs, list) and w.seqs and all(_whole(s, 3) and s[1] <= s[2] for s in w.seqs),
-        "seqs as a list of [count, queries, keys] with 1 <= queries <= keys",
-    )
-    require(
-        _whole([w.dim, w.page], 2) and _whole([w.window, w.padding, w.capacity, w.dim_v, w.chunk], 5, least=0),
+        _whole([w.dim, w.page, w.block], 3)
+        and _whole([w.window, w.padding, w.capacity, w.dim_v, w.chunk, w.chosen], 6, least=0),
         "positive integers",
     )
-    for flag in (f.name for f in keys if f.type is bool):
-        require(isinstance(getattr(w, flag), bool), f"{flag} as true or false")
+    require(
+        not w.chosen or not (w.window or w.chunk or w.tree or w.groups), "no window, chunk, tree or groups, with chosen"
+    )
     require(w.fp8 in (False, True, "cache", "all", "tokens", "row"), 'fp8 as "cache", "all", "tokens" or "row"')
     require(
         w.fp8 != "row" or (w.latent and w.dim_v % 128 == 0), 'latent with a dim_v in multiples of 128, with fp8 = "row"'
     )
-    require(not w.latent or 0 < w.dim_v < w.dim, "a dim_v below dim, with latent")
+    require(not w.latent or 0 < w.dim_v <= w.dim, "a dim_v up to dim, with latent")
     require(
         not w.rotary or (w.causal and not w.latent and w.dim % 2 == 0), "causal, an even dim and no latent, with rotary"
     )

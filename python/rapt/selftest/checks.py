@@ -64,6 +64,8 @@ def _variations(dtype: torch.dtype, batch: list[tuple[int, int]]) -> Iterator[tu
     yield "alibi", paged(alibi_slopes=torch.rand(HEADS) / 8, return_softmax_lse=True)
     yield "sinks", paged(sinks=3 * torch.randn(HEADS), return_softmax_lse=True)
     yield "attention_chunk", paged(attention_chunk=100)
+    call = paged(key_block=8)
+    yield "key_indices", call | {"key_indices": torch.randint(-1, 1, (*call["q"].shape[:-2], KV_HEADS, 3))}
     yield "batch_invariant", paged(batch_invariant=True)
     yield "cache_leftpad", paged(cache_leftpad=torch.tensor([keys // 3 for _, keys in batch]))
     call = _step(dtype, batch[::-1], page=0)
@@ -105,6 +107,13 @@ def _other_operators(dtype: torch.dtype) -> Iterator[Check]:
     caches = {"k_cache": randn(4, 16, KV_HEADS, 128), "v_cache": randn(4, 16, KV_HEADS, 128)}
     rows = {"k": k[:4], "v": v[:4], "slots": torch.tensor([63, -1, 15, 16])}
     yield Check("write_cache", rapt.write_cache, caches | rows, tuple(caches))
+    whole = {
+        "q": randn(2, 5, HEADS, 64).round(),
+        "k_cache": randn(2, 300, 1, 64).round(),
+    }  # so that no score is rounded
+    yield Check("select_keys", rapt.select_keys, whole | {"weights": torch.randn(2, 5, HEADS).round(), "count": 40})
+    call = _step(dtype, [(3, 300), (3, 500)]) | {"key_indices": torch.randint(-9, 300, (2, 3, 1, 100))}
+    yield Check("chosen keys", rapt.flash_attn_with_kvcache, call)
     for tokens in (1, 150):
         call = {name: randn(3, tokens, 2, 64) for name in "qkv"} | {
             "slope": torch.tensor([0.01, 0.7]), "state": torch.randn(4, 2, 64, 64),

@@ -7,9 +7,8 @@
 
 static const char PAGED_LAYOUT[] = "[pages, page, Hk, D]";
 
-/* The queries are packed if `offsets` is given. */
-static bool lower_queries(rapt_checker *c, rapt_attention *p, const rapt_tensor *q, const rapt_tensor *offsets,
-                          int64_t max_len) {
+bool rapt_lower_queries(rapt_checker *c, rapt_attention *p, const rapt_tensor *q, const rapt_tensor *offsets,
+                        int64_t max_len) {
     const rapt_shape shape = {offsets ? "[total_q, H, D]" : "[B, Lq, H, D]",
                               offsets ? 3 : 4,
                               {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}};
@@ -55,7 +54,7 @@ static bool lower_keys(rapt_checker *c, rapt_attention *p, const rapt_tensor *q,
     return !c->status;
 }
 
-static void lower_table(rapt_checker *c, rapt_attention *p, const rapt_tensor *table, const char *cache_name) {
+void rapt_lower_table(rapt_checker *c, rapt_attention *p, const rapt_tensor *table, const char *cache_name) {
     if (!rapt_given(table) ||
         !rapt_expect(c, "block_table", table, RAPT_INDEX_TYPES,
                      (rapt_shape){"[B, columns]", 2, {RAPT_ANY, RAPT_ANY}}, 0) ||
@@ -67,7 +66,7 @@ static void lower_table(rapt_checker *c, rapt_attention *p, const rapt_tensor *t
     p->capacity = p->length = (int32_t)(capacity < RAPT_MAX_SIZE ? capacity : RAPT_MAX_SIZE);
 }
 
-static void require_rows(rapt_checker *c, const rapt_attention *p, const char *name) {
+void rapt_require_rows(rapt_checker *c, const rapt_attention *p, const char *name) {
     rapt_require(c, p->rows >= p->batch, "%s has %d rows, expected at least B = %d", name, p->rows, p->batch);
 }
 
@@ -129,18 +128,18 @@ static void lower_rotary(rapt_checker *c, rapt_attention *p, const rapt_kvcache_
                               .interleaved = a->rotary_interleaved != 0};
 }
 
-/* After the append is known. */
-static void lower_cache_lengths(rapt_checker *c, rapt_attention *p, const rapt_kvcache_args *a) {
-    p->lengths = rapt_optional_indices(c, "cache_seqlens", &a->cache_seqlens, "[B]", p->batch);
-    if (a->has_cache_seqlen) {
+void rapt_lower_cache_lengths(rapt_checker *c, rapt_attention *p, const rapt_tensor *lengths,
+                              const int64_t *length, const rapt_tensor *table) {
+    p->lengths = rapt_optional_indices(c, "cache_seqlens", lengths, "[B]", p->batch);
+    if (length) {
         const int appended = p->appended.offsets.width ? 0 : p->appended.count;
         rapt_require(c, !p->lengths.width, "cache_seqlens is given both as a tensor and as a number");
-        rapt_require(c, a->cache_seqlen < 0 || a->cache_seqlen <= p->capacity - appended,
+        rapt_require(c, *length < 0 || *length <= p->capacity - appended,
                      "cache_seqlens is %" PRId64 " and %d keys are appended, expected at most the capacity, %d",
-                     a->cache_seqlen, appended, p->capacity);
-        p->length = a->cache_seqlen < 0 ? -1 : (int32_t)a->cache_seqlen;
+                     *length, appended, p->capacity);
+        p->length = *length < 0 ? -1 : (int32_t)*length;
     } else if (!c->status && !p->lengths.width && p->table.width) {
-        rapt_require(c, a->block_table.shape[1] * p->cache.page_size <= RAPT_MAX_SIZE,
+        rapt_require(c, table->shape[1] * p->cache.page_size <= RAPT_MAX_SIZE,
                      "block_table spans more than %d keys, expected cache_seqlens to say how many are used",
                      RAPT_MAX_SIZE);
     }
@@ -156,24 +155,26 @@ rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *soft
     rapt_take_struct(&c, "softmax", &options, sizeof options, softmax);
     const bool paged = rapt_given(&a.block_table);
     p->append = rapt_given(&a.k) || rapt_given(&a.v);
-    if (!lower_queries(&c, p, &a.q, rapt_given(&a.cu_seqlens_q) ? &a.cu_seqlens_q : NULL, a.max_seqlen_q) ||
+    if (!rapt_lower_queries(&c, p, &a.q, rapt_given(&a.cu_seqlens_q) ? &a.cu_seqlens_q : NULL,
+                            a.max_seqlen_q) ||
         !lower_keys(
             &c, p, &a.q, (rapt_named){"k_cache", &a.k_cache}, (rapt_named){"v_cache", &a.v_cache},
             (rapt_shape){paged ? PAGED_LAYOUT : "[rows, capacity, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY}},
             &options, rapt_write_flags(&a.k, &a.v)))
         return c.status;
-    lower_table(&c, p, &a.block_table, "k_cache");
+    rapt_lower_table(&c, p, &a.block_table, "k_cache");
     p->row_of = rapt_optional_indices(&c, "cache_batch_idx", &a.cache_batch_idx, "[B]", p->batch);
     p->leftpad = rapt_optional_indices(&c, "cache_leftpad", &a.cache_leftpad, "[B]", p->batch);
     if (!p->row_of.width)
-        require_rows(&c, p, paged ? "block_table" : "k_cache");
+        rapt_require_rows(&c, p, paged ? "block_table" : "k_cache");
     if (p->append)
         lower_append(&c, p, &a);
     rapt_require(&c, p->append || !rapt_given(&a.cu_seqlens_k_new),
                  "cu_seqlens_k_new is given without k and v");
     if (rapt_given(&a.rotary_cos) || rapt_given(&a.rotary_sin))
         lower_rotary(&c, p, &a);
-    lower_cache_lengths(&c, p, &a);
+    rapt_lower_cache_lengths(&c, p, &a.cache_seqlens, a.has_cache_seqlen ? &a.cache_seqlen : NULL,
+                             &a.block_table);
     return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, &options, exec);
 }
 
@@ -199,12 +200,12 @@ rapt_status rapt_varlen(const rapt_varlen_args *args, const rapt_softmax *softma
     const bool paged = rapt_given(&a.block_table);
     const rapt_shape keys = {
         paged ? PAGED_LAYOUT : "[total_k, Hk, D]", paged ? 4 : 3, {RAPT_ANY, RAPT_ANY, RAPT_ANY}};
-    if (!lower_queries(&c, p, &a.q, &a.cu_seqlens_q, a.max_seqlen_q) ||
+    if (!rapt_lower_queries(&c, p, &a.q, &a.cu_seqlens_q, a.max_seqlen_q) ||
         !lower_keys(&c, p, &a.q, (rapt_named){"k", &a.k}, (rapt_named){"v", &a.v}, keys, &options, 0))
         return c.status;
-    lower_table(&c, p, &a.block_table, "k");
+    rapt_lower_table(&c, p, &a.block_table, "k");
     if (paged)
-        require_rows(&c, p, "block_table");
+        rapt_require_rows(&c, p, "block_table");
     p->varlen = true;
     p->lengths = rapt_optional_indices(&c, "seqused_k", &a.seqused_k, "[B]", p->batch);
     const rapt_indices offsets =
@@ -225,7 +226,7 @@ rapt_status rapt_dense(const rapt_dense_args *args, const rapt_softmax *softmax,
     rapt_softmax options;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
     rapt_take_struct(&c, "softmax", &options, sizeof options, softmax);
-    if (!lower_queries(&c, p, &a.q, NULL, 0) ||
+    if (!rapt_lower_queries(&c, p, &a.q, NULL, 0) ||
         !lower_keys(&c, p, &a.q, (rapt_named){"k", &a.k}, (rapt_named){"v", &a.v},
                     (rapt_shape){"[B, Lk, Hk, D]", 4, {p->batch, RAPT_ANY, RAPT_ANY}}, &options, 0))
         return c.status;
@@ -254,6 +255,7 @@ static void example(const rapt_needs *n, rapt_problem *problem) {
         .max_q_len = 1,
         .scale = 1,
         .batch_invariant = (n->features & RAPT_FEATURE_BATCH_INVARIANT) != 0,
+        .chosen = {.count = 1, .block = (n->features & RAPT_FEATURE_KEY_INDICES) != 0},
         .cache = {cached, cached, 1, (int32_t)n->page_size, (int32_t)n->kv_heads, (int32_t)n->head_size,
                   (int32_t)n->value_size,
                   .v_scales.width = n->features & RAPT_FEATURE_TOKEN_SCALES ? (int32_t)n->value_size : 0}};

@@ -1,9 +1,18 @@
-/* Between the files of softmax attention. */
+/* Between the files of softmax attention, and that of choosing keys. */
 #ifndef RAPT_CORE_OPS_SOFTMAX_H
 #define RAPT_CORE_OPS_SOFTMAX_H
 
 #include "core/checker.h"
 #include "core/job.h"
+
+/* The queries are packed if `offsets` is given. */
+bool rapt_lower_queries(rapt_checker *c, rapt_attention *p, const rapt_tensor *q, const rapt_tensor *offsets,
+                        int64_t max_len);
+void rapt_lower_table(rapt_checker *c, rapt_attention *p, const rapt_tensor *table, const char *cache_name);
+void rapt_require_rows(rapt_checker *c, const rapt_attention *p, const char *name);
+/* After the append is known. `length` is null unless one number is given for all. */
+void rapt_lower_cache_lengths(rapt_checker *c, rapt_attention *p, const rapt_tensor *lengths,
+                              const int64_t *length, const rapt_tensor *table);
 
 /* The types that go with the queries', as those of sinks and rotary tables. */
 unsigned rapt_query_types(const rapt_attention *p);

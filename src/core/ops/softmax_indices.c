@@ -1,6 +1,7 @@
 /* Softmax attention's index values on the host: checked, and for a plug-in resolved to moves and spans. */
 #include "core/ops/softmax.h"
 
+#include "plan/chosen.h"
 #include "plan/host_rows.h"
 
 static bool pages_exist(const rapt_attention *p, const rapt_sequence *s, int begin, int end,
@@ -13,24 +14,60 @@ static bool pages_exist(const rapt_attention *p, const rapt_sequence *s, int beg
     return true;
 }
 
+static bool seen_pages_exist(const rapt_attention *p, const rapt_sequence *s, rapt_range keys, uint64_t tree,
+                             rapt_fault *fault) {
+    const int tree_start = rapt_tree_start(p, s), plain = rapt_max(rapt_min(keys.end, tree_start), keys.begin);
+    if (!pages_exist(p, s, s->k_start + keys.begin, s->k_start + plain, fault))
+        return false;
+    for (int j = plain; j < keys.end; j++)
+        if (rapt_tree_shows(tree_start, tree, j) &&
+            !pages_exist(p, s, s->k_start + j, s->k_start + j + 1, fault))
+            return false;
+    return true;
+}
+
+static bool choice_is_legal(const rapt_attention *p, const rapt_sequence *s, rapt_choice c, bool checks_pages,
+                            rapt_fault *fault) {
+    for (int place = 0; place < rapt_places(&p->chosen); place += p->chosen.block) {
+        const int64_t entry = rapt_entry_at(p, &c, place);
+        if (!rapt_entry_is_legal(&c, entry, fault))
+            return false;
+        if (entry < 0 || !checks_pages)
+            continue;
+        const int first = (int)entry * p->chosen.block;
+        if (!seen_pages_exist(
+                p, s,
+                (rapt_range){rapt_max(first, c.seen.begin), rapt_min(first + p->chosen.block, c.seen.end)},
+                c.tree, fault))
+            return false;
+    }
+    return true;
+}
+
+/* Where the entries outnumber the pages, it is quicker to find that all of those are good. */
+static bool choices_are_legal(const rapt_attention *p, const rapt_sequence *s, rapt_fault *fault) {
+    const bool checks_pages =
+        p->table.width && (s->k_len / p->cache.page_size > (int64_t)s->q_len * p->chosen.count ||
+                           !pages_exist(p, s, s->k_start, s->k_start + s->k_len, fault));
+    for (int i = 0; i < s->q_len; i++)
+        for (int head = 0; head < (p->chosen.entries.head ? p->cache.kv_heads : 1); head++)
+            if (!choice_is_legal(p, s, rapt_choice_of(p, s, i, head), checks_pages, fault))
+                return false;
+    return true;
+}
+
 static bool sequences_are_legal(const rapt_attention *p, rapt_fault *fault) {
     for (int b = 0; b < p->batch; b++) {
         rapt_sequence s;
         if (!rapt_resolve(p, b, &s, fault) ||
             !pages_exist(p, &s, s.new_position, s.new_position + s.new_len, fault))
             return false;
-        if (!s.q_len)
+        if (!s.q_len || !s.k_len)
             continue;
-        const rapt_range keys = rapt_visible(p, &s, 0, s.q_len - 1);
-        const int tree_start = rapt_tree_start(p, &s),
-                  plain = rapt_max(rapt_min(keys.end, tree_start), keys.begin);
-        if (!pages_exist(p, &s, s.k_start + keys.begin, s.k_start + plain, fault))
+        if (p->chosen.block ? !choices_are_legal(p, &s, fault)
+                            : !seen_pages_exist(p, &s, rapt_visible(p, &s, 0, s.q_len - 1),
+                                                rapt_tree_bits(p, &s, 0, s.q_len - 1), fault))
             return false;
-        const uint64_t tree = rapt_tree_bits(p, &s, 0, s.q_len - 1);
-        for (int j = plain; j < keys.end; j++)
-            if (rapt_tree_shows(tree_start, tree, j) &&
-                !pages_exist(p, &s, s.k_start + j, s.k_start + j + 1, fault))
-                return false;
     }
     return true;
 }
@@ -49,6 +86,12 @@ void rapt_fetch_sequences(rapt_job_builder *b) {
     rapt_fetch(b, &p->row_of, p->batch, 1, 0);
     rapt_fetch(b, &p->leftpad, p->batch, 1, 0);
     rapt_fetch(b, &p->tree, p->queries.offsets.width ? 1 : p->batch, p->queries.count, 0);
+    rapt_view *entries = &p->chosen.entries;
+    entries->data =
+        rapt_fetch_strided(b, entries->data, entries->dtype, 4,
+                           (const int64_t[]){rapt_outer_count(&p->queries, p->batch), p->queries.count,
+                                             p->cache.kv_heads, p->chosen.count},
+                           (const int64_t[]){entries->outer, entries->token, entries->head, p->chosen.step});
     if (p->table.width)
         rapt_fetch(b, &p->table, p->row_of.width ? p->rows : p->batch,
                    rapt_ceil_div(p->capacity, p->cache.page_size), 0);
@@ -79,7 +122,7 @@ static void list_moves(rapt_job_builder *b, const rapt_attention *p) {
 static rapt_span span_of(const rapt_attention *p, int sequence) {
     const rapt_sequence s = rapt_sequence_at(p, sequence);
     const int blind = rapt_max(s.q_len - s.k_len - (p->mask.chunk ? 0 : p->mask.right), 0);
-    if (!s.k_len || !s.q_len)
+    if (!s.k_len || !s.q_len || (p->chosen.block && !p->chosen.count))
         return (rapt_span){0};
     const rapt_range keys = rapt_visible(p, &s, blind, s.q_len - 1);
     return (rapt_span){.sequence = sequence,
@@ -157,6 +200,12 @@ void rapt_describe_attention(rapt_job_builder *b) {
                                    b->problem.device, 1,
                                    {p->heads},        {p->sinks.head / rapt_dtype_bytes(p->sinks.dtype)}};
     job->tree_mask = rapt_job_matrix(b, tree.data, RAPT_INT64, outer, tokens, tree.row, tree.column);
+    if (p->chosen.count) {
+        const rapt_chosen *chosen = &b->given->attention.chosen;
+        job->key_indices = rapt_job_rows(b, chosen->entries, outer, tokens, p->cache.kv_heads, chosen->count);
+        job->key_indices.strides[3] = chosen->step / rapt_dtype_bytes(chosen->entries.dtype);
+    }
+    job->key_block = p->chosen.block;
     if (p->append)
         list_moves(b, p);
     list_spans(b, p);

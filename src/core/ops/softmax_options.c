@@ -71,6 +71,25 @@ static void lower_tree(rapt_checker *c, rapt_attention *p, const rapt_softmax *s
     p->mask.right = RAPT_MAX_SIZE;
 }
 
+static void lower_chosen(rapt_checker *c, rapt_attention *p, const rapt_tensor *t, int64_t block) {
+    const int64_t heads = t->shape[p->queries.offsets.width ? 1 : 2] == 1 ? 1 : p->cache.kv_heads;
+    const rapt_shape shape =
+        p->queries.offsets.width
+            ? (rapt_shape){"[total_q, Hk or 1, n]", 3, {p->queries.count, heads, RAPT_ANY}}
+            : (rapt_shape){"[B, Lq, Hk or 1, n]", 4, {p->batch, p->queries.count, heads, RAPT_ANY}};
+    if (!rapt_expect(c, "key_indices", t, RAPT_INDEX_TYPES, shape, 0))
+        return;
+    const int64_t count = t->shape[shape.ndim - 1], most = RAPT_MAX_SIZE / (count ? count : 1);
+    if (!rapt_require(c, block > 0 && block <= most, "key_block is %" PRId64 ", expected 1 to %" PRId64, block,
+                      most))
+        return;
+    const rapt_view entries = rapt_vectors_of(t);
+    p->chosen = (rapt_chosen){
+        entries, entries.data && count > 1 ? t->strides[shape.ndim - 1] * rapt_dtype_bytes(t->dtype) : 0,
+        (int32_t)count, (int32_t)block, rapt_divisor_of((int)block)};
+    p->shared_prefix = false; /* no two queries need read the same keys */
+}
+
 void rapt_lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {
     lower_scores(c, p, softmax);
     lower_mask(c, p, softmax);
@@ -81,4 +100,9 @@ void rapt_lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *
     rapt_require(c, !p->batch_invariant || !p->shared_prefix,
                  "shared_prefix is given with batch_invariant, and would make a sequence's bits depend on its "
                  "neighbours");
+    if (rapt_given(&softmax->key_indices))
+        lower_chosen(c, p, &softmax->key_indices, softmax->key_block ? softmax->key_block : 1);
+    else
+        rapt_require(c, !softmax->key_block || softmax->key_block == 1,
+                     "key_block is given without key_indices, expected both");
 }

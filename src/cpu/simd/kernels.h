@@ -219,6 +219,17 @@ static void softmax_panel(float *s, int keys, float *row_max, float *row_sum, fl
     }
 }
 
+static void rectified_sum(float *sums, const float *s, const float *weights, int rows) {
+    vec sum[2] = {splat(0), splat(0)};
+    for (int i = 0; i < rows; i++, s += PANEL) {
+        unrolled_for (int h = 0; h < 2; h++) {
+            const vec x = load(s + h * LANES);
+            sum[h] = madd(splat(weights[i]), (vec)((ivec)x & ~(x < splat(0))), sum[h]);
+        }
+    }
+    store(sums, sum[0]), store(sums + LANES, sum[1]);
+}
+
 static void softmax_rows(float *s, int rows, float *row_max, float *row_sum, float *keep) {
     for (int r = 0; r < rows; r++, s += KEYS) {
         vec maxima = splat(row_max[r]), sums = splat(0);
@@ -364,7 +375,7 @@ static void stream_values(float *o, const float *s, const float *keep, int rows,
 #define KERNELS                                                                                                \
     .panel = PANEL, .widen = widen, .narrow = narrow, .scale = scale, .transpose = transpose,                  \
     .advance_row = advance_row, .softcap = softcap, .product = product, .softmax_panel = softmax_panel,        \
-    .stream_scores = stream_scores, .softmax_rows = softmax_rows, .stream_values = stream_values,              \
-    DELTA_KERNELS
+    .rectified_sum = rectified_sum, .stream_scores = stream_scores, .softmax_rows = softmax_rows,              \
+    .stream_values = stream_values, DELTA_KERNELS
 
 #endif

@@ -58,7 +58,11 @@ typedef struct rapt_simd {
      * gives the factor by which its earlier output shrinks. */
     void (*softmax_panel)(float *s, int keys, float *row_max, float *row_sum, float *keep);
 
-    /* The same three steps for a few queries, with q and o as [rows][dim] and s as [rows][RAPT_STREAM_KEYS]. */
+    /* A row of the sums over i < rows of weights[i] * max(0, s[i]), for a panel. NaN stays NaN. */
+    void (*rectified_sum)(float *sums, const float *s, const float *weights, int rows);
+
+    /* Attention's three steps for a few queries, with q and o as [rows][dim] and s as [rows][RAPT_STREAM_KEYS].
+     */
     void (*stream_scores)(float *s, const float *q, int rows, const rapt_stream *k);
     void (*softmax_rows)(float *s, int rows, float *row_max, float *row_sum, float *keep);
     void (*stream_values)(float *o, const float *s, const float *keep, int rows, const rapt_stream *v);

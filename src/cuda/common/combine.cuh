@@ -122,6 +122,19 @@ DEVICE partial_head *partial_row(const attention_params &a, int row) {
     return (partial_head *)(a.scratch->partials + (unsigned)(row * a.partial_row_bytes));
 }
 
+// As write_quads().
+template <int QUADS>
+DEVICE void write_partial(const attention_params &a, int index, const row_target &target, int first, int step,
+                          const partial<QUADS> &x) {
+    partial_head *row = partial_row(a, index);
+#pragma unroll
+    for (int i = 0; i < QUADS; i++)
+        if (4 * step * i < a.p.cache.dim_v - 4 * first)
+            __stwb((float4 *)(row + 1) + first + step * i, x.o[i]);
+    if (first == 0)
+        *row = {{x.row_max, x.row_sum}, target};
+}
+
 // Two quads of a partial result's row.
 template <bool NARROW>
 DEVICE partial<2> load_partial(const attention_params &a, const partial_head *row, int first, int second) {

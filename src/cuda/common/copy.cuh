@@ -12,6 +12,17 @@ DEVICE void load_words(int &low, int &high, const void *from, int bytes) {
                  : "memory");
 }
 
+// Likewise 16 bytes, past L1; or gives zeros.
+DEVICE uint4 load_vector(const void *from, bool wanted) {
+    uint4 x = {};
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %5, 0;\n"
+                 "@wanted ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+                 : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+                 : "l"(from), "r"((int)wanted)
+                 : "memory");
+    return x;
+}
+
 // The same for 2 or 4 bytes, or none.
 DEVICE void load_element(uint32_t &bits, const void *from, int bytes) {
     asm volatile("{\n.reg .pred half, word;\nsetp.eq.s32 half, %2, 2;\nsetp.eq.s32 word, %2, 4;\n"
@@ -76,14 +87,15 @@ DEVICE float2 load_shared_floats(uint32_t address) {
 }
 
 // 16 bytes; or 16 zeros, without touching `from`.
-DEVICE void cp_async(uint32_t to, const void *from, bool read) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(read ? 16 : 0)
+DEVICE void cp_async(uint32_t to, const void *from, unsigned read) {
+    asm volatile("{\n.reg .pred zeros;\nsetp.eq.u32 zeros, %2, 0;\n"
+                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;\n}" ::"r"(to),
+                 "l"(from), "r"(read)
                  : "memory");
 }
 
 // The same as cp_async() for 8 bytes.
-DEVICE void cp_async_8(uint32_t to, const void *from, bool read) {
+DEVICE void cp_async_8(uint32_t to, const void *from, unsigned read) {
     asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(read ? 8 : 0)
                  : "memory");
 }

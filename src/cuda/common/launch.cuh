@@ -66,6 +66,8 @@ struct launch_site {
     cudaError_t rapt_cuda_##name(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs);
 RAPT_OPERATORS(RAPT_DECLARE_CUDA)
 
+attention_params params_of(const rapt_attention &p, workspace *scratch, const launch_site &site);
+
 // The steps of softmax attention.
 cudaError_t launch_prefix_search(const attention_params &a, const launch_site &site);
 cudaError_t launch_append(const attention_params &a, bool rotates_queries, const launch_site &site);
@@ -73,6 +75,7 @@ cudaError_t launch_decode(const attention_params &a, const launch_site &site);
 cudaError_t launch_sm80_prefill(const attention_params &a, const launch_site &site);
 cudaError_t launch_sm90_prefill(const attention_params &a, const launch_site &site);
 cudaError_t launch_sm90_wide(const attention_params &a, const launch_site &site);
+cudaError_t launch_sparse(const attention_params &a, const launch_site &site);
 cudaError_t launch_fallback(const attention_params &a, const launch_site &site);
 cudaError_t launch_combine(const attention_params &a, const launch_site &site);
 cudaError_t launch_prefix_merge(const attention_params &a, const launch_site &site);

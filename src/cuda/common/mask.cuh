@@ -24,18 +24,27 @@ DEVICE score_row score_row_of(const rapt_sequence &s, int query, int head) {
     return {s.index, head, rapt_q_pos(&s, query), query < s.q_len ? s.q_start + query : -1, s.k_len - s.q_len};
 }
 
-// Scale, softcap and ALiBi for one half. `distance` is the query's position, less the tile's first key.
+// With a softcap this applies the scale too.
 template <int N>
-DEVICE void modify_scores(float (&s)[N][4], int half, const attention_params &a, int sequence, int head,
-                          int distance) {
+DEVICE void cap_scores(float (&s)[N][4], int half, const attention_params &a) {
     if (a.softcap > 0) {
         const float inner = a.scale / a.softcap;
 #pragma unroll
         for (int i = 0; i < 2 * N; i++)
             s[i / 2][2 * half + i % 2] = a.softcap * tanhf(s[i / 2][2 * half + i % 2] * inner);
     }
-    const float scale = a.softcap > 0 ? 1 : a.scale;
-    const float slope = a.p.slopes.data ? *rapt_float_at(&a.p.slopes, sequence, 0, head) : 0;
+}
+
+DEVICE float slope_of(const attention_params &a, int sequence, int head) {
+    return a.p.slopes.data ? *rapt_float_at(&a.p.slopes, sequence, 0, head) : 0;
+}
+
+// Scale, softcap and ALiBi for one half. `distance` is the query's position, less the tile's first key.
+template <int N>
+DEVICE void modify_scores(float (&s)[N][4], int half, const attention_params &a, int sequence, int head,
+                          int distance) {
+    cap_scores(s, half, a);
+    const float scale = a.softcap > 0 ? 1 : a.scale, slope = slope_of(a, sequence, head);
     const float from_lane = (float)(distance - lane_column());
 #pragma unroll
     for (int i = 0; i < 2 * N; i++) {

@@ -31,8 +31,11 @@ DEVICE cache_slot find_slot(const attention_params &a, int row, int position, bo
     return slot;
 }
 
+// Here and below nothing is conditional but the last choice: a branch costs a lone warp more than it saves.
 DEVICE bool is_bad(const attention_params &a, cache_slot slot) {
-    return slot.offset >= 0 && (slot.upper || (unsigned)slot.page >= (unsigned)a.p.cache.pages);
+    const bool is_used = slot.offset >= 0, is_far = slot.upper,
+               is_past = (unsigned)slot.page >= (unsigned)a.p.cache.pages;
+    return is_used & (is_far | is_past);
 }
 
 // Reports a page outside the pool, empties the slot, and returns false.
@@ -47,8 +50,8 @@ DEVICE bool check_slot(const attention_params &a, int sequence, cache_slot &slot
 
 // Null for an empty slot.
 DEVICE char *slot_address(const rapt_view &side, cache_slot slot, int kv_head) {
-    return slot.offset < 0 ? nullptr
-                           : rapt_at(&side, (unsigned)slot.page, (unsigned)slot.offset, (unsigned)kv_head);
+    char *at = rapt_at(&side, (unsigned)slot.page, (unsigned)slot.offset, (unsigned)kv_head);
+    return (char *)((uint64_t)at & ~(uint64_t)(int64_t)(slot.offset >> 31));
 }
 
 // Finds the sequence of the token-th of a batch's `tokens`, counted through all sequences.

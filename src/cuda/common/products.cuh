@@ -36,7 +36,7 @@ DEVICE void add_fp8_scores(float (&s)[N][4], const uint32_t (&low)[4], const uin
         ldmatrix(k, keys.at(8 * n, 2 * step));
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            mma<__half>(s[n + i / 2], i % 2 ? high : low, widen_fp8(k[i]), widen_fp8(k[i] >> 16));
+            mma<__half>(s[n + i / 2], i % 2 ? high : low, widen_fp8(k[i]), widen_fp8(k[i], true));
     }
 }
 

@@ -40,26 +40,27 @@ DEVICE Pointer pointer_of_lane(Pointer pointer, int lane) {
     return (Pointer)__shfl_sync(FULL_WARP, (unsigned long long)pointer, lane);
 }
 
-// A warp starts copying COUNT rows into the tile, from its row `first`, a multiple of COUNT or of 8. Lane l
-// gives the address of row l. A null row, and the columns from `dim` on, become zeros. Rows in FP8 fill half of
-// each chunk.
-template <int ROWS, int D, int COUNT, int UNROLL = COUNT, bool FP8 = false>
+// A warp starts copying COUNT rows into the tile, from its row `first`, a multiple of 4. Lane l gives the
+// address of row l. A null row, and the columns from `dim` on, become zeros. Rows in FP8 fill half of each
+// chunk. A loader is bound by its count of instructions, so every offset in the loop is a constant.
+template <int ROWS, int D, int COUNT, bool FP8 = false, int GROUP_BYTES = 8 * PANEL_ROW_BYTES>
 DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
-    const int lane = recomputed(lane_id()) & 31, chunk = lane % 8;
-#pragma unroll UNROLL
-    for (int i = 0; i < COUNT; i += 4) {
-        const int row = i + lane / 8;
-        const char *from = pointer_of_lane(mine, row);
-        const uint32_t to = tile + (COUNT % 8 ? chunk_offset<ROWS>(first + row, chunk)
-                                              : first * PANEL_ROW_BYTES + chunk_offset<ROWS>(row, chunk));
+    constexpr int SIZE = FP8 ? 1 : 2;
+    const int lane = fresh_lane(), chunk = lane % 8;
+    const unsigned rows = __ballot_sync(FULL_WARP, mine != nullptr) >> lane / 8;
+    const uint32_t even = tile + chunk_offset<ROWS>(first + lane / 8, chunk),
+                   to[2] = {even, (even ^ 64) + 4 * PANEL_ROW_BYTES};
+    unsigned reads[PANELS<D>];
 #pragma unroll
-        for (int panel = 0; panel < PANELS<D>; panel++) {
-            const int column = panel * PANEL_COLUMNS + chunk * 8;
-            if constexpr (FP8)
-                cp_async_8(to + panel * ROWS * PANEL_ROW_BYTES, from + column, from && column < dim);
-            else
-                cp_async(to + panel * ROWS * PANEL_ROW_BYTES, from + 2 * column, from && column < dim);
-        }
+    for (int panel = 0; panel < PANELS<D>; panel++)
+        reads[panel] = panel * PANEL_COLUMNS + chunk * 8 < dim ? rows : 0;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 4) {
+        const char *from = pointer_of_lane(mine, i + lane / 8) + chunk * 8 * SIZE;
+#pragma unroll
+        for (int panel = 0; panel < PANELS<D>; panel++)
+            (FP8 ? cp_async_8 : cp_async)(to[i / 4 % 2] + i / 8 * GROUP_BYTES + panel * ROWS * PANEL_ROW_BYTES,
+                                          from + panel * PANEL_COLUMNS * SIZE, reads[panel] & 1u << i);
     }
 }
 

@@ -44,10 +44,20 @@ DEVICE int recomputed_uniform(int x) {
     return __shfl_sync(FULL_WARP, x, 0);
 }
 
+// The lane, read anew so that nothing derived from it is held in registers.
+DEVICE int fresh_lane() {
+    return thread_id() % 32;
+}
+
+DEVICE int fresh_warp() {
+    return recomputed_uniform(thread_id() / 32);
+}
+
 // Swaps with the lane `apart` away: the lower lane keeps both a's, and the upper both b's.
-DEVICE void exchange(uint32_t &a, uint32_t &b, int apart) {
+template <typename Word>
+DEVICE void exchange(Word &a, Word &b, int apart) {
     const bool upper = lane_id() & apart;
-    const uint32_t other = __shfl_xor_sync(FULL_WARP, upper ? a : b, apart);
+    const Word other = __shfl_xor_sync(FULL_WARP, upper ? a : b, apart);
     a = upper ? other : a;
     b = upper ? b : other;
 }
@@ -96,9 +106,11 @@ DEVICE float2 unpack(uint32_t pair) {
         return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
-// The lower two bytes, as two halves.
-DEVICE uint32_t widen_fp8(uint32_t bytes) {
-    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2((__nv_fp8x2_storage_t)bytes, __NV_E4M3);
+// The lower or the upper two bytes, as two halves. Unlike a shift, this way of picking them is free.
+DEVICE uint32_t widen_fp8(uint32_t bytes, bool upper = false) {
+    __nv_fp8x2_storage_t low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
+    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(upper ? high : low, __NV_E4M3);
     uint32_t bits;
     memcpy(&bits, &pair, sizeof bits);
     return bits;

@@ -18,15 +18,6 @@ DEVICE verdict verdict_of(const recurrent_params &a, int b) {
     return a.p.pool.checkpoints.width ? (verdict)a.scratch->notes[b] : ALONE;
 }
 
-// The lane, read anew so that nothing derived from it is held in registers.
-DEVICE int fresh_lane() {
-    return thread_id() % 32;
-}
-
-DEVICE int fresh_warp() {
-    return recomputed_uniform(thread_id() / 32);
-}
-
 // An element of any type, or 0. Loading it does not wait for it, so several can be under way at once.
 struct raw_element {
     uint32_t bits;

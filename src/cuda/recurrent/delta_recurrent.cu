@@ -6,6 +6,9 @@
 
 constexpr int THREADS = 128, STAGED = RAPT_DELTA_SHORT_TOKENS;
 
+template <int STATE>
+constexpr int BLOCKS = STATE == RAPT_ABSENT ? 2 : 4;
+
 // The general form takes any pool and any length. It keeps the state in double, so that no rounding adds up.
 template <int STATE>
 struct precision {
@@ -58,13 +61,13 @@ struct raw_token_and_slot : raw_token {
     }
 };
 
-template <int BLOCKS, int STATE, bool TRANSPOSED>
+template <int STATE, bool TRANSPOSED>
 struct patch {
     using real = typename precision<STATE>::real;
     const rapt_recurrent &p;
     const int row_lanes_log2, head;
-    int row, column;            // of the first block
-    real s[BLOCKS][QUAD][QUAD]; // [block][row][column]
+    int row, column;                   // of the first block
+    real s[BLOCKS<STATE>][QUAD][QUAD]; // [block][row][column]
 
     // Neighbouring lanes lie along the pool's contiguous axis.
     __device__ patch(const patch_params &given, const tile &at)
@@ -87,7 +90,7 @@ struct patch {
                                                                         : 0;
         char *first = rapt_state_at(&p.pool, slot, head, own_row, column);
 #pragma unroll
-        for (int i = 0; i < BLOCKS; i++, first += row_step() * p.pool.state.token) {
+        for (int i = 0; i < BLOCKS<STATE>; i++, first += row_step() * p.pool.state.token) {
             const int left = p.dim - own_row - i * row_step(),
                       count = TRANSPOSED ? (left > 0 ? lines : 0) : rapt_min(lines, left);
             char *at = first;
@@ -102,7 +105,7 @@ struct patch {
     template <typename Visit>
     METHOD void for_each_element(int slot, Visit visit) {
 #pragma unroll
-        for (int i = 0; i < BLOCKS * QUAD * QUAD; i++) {
+        for (int i = 0; i < BLOCKS<STATE> * QUAD * QUAD; i++) {
             const int down = row + i / 16 * row_step() + i / QUAD % QUAD, across = column + i % QUAD;
             if (down < p.dim && across < p.dim_v)
                 visit(rapt_state_at(&p.pool, slot, head, down, across),
@@ -156,7 +159,7 @@ struct patch {
     METHOD void advance(const staged_token<real> &x, int first_column, char *out) {
         real known[QUAD + 1] = {}, added[QUAD], sums[QUAD + 1] = {};
 #pragma unroll
-        for (int i = 0; i < BLOCKS; i++) {
+        for (int i = 0; i < BLOCKS<STATE>; i++) {
             const auto k = rows_of(x.k, i);
             const auto decay = rows_of(x.decay, i);
 #pragma unroll
@@ -173,7 +176,7 @@ struct patch {
             added[c] = k_factor * x.beta * (v.x[c] - (rapt_erases(&p) ? k_factor * known[c] : 0));
         asm volatile("" ::: "memory"); // k is read again, rather than kept
 #pragma unroll
-        for (int i = 0; i < BLOCKS; i++) {
+        for (int i = 0; i < BLOCKS<STATE>; i++) {
             const auto k = rows_of(x.k, i), q = rows_of(x.q, i);
 #pragma unroll
             for (int e = 0; e < QUAD * QUAD; e++)
@@ -202,7 +205,7 @@ DEVICE void prefetch_state(const patch_params &given, const tile &at, int slot, 
             element_bytes * (transposed ? p.dim : columns));
 }
 
-template <int BLOCKS, int STATE, bool TRANSPOSED>
+template <int STATE, bool TRANSPOSED>
 static __global__ void __maxnreg__(STATE == RAPT_ABSENT ? 255 : 128)
     rapt_delta_recurrent_kernel(const __grid_constant__ patch_params given) {
     using token = staged_token<typename precision<STATE>::real>;
@@ -216,7 +219,7 @@ static __global__ void __maxnreg__(STATE == RAPT_ABSENT ? 255 : 128)
                      ((int)blockIdx.x - unit * rapt_ceil_div(p.dim_v, given.tile_columns)) *
                          given.tile_columns};
     const int thread = (int)threadIdx.x;
-    patch<BLOCKS, STATE, TRANSPOSED> own(given, at);
+    patch<STATE, TRANSPOSED> own(given, at);
     pdl_wait_and_launch_dependents();
     clear_unowned(p, b, head, at.first_column, given.tile_columns);
     if (!p.batch)
@@ -241,7 +244,7 @@ static __global__ void __maxnreg__(STATE == RAPT_ABSENT ? 255 : 128)
 #pragma unroll 1
         for (int t = 0; t < rapt_min(r.length - first, STAGED); t++) {
 #pragma unroll 1
-            for (int i = thread + (t ? 0 : passed); i < rapt_max(BLOCKS * own.row_step(), THREADS);
+            for (int i = thread + (t ? 0 : passed); i < rapt_max(BLOCKS<STATE> * own.row_step(), THREADS);
                  i += THREADS) {
                 next.fetch(p, at, r.start + first + t, i, true);
                 next.stage(p, i, tokens[t]);
@@ -273,31 +276,31 @@ static __global__ void __maxnreg__(STATE == RAPT_ABSENT ? 255 : 128)
     }
 }
 
-template <int BLOCKS, int STATE, bool TRANSPOSED>
+template <int STATE, bool TRANSPOSED>
 static cudaError_t launch_form(const recurrent_params &a, const launch_site &site) {
     const rapt_recurrent &p = a.p;
     int row_lanes_log2 = 2;
-    while (BLOCKS * QUAD << row_lanes_log2 < p.dim)
+    while (BLOCKS<STATE> * QUAD << row_lanes_log2 < p.dim)
         row_lanes_log2++;
     const int columns = QUAD * THREADS >> row_lanes_log2, tiles = rapt_ceil_div(p.dim_v, columns);
     const patch_params given = {
         a, row_lanes_log2, columns, rapt_divisor_of(tiles), rapt_divisor_of(p.heads), rapt_divisor_of(p.group)};
     const int bytes = rapt_min(rapt_max(p.tokens.count, 1), STAGED) *
                       (int)sizeof(staged_token<typename precision<STATE>::real>);
-    return launch<rapt_delta_recurrent_kernel<BLOCKS, STATE, TRANSPOSED>>(
+    return launch<rapt_delta_recurrent_kernel<STATE, TRANSPOSED>>(
         site, (int64_t)rapt_max(p.batch, 1) * p.heads * tiles, THREADS, bytes, given);
 }
 
 template <bool TRANSPOSED>
 static cudaError_t launch_patches(const recurrent_params &a, const launch_site &site) {
     const int dtype = a.p.pool.state.dtype;
-    return dtype == RAPT_FLOAT32   ? launch_form<4, RAPT_FLOAT32, TRANSPOSED>(a, site)
-           : dtype == RAPT_FLOAT16 ? launch_form<4, RAPT_FLOAT16, TRANSPOSED>(a, site)
-                                   : launch_form<4, RAPT_BFLOAT16, TRANSPOSED>(a, site);
+    return dtype == RAPT_FLOAT32   ? launch_form<RAPT_FLOAT32, TRANSPOSED>(a, site)
+           : dtype == RAPT_FLOAT16 ? launch_form<RAPT_FLOAT16, TRANSPOSED>(a, site)
+                                   : launch_form<RAPT_BFLOAT16, TRANSPOSED>(a, site);
 }
 
 cudaError_t launch_delta_recurrent(const recurrent_params &a, const launch_site &site) {
     if (site.route.decode.kernel == RAPT_DELTA_GENERAL)
-        return launch_form<2, RAPT_ABSENT, false>(a, site);
+        return launch_form<RAPT_ABSENT, false>(a, site);
     return a.p.pool.transposed ? launch_patches<true>(a, site) : launch_patches<false>(a, site);
 }

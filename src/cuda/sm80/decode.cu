@@ -6,8 +6,8 @@
 #include "cuda/common/empty_rows.cuh"
 #include "cuda/common/mask.cuh"
 #include "cuda/common/pages.cuh"
-#include "cuda/sm80/decode_fp8.cuh"
 #include "cuda/sm80/decode_scheduler.cuh"
+#include "cuda/sm80/fp8.cuh"
 
 // ---- Constants and shared memory ----
 
@@ -152,7 +152,7 @@ struct split {
     // Starts this warp's copies of a step. What is not read becomes zeros.
     METHOD void load(int step, int stage, cache_slot slot, cache_slot &bad) const {
         const rapt_cache &cache = d.a.p.cache;
-        const int first = warp * WARP_KEYS, lane = F::IS_CROWDED ? thread_id() % 32 : lane_id();
+        const int first = warp * WARP_KEYS, lane = F::IS_CROWDED ? fresh_lane() : lane_id();
         if (step * step_keys() + first < j.keys) {
             if (is_bad(d.a, slot))
                 bad = slot, slot.offset = -1;
@@ -280,7 +280,7 @@ struct split {
     METHOD void add_fp8_part(float (&s)[KEYS / 8][4], const queries &held, role me, uint32_t tile) const {
         constexpr int N = KEYS / 8, COLUMNS = IS_V ? F::DIM_V : F::LATENT ? PANEL_COLUMNS : F::DIM;
         constexpr int SPAN = F::IS_SCALED && COLUMNS > 128 ? 64 : COLUMNS; // any more would spill
-        const int lane = F::IS_CROWDED ? thread_id() % 32 : lane_id();
+        const int lane = F::IS_CROWDED ? fresh_lane() : lane_id();
 #pragma unroll 1
         for (int first = 0; first < COLUMNS; first += SPAN) {
             const unsigned groups = F::IS_SCALED ? scales_of(tile, IS_V).groups_from(first) : 0;
@@ -450,17 +450,10 @@ struct split {
             }
             if (wanted != r)
                 continue;
-            if (partial_at < 0) {
+            if (partial_at < 0)
                 write_quads(d.a, target, lane, 8, x, d.a.factor);
-                continue;
-            }
-            partial_head *row = partial_row(d.a, partial_at + r);
-#pragma unroll
-            for (int i = 0; i < QUADS; i++)
-                if (32 * i < d.a.p.cache.dim_v - 4 * lane)
-                    __stwb((float4 *)(row + 1) + lane + 8 * i, x.o[i]);
-            if (lane == 0)
-                *row = {{x.row_max, x.row_sum}, target};
+            else
+                write_partial(d.a, partial_at + r, target, lane, 8, x);
         }
     }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/common/entry.cuh"
-#include "cuda/sm80/decode_fp8.cuh"
+#include "cuda/sm80/fp8.cuh"
 
 constexpr int MAX_WARPS = 8;
 

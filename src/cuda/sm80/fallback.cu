@@ -1,6 +1,6 @@
 // Attention for every legal input, without tensor cores: any type, head size and alignment. A warp takes one
 // query row; its lanes take a key each for the scores, then a column each for the output.
-#include "cuda/common/pages.cuh"
+#include "cuda/common/chosen.cuh"
 #include "cuda/common/tile.cuh"
 #include "plan/append.h"
 #include "plan/combine.h"
@@ -63,10 +63,11 @@ template <int LANE_COLUMNS>
 DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_sequence &s, int i, int head,
                                        float *q) {
     const rapt_attention &p = a.p;
-    const rapt_range keys = rapt_visible(&p, &s, i, i);
     row_result<LANE_COLUMNS> r;
-    if (keys.begin == keys.end)
+    if (!s.k_len)
         return r;
+    const rapt_choice c = rapt_choice_of(&p, &s, i, head / p.group);
+    const rapt_range places = p.chosen.block ? rapt_range{0, rapt_places(&p.chosen)} : c.seen;
     __syncwarp(); // the writers of q wait for the readers of the last row's
     for (int d = lane_id(); d < p.cache.dim; d += 32)
         q[d] = rapt_query_element(&p, rapt_rope_position(&p, &s, i),
@@ -75,12 +76,14 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
         q[p.cache.dim + d] = rapt_load(rapt_at(&p.qv, s.index, s.q_start + i, head), p.qv.dtype, d);
     __syncwarp(); // and the readers for the writers
     const float slope = p.slopes.data ? *rapt_float_at(&p.slopes, s.index, 0, head) : 0;
-    const uint64_t tree = rapt_tree_bits(&p, &s, i, i);
-    for (int first = keys.begin; first < keys.end; first += 32) {
-        const int key = first + lane_id();
-        cache_slot slot = find_slot(a, s.row, s.k_start + key,
-                                    key < keys.end && rapt_tree_shows(rapt_tree_start(&p, &s), tree, key));
-        float x = check_slot(a, s.index, slot) ? -INFINITY : NAN;
+    for (int first = places.begin; first < places.end; first += 32) {
+        const int place = first + lane_id();
+        float x = -INFINITY;
+        int key = place < places.end && rapt_tree_shows(c.tree_start, c.tree, place) ? place : -1;
+        if (p.chosen.block)
+            key = check_entry(a, s.index, c, find_entry(p, c, place, true), place, [&] { x = NAN; });
+        cache_slot slot = find_slot(a, s.row, s.k_start + key, key >= 0);
+        x = check_slot(a, s.index, slot) ? x : NAN;
         if (slot.offset >= 0)
             x = score(a, q, s.index, slot, head / p.group, slope, rapt_q_pos(&s, i) - key);
         add_keys(r, p, x, slot_address(p.cache.v, slot, head / p.group),

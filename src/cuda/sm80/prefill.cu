@@ -111,8 +111,7 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
                              (!p.tree.width || rapt_tree_shows(work.tree_start, work.tree, key)));
     };
     const auto load = [&](uint32_t to, const rapt_view &side, int dim, cache_slot slot) {
-        gather_rows<KEYS, D, WARP_KEYS, WARP_KEYS, FP8>(to, warp * WARP_KEYS, slot_address(side, slot, kv_head),
-                                                        dim);
+        gather_rows<KEYS, D, WARP_KEYS, FP8>(to, warp * WARP_KEYS, slot_address(side, slot, kv_head), dim);
         cp_async_commit();
     };
     const auto await = [&](uint32_t tile) {
@@ -123,7 +122,7 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
     cache_slot slot = find(keys.begin);
     const char *query = row_address(a, p.q, s, kv_head, tile_row + warp_row + lane_id());
     if (FP8 && rapt_is_fp8(&p.q)) {
-        gather_rows<ROWS<D>, D, 16 * M, 1, true>(q_tile, warp_row, query, p.cache.dim);
+        gather_rows<ROWS<D>, D, 16 * M, true>(q_tile, warp_row, query, p.cache.dim);
         cp_async_commit();
         cp_async_wait<0>();
         widen_rows<T, ROWS<D>, D, 16 * M>(q_tile, warp_row);

@@ -96,7 +96,10 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
         cluster_sync(); // each block waits for the other's barriers
     pdl_wait_and_launch_dependents();
     prefetch_table(w.a.p, (int)blockIdx.x, (int)threadIdx.x);
-    add_up_stretch(w, shared.shares);
+    if constexpr (!F::SPARSE)
+        add_up_stretch(w, shared.shares);
+    else if (threadIdx.x == 0)
+        shared.scheduler = {};
     __syncthreads(); // all wait for the barriers, and the scheduler for the shares
 
     const int warp = warp_id();
@@ -111,9 +114,9 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
         score_warp<F>(w, shared).run();
     } else {
         setmaxnreg_dec<F::LOADER_REGISTERS>();
-        if (warp == 0)
+        if (!F::SPARSE && warp == 0)
             plan_run(w, shared.shares, shared.scheduler);
-        loader_warp<F>{w, shared, recomputed_uniform(thread_id() / 32)}.run();
+        loader_warp<F>{w, shared, fresh_warp()}.run();
     }
 }
 
@@ -145,7 +148,7 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
     w.stretch = rapt_round_up(
         rapt_ceil_div(p.batch + (w.prefix.plan ? rapt_min(p.batch, RAPT_MAX_PREFIX_BATCH) / 2 : 0), WARPS), 32);
     w.has_maps =
-        !(r.features & RAPT_TRAIT_NO_TMA) && (!p.table.width || p.cache.page_size % 8 == 0) &&
+        !F::SPARSE && !(r.features & RAPT_TRAIT_NO_TMA) && (!p.table.width || p.cache.page_size % 8 == 0) &&
         describe_side(&w.v, p.cache, site, p.cache.v, a.value_columns, F::PART_COLUMNS) &&
         describe_side(&w.k, p.cache, site, p.cache.dim ? p.cache.k : p.cache.v,
                       p.cache.dim ? p.cache.dim : PANEL_COLUMNS, F::LATENT ? PANEL_COLUMNS : F::PART_COLUMNS);
@@ -156,12 +159,17 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
 
 template <typename T, int D>
 struct wide_launcher {
-    static cudaError_t run(const attention_params &a, const launch_site &site) {
+    template <bool SPARSE>
+    static cudaError_t run_form(const attention_params &a, const launch_site &site) {
         if constexpr (D >= 512) {
             if (rapt_is_fp8(&a.p.cache.v))
-                return launch_form<form<__half, D, true>>(a, site);
+                return launch_form<form<__half, D, true, SPARSE>>(a, site);
         }
-        return launch_form<form<T, D, false>>(a, site);
+        return launch_form<form<T, D, false, SPARSE>>(a, site);
+    }
+
+    static cudaError_t run(const attention_params &a, const launch_site &site) {
+        return a.p.chosen.block ? run_form<D == RAPT_LATENT_DIM>(a, site) : run_form<false>(a, site);
     }
 };
 

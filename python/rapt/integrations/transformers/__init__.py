@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from rapt.integrations.transformers import minimax
 from rapt.integrations.transformers.attention import NAME, attend
 from rapt.integrations.transformers.delta import adopt_delta_layers
+from rapt.integrations.transformers.indexers import adopt_indexers
 from rapt.integrations.transformers.mask import make_mask
 
 _stock_check: Any = PreTrainedModel.get_correct_attn_implementation
@@ -27,6 +28,7 @@ def _check(model: Any, requested_attention: str | None, *args: Any, **keywords: 
 def _post_init(model: Any) -> None:
     _stock_post_init(model)
     adopt_delta_layers(model)
+    adopt_indexers(model)
 
 
 PreTrainedModel.post_init = _post_init  # type: ignore[method-assign]

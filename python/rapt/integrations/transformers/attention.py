@@ -11,8 +11,8 @@ from rapt.integrations.transformers.runs import Runs, runs_of
 
 NAME = "rapt"
 
-# Keywords by which a model changes the scores or picks keys, outside the mask.
-_REFUSED = ("position_bias", "indices", "block_indices", "head_mask")
+# Keywords by which a model changes the scores, outside the mask.
+_REFUSED = ("position_bias", "head_mask")
 _HIDDEN = -1e9  # or less, in an additive mask
 _BIASED = 'Rapt cannot express this attention mask: it adds a bias to the scores; use attn_implementation="sdpa"'
 
@@ -50,6 +50,28 @@ def _attend_runs(q: Tensor, k: Tensor, v: Tensor, runs: Runs, options: dict[str,
     )  # fmt: skip
 
 
+def _chosen(module: Any, keywords: dict[str, Any], visible: Tensor | None) -> dict[str, Any]:
+    """Rapt's keywords for a model's chosen keys or blocks. Blocks with hidden keys inside become single keys."""
+    options: dict[str, Any] = {}
+    if keywords.get("indices") is not None:
+        entries, block = keywords["indices"], 1
+    else:
+        entries, block = keywords["block_indices"], module.indexer.block_size
+    entries = entries[:, :, None] if entries.ndim == 3 else entries.transpose(1, 2)
+    if (counts := keywords.get("rapt_counts")) is not None:  # see indexers.py
+        options |= {"cache_seqlens": counts.shape[1] - 1 + counts[:, 0], "causal": True}
+        places = (torch.arange(counts.shape[1] - 1, device=counts.device) - counts[:, :1]) % (counts.shape[1] - 1)
+        is_valid = (counts.diff() > 0).gather(1, places)
+        visible = None if not torch.compiler.is_compiling() and is_valid.all() else is_valid[:, None]
+    if visible is None:
+        return options | {"key_indices": entries, "key_block": block}
+    keys = (entries[..., None].long() * block + torch.arange(block, device=entries.device)).flatten(-2)
+    is_seen = visible[:, :, None].take_along_dim(keys.clamp(0, visible.shape[-1] - 1), -1) & (keys < visible.shape[-1])
+    if counts is not None:
+        is_seen &= keys < options["cache_seqlens"][:, None, None, None]
+    return options | {"key_indices": keys.masked_fill(~is_seen, -1)}
+
+
 def attend(
     module: Any,
     query: Tensor,
@@ -81,6 +103,10 @@ def attend(
     offsets = keywords.get("cu_seq_lens_q")  # of packed sequences
     if offsets is not None and queries != keys:
         raise NotImplementedError(f"cu_seq_lens_q is given with {queries} queries and {keys} keys, expected no cache")
+
+    if keywords.get("indices") is not None or keywords.get("block_indices") is not None:
+        visible = None if attention_mask is None else _visible(attention_mask, batch, queries, keys)
+        return rapt.flash_attn_with_kvcache(q, k, v, **options, **_chosen(module, keywords, visible)), None
 
     known = description_of(attention_mask)
     if known is not None and known.shape != (batch, 1, queries, keys):

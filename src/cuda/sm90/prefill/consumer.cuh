@@ -234,10 +234,10 @@ struct consumer_warp {
 #pragma unroll
             for (int i = 0; i < D / 32; i++) {
                 const uint32_t *x = q[i];
-                const uint32_t low[4] = {widen_fp8(x[0]), widen_fp8(x[1]), widen_fp8(x[0] >> 16),
-                                         widen_fp8(x[1] >> 16)};
-                const uint32_t high[4] = {widen_fp8(x[2]), widen_fp8(x[3]), widen_fp8(x[2] >> 16),
-                                          widen_fp8(x[3] >> 16)};
+                const uint32_t low[4] = {widen_fp8(x[0]), widen_fp8(x[1]), widen_fp8(x[0], true),
+                                         widen_fp8(x[1], true)};
+                const uint32_t high[4] = {widen_fp8(x[2]), widen_fp8(x[3]), widen_fp8(x[2], true),
+                                          widen_fp8(x[3], true)};
                 add_fp8_scores(s, low, high, shared_address(shared.stages[k_at.index].k), i);
             }
             mask(j, first_key);

@@ -11,7 +11,8 @@ struct gathering_warp {
     static constexpr int COUNT = S::KEYS / 4, PANEL_BYTES = S::KEYS * PANEL_ROW_BYTES;
     // With a third stage, a tile is finished while the next one's copies are under way.
     static constexpr bool LAGS = S::STAGES > 2;
-    // Otherwise what is known of the job stays in shared memory, and the next page ids in L1.
+    // Otherwise what is known of the job stays in shared memory. The general body has none for the next page
+    // ids either.
     static constexpr bool HAS_REGISTERS = S::LOADER_REGISTERS > 40 && !S::SCORE_MOD;
     template <bool IS_V>
     static constexpr bool WIDENS = S::IS_FP8 && (IS_V || !S::MULTIPLIES_FP8);
@@ -31,7 +32,7 @@ struct gathering_warp {
         return {(int)(counts / 8 % SIZE), counts / 8 / SIZE % 2};
     }
 
-    METHOD static int warp() { return recomputed_uniform(thread_id() / 32); }
+    METHOD static int warp() { return fresh_warp(); }
 
     template <bool IS_V>
     METHOD pipeline<S::STAGES> &stages() const {
@@ -48,7 +49,8 @@ struct gathering_warp {
             mbarrier_wait(&shared.landed[IS_V][stage.index], stage.lap);
             const int thread = thread_id(), row = thread / 32 * COUNT + thread % 32;
             if (WIDENS<IS_V> && thread % 32 < COUNT)
-                widen_row<S::DIM>(tile<IS_V>(stage.index) + chunk_offset<S::KEYS>(row, 0), PANEL_BYTES);
+                widen_row<S::DIM, S::SCORE_MOD ? 0 : 2>(tile<IS_V>(stage.index) + chunk_offset<S::KEYS>(row, 0),
+                                                        PANEL_BYTES);
             fence_async_proxy();
             publish(&stages<IS_V>().full[stage.index]);
         }
@@ -78,9 +80,9 @@ struct gathering_warp {
                                  panel * PANEL_COLUMNS, key, kv_head, page);
             }
         } else {
-            gather_rows<S::KEYS, COLUMNS, COUNT, HAS_REGISTERS && !S::IS_FP8 ? 4 : 2>(
-                to, thread_id() / 32 * COUNT, slot_address(IS_V ? c.v : c.k, slot, kv_head),
-                (IS_V ? c.dim_v : c.dim) / (S::IS_FP8 ? 2 : 1));
+            gather_rows<S::KEYS, COLUMNS, COUNT>(to, thread_id() / 32 * COUNT,
+                                                 slot_address(IS_V ? c.v : c.k, slot, kv_head),
+                                                 (IS_V ? c.dim_v : c.dim) / (S::IS_FP8 ? 2 : 1));
             cp_async_mbarrier_arrive(landed);
         }
         publish(landed);
@@ -100,23 +102,21 @@ struct gathering_warp {
         const auto find = [&](int tile) {
             const int thread = thread_id(),
                       key = first_key + tile * S::KEYS + thread / 32 * COUNT + thread % 32;
+            const bool is_inside = (thread % 32 < COUNT) & (tile < tiles) & (key >= begin) & (key < end);
             return find_slot(
                 h.a, row, k_start + key,
-                thread % 32 < COUNT && tile < tiles && key >= begin && key < end &&
-                    (!S::SCORE_MOD || rapt_tree_shows(rapt_tree_start(&h.a.p, &j.s), j.tree, key)));
+                is_inside && (!S::SCORE_MOD || rapt_tree_shows(rapt_tree_start(&h.a.p, &j.s), j.tree, key)));
         };
-        cache_slot next = HAS_REGISTERS ? find(0) : cache_slot{};
+        cache_slot next = S::SCORE_MOD ? cache_slot{} : find(0);
 #pragma unroll 1
         for (int t = 0; __any_sync(FULL_WARP, t < tiles); t++, advance()) {
-            cache_slot slot = HAS_REGISTERS ? next : find(t);
+            cache_slot slot = S::SCORE_MOD ? find(t) : next;
             check_page(h.a, j, slot, true);
             next = find(t + 1);
-            const int lane = thread_id() % 32;
-            const bool is_whole =
-                S::IS_FP8 && h.box_keys &&
-                __all_sync(FULL_WARP, lane >= COUNT ||
-                                          (slot.offset >= 0 &&
-                                           (!h.a.p.table.width || !((slot.offset ^ lane) & (h.box_keys - 1)))));
+            const int lane = fresh_lane();
+            const int misplaced = h.a.p.table.width ? (slot.offset ^ lane) & (h.box_keys - 1) : 0;
+            const bool is_whole = S::IS_FP8 && h.box_keys &&
+                                  __all_sync(FULL_WARP, (lane >= COUNT) | ((slot.offset >= 0) & !misplaced));
             load<false>(kv_head, slot, is_whole);
             if (t == 0 && warp() == 1)
                 load_queries(h, shared, j, job_in<S::Q_STAGES>());

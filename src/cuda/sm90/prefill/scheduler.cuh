@@ -44,7 +44,7 @@ DEVICE bool slide(const hopper_params &h, shared_memory<S> &shared) {
     if (__any_sync(FULL_WARP, starts_over && state.light))
         return false;
     sequence_window &window = shared.window;
-    const int lane = thread_id() % 32;
+    const int lane = fresh_lane();
     __syncwarp(); // the writers of the window wait for lane 0's reads of the last one
     rapt_cost cost = {0, 0};
     if (next + lane < h.a.p.batch)
@@ -78,7 +78,7 @@ DEVICE bool hand_out(const hopper_params &h, shared_memory<S> &shared, pipeline_
     }
     const int64_t &tile_index = shared.tile_index;
     const sequence_window &window = shared.window;
-    const int owner = __popc(__ballot_sync(FULL_WARP, window.first_item[thread_id() % 32] <= tile_index)) - 1;
+    const int owner = __popc(__ballot_sync(FULL_WARP, window.first_item[fresh_lane()] <= tile_index)) - 1;
     const bool exists = tile_index < state.items;
     at.wait_until_empty(shared.job_pipeline);
     job &j = shared.jobs[at.index];

@@ -1,6 +1,7 @@
 // What the roles of the wide kernel share: its constants, its arguments and its shared memory.
 #pragma once
 
+#include "cuda/common/chosen.cuh"
 #include "cuda/common/entry.cuh"
 #include "cuda/common/tile.cuh"
 #include "cuda/sm90/pipeline.cuh"
@@ -13,10 +14,11 @@ static_assert(RAPT_PREFIX_STEP % KEYS == 0);
 constexpr int PANEL_BYTES = 8 * PANEL_ROW_BYTES, SIDE_BYTES = 8 * PANEL_BYTES;
 
 // In a LATENT form the scores are qv.v + q.k: V's tile serves both products, and K has one panel, at its side.
-template <typename T, int D, bool FP8>
+// In a SPARSE one a job has one query, and its tiles are of places.
+template <typename T, int D, bool FP8, bool IS_SPARSE>
 struct form {
     using operand = T;
-    static constexpr bool IS_FP8 = FP8, LATENT = D % 128 != 0;
+    static constexpr bool IS_FP8 = FP8, SPARSE = IS_SPARSE, LATENT = D % 128 != 0;
     // A tile of 512 columns comes in two parts, each in a slot of its own. The queries' first part is in
     // registers.
     static constexpr int COLUMNS = D / 128 * 128, PARTS = COLUMNS / 256, PART_COLUMNS = 256;
@@ -28,8 +30,11 @@ struct form {
     // Other forms have too few slots, or no need.
     static constexpr bool STAGGERS = LATENT && PARTS > 1;
     // Every warp starts with 128.
-    static constexpr int SCORE_REGISTERS = PARTS > 1 ? 144 : 160, VALUE_REGISTERS = PARTS > 1 ? 160 : 128,
-                         LOADER_REGISTERS = PARTS > 1 ? 48 : 96;
+    static constexpr int SCORE_REGISTERS = SPARSE      ? 136
+                                           : PARTS > 1 ? 144
+                                                       : 160,
+                         VALUE_REGISTERS = PARTS > 1 ? 160 : 128,
+                         LOADER_REGISTERS = 512 - SCORE_REGISTERS - 2 * VALUE_REGISTERS;
 };
 
 struct wide_params {
@@ -53,6 +58,7 @@ struct job {
     int partial_at;               // the row of its partial result, or -1
     rapt_range unmasked;          // tiles
     int poisoned;                 // set by a loader, before the tile with the bad page is full
+    rapt_choice choice;
 };
 
 // What the scores' warpgroup tells the other two, with a tile of weights or after a job's last.
@@ -99,6 +105,7 @@ struct shared_memory {
     // ones.
     float2 row_scales[ROWS];
     slot_scales scales[F::SLOTS]; // by a tile's first slot
+    uint16_t holes[F::SLOTS][4];  // likewise: a bit for each place
     job jobs[JOB_SLOTS];
     line_share shares[WARPS];
     scheduler_state scheduler;

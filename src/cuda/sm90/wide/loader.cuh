@@ -29,11 +29,7 @@ struct loader_warp {
     template <int COLUMNS, bool FP8>
     METHOD void gather(const char *row, int bytes) const {
         const uint32_t to = rows_in<COLUMNS>(at.index) + (FP8 ? LANDING_PANEL<COLUMNS> * PANEL_BYTES : 0);
-#pragma unroll 1
-        for (int group = 0; group < 2; group++)
-            gather_rows<8, COLUMNS / (FP8 ? 2 : 1), 8>(to + group * TILE_BYTES<8, COLUMNS>, 0,
-                                                       pointer_of_lane(row, 8 * group + lane_id() % 8),
-                                                       bytes / 2);
+        gather_rows<8, COLUMNS / (FP8 ? 2 : 1), 16, false, TILE_BYTES<8, COLUMNS>>(to, 0, row, bytes / 2);
     }
 
     template <bool FP8>
@@ -63,7 +59,7 @@ struct loader_warp {
         METHOD float largest(int steps) const {
             float x = 0;
 #pragma unroll 2
-            for (int step = 0; step < steps; step++)
+            for (int step = 0; step < steps; step += scales.width % (4 * RAPT_SCALE_STEP) ? 1 : 4)
                 x = fmaxf(x, fabsf(of_step(step)));
             return largest_of_lanes(x);
         }
@@ -97,17 +93,23 @@ struct loader_warp {
         mbarrier_wait(&shared.landed[warp], landings++ % 2);
         if (widens_side) {
             const uint32_t row = own_row(rows_in<PANEL_COLUMNS>(0), PANEL_BYTES);
-            fp8_columns<PANEL_COLUMNS> columns;
-            columns.load(row, 0, part);
+            const uint4 x[2] = {load_piece<PANEL_COLUMNS>(row, 0, 2 * part),
+                                load_piece<PANEL_COLUMNS>(row, 0, 2 * part + 1)};
             __syncwarp(); // the stores wait for the other part's loads
-            columns.store<true>(row, 0, part, side_factor);
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                store_piece<true>(row, 0, 2 * part + i, x[i], side_factor);
         }
         const uint32_t row = own_row(rows_in<F::PART_COLUMNS>(part ? second : first), F::GROUP_BYTES);
-        if (has_scales)
-            widen_row<F::PART_COLUMNS, true>(
-                row, PANEL_BYTES, [&, by = __fdividef(1, unit)](int i) { return by * own.of_step(i); });
-        else
+        const auto factor = [&, by = __fdividef(1, unit)](int at) {
+            return by * own.of_step(at / RAPT_SCALE_STEP);
+        };
+        if (!has_scales)
             widen_row<F::PART_COLUMNS>(row, PANEL_BYTES);
+        else if (scales.width % (4 * RAPT_SCALE_STEP))
+            widen_row<F::PART_COLUMNS, RAPT_SCALE_STEP>(row, PANEL_BYTES, factor);
+        else
+            widen_row<F::PART_COLUMNS, 4 * RAPT_SCALE_STEP>(row, PANEL_BYTES, factor);
         fence_async_proxy();
         publish(&shared.slot_pipeline.full[first]), publish(&shared.slot_pipeline.full[second]);
     }
@@ -129,7 +131,7 @@ struct loader_warp {
 
     METHOD void load_queries(const job &j) {
         const rapt_attention &p = w.a.p;
-        const int index = 16 * warp + lane_id() % 16, first = at.index;
+        const int index = 16 * warp + fresh_lane() % 16, first = at.index;
         const entry_row row = row_of(w, j, index);
         const bool exists = index < j.rows && row.query < row.s.q_len, is_fp8 = F::IS_FP8 && rapt_is_fp8(&p.q);
         const char *q = exists ? row_in(p.q, row) : nullptr, *main = !F::LATENT ? q
@@ -204,12 +206,47 @@ struct loader_warp {
     // bring it.
     METHOD cache_slot find_boxes(const job &j, int tile) const {
         const rapt_attention &p = w.a.p;
-        tile += thread_id() % 32 / 2;
+        tile += fresh_lane() / 2;
         const int key = key_past_hole(j.e, j.first_key + tile * KEYS) + 16 * warp + thread_id() % 2 * 8;
         const int end = j.e.group.members ? j.e.keys.end : rapt_min(j.e.keys.end, rapt_tree_start(&p, &j.e.s));
         return find_slot(w.a, j.e.s.row, j.e.s.k_start + key,
                          w.has_maps && tile < j.tiles && key >= j.e.keys.begin && key + 8 <= end &&
                              (!p.table.width || j.e.s.k_start % 8 == 0));
+    }
+
+    METHOD void load_chosen(job &j) {
+        const attention_params &a = w.a;
+        const auto place_in = [&](int tile) {
+            return j.first_key + tile * KEYS + 16 * warp + thread_id() % 16;
+        };
+        pending_entry entry = find_entry(a.p, j.choice, place_in(0), true);
+        cache_slot next = {};
+#pragma unroll 1
+        for (int tile = -1; __any_sync(FULL_WARP, tile < j.tiles); tile++) {
+            cache_slot slot = next;
+            const int key =
+                check_entry(a, j.e.s.index, j.choice, entry, place_in(tile + 1), [&] { j.poisoned = 1; });
+            next = find_slot(a, j.e.s.row, j.e.s.k_start + key, key >= 0);
+            entry = find_entry(a.p, j.choice, place_in(tile + 2), tile + 2 < j.tiles);
+            const int first = at.index;
+            if (tile < 0) {
+                load_queries(j);
+                prefetch(j, next);
+                continue;
+            }
+            if (!check_slot(a, j.e.s.index, slot))
+                j.poisoned = 1;
+            fill(F::IS_FP8, [&](int part) {
+                const unsigned holes = __ballot_sync(FULL_WARP, slot.offset < 0);
+                if (part == 0 && elect_one())
+                    shared.holes[first][warp] = (uint16_t)holes;
+                return gather_keys(j.kv_head, slot, true, part), true;
+            });
+            if constexpr (F::IS_FP8) {
+                prefetch(j, next);
+                finish_fp8(first, j, slot, true, true);
+            }
+        }
     }
 
     METHOD void load(job &j) {
@@ -261,13 +298,14 @@ struct loader_warp {
             job &j = shared.jobs[job_at.index];
             if (warp == 0) {
                 job_at.wait_until_empty(shared.job_pipeline);
-                next_job(w, shared.shares, shared.scheduler, j);
+                F::SPARSE ? next_sparse_job(w, shared.scheduler, j)
+                          : next_job(w, shared.shares, shared.scheduler, j);
                 publish(&shared.job_pipeline.full[job_at.index]);
             }
             job_at.wait_until_full(shared.job_pipeline);
             if (!__any_sync(FULL_WARP, j.tiles))
                 break;
-            load(j);
+            F::SPARSE ? load_chosen(j) : load(j);
             __syncwarp(); // lane 0 waits for the others' reads of the job
         }
         // A block must outlive the arrivals that the other one makes at its barriers.

@@ -55,19 +55,19 @@ DEVICE void add_up_stretch(const wide_params &w, line_share *shares) {
     line_share sum = {};
 #pragma unroll 1
     for (int i = 0; i < w.stretch; i += 32) {
-        const line_share x = share_of(w, entry_or_none(w, warp * w.stretch + i + lane_id()));
+        const line_share x = share_of(w, entry_or_none(w, warp * w.stretch + i + fresh_lane()));
         sum = {sum.places + x.places, sum.flat_units + x.flat_units, rapt_max(sum.longest, x.longest),
                sum.other_units + x.other_units};
     }
     sum = sum_of_lanes(sum);
-    if (lane_id() == 0)
+    if (fresh_lane() == 0)
         shares[warp] = sum;
 }
 
 // By the scheduler's warp.
 DEVICE void plan_run(const wide_params &w, const line_share *shares, scheduler_state &state) {
     const rapt_decode_schedule &d = w.schedule;
-    const line_share all = sum_of_lanes(lane_id() < WARPS ? shares[lane_id()] : line_share{});
+    const line_share all = sum_of_lanes(fresh_lane() < WARPS ? shares[fresh_lane()] : line_share{});
     // As rapt_run_of(), in 32 bits.
     const int length =
         rapt_max((int)((unsigned)(rapt_max(all.places - d.unit_cost, 0) + d.teams - 1) / (unsigned)d.teams), 1);
@@ -82,7 +82,7 @@ DEVICE void plan_run(const wide_params &w, const line_share *shares, scheduler_s
         (int64_t)((units + clusters - 1) / clusters) * ((tiles + splits - 1) / splits + d.unit_cost);
     const bool deals_all =
         dealt <= length + d.unit_cost + (splits > 1 ? 0 : COMBINING_TILES) + length / EVEN_SHARE;
-    if (lane_id() == 0)
+    if (fresh_lane() == 0)
         state = {run, (int)(deals_all ? run.end : run.begin),
                  0,   all.other_units + deals_all * (int)(units * splits),
                  0,   deals_all * (int)splits};
@@ -101,12 +101,12 @@ DEVICE bool find_entry(const wide_params &w, const line_share *shares, bool on_l
         return passed;
     };
     const int count = recomputed_uniform(entry_count(w));
-    int index = count <= 32 ? 0 : w.stretch * pass(lane_id() < WARPS ? shares[lane_id()] : line_share{});
+    int index = count <= 32 ? 0 : w.stretch * pass(fresh_lane() < WARPS ? shares[fresh_lane()] : line_share{});
 #pragma unroll 1
     for (; index < count; index += 32) {
-        const entry e = entry_or_none(w, index + lane_id());
+        const entry e = entry_or_none(w, index + fresh_lane());
         const int passed = pass(share_of(w, e));
-        if (lane_id() == passed)
+        if (fresh_lane() == passed)
             found = e;
         if (passed < 32)
             return true;
@@ -188,9 +188,62 @@ DEVICE job rehearsal() {
     return j;
 }
 
+// By the scheduler's warp, after its last job.
+DEVICE void close_notes(const wide_params &w, const scheduler_state &state) {
+    const int lane = fresh_lane();
+    if (!w.takes_long && lane >= state.notes && lane < 2)
+        notes_of_block(w)[lane].items.end = 0;
+}
+
+// By the scheduler's warp. In sparse attention all units are alike, so they are dealt in order: by KV head,
+// token, tile of rows and split.
+DEVICE void next_sparse_job(const wide_params &w, scheduler_state &state, job &j) {
+    const rapt_attention &p = w.a.p;
+    const unsigned splits = w.schedule.splits, row_tiles = (p.group + ROWS - 1) / ROWS,
+                   tokens = (unsigned)rapt_total_tokens(&p.queries, p.batch);
+    int tiles = 0;
+#pragma unroll 1
+    while (__any_sync(FULL_WARP, !tiles)) {
+        const unsigned at = recomputed_uniform(state.round) * gridDim.x + blockIdx.x,
+                       index = at / splits / row_tiles;
+        if (index >= tokens * p.cache.kv_heads)
+            break;
+        __syncwarp(); // lane 0 waits for the others' reads of the state and the job
+        int query = 0;
+        if (fresh_lane() == 0) {
+            state.round++, j.e = {}, j.poisoned = 0, j.partial_at = -1, j.kv_head = (int)(index / tokens);
+            j.rows = find_query(p, (int)(index % tokens), j.e.s, query)
+                         ? rapt_min(p.group - (int)(at / splits % row_tiles) * ROWS, ROWS)
+                         : 0;
+            j.e.work.rows = j.e.s.q_len * p.group,
+            j.first_row = query * p.group + (int)(at / splits % row_tiles) * ROWS;
+            if (j.rows)
+                j.choice = rapt_choice_of(&p, &j.e.s, query, j.kv_head);
+        }
+        __syncwarp(); // all wait for what lane 0 has found
+        if (!__any_sync(FULL_WARP, j.rows))
+            continue;
+        const unsigned all = rapt_max(rapt_ceil_div(used_places(p, j.choice), KEYS), 1),
+                       each = (all + splits - 1) / splits, split = at % splits;
+        tiles = rapt_max(rapt_min((int)(all - split * each), (int)each), 0);
+        const int area = (int)(at - split) * w.schedule.area_rows;
+        if (fresh_lane() == 0 && tiles) {
+            j.first_key = (int)(split * each) * KEYS;
+            leave_partial(
+                w, state,
+                {(int)((all + each - 1) / each), (int)split, (int)split + 1, area, area, w.schedule.area_rows},
+                j);
+        }
+    }
+    if (fresh_lane() == 0)
+        j.tiles = tiles;
+    if (!tiles)
+        close_notes(w, state);
+}
+
 // By the scheduler's warp.
 DEVICE void next_job(const wide_params &w, const line_share *shares, scheduler_state &state, job &j) {
-    if (lane_id() == 0)
+    if (fresh_lane() == 0)
         j.tiles = 0;
     __syncwarp(); // all wait for that
 #pragma unroll 1
@@ -207,7 +260,7 @@ DEVICE void next_job(const wide_params &w, const line_share *shares, scheduler_s
         if (!find_entry(w, shares, on_line, state.splits, at, j.e))
             break;
         __syncwarp(); // lane 0 waits for the entry, and for the others' reads of the state
-        if (lane_id() == 0) {
+        if (fresh_lane() == 0) {
             if (on_line)
                 take_from_run(w, state, (unsigned)at, j);
             else
@@ -216,7 +269,6 @@ DEVICE void next_job(const wide_params &w, const line_share *shares, scheduler_s
         }
         __syncwarp(); // all wait for what lane 0 has decided
     }
-    const int lane = thread_id() % 32;
-    if (!j.tiles && !w.takes_long && lane >= state.notes && lane < 2)
-        notes_of_block(w)[lane].items.end = 0;
+    if (!j.tiles)
+        close_notes(w, state);
 }

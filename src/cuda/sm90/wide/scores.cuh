@@ -259,9 +259,21 @@ struct score_warp {
             state.row_sum[half] = fmaf(state.row_sum[half], shrink[half], sums[half][0] + sums[half][1]);
     }
 
+    METHOD void mask_holes() {
+        const uint64_t holes = *(const uint64_t *)shared.holes[at.index];
+        if (!__any_sync(FULL_WARP, holes != 0))
+            return;
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++)
+            if (holes >> lane_column() >> (i / 4 * 8 + i % 2) & 1)
+                s[i / 4][i % 4] = -INFINITY;
+    }
+
     METHOD void take_tile(const job &j, int tile, bool is_masked) {
         compute_scores(tile > 0);
-        if (is_masked)
+        if constexpr (F::SPARSE)
+            mask_holes();
+        else if (is_masked)
             mask_scores(s, w.a, w.a.score_mod, j.common, j.e.keys.end,
                         key_past_hole(j.e, j.first_key + tile * KEYS), [&](int half) {
                             const entry_row row = row_of(w, j, row_index(half));

@@ -1,4 +1,4 @@
-// Decode's two products on a tile in FP8, which is widened to half in registers. ldmatrix takes its bytes in
+// The two products on a tile in FP8, which is widened to half in registers. ldmatrix takes its bytes in
 // pairs, so a lane gets other elements than mma() expects: the queries' columns are permuted to match, and so
 // are the output's.
 #pragma once
@@ -74,7 +74,7 @@ DEVICE float prepare_fp8_query(uint32_t tile, int row, int dtype) {
         for (const unsigned pair : {x.x, x.y, x.z, x.w})
             largest = max(largest, max(pair & 0x7fff, pair >> 16 & 0x7fff));
         if (dtype == RAPT_FLOAT8_E4M3)
-            chunks[i] = {widen_fp8(x.x), widen_fp8(x.x >> 16), widen_fp8(x.y), widen_fp8(x.y >> 16)};
+            chunks[i] = {widen_fp8(x.x), widen_fp8(x.x, true), widen_fp8(x.y), widen_fp8(x.y, true)};
     }
 #pragma unroll
     for (int distance = 1; distance < 8; distance *= 2)
@@ -112,7 +112,7 @@ DEVICE void add_fp8_values(float (&o)[DN][4], uint32_t tile, Weigh weigh) {
                 const uint32_t upper = __byte_perm(v[2 * i], 0, 0x3120),
                                lower = __byte_perm(v[2 * i + 1], 0, 0x3120);
                 mma<__half>(o[2 * (chunk + i)], p, widen_fp8(upper), widen_fp8(lower));
-                mma<__half>(o[2 * (chunk + i) + 1], p, widen_fp8(upper >> 16), widen_fp8(lower >> 16));
+                mma<__half>(o[2 * (chunk + i) + 1], p, widen_fp8(upper, true), widen_fp8(lower, true));
             }
         }
     }

@@ -1,0 +1,127 @@
+"""The inputs and contenders of choosing keys."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt.bench.floors import Call, floors
+from rapt.bench.workloads import SelectWorkload
+
+NEAR_TIE = 1e-3  # of the scores' spread
+
+
+class Inputs:
+    """Packed queries, and a cache whose pages are in shuffled order."""
+
+    def __init__(self, workload: SelectWorkload, seed: int) -> None:
+        self.workload = w = workload
+        random = torch.Generator(w.device).manual_seed(seed)
+        randn = functools.partial(torch.randn, device=w.device, generator=random)
+        lengths = torch.tensor([s[1:] for s in w.seqs for _ in range(s[0])], dtype=torch.int32, device=w.device)
+        self.q_lens, self.k_lens = lengths.T.contiguous()
+        self.offsets = torch.nn.functional.pad(self.q_lens.cumsum(0, dtype=torch.int32), (1, 0))
+        dtype = torch.float8_e4m3fn if w.fp8 else getattr(torch, w.dtype)
+        counts = -(-self.k_lens // w.page)
+        order = torch.randperm(int(counts.sum()), dtype=torch.int32, device=w.device, generator=random)
+        self.table = order.new_zeros(len(counts), max(int(counts.max()), -(-w.capacity // w.page)))
+        self.table[torch.arange(self.table.shape[1], device=w.device) < counts[:, None]] = order
+        self.q, self.k = (
+            randn(int(self.offsets[-1]), w.indexer_heads, w.dim).to(dtype),
+            randn(len(order), w.page, 1, w.dim).to(dtype),
+        )
+        self.weights = randn(self.q.shape[:2])
+        self.scales = (randn(*self.k.shape[:3], 1) / 8 * w.fp8).exp()
+
+    def keys(self, b: int) -> tuple[Tensor, Tensor]:
+        """A sequence's, as [Lk, D], and their scales."""
+        k = self.k.view(torch.uint8)[self.table[b]].view(self.k.dtype)
+        return k.flatten(0, 2)[: self.k_lens[b]], self.scales[self.table[b]].flatten()[: self.k_lens[b]]
+
+    def check(self, contender: str, out: Tensor) -> None:
+        """The first and last query of the first and last sequence, against the formula in float64."""
+        w = self.workload
+        for b in {0, len(self.q_lens) - 1}:
+            k, scales = self.keys(b)
+            for later in {0, int(self.q_lens[b]) - 1}:
+                token = int(self.offsets[b + 1]) - 1 - later
+                scores = (self.weights[token].double() @ (self.q[token].double() @ k.double().T).relu() * scales)[
+                    : len(k) - later
+                ]
+                count = min(w.chosen, len(scores))
+                keys = out.view(len(self.q), -1)[token, :count].unique()
+                least = scores.topk(count).values[-1] - NEAR_TIE * (scores.max() - scores.min())
+                if len(keys) < count or keys[0] < 0 or keys[-1] >= len(scores) or scores[keys].min() < least:
+                    raise ValueError(f"{contender} is wrong on {w.suite}/{w.name}, token {token}")
+
+
+def rapt_call(x: Inputs, provider: str | None) -> Call:
+    w = x.workload
+    return functools.partial(
+        rapt.select_keys, x.q, x.weights, x.k, w.chosen, cache_seqlens=x.k_lens, block_table=x.table,
+        cu_seqlens_q=x.offsets, max_seqlen_q=max(s[1] for s in w.seqs), k_scales=x.scales if w.fp8 else None,
+        provider=provider,
+    )  # fmt: skip
+
+
+def _torch(x: Inputs) -> Call | None:
+    """A matrix product on unpaged keys in float32, and topk."""
+    w = x.workload
+    if len(w.seqs) > 1 or w.chosen > w.seqs[0][2]:
+        return None
+    batch, q_len, k_len = w.seqs[0]
+    k = torch.stack([k.float() * scales[:, None] for k, scales in map(x.keys, range(batch))])
+    q, weights = x.q.float().view(batch, -1, w.dim), x.weights.view(batch, q_len, 1, -1)
+    mask = k.new_full((q_len, k_len), -torch.inf).triu(k_len - q_len + 1)
+    return lambda: ((weights @ (q @ k.mT).relu_().view(batch, q_len, -1, k_len))[:, :, 0] + mask).topk(w.chosen).indices
+
+
+@functools.cache
+def _vllm_deep_gemm() -> Any:
+    try:
+        return importlib.import_module("vllm.third_party.deep_gemm")
+    except ImportError:
+        return None
+
+
+def _deepgemm(x: Inputs) -> Call | None:
+    """Its scores and then torch.topk, unsorted. Its planning, and a prompt's gathering of the keys, are not timed."""
+    w, gemm = x.workload, _vllm_deep_gemm()
+    batch, q_len, k_len = w.seqs[0]
+    if (
+        len(w.seqs) > 1
+        or (w.fp8, w.dim, w.page) != (True, 128, 64)
+        or w.indexer_heads not in (32, 64)
+        or w.chosen > k_len
+    ):
+        return None
+    if q_len == 1:
+        pages = torch.cat([t.flatten(1).view(torch.uint8) for t in (x.k, x.scales)], 1).view(-1, w.page, 1, w.dim + 4)
+        plan = gemm.get_paged_mqa_logits_metadata(x.k_lens[:, None], w.page, gemm.get_num_sms())
+        arguments = ((x.q[:, None], None), pages, x.weights, x.k_lens[:, None], x.table, plan, k_len)
+        return lambda: gemm.fp8_fp4_paged_mqa_logits(*arguments).topk(w.chosen, sorted=False).indices
+    if batch > 1:
+        return None
+    ends = torch.arange(k_len - q_len + 1, k_len + 1, dtype=torch.int32, device=w.device)
+    hidden = torch.ones(q_len, q_len, dtype=torch.bool, device=w.device).triu(1)
+    scores_of = functools.partial(gemm.fp8_fp4_mqa_logits, (x.q, None), x.keys(0), x.weights, ends * 0, ends, k_len)
+
+    def call() -> Tensor:
+        scores: Tensor = scores_of()
+        scores[:, k_len - q_len :].masked_fill_(hidden, -torch.inf)
+        return scores.topk(w.chosen, sorted=False).indices
+
+    return call
+
+
+def installed_peers(device: str) -> dict[str, Callable[[Inputs], Call | None]]:
+    peers: dict[str, Callable[[Inputs], Call | None]] = dict(floors(device))
+    if device == "cpu":
+        peers["torch"] = _torch
+    elif _vllm_deep_gemm():
+        peers["deepgemm"] = _deepgemm
+    return peers

@@ -1,0 +1,3 @@
+"""Rapt, in place of flash-attn 3."""
+
+from rapt.fa3 import *  # noqa: F403

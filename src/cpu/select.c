@@ -1,0 +1,188 @@
+/* Choosing keys. An item is a few queries of a sequence, over all its keys or a split of them. A panel of keys,
+ * one in each lane, is packed once for all of those queries' heads. */
+#include "base/error.h"
+#include "cpu/operators.h"
+#include "cpu/rows.h"
+#include "cpu/threads.h"
+#include "plan/rank.h"
+
+#include <stdlib.h>
+
+enum {
+    ITEM_ROWS = 512, /* queries times heads */
+    MOST_QUERIES = 16,
+    ITEMS_PER_WORKER = 4,
+    LEAST_SPLIT = 1024, /* keys */
+    LEAST_ROOM = 256,
+    NEAR_KEYS = 8
+};
+
+typedef struct candidate {
+    uint32_t rank;
+    int32_t key;
+} candidate;
+
+/* The best keys so far and some more, in ascending position. A later key must beat the bar. */
+typedef struct list {
+    candidate *all;
+    int length;
+    uint32_t bar;
+} list;
+
+typedef struct job {
+    const rapt_selecting *p;
+    const rapt_simd *simd;
+    int heads, dim;        /* padded */
+    int queries, splits;   /* of an item, and items for each group of queries */
+    int room;              /* of a list */
+    rapt_indices firsts;   /* each sequence's first group */
+    candidate *candidates; /* for each worker, or if there are splits for each item */
+    list *lists;
+    float *scratch;
+    size_t scratch_floats;
+} job;
+
+/* Finds the count-th rank a byte at a time. */
+static void keep_best(list *l, int count) {
+    if (l->length <= count)
+        return;
+    uint32_t bar = 0, known = 0;
+    for (int shift = 24; shift >= 0; shift -= 8) {
+        int bins[256] = {0};
+        for (int i = 0; i < l->length; i++)
+            bins[l->all[i].rank >> shift & 255] += (l->all[i].rank & known) == bar;
+        uint32_t digit = 255;
+        while (count > bins[digit])
+            count -= bins[digit--];
+        bar |= digit << shift, known |= 255u << shift;
+    }
+    int kept = 0;
+    for (int i = 0; i < l->length; i++) {
+        const candidate c = l->all[kept] = l->all[i];
+        kept += c.rank > bar || (c.rank == bar && count-- > 0);
+    }
+    l->length = kept, l->bar = bar;
+}
+
+static void offer(const job *j, list *l, candidate c) {
+    if (c.rank > l->bar)
+        l->all[l->length++] = c;
+    if (l->length == j->room)
+        keep_best(l, j->p->count);
+}
+
+typedef struct group {
+    rapt_sequence s;
+    int first, count; /* of its queries */
+} group;
+
+static group group_at(const job *j, int index) {
+    const int b = rapt_owner_of(&j->firsts, j->p->attention.batch, index);
+    const rapt_sequence s = rapt_sequence_at(&j->p->attention, b);
+    const int first = (index - (int)rapt_index(&j->firsts, b, 0)) * j->queries;
+    return (group){s, first, rapt_min(j->queries, s.q_len - first)};
+}
+
+static void emit(const job *j, const group *g, int i, list *l) {
+    int32_t *out = (int32_t *)rapt_at(&j->p->attention.out, g->s.index, g->s.q_start + g->first + i, 0);
+    keep_best(l, j->p->count);
+    for (int n = 0; n < l->length; n++)
+        out[n] = l->all[n].key;
+}
+
+static void pack_keys(const job *j, const rapt_sequence *s, rapt_range keys, float *rows, float *panel) {
+    const rapt_attention *a = &j->p->attention;
+    const rapt_cache *c = &a->cache;
+    for (int n = 0, key = keys.begin; n < j->simd->panel && key < keys.end; n++, key++) {
+        if (key + NEAR_KEYS < keys.end)
+            rapt_prefetch_row(rapt_cached(a, &c->k, s, key + NEAR_KEYS, 0),
+                              c->dim * rapt_dtype_bytes(c->k.dtype));
+        j->simd->widen(rows + n * j->dim, rapt_cached(a, &c->k, s, key, 0), c->k.dtype, c->dim);
+        rapt_cpu_scale_row(j->simd, rows + n * j->dim, c->dim, &c->k_scales,
+                           rapt_cached_scales(a, &c->k_scales, s, key, 0));
+    }
+    j->simd->transpose(panel, j->simd->panel, rows, j->dim, j->simd->panel, j->dim);
+}
+
+static void run_item(const void *data, int64_t index, int worker) {
+    const job *j = data;
+    const rapt_attention *a = &j->p->attention;
+    const group g = group_at(j, (int)(index / j->splits));
+    const int width = j->simd->panel;
+    const ptrdiff_t heads = j->heads, first_list = (j->splits > 1 ? index : worker) * j->queries;
+    float *rows = memset(j->scratch + (size_t)worker * j->scratch_floats, 0, j->scratch_floats * sizeof(float));
+    float *panel = rows + width * j->dim, *products = panel + width * j->dim, *q = products + heads * width,
+          *weights = q + j->queries * heads * j->dim;
+    list *lists = j->lists + first_list;
+    for (int i = 0; i < g.count; i++) {
+        lists[i] = (list){j->candidates + (first_list + i) * j->room, 0, RAPT_RANK_NONE};
+        for (int h = 0, token = g.s.q_start + g.first + i; h < a->heads; h++) {
+            j->simd->widen(q + (i * heads + h) * j->dim, rapt_at(&a->q, g.s.index, token, h), a->q.dtype,
+                           a->cache.dim);
+            weights[i * heads + h] = *rapt_float_at(&j->p->weights, g.s.index, token, h);
+        }
+    }
+    const int64_t seen = rapt_visible(a, &g.s, g.first, g.first + g.count - 1).end, split = index % j->splits;
+    rapt_range keys = {(int)(seen * split / j->splits), (int)(seen * (split + 1) / j->splits)};
+    for (; keys.begin < keys.end; keys.begin += width) {
+        pack_keys(j, &g.s, keys, rows, panel);
+        for (int i = 0; i < g.count; i++) {
+            const int end = rapt_min(rapt_visible(a, &g.s, g.first + i, g.first + i).end, keys.end);
+            float scores[RAPT_MAX_PANEL];
+            j->simd->product(products, q + i * heads * j->dim, j->dim, 1, j->heads, panel, a->cache.dim, NULL);
+            j->simd->rectified_sum(scores, products, weights + i * heads, a->heads);
+            for (int n = 0; n < rapt_min(width, end - keys.begin); n++)
+                offer(j, &lists[i], (candidate){rapt_rank_of(scores[n]), keys.begin + n});
+        }
+    }
+    for (int i = 0; i < g.count; i++)
+        j->splits > 1 ? keep_best(&lists[i], j->p->count) : emit(j, &g, i, &lists[i]);
+}
+
+static void join_splits(const void *data, int64_t index, int worker) {
+    const job *j = data;
+    const group g = group_at(j, (int)index);
+    (void)worker;
+    for (int i = 0; i < g.count; i++) {
+        list *first = j->lists + index * j->splits * j->queries + i;
+        for (const list *l = first + j->queries; l < first + j->splits * j->queries; l += j->queries)
+            for (int n = 0; n < l->length; n++)
+                offer(j, first, l->all[n]);
+        emit(j, &g, i, first);
+    }
+}
+
+rapt_status rapt_cpu_select_keys(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {
+    const rapt_selecting *p = &problem->selecting;
+    const rapt_attention *a = &p->attention;
+    const int workers = rapt_worker_count(exec);
+    int32_t *firsts = malloc(((size_t)a->batch + 1) * sizeof *firsts), groups = 0, longest = 0;
+    job j = {p,
+             isa->simd,
+             rapt_round_up(a->heads, 2),
+             rapt_round_up(a->cache.dim, RAPT_MAX_PANEL),
+             rapt_max(rapt_min(rapt_min(ITEM_ROWS / a->heads, MOST_QUERIES), a->max_q_len), 1),
+             .room = p->count + rapt_max(p->count, LEAST_ROOM),
+             .firsts = {(char *)firsts, sizeof *firsts, 0, sizeof *firsts}};
+    for (int b = 0; firsts && b < a->batch; b++) {
+        const rapt_sequence s = rapt_sequence_at(a, b);
+        firsts[b] = groups, groups += rapt_ceil_div(s.q_len, j.queries), longest = rapt_max(longest, s.k_len);
+    }
+    const int wanted = workers > 1 ? rapt_ceil_div(workers * ITEMS_PER_WORKER, rapt_max(groups, 1)) : 1;
+    j.splits = groups ? rapt_max(rapt_min(wanted, longest / LEAST_SPLIT), 1) : 1;
+    j.scratch_floats = (2 * (size_t)j.dim + (size_t)j.heads) * RAPT_MAX_PANEL +
+                       (size_t)j.queries * (size_t)j.heads * ((size_t)j.dim + 16);
+    const size_t lists = (size_t)(j.splits > 1 ? groups * j.splits : workers) * (size_t)j.queries;
+    j.scratch = aligned_alloc(64, (size_t)workers * j.scratch_floats * sizeof(float));
+    j.candidates = malloc(lists * (size_t)j.room * sizeof *j.candidates);
+    j.lists = malloc(lists * sizeof *j.lists);
+    const bool has_memory = firsts && j.scratch && j.candidates && j.lists;
+    if (has_memory) {
+        rapt_count_launch(&isa->kernels->select_keys);
+        rapt_clear_selections(p);
+        rapt_run_tasks(exec, workers, (int64_t)groups * j.splits, run_item, &j);
+        rapt_run_tasks(exec, workers, j.splits > 1 ? groups : 0, join_splits, &j);
+    }
+    free(firsts), free(j.scratch), free(j.candidates), free(j.lists);
+    return has_memory ? RAPT_OK : rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate scratch memory");
+}

@@ -1,0 +1,27 @@
+// The scores for choosing keys, with mma.sync.
+#include "cuda/select/ranks.cuh"
+
+#include "cuda/common/products.cuh"
+
+template <typename T>
+struct mma_product {
+    DEVICE void publish() {}
+
+    DEVICE void run(float (&s)[STEP_COLUMNS / 8][4], const uint32_t (&keys)[DIM / 16][4], uint32_t tile) {
+        clear(s);
+#pragma unroll
+        for (int i = 0; i < DIM / 16; i++)
+            add_scores<T>((float (&)[1][STEP_COLUMNS / 8][4]) s, (const uint32_t (&)[1][4])keys[i], tile, i);
+    }
+};
+
+template <typename T, bool FP8>
+static __global__ void __launch_bounds__(32 * WARPS, 1)
+    rapt_sm80_ranks_kernel(const __grid_constant__ select_params d) {
+    rank_slab<FP8, mma_product<T>>(d);
+}
+
+cudaError_t launch_sm80_ranks(const select_params &d, const launch_site &site) {
+    return launch_ranks<rapt_sm80_ranks_kernel<__half, false>, rapt_sm80_ranks_kernel<__nv_bfloat16, false>,
+                        rapt_sm80_ranks_kernel<__half, true>>(d, site);
+}

@@ -1,0 +1,51 @@
+/* Sparse attention. A query's entries, each followed by the rest of its block, make a row of places. A place
+ * holds a key that the query sees, or is a hole. */
+#ifndef RAPT_PLAN_CHOSEN_H
+#define RAPT_PLAN_CHOSEN_H
+
+#include "plan/mask.h"
+
+/* Of one query and KV head. */
+typedef struct rapt_choice {
+    const char *entries;
+    rapt_range seen;
+    int32_t last_entry, tree_start;
+    uint64_t tree;
+} rapt_choice;
+
+RAPT_SHARED int rapt_places(const rapt_chosen *c) {
+    return c->count * c->block;
+}
+
+/* For a sequence with keys. */
+RAPT_SHARED rapt_choice rapt_choice_of(const rapt_attention *p, const rapt_sequence *s, int i, int kv_head) {
+    const rapt_choice c = {rapt_at(&p->chosen.entries, s->index, s->q_start + i, kv_head),
+                           rapt_visible(p, s, i, i), rapt_divide(s->k_len - 1, p->chosen.by_block),
+                           rapt_tree_start(p, s), rapt_tree_bits(p, s, i, i)};
+    return c;
+}
+
+RAPT_SHARED const char *rapt_entry_address(const rapt_attention *p, const rapt_choice *c, int place) {
+    return c->entries + rapt_divide(place, p->chosen.by_block) * p->chosen.step;
+}
+
+RAPT_SHARED int64_t rapt_entry_at(const rapt_attention *p, const rapt_choice *c, int place) {
+    const char *at = rapt_entry_address(p, c, place);
+    return p->chosen.entries.dtype == RAPT_INT64 ? *(const int64_t *)at : *(const int32_t *)at;
+}
+
+RAPT_SHARED bool rapt_entry_is_legal(const rapt_choice *c, int64_t entry, rapt_fault *fault) {
+    return entry < 0 || rapt_within(fault, RAPT_FAULT_KEY_INDEX, entry, 0, c->last_entry);
+}
+
+/* -1 for a hole, which an illegal entry is too. */
+RAPT_SHARED int rapt_chosen_key(const rapt_attention *p, const rapt_choice *c, int64_t entry, int place) {
+    const bool is_legal = (uint64_t)entry <= (uint64_t)c->last_entry;
+    const int key =
+        ((is_legal ? (int)entry : 0) - rapt_divide(place, p->chosen.by_block)) * p->chosen.block + place;
+    const bool is_seen = is_legal & (key >= c->seen.begin) & (key < c->seen.end);
+    const int seen = is_seen ? key : -1;
+    return p->tree.width && !rapt_tree_shows(c->tree_start, c->tree, seen) ? -1 : seen;
+}
+
+#endif

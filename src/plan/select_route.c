@@ -1,0 +1,55 @@
+#include "plan/route.h"
+
+#include "plan/features.h"
+
+#define TUNED (RAPT_FEATURE_SELECT_KEYS | RAPT_SELECTING_OPTIONS)
+
+static const rapt_kernel_spec kernels[] = {
+    {RAPT_SM90_SELECT, TUNED, {RAPT_SELECT_DIM}},
+    {RAPT_SM80_SELECT, TUNED, {RAPT_SELECT_DIM}},
+    {RAPT_SELECT_FALLBACK, TUNED | RAPT_SCALAR_TRAITS | RAPT_TRAIT_ODD_SCALES, {RAPT_MAX_HEAD_SIZE}},
+};
+
+enum { ROW_STEP = 4, KEY_STEP = 128 };
+
+/* Few queries take several chunks each, as far as the workspace and the lists of one block allow. */
+static rapt_slabs slabs_of(const rapt_selecting *s) {
+    const rapt_attention *p = &s->attention;
+    const int tokens = rapt_max((int)rapt_total_tokens(&p->queries, p->batch), 1),
+              capacity = rapt_max(p->capacity, 1);
+    rapt_slabs slabs = {.list_size = rapt_round_up(s->count, 4)};
+    const int list_bytes = 8 * slabs.list_size, needed = rapt_ceil_div(capacity, RAPT_TOP_K_RANKS);
+    const int room = (RAPT_PARTIAL_BYTES / tokens - 2 * list_bytes) / (4 * RAPT_TOP_K_RANKS + list_bytes);
+    slabs.chunks = rapt_max(rapt_min(rapt_min(needed, room), RAPT_TOP_K_RANKS / slabs.list_size - 1), 1);
+    const bool carries = needed > slabs.chunks;
+    slabs.chunk_keys = !carries ? rapt_round_up(rapt_ceil_div(capacity, slabs.chunks), KEY_STEP)
+                                : RAPT_TOP_K_RANKS - (slabs.chunks > 1 ? 0 : rapt_round_up(s->count, KEY_STEP));
+    slabs.lists = (slabs.chunks > 1 ? slabs.chunks : 0) + 2 * carries;
+    const int most =
+        rapt_min(RAPT_PARTIAL_BYTES / (4 * slabs.chunks * slabs.chunk_keys + slabs.lists * list_bytes),
+                 RAPT_SELECT_ROWS);
+    slabs.rows = tokens <= most ? tokens : most / ROW_STEP * ROW_STEP;
+    return slabs;
+}
+
+rapt_route rapt_route_select(const rapt_selecting *s, const rapt_gpu *gpu) {
+    const rapt_attention *p = &s->attention;
+    const rapt_cache *c = &p->cache;
+    const bool aligned = c->dim * rapt_dtype_bytes(c->k.dtype) % 16 == 0 && rapt_is_aligned(&p->q, 16) &&
+                         rapt_is_aligned(&c->k, 16);
+    rapt_route r = {.features =
+                        rapt_selecting_features(s) | rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
+                        rapt_when(!aligned, RAPT_TRAIT_UNALIGNED) |
+                        rapt_when(p->heads > RAPT_SELECT_COLUMNS, RAPT_TRAIT_WIDE) |
+                        rapt_when(c->k_scales.width && c->k_scales.width < c->dim, RAPT_TRAIT_ODD_SCALES),
+                    .slabs = slabs_of(s)};
+    const int first = gpu->family == RAPT_FAMILY_PLAIN ? 2 : !rapt_has_wgmma(gpu);
+    r.decode = rapt_first_with(r.features, c->dim, kernels + first, 3 - first);
+    const bool is_tuned = r.decode.kernel != RAPT_SELECT_FALLBACK;
+    r.decode.shared_bytes = is_tuned * 2 * RAPT_SELECT_COLUMNS * RAPT_SELECT_DIM;
+    r.name = !is_tuned ? "plain" : r.decode.kernel == RAPT_SM90_SELECT ? "select_hopper" : "select";
+    r.untuned = is_tuned ? NULL
+                         : "the tensor cores choose keys for up to 256 heads of up to 128 channels, in 16 bits "
+                           "or FP8, with aligned rows and one scale for a key";
+    return r;
+}
