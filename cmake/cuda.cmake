@@ -52,8 +52,9 @@ foreach(source IN LISTS sources)
     endif()
     set(options -gencode=arch=compute_90a,code=sm_90a)
   endif()
-  # At D = 128 sm80's prefill keeps ten values on the stack, to have tiles of 64 keys.
-  if(RAPT_STRICT AND NOT source MATCHES "sm80/(prefill|fallback).cu$")
+  # At D = 128 sm80's prefill keeps some values on the stack, to have tiles of 64 keys. The other two files have only
+  # scalar fallbacks.
+  if(RAPT_STRICT AND NOT source MATCHES "(sm80/prefill|sm80/fallback|select/select).cu$")
     list(APPEND options -Xptxas=--warn-on-spills)
   endif()
   if(RAPT_STRICT AND source MATCHES "sm80/decode.cu$") # for params_in()

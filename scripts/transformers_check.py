@@ -47,7 +47,7 @@ SMALL = {
     r"n_group|topk_group|first_k_dense_replace": 1,
     r"sliding_window|attention_chunk_size|window_size|local_attention": 6,
     r"index_topk|index_block_size": 4,
-    r"index_topk_blocks": 2,
+    r"index_topk_blocks|index_kpool": 2,
     r"num_kv_shared_layers|attn_layer_period": 2,
     r"attn_layer_offset": 1,
     r"mamba_n_heads|mamba_num_heads|rotary_dim": 8,

@@ -80,6 +80,12 @@ def target(request):
     return request.param
 
 
+@pytest.fixture(params=[x for x in TARGETS if x.id != "reference"])
+def tiled(request):
+    """For large cases that are about tiles and splits, of which `reference` has none."""
+    return request.param
+
+
 @pytest.fixture(params=GPU_TARGETS)
 def gpu(request):
     return request.param

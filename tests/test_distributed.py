@@ -80,7 +80,7 @@ def test_ranks(size, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "option",
     [{"causal": True}, {"window_size": (4, -1)}, {"attention_chunk": 8}, {"alibi_slopes": torch.ones(1)},
-     {"tree_mask": torch.ones(1, 2)}, {"rotary_cos": torch.ones(4, 4)}],
+     {"tree_mask": torch.ones(1, 2)}, {"key_indices": torch.ones(1, 1, 1, 2)}, {"rotary_cos": torch.ones(4, 4)}],
     ids=lambda option: next(iter(option)),
 )  # fmt: skip
 def test_masks_that_need_positions_are_refused(option):

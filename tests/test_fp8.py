@@ -37,6 +37,17 @@ def test_rows_of_656_bytes_are_written_and_read_in_place(target, q_len, heads):
     oracle.assert_attention(out[0], torch.cat([q, qv], -1)[0], torch.cat([k.cpu(), exact], -1), exact, causal=True)
 
 
+@pytest.mark.parametrize("q_len", [1, 20])
+def test_values_inside_the_keys_with_scales_of_their_own(target, q_len):
+    q, k, scales = target.randn(1, q_len, 2, 64), torch.randn(1, 100, 1, 64).to(FP8), torch.rand(2, 1, 100, 1, 1) + 0.1
+    cache, (k_scales, v_scales) = target.to(k), target.to(scales)
+    out = rapt.flash_attn_with_kvcache(
+        q, cache, cache[..., :32], k_scales=k_scales, v_scales=v_scales, provider=target.provider
+    )
+    keys, values = (k.double() * scales)[:, 0]
+    oracle.assert_attention(out[0], q[0], keys, values[..., :32])
+
+
 @pytest.mark.parametrize("q_len", [1, 130])
 @pytest.mark.parametrize("fp8_queries", [False, True])
 def test_128k_keys(here, q_len, fp8_queries):

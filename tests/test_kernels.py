@@ -142,6 +142,17 @@ def _write():
     yield check
 
 
+@recipe(r"copy_slots|rapt_copy_slots_kernel")
+def _copy_slots():
+    def check(target):
+        bits = torch.randint(-(2**15), 2**15, (2, 4, 5, 3, 48), dtype=torch.int16)  # NaN of every kind among them
+        caches, sources = target.to(bits.clone()), torch.randperm(20)
+        rapt.copy_slots(*caches.view(torch.float16), target.to(sources), target.to(torch.arange(20)))
+        assert torch.equal(caches.cpu().flatten(1, 2), bits.flatten(1, 2)[:, sources])
+
+    yield check
+
+
 # ---- The CPU ----
 
 

@@ -127,11 +127,11 @@ EDGES = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 79, 80, 81, 95, 96, 97, 127, 128
         (1, 1, torch.float16, True),
     ],
 )
-def test_lengths_on_both_sides_of_tiles_and_pages(target, dim, page, group, dtype, causal):
+def test_lengths_on_both_sides_of_tiles_and_pages(tiled, dim, page, group, dtype, causal):
     prompts = [Sequence(n, n) for n in EDGES]
     continued = [Sequence(q_len, n + 256) for n, q_len in zip(EDGES, (1, 70, 2, 20) * 7, strict=False)]
     sequences = (*prompts, *continued)
-    check_case(Case("varlen", sequences, dtype, 1, group, dim, page=page, causal=causal), target)
+    check_case(Case("varlen", sequences, dtype, 1, group, dim, page=page, causal=causal), tiled)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -144,9 +144,9 @@ def test_lengths_on_both_sides_of_tiles_and_pages(target, dim, page, group, dtyp
         pytest.param([(1, 900), (150, 3000), (1, 2500), (3, 100), (70, 70)], id="mixed"),
     ],
 )
-def test_split_keys(target, dim, sequences):
+def test_split_keys(tiled, dim, sequences):
     sequences = tuple(Sequence(*lengths) for lengths in sequences)
-    check_case(Case("varlen", sequences, kv_heads=1, group=4, dim=dim, page=16, causal=True, seqused=True), target)
+    check_case(Case("varlen", sequences, kv_heads=1, group=4, dim=dim, page=16, causal=True, seqused=True), tiled)
 
 
 @pytest.mark.parametrize(

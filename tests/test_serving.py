@@ -39,15 +39,15 @@ MIXED = (Sequence(1, 1500, 1), Sequence(64, 1000, 64), Sequence(3, 100, 3), Sequ
     ],
     ids=lambda features: ",".join(f"{name}={value}" for name, value in features.items()),
 )
-def test_features_on_the_tuned_sizes(target, entry, sequences, features):
-    check_case(replace(Case(entry, sequences, group=4, dim=128, page=16, causal=True, append=True), **features), target)
+def test_features_on_the_tuned_sizes(tiled, entry, sequences, features):
+    check_case(replace(Case(entry, sequences, group=4, dim=128, page=16, causal=True, append=True), **features), tiled)
 
 
 @pytest.mark.parametrize("count", [64, 65, 256, 257, 700])
 @pytest.mark.parametrize("invariant", [False, True])
-def test_append_to_many_sequences(target, count, invariant):
+def test_append_to_many_sequences(tiled, count, invariant):
     sequences = tuple(Sequence(1, b * 37 % 90 - 1 + 1200 * (b == 5), 1) for b in range(count))
-    check_case(Case("kvcache", sequences, dim=16, page=8, append=True, rotary_pairs=8, invariant=invariant), target)
+    check_case(Case("kvcache", sequences, dim=16, page=8, append=True, rotary_pairs=8, invariant=invariant), tiled)
 
 
 def test_latent_attention_with_many_heads(target):

@@ -107,10 +107,11 @@ def assert_fault(target, call, message, spoiled, is_spoiled):
 @pytest.mark.parametrize(("block", "entry"), [(1, 200), (16, 13), (1, 2**40), (16, 2**62)])
 def test_an_entry_past_the_sequence_is_a_bad_value(target, sizes, block, entry):
     _, call = step(target, *sizes)
-    entries = target.to(torch.randint(-1, 13, (3, 2, 1, 300)))
+    count = 300 // block
+    entries = target.to(torch.randint(-1, 13, (3, 2, 1, count)))
     attend = functools.partial(rapt.flash_attn_with_kvcache, **call, key_indices=entries, key_block=block)
     good = attend()
-    entries[1, 0, 0, 290] = entry
+    entries[1, 0, 0, count - 2] = entry
     message = f"key_indices: sequence 1 has entry {entry}, expected 0 to {199 // block}"
     if (out := assert_fault(target, attend, message, (1, 0), torch.isnan)) is not None:
         out[1, 0] = good[1, 0]

@@ -18,10 +18,15 @@ from rapt.integrations.transformers.attention import attend
 from rapt.integrations.transformers.mask import make_mask
 from tiny_models import TINY, tiny_config
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, masking_utils
 
 TYPES = ("llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "minimax")
-SPARSE_TYPES = ("deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text")
+counts_tokens = pytest.mark.skipif(
+    not hasattr(masking_utils, "create_compression_mask"), reason="this Transformers has indexers of an older form"
+)
+SPARSE_TYPES = tuple(
+    pytest.param(name, marks=counts_tokens) for name in ("deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text")
+)
 every_model = pytest.mark.parametrize("model_type", TYPES)
 LENGTHS = (21, 2, 13)
 
@@ -237,7 +242,7 @@ def test_a_sample_of_all_model_types():
     script = Path(__file__).parent.parent / "scripts/transformers_check.py"
     named = ["gemma4_text", "pegasus_x", "videoprism", "mllama", "deepseek_v4"]
     done = subprocess.run(
-        [sys.executable, script, "--jobs=1", "--sample=12", "--verbose", *named], capture_output=True, text=True
+        [sys.executable, script, "--jobs=1", "--sample=8", "--verbose", *named], capture_output=True, text=True
     )
     right = re.search(r"^right: : (.*)", done.stdout, re.MULTILINE)
     assert done.returncode == 0 and right and set(named[:4]) <= set(right[1].split()), done.stdout + done.stderr

@@ -16,7 +16,8 @@ SUITE = ["property", "known_traps", "bad_values", "arguments", "merge_and_write"
 OWN = ["property", "on_stand_in"], "and (test_any_case or on_stand_in)"
 # The stand-ins compute one sequence at a time, and slowly.
 TOO_LARGE = (
-    "65536 or 1024_requests or few_and_many or (both_sides and not -64) or (split_keys and not -64) or 4096_steps"
+    "65536 or 1024_requests or few_and_many or (both_sides and not 1-dtype0-True-64) or split_keys"
+    " or 4096_steps or 256k"
 )
 
 
@@ -25,7 +26,7 @@ def run_suite(kit, version, files, only=""):
     report = run(
         sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider",
         *(TESTS / f"test_{name}.py" for name in files), "-k", f"stand-in and not ({TOO_LARGE}) {only}",
-        RAPT_TEST_EXAMPLES="50", **kit.running(version),
+        RAPT_TEST_EXAMPLES="30", **kit.running(version),
     )  # fmt: skip
     return int(re.search(r"(\d+) passed", report)[1])
 

@@ -95,6 +95,9 @@ typedef struct rapt_job {
     /* Choosing keys, with q, k, k_scales, the spans and window_right. `out` is [outer, token, 1, count], and -1
      * where no span covers it. */
     rapt_tensor weights; /* [outer, token, head] */
+                         /* Copying between slots, with k and v. All sources are to be read first. */
+    int64_t pair_count;
+    const int64_t *slot_pairs; /* [pair_count, 2]: a source and a destination, as page * page_size + offset */
 } rapt_job;
 
 /* A function that fails writes its reason here. */

@@ -30,6 +30,7 @@ extern "C" {
 #define RAPT_MAX_CHECKPOINT_BATCH 65536 /* requests of a call with checkpoint_indices */
 #define RAPT_MAX_TREE_SIZE 64           /* queries of a sequence under a tree mask */
 #define RAPT_MAX_SELECTED 4096          /* keys that rapt_select_keys() gives a query */
+#define RAPT_MAX_COPIED 524288          /* pairs of a call of rapt_copy_slots() */
 /* The limit on each size of a tensor, on a sequence's length, and on query tokens times heads. */
 #define RAPT_MAX_SIZE 1000000000
 
@@ -174,6 +175,8 @@ typedef enum rapt_feature {
     RAPT_FEATURE_SELECT_KEYS = 1 << 29,
     RAPT_FEATURE_KEY_INDICES = 1 << 30
 } rapt_feature;
+/* Further features, which an enum cannot hold. */
+#define RAPT_FEATURE_COPY_SLOTS (UINT64_C(1) << 31)
 
 /* Such as "paged"; null for anything but one feature. */
 RAPT_API const char *rapt_feature_name(uint64_t feature);
@@ -362,6 +365,15 @@ typedef struct rapt_write_cache_args {
 } rapt_write_cache_args;
 
 RAPT_API rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec *exec);
+
+/* Copies tokens between such slots, as if all were read before any is written. A pair with -1 is skipped. */
+typedef struct rapt_copy_slots_args {
+    uint64_t size;
+    rapt_tensor k_cache, v_cache;      /* [pages, page, Hk, D] */
+    rapt_tensor sources, destinations; /* [pairs]; no two pairs should have one destination */
+} rapt_copy_slots_args;
+
+RAPT_API rapt_status rapt_copy_slots(const rapt_copy_slots_args *args, const rapt_exec *exec);
 
 /* Gives each query the `count` best keys that it sees, in ascending position and padded with -1. Key j scores
  * the sum over h of weights[h] * max(0, q[h].k[j]). Of equal scores the lower position wins, and NaN ranks

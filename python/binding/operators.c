@@ -59,6 +59,11 @@ OPERATOR(write_cache, rapt_write_cache(args, exec),
     ARG(k_descale, MAYBE_INPUT), ARG(v_descale, MAYBE_INPUT), ARG(k_scales, MAYBE_OUTPUT), ARG(v_scales, MAYBE_OUTPUT))
 #undef ARGS
 
+#define ARGS rapt_copy_slots_args
+OPERATOR(copy_slots, rapt_copy_slots(args, exec),
+    ARG(k_cache, OUTPUT), ARG(v_cache, OUTPUT), ARG(sources, INPUT), ARG(destinations, INPUT))
+#undef ARGS
+
 #define ARGS rapt_lightning_args
 OPERATOR(lightning, rapt_lightning(args, exec),
     ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), ARG(slope, INPUT), ARG(state, OUTPUT),
@@ -84,5 +89,6 @@ OPERATOR(select_keys, rapt_select_keys(args, exec),
 #define ROW(name, FEATURE) {#name, run_##name, sizeof(rapt_##name##_args), name##_parameters, RAPT_FEATURE_##FEATURE}
 const operator_row operators[] = {
     ROW(kvcache, SOFTMAX), ROW(varlen, SOFTMAX), ROW(dense, SOFTMAX), ROW(merge, MERGE), ROW(write_cache, WRITE_CACHE),
-    ROW(lightning, LIGHTNING), ROW(gated_delta_rule, GATED_DELTA_RULE), ROW(select_keys, SELECT_KEYS), {0}};
+    ROW(lightning, LIGHTNING), ROW(gated_delta_rule, GATED_DELTA_RULE), ROW(select_keys, SELECT_KEYS),
+    ROW(copy_slots, COPY_SLOTS), {0}};
 /* clang-format on */

@@ -77,5 +77,6 @@ class Job(Structure):
         (c_void_p, "requests"), (POINTER(c_float), "slopes"), (Tensor, "state out_a lse_a out_b lse_b"),
         (Tensor, "q_descale qv k_scales v_scales"), (c_int64, "v_scale_width"), (c_void_p, "checkpoints"),
         (Tensor, "g beta A_log dt_bias"), (c_int64, "normalize_qk beta_sigmoid"), (c_double, "lower_bound"),
-        (Tensor, "key_indices"), (c_int64, "key_block"), (Tensor, "weights"),
+        (Tensor, "key_indices"), (c_int64, "key_block"), (Tensor, "weights"), (c_int64, "pair_count"),
+        (c_void_p, "slot_pairs"),
     )  # fmt: skip

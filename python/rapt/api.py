@@ -8,8 +8,15 @@ from rapt._frameworks import KNOWN, framework_of
 from rapt._native import OPERATORS
 
 __all__ = [
-    "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "gated_delta_rule", "lightning_attn",
-    "merge_states", "select_keys", "write_cache",
+    "copy_slots",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "gated_delta_rule",
+    "lightning_attn",
+    "merge_states",
+    "select_keys",
+    "write_cache",
 ]  # fmt: skip
 
 # A torch tensor, a NumPy array, or anything else with __dlpack__.
@@ -363,6 +370,16 @@ def write_cache(
     framework.require_writable("v_scales", v_scales)
     arguments = (_provider(provider), k_cache, v_cache, k, v, slots, k_descale, v_descale, k_scales, v_scales)
     framework.call(OPERATORS["write_cache"], k_cache, arguments)
+
+
+def copy_slots(
+    k_cache: Tensor, v_cache: Tensor, sources: Tensor, destinations: Tensor, *, provider: Provider = None
+) -> None:
+    """Copy tokens between slots, as if all were read before any is written. A pair with -1 is skipped."""
+    framework = framework_of("k_cache", k_cache)
+    framework.require_writable("k_cache", k_cache)
+    framework.require_writable("v_cache", v_cache)
+    framework.call(OPERATORS["copy_slots"], k_cache, (_provider(provider), k_cache, v_cache, sources, destinations))
 
 
 def select_keys(

@@ -105,6 +105,8 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
         [RAPT_FAULT_PAGE] = {"block_table", "sequence", "has page id"},
         [RAPT_FAULT_KEY_INDEX] = {"key_indices", "sequence", "has entry"},
         [RAPT_FAULT_SLOT] = {"slots", "token", "has slot"},
+        [RAPT_FAULT_COPY_SOURCE] = {"sources", "pair", "has slot"},
+        [RAPT_FAULT_COPY_DESTINATION] = {"destinations", "pair", "has slot"},
         [RAPT_FAULT_TOKEN_OFFSETS] = {"cu_seqlens", "request", "has offset"},
         [RAPT_FAULT_SOURCE] = {"initial_state_indices", "request", "has slot"},
         [RAPT_FAULT_DESTINATION] = {"final_state_indices", "request", "has slot"},

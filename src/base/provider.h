@@ -19,7 +19,7 @@ extern "C" {
      1,                                                                                                        \
      RAPT_FLOAT_TYPES,                                                                                         \
      RAPT_MAX_HEAD_SIZE,                                                                                       \
-     (uint64_t)RAPT_OWN_FEATURES | RAPT_FEATURE_GRAPH,                                                         \
+     RAPT_OWN_FEATURES | RAPT_FEATURE_GRAPH,                                                                   \
      "an H100",                                                                                                \
      absent}
 

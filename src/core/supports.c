@@ -12,7 +12,7 @@ static const struct {
     uint64_t feature;
 } operators[] = {RAPT_OPERATORS(ROW)};
 
-enum { OTHER_OPERATORS = RAPT_OPERATOR_FEATURES & ~RAPT_FEATURE_SOFTMAX };
+#define OTHER_OPERATORS (RAPT_OPERATOR_FEATURES & ~(uint64_t)RAPT_FEATURE_SOFTMAX)
 
 static bool require_size(rapt_checker *c, const char *name, int64_t size, int least, int most) {
     return rapt_require(c, size >= least && size <= most, "%s is %" PRId64 ", expected %d to %d", name, size,

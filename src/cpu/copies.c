@@ -1,10 +1,14 @@
-/* What only moves rows: the append, the write by slot, and the merge. KV heads never share memory, so they can
- * be written at once. */
+/* What only moves rows: the append, the write by slot, the copy between slots, and the merge. KV heads never
+ * share memory, so they can be written at once. */
+#include "base/error.h"
 #include "cpu/operators.h"
 #include "cpu/threads.h"
 #include "plan/append.h"
 #include "plan/combine.h"
 #include "plan/host_rows.h"
+#include "plan/slots.h"
+
+#include <stdlib.h>
 
 enum { MERGE_ROWS = 256 };
 
@@ -48,6 +52,46 @@ rapt_status rapt_cpu_write_cache(const rapt_problem *problem, const rapt_isa *is
     (void)isa;
     rapt_count_launch(&rapt_cpu_write_kernel);
     rapt_run_tasks(exec, rapt_worker_count(exec), p->tokens ? p->cache.kv_heads : 0, write_head, p);
+    return RAPT_OK;
+}
+
+typedef struct copy_job {
+    const rapt_copying *p;
+    char *stages; /* for each worker, a row of every pair */
+    size_t stage_bytes;
+} copy_job;
+
+/* A task is one head of K or of V. */
+static void copy_head(const void *data, int64_t task, int worker) {
+    const copy_job *j = data;
+    const size_t bytes = (size_t)rapt_side_bytes(&j->p->cache, task % 2);
+    int64_t slots[2];
+    rapt_fault unused = {0};
+    for (int writes = 0; writes < 2 && bytes; writes++) {
+        char *staged = j->stages + (size_t)worker * j->stage_bytes;
+        for (int pair = 0; pair < j->p->pairs; pair++, staged += bytes) {
+            if (!rapt_resolve_pair(j->p, pair, slots, &unused))
+                continue;
+            char *cached = rapt_slot_row(&j->p->cache, task % 2, slots[writes], task / 2);
+            memcpy(writes ? cached : staged, writes ? staged : cached, bytes);
+        }
+    }
+}
+
+rapt_status rapt_cpu_copy_slots(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {
+    const rapt_copying *p = &problem->copying;
+    const int workers = rapt_min(rapt_worker_count(exec), 2 * p->cache.kv_heads),
+              bytes = rapt_max(rapt_side_bytes(&p->cache, false), rapt_side_bytes(&p->cache, true));
+    (void)isa;
+    if (!p->pairs || !workers || !bytes)
+        return RAPT_OK;
+    copy_job j = {p, NULL, (size_t)p->pairs * (size_t)bytes};
+    j.stages = malloc((size_t)workers * j.stage_bytes);
+    if (!j.stages)
+        return rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate scratch memory");
+    rapt_count_launch(&rapt_cpu_copy_kernel);
+    rapt_run_tasks(exec, workers, 2 * (int64_t)p->cache.kv_heads, copy_head, &j);
+    free(j.stages);
     return RAPT_OK;
 }
 

@@ -32,7 +32,8 @@ static bool may_use_amx(void) {
 }
 #endif
 
-rapt_kernel rapt_cpu_append_kernel, rapt_cpu_combine_kernel, rapt_cpu_merge_kernel, rapt_cpu_write_kernel;
+rapt_kernel rapt_cpu_append_kernel, rapt_cpu_combine_kernel, rapt_cpu_merge_kernel, rapt_cpu_write_kernel,
+    rapt_cpu_copy_kernel;
 
 static void list_kernels(rapt_cpu_kernels *kernels, const char *provider, const rapt_simd *simd) {
     const int types[] = {RAPT_FLOAT16, RAPT_BFLOAT16, RAPT_FLOAT32, RAPT_FLOAT8_E4M3};
@@ -74,6 +75,7 @@ static void detect(void) {
     rapt_list_kernel(&rapt_cpu_combine_kernel, "cpu", "combine");
     rapt_list_kernel(&rapt_cpu_merge_kernel, "cpu", "merge");
     rapt_list_kernel(&rapt_cpu_write_kernel, "cpu", "write");
+    rapt_list_kernel(&rapt_cpu_copy_kernel, "cpu", "copy_slots");
     add(RAPT_ISA_PORTABLE, &rapt_simd_portable, NULL);
 #ifdef __aarch64__
     add(RAPT_ISA_NEON, &rapt_simd_neon, NULL);

@@ -10,13 +10,11 @@
 
 #include "cpu/rows.h"
 
-enum {
-    STEP = RAPT_MATRIX_STEP,
-    NEAR_KEYS = 8,
-    FEW_PANELS =
-        2, /* prefetch the next tile in the midst of their products: between them it would be a burst */
-    PACED_ROWS = 24 /* of the output, between two such prefetches */
-};
+enum { STEP = RAPT_MATRIX_STEP, NEAR_KEYS = 8 };
+
+/* Between few panels the next tile's prefetches would be a burst, so they follow each PACED_ROWS of the output.
+ */
+enum { FEW_PANELS = 2, PACED_ROWS = 24 };
 
 /* Where a tile's rows lie in the cache. */
 typedef struct tile {

@@ -141,6 +141,12 @@ typedef struct rapt_writing {
     rapt_indices slots;
 } rapt_writing;
 
+typedef struct rapt_copying {
+    int32_t pairs;
+    rapt_cache cache;
+    rapt_indices slots[2]; /* the sources, and the destinations */
+} rapt_copying;
+
 typedef struct rapt_pool {
     rapt_view state; /* `outer` is the slot, and `token` the row */
     int32_t slots;
@@ -175,12 +181,13 @@ typedef struct rapt_recurrent {
     X(softmax, SOFTMAX)                                                                                        \
     X(lightning, LIGHTNING)                                                                                    \
     X(merge, MERGE)                                                                                            \
-    X(write_cache, WRITE_CACHE) X(gated_delta_rule, GATED_DELTA_RULE) X(select_keys, SELECT_KEYS)
+    X(write_cache, WRITE_CACHE)                                                                                \
+    X(gated_delta_rule, GATED_DELTA_RULE) X(select_keys, SELECT_KEYS) X(copy_slots, COPY_SLOTS)
 
 #define RAPT_OP_ID(name, FEATURE) RAPT_OP_##FEATURE,
 #define RAPT_OP_BIT(name, FEATURE) | RAPT_FEATURE_##FEATURE
 typedef enum rapt_op { RAPT_OPERATORS(RAPT_OP_ID) RAPT_OP_COUNT } rapt_op;
-enum { RAPT_OPERATOR_FEATURES = 0 RAPT_OPERATORS(RAPT_OP_BIT) };
+#define RAPT_OPERATOR_FEATURES (0 RAPT_OPERATORS(RAPT_OP_BIT))
 
 typedef struct rapt_problem {
     rapt_op op;
@@ -190,6 +197,7 @@ typedef struct rapt_problem {
         rapt_selecting selecting; /* which begins with the above */
         rapt_merging merging;
         rapt_writing writing;
+        rapt_copying copying;
         rapt_recurrent recurrent;
     };
 } rapt_problem;

@@ -79,7 +79,7 @@ static void run_columns(const rapt_recurrent *p, const rapt_request *r, int h, i
         store(p, r->destination, h, first + c, s[c]);
 }
 
-void rapt_reference_gated_delta_rule(const rapt_problem *problem) {
+rapt_status rapt_reference_gated_delta_rule(const rapt_problem *problem) {
     const rapt_recurrent *p = &problem->recurrent;
     rapt_clear_unowned_tokens(p);
     for (int b = 0; b < p->batch; b++) {
@@ -88,8 +88,9 @@ void rapt_reference_gated_delta_rule(const rapt_problem *problem) {
             for (int first = 0; first < p->dim_v; first += COLUMNS)
                 run_columns(p, &r, h, first, rapt_min(COLUMNS, p->dim_v - first));
     }
+    return RAPT_OK;
 }
 
-void rapt_reference_lightning(const rapt_problem *problem) {
-    rapt_reference_gated_delta_rule(problem);
+rapt_status rapt_reference_lightning(const rapt_problem *problem) {
+    return rapt_reference_gated_delta_rule(problem);
 }

@@ -2,8 +2,11 @@
  * embedding and an append of its own, so that it cannot share a mistake with the kernels. */
 #include "reference/reference.h"
 
+#include "base/error.h"
 #include "base/provider.h"
 #include "plan/host_rows.h"
+
+#include <stdlib.h>
 
 static int64_t floor_div(int64_t a, int64_t b) {
     return a >= 0 ? a / b : -((b - 1 - a) / b);
@@ -158,7 +161,7 @@ static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, i
         *rapt_float_at(&p->lse, s->index, token, h) = (float)(row_max + log(sum));
 }
 
-void rapt_reference_softmax(const rapt_problem *problem) {
+rapt_status rapt_reference_softmax(const rapt_problem *problem) {
     const rapt_attention *p = &problem->attention;
     for (int b = 0; b < p->batch; b++) {
         const rapt_sequence s = rapt_sequence_at(p, b);
@@ -173,6 +176,7 @@ void rapt_reference_softmax(const rapt_problem *problem) {
             for (int h = 0; h < p->heads; h++)
                 attend_row(p, &s, i, h);
     }
+    return RAPT_OK;
 }
 
 static float selection_score(const rapt_selecting *p, const rapt_sequence *s, int i, int j) {
@@ -208,7 +212,7 @@ static void select_row(const rapt_selecting *p, const rapt_sequence *s, int i) {
     }
 }
 
-void rapt_reference_select_keys(const rapt_problem *problem) {
+rapt_status rapt_reference_select_keys(const rapt_problem *problem) {
     const rapt_selecting *p = &problem->selecting;
     rapt_clear_selections(p);
     for (int b = 0; b < p->attention.batch; b++) {
@@ -216,15 +220,43 @@ void rapt_reference_select_keys(const rapt_problem *problem) {
         for (int i = 0; i < s.q_len; i++)
             select_row(p, &s, i);
     }
+    return RAPT_OK;
 }
 
-void rapt_reference_write_cache(const rapt_problem *problem) {
+rapt_status rapt_reference_write_cache(const rapt_problem *problem) {
     const rapt_writing *p = &problem->writing;
     for (int t = 0; t < p->tokens; t++) {
         const int64_t slot = rapt_index(&p->slots, t, 0), size = p->cache.page_size;
         if (slot >= 0)
             put_token(&p->cache, slot / size, slot % size, &p->k, &p->v, 0, t, t, NULL, 0);
     }
+    return RAPT_OK;
+}
+
+rapt_status rapt_reference_copy_slots(const rapt_problem *problem) {
+    const rapt_copying *p = &problem->copying;
+    const rapt_cache *c = &p->cache;
+    const size_t k_bytes = (size_t)c->dim * (size_t)rapt_dtype_bytes(c->k.dtype),
+                 v_bytes = (size_t)c->dim_v * (size_t)rapt_dtype_bytes(c->v.dtype);
+    char *rows = malloc((size_t)p->pairs * (k_bytes + v_bytes) + 1);
+    if (!rows)
+        return rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate scratch memory");
+    for (int h = 0; h < c->kv_heads; h++) {
+        for (int writes = 0; writes < 2; writes++) {
+            for (int i = 0; i < p->pairs; i++) {
+                if (rapt_index(&p->slots[0], i, 0) < 0 || rapt_index(&p->slots[1], i, 0) < 0)
+                    continue;
+                const int64_t slot = rapt_index(&p->slots[writes], i, 0);
+                char *k = rapt_at(&c->k, slot / c->page_size, slot % c->page_size, h),
+                     *v = rapt_at(&c->v, slot / c->page_size, slot % c->page_size, h),
+                     *kept = rows + (size_t)i * (k_bytes + v_bytes);
+                memcpy(writes ? k : kept, writes ? kept : k, k_bytes);
+                memcpy(writes ? v : kept + k_bytes, writes ? kept + k_bytes : v, v_bytes);
+            }
+        }
+    }
+    free(rows);
+    return RAPT_OK;
 }
 
 static void merge_row(const rapt_merging *p, int b, int t, int h) {
@@ -244,11 +276,12 @@ static void merge_row(const rapt_merging *p, int b, int t, int h) {
     *rapt_float_at(&p->lse, b, t, h) = (float)total;
 }
 
-void rapt_reference_merge(const rapt_problem *problem) {
+rapt_status rapt_reference_merge(const rapt_problem *problem) {
     const rapt_merging *p = &problem->merging;
     const int64_t rows = (int64_t)p->batch * p->tokens * p->heads;
     for (int row = 0; row < rows; row++)
         merge_row(p, row / p->heads / p->tokens, row / p->heads % p->tokens, row % p->heads);
+    return RAPT_OK;
 }
 
 static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
@@ -259,9 +292,8 @@ static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
 
 static rapt_status run(const rapt_call *call) {
 #define FUNCTION(name, FEATURE) rapt_reference_##name,
-    static void (*const functions[])(const rapt_problem *) = {RAPT_OPERATORS(FUNCTION)};
-    functions[call->problem->op](call->problem);
-    return RAPT_OK;
+    static rapt_status (*const functions[])(const rapt_problem *) = {RAPT_OPERATORS(FUNCTION)};
+    return functions[call->problem->op](call->problem);
 }
 
 const rapt_provider rapt_reference_provider = {.info = {.name = "reference",

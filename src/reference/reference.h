@@ -3,7 +3,7 @@
 
 #include "plan/problem.h"
 
-#define RAPT_DECLARE_REFERENCE(name, FEATURE) void rapt_reference_##name(const rapt_problem *problem);
+#define RAPT_DECLARE_REFERENCE(name, FEATURE) rapt_status rapt_reference_##name(const rapt_problem *problem);
 RAPT_OPERATORS(RAPT_DECLARE_REFERENCE)
 
 #endif

@@ -303,6 +303,14 @@ static rapt_status write_cache(const sizes *s) {
     return rapt_write_cache(&a, ready());
 }
 
+static rapt_status copy_slots(const sizes *s) {
+    const int last = (s->page ? s->pages * s->page : s->batch * s->keys) - 1;
+    rapt_copy_slots_args a = {.size = sizeof a};
+    a.k_cache = cache(s, s->dim), a.v_cache = cache(s, s->dim_v);
+    a.sources = INDICES(-1, last, s->queries), a.destinations = INDICES(-1, last, s->queries);
+    return rapt_copy_slots(&a, ready());
+}
+
 static rapt_status select_keys(const sizes *given) {
     const bool packed = below(2);
     const int count = PICK(1, 7, 64);
@@ -375,8 +383,9 @@ static rapt_status gated_delta_rule(const sizes *s) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static rapt_status (*const operators[])(const sizes *) = {
-        kvcache, varlen, dense, merge, write_cache, lightning, kvcache, kvcache, gated_delta_rule, select_keys};
+    static rapt_status (*const operators[])(const sizes *) = {kvcache,          varlen,      dense,     merge,
+                                                              write_cache,      lightning,   kvcache,   kvcache,
+                                                              gated_delta_rule, select_keys, copy_slots};
     input = data, input_end = data + size, is_huge = false;
     const sizes s = make_sizes();
     const rapt_status status = operators[below(sizeof operators / sizeof *operators)](&s);

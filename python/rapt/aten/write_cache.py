@@ -20,13 +20,13 @@ def rope(job: Job, x: Tensor, positions: Tensor) -> Tensor:
     return rotated
 
 
-def _indexable(x: Tensor) -> Tensor:
+def indexable(x: Tensor) -> Tensor:
     """Not every device can index FP8."""
     return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
 def take(x: Tensor, *indices: Tensor) -> Tensor:
-    return _indexable(x)[indices].view(x.dtype)
+    return indexable(x)[indices].view(x.dtype)
 
 
 def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -69,4 +69,4 @@ def run(job: Job) -> None:
             rows = (groups / scale[..., None]).flatten(-2)
         elif descale is not None and new.itemsize > 1:
             rows = rows.float() / descale[sequence, :, None]
-        _indexable(cache)[page, slot] = _indexable(narrow(rows, cache.dtype))
+        indexable(cache)[page, slot] = indexable(narrow(rows, cache.dtype))

@@ -107,6 +107,8 @@ def _other_operators(dtype: torch.dtype) -> Iterator[Check]:
     caches = {"k_cache": randn(4, 16, KV_HEADS, 128), "v_cache": randn(4, 16, KV_HEADS, 128)}
     rows = {"k": k[:4], "v": v[:4], "slots": torch.tensor([63, -1, 15, 16])}
     yield Check("write_cache", rapt.write_cache, caches | rows, tuple(caches))
+    pairs = {"sources": torch.tensor([63, 15, -1, 16]), "destinations": torch.tensor([15, 16, 0, 63])}
+    yield Check("copy_slots", rapt.copy_slots, caches | pairs, tuple(caches))
     whole = {
         "q": randn(2, 5, HEADS, 64).round(),
         "k_cache": randn(2, 300, 1, 64).round(),

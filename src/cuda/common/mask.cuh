@@ -24,15 +24,12 @@ DEVICE score_row score_row_of(const rapt_sequence &s, int query, int head) {
     return {s.index, head, rapt_q_pos(&s, query), query < s.q_len ? s.q_start + query : -1, s.k_len - s.q_len};
 }
 
-// With a softcap this applies the scale too.
+// `inner` is the scale over the cap.
 template <int N>
-DEVICE void cap_scores(float (&s)[N][4], int half, const attention_params &a) {
-    if (a.softcap > 0) {
-        const float inner = a.scale / a.softcap;
+DEVICE void cap_scores(float (&s)[N][4], int half, float cap, float inner) {
 #pragma unroll
-        for (int i = 0; i < 2 * N; i++)
-            s[i / 2][2 * half + i % 2] = a.softcap * tanhf(s[i / 2][2 * half + i % 2] * inner);
-    }
+    for (int i = 0; i < 2 * N; i++)
+        s[i / 2][2 * half + i % 2] = cap * tanhf(s[i / 2][2 * half + i % 2] * inner);
 }
 
 DEVICE float slope_of(const attention_params &a, int sequence, int head) {
@@ -43,7 +40,8 @@ DEVICE float slope_of(const attention_params &a, int sequence, int head) {
 template <int N>
 DEVICE void modify_scores(float (&s)[N][4], int half, const attention_params &a, int sequence, int head,
                           int distance) {
-    cap_scores(s, half, a);
+    if (a.softcap > 0)
+        cap_scores(s, half, a.softcap, a.scale / a.softcap);
     const float scale = a.softcap > 0 ? 1 : a.scale, slope = slope_of(a, sequence, head);
     const float from_lane = (float)(distance - lane_column());
 #pragma unroll

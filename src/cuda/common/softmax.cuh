@@ -99,6 +99,42 @@ DEVICE void softmax_step(float (&s)[N][4], float (&o)[DN][4], softmax_state &sta
         scale_rows(o, 0, shrink[0]), scale_rows(o, 1, shrink[1]);
 }
 
+// A row's reference maximum moves only when a weight would pass 2 to this power, so the output is seldom
+// rescaled.
+constexpr int HEADROOM_LOG2 = 4;
+
+// Turns scores into weights by that rule; `headroom` is it as a difference of scores. Gives the factors by
+// which the rows' outputs shrink, and whether any may differ from 1.
+template <int N>
+DEVICE bool lazy_softmax_step(float (&s)[N][4], float (&shrink)[2], softmax_state &state, float factor,
+                              float headroom) {
+    float largest[2], sums[2][2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        largest[half] = lane_max(s, half), shrink[half] = 1;
+    const bool any_moves = __any_sync(FULL_WARP, largest[0] > state.row_max[0] + headroom ||
+                                                     largest[1] > state.row_max[1] + headroom);
+    if (any_moves) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float new_max = quad_max(largest[half]);
+            const bool moves = new_max > state.row_max[half] + headroom;
+            shrink[half] = moves ? rapt_split_weight(state.row_max[half], new_max, factor) : 1;
+            state.row_max[half] = moves ? new_max : state.row_max[half];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++) {
+        float &x = s[i / 4][i % 4];
+        x = fast_exp2((x - rapt_finite_max(state.row_max[i % 4 / 2])) * factor);
+        sums[i % 4 / 2][i % 2] = i < 4 ? x : sums[i % 4 / 2][i % 2] + x;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        state.row_sum[half] = fmaf(state.row_sum[half], shrink[half], sums[half][0] + sums[half][1]);
+    return any_moves;
+}
+
 // The weights of keys 16 k to 16 k + 15, as the left operand of the second product.
 template <typename T, int N>
 DEVICE void pack_weights(uint32_t (&p)[4], const float (&s)[N][4], int k) {

@@ -59,8 +59,9 @@ DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
         const char *from = pointer_of_lane(mine, i + lane / 8) + chunk * 8 * SIZE;
 #pragma unroll
         for (int panel = 0; panel < PANELS<D>; panel++)
-            (FP8 ? cp_async_8 : cp_async)(to[i / 4 % 2] + i / 8 * GROUP_BYTES + panel * ROWS * PANEL_ROW_BYTES,
-                                          from + panel * PANEL_COLUMNS * SIZE, reads[panel] & 1u << i);
+            (FP8 ? cp_async_8
+                 : cp_async_exactly)(to[i / 4 % 2] + i / 8 * GROUP_BYTES + panel * ROWS * PANEL_ROW_BYTES,
+                                     from + panel * PANEL_COLUMNS * SIZE, reads[panel] & 1u << i);
     }
 }
 

@@ -13,6 +13,7 @@
 constexpr int CHANNELS = RAPT_SPARSE_CHANNELS, MAX_WARPS = 4;
 
 // With FP8, T is half. In a LATENT form the scores are qv.v + q.k, and of K, the side, a warp has 8 whole keys.
+// Each warp keeps a tile's keys in an order of its own, in which those come first.
 template <typename T, bool FP8, bool IS_LATENT>
 struct form {
     using operand = T;
@@ -32,6 +33,7 @@ struct form {
 struct sparse_params {
     attention_params a;
     int tokens, row_tiles, splits;
+    float scale_over_softcap, headroom;
 };
 
 template <typename F>
@@ -40,6 +42,7 @@ struct sparse_warp {
     using T = typename F::operand;
     using stage = typename F::stage;
 
+    const sparse_params &d;
     const attention_params &a;
     const rapt_sequence &s;
     const rapt_choice &choice;
@@ -51,18 +54,19 @@ struct sparse_warp {
     softmax_state state;
 
     // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): begin() sets the registers
-    __device__ sparse_warp(const attention_params &params, const rapt_sequence &sequence, const rapt_choice &c,
+    __device__ sparse_warp(const sparse_params &params, const rapt_sequence &sequence, const rapt_choice &c,
                            int i, int kv, int head, int index)
-        : a(params), s(sequence), choice(c), query(i), kv_head(kv), first_head(head), warp(index) {}
+        : d(params), a(params.a), s(sequence), choice(c), query(i), kv_head(kv), first_head(head), warp(index) {
+    }
 
     METHOD int rows() const { return rapt_min((kv_head + 1) * a.p.group - first_head, 16); }
     METHOD int head_of(int half) const { return first_head + rapt_min(lane_row(half), rows() - 1); }
     METHOD bool side_is_fp8() const { return F::IS_FP8 && rapt_is_fp8(&a.p.cache.k); }
 
-    // For keys in FP8 a lane has four neighbouring columns of each 16, in half and scaled.
+    // For keys in FP8 a lane has four neighbouring columns of each 16.
     template <int STEPS>
-    METHOD void load_queries(uint32_t (&x)[STEPS][4], float (&scale)[2], const rapt_view &view, int first,
-                             int dim, bool for_fp8, const rapt_view &descale) const {
+    METHOD void load_queries(uint32_t (&x)[STEPS][4], const rapt_view &view, int first, int dim,
+                             bool for_fp8) const {
         const bool is_fp8 = F::IS_FP8 && rapt_is_fp8(&view);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -75,6 +79,22 @@ struct sparse_warp {
                 load_element(pair, row + (is_fp8 ? column : 2 * column), column >= dim ? 0 : is_fp8 ? 2 : 4);
             }
         }
+    }
+
+    // Loads return in order, so these go ahead of the first copies.
+    METHOD void load_queries() {
+        const rapt_cache &c = a.p.cache;
+        load_queries(q, F::LATENT ? a.p.qv : a.p.q, CHANNELS * warp, F::LATENT ? a.value_columns : c.dim,
+                     F::IS_FP8);
+        if constexpr (F::LATENT)
+            load_queries(side_q, a.p.q, 0, c.dim, side_is_fp8());
+    }
+
+    // For keys in FP8 they are in half, and scaled.
+    template <int STEPS>
+    METHOD void convert_queries(uint32_t (&x)[STEPS][4], float (&scale)[2], const rapt_view &view, bool for_fp8,
+                                const rapt_view &descale) const {
+        const bool is_fp8 = F::IS_FP8 && rapt_is_fp8(&view);
         scale[0] = scale[1] = 1;
         if (!for_fp8)
             return;
@@ -95,50 +115,64 @@ struct sparse_warp {
 
     METHOD void begin() {
         const rapt_cache &c = a.p.cache;
-        load_queries(q, q_scale, F::LATENT ? a.p.qv : a.p.q, CHANNELS * warp,
-                     F::LATENT ? a.value_columns : c.dim, F::IS_FP8, F::LATENT ? a.qv_descale : c.k_descale);
+        convert_queries(q, q_scale, F::LATENT ? a.p.qv : a.p.q, F::IS_FP8,
+                        F::LATENT ? a.qv_descale : c.k_descale);
         if constexpr (F::LATENT)
-            load_queries(side_q, side_scale, a.p.q, 0, c.dim, side_is_fp8(), c.k_descale);
+            convert_queries(side_q, side_scale, a.p.q, side_is_fp8(), c.k_descale);
         clear(o[0]);
         state = new_softmax(), unit = LEAST_SCALE;
     }
 
-    METHOD void load_side(char *to, float *scale, const rapt_view &view, const rapt_scales &scales, int dim,
-                          cache_slot slot) const {
-        const int first = CHANNELS * warp;
-        const char *row = first < dim ? slot_address(view, slot, kv_head) : nullptr;
-        gather_rows<KEYS, CHANNELS * F::BYTES / 2, KEYS>(
-            shared_address(to), 0, row ? row + first * F::BYTES : nullptr, (dim - first) * F::BYTES / 2);
-        load_scale(scale, scales, first, row, slot);
+    // Of one key in K or V: the warp's channels, or null, and their scale.
+    struct key_row {
+        const char *data;
+        const float *scale;
+    };
+
+    METHOD key_row locate(bool is_v, cache_slot slot) const {
+        const rapt_cache &c = a.p.cache;
+        const rapt_scales &scales = is_v ? c.v_scales : c.k_scales;
+        const bool is_side = F::LATENT && !is_v;
+        const int first = is_side ? 0 : CHANNELS * warp;
+        rapt_view view = is_v ? c.v : c.k;
+        view.data += first * F::BYTES;
+        slot.offset =
+            first < (is_v ? a.value_columns : c.dim) && (!is_side || lane_id() < 8) ? slot.offset : -1;
+        key_row row = {slot_address(view, slot, kv_head)};
+        if (F::IS_FP8 && scales.width)
+            row.scale = rapt_scale_at(&scales, slot_address(scales.rows, slot, kv_head),
+                                      is_side ? a.first_k_channel : first);
+        asm volatile(""
+                     : "+l"(row.data), "+l"(row.scale)); // so that the slot's registers are free for the next
+        return row;
     }
 
-    METHOD void load_scale(float *to, const rapt_scales &scales, int channel, bool exists,
-                           cache_slot slot) const {
+    METHOD void load_scale(float *to, const rapt_scales &scales, key_row row) const {
         if (F::IS_FP8 && scales.width)
-            cp_async_4(shared_address(to + lane_id()),
-                       rapt_scale_at(&scales, slot_address(scales.rows, slot, kv_head), channel), exists);
+            cp_async_4(shared_address(to + lane_id()), row.scale, row.data);
         else if (F::IS_FP8)
             to[lane_id()] = 1;
     }
 
-    // Lane l has the tile's key l % KEYS.
-    METHOD void load(stage &to, int key, cache_slot slot) const {
+    METHOD void load_channels(char *to, key_row row, int dim) const {
+        gather_rows<KEYS, CHANNELS * F::BYTES / 2, KEYS>(shared_address(to), 0, row.data,
+                                                         (dim - CHANNELS * warp) * F::BYTES / 2);
+    }
+
+    // Lane l has the warp's key l % KEYS.
+    METHOD void load(stage &to, int key, key_row k, key_row v) const {
         const rapt_cache &c = a.p.cache;
         __syncwarp(); // orders nothing: it tells the compiler that the warp is whole again
         if (lane_id() < KEYS)
             to.keys[lane_id()] = key;
         if (!__any_sync(FULL_WARP, key >= 0))
             return;
-        if constexpr (F::LATENT) {
-            const char *row = c.dim ? slot_address(c.k, slot, kv_head) : nullptr;
-            gather_rows<8, PANEL_COLUMNS, 8>(shared_address(to.k), 0,
-                                             pointer_of_lane(row, 8 * warp + lane_id() % 8),
-                                             c.dim / (side_is_fp8() ? 2 : 1));
-            load_scale(to.k_scales, c.k_scales, a.first_k_channel, row && lane_id() / 8 == warp, slot);
-        } else {
-            load_side(to.k, to.k_scales, c.k, c.k_scales, c.dim, slot);
-        }
-        load_side(to.v, to.v_scales, c.v, c.v_scales, a.value_columns, slot);
+        if constexpr (F::LATENT)
+            gather_rows<8, PANEL_COLUMNS, 8>(shared_address(to.k), 0, k.data, c.dim / (side_is_fp8() ? 2 : 1));
+        else
+            load_channels(to.k, k, c.dim);
+        load_channels(to.v, v, a.value_columns);
+        load_scale(to.k_scales, c.k_scales, k), load_scale(to.v_scales, c.v_scales, v);
     }
 
     // By a factor for each row, and one for each key.
@@ -165,10 +199,10 @@ struct sparse_warp {
                 mma<T>(sum, side_q[i], pair[0], pair[1]);
         }
         if (side_is_fp8())
-            scale_block(sum, side_scale, from.k_scales + 8 * warp);
+            scale_block(sum, side_scale, from.k_scales);
 #pragma unroll
-        for (int i = 0; i < 4 * N; i++)
-            x[i / 4][i % 4] += i / 4 == warp ? sum[i % 4] : 0;
+        for (int i = 0; i < 4; i++)
+            x[0][i] += sum[i];
     }
 
     METHOD void multiply_keys(float (&x)[1][N][4], const stage &from) const {
@@ -190,17 +224,19 @@ struct sparse_warp {
 
     // In pairs, so that every warp gets the same bits.
     METHOD void add_other_warps(float (&x)[N][4], typename F::warp_scores *all) const {
+        const int order = F::LATENT ? warp : 0;
 #pragma unroll
         for (int n = 0; n < N; n++)
-            all[warp][n][lane_id()] = {x[n][0], x[n][1], x[n][2], x[n][3]};
+            all[warp][n ^ order][lane_id()] = {x[n][0], x[n][1], x[n][2], x[n][3]};
         __syncthreads(); // all wait for every warp's scores. The other buffer's next writers wait for its
                          // readers
 #pragma unroll
         for (int n = 0; n < N; n++) {
-            const float4 near = all[warp ^ 1][n][lane_id()];
+            const float4 near = all[warp ^ 1][n ^ order][lane_id()];
             float4 far = {};
             if (F::LATENT || blockDim.x == 32 * MAX_WARPS)
-                far = all[warp ^ 2][n][lane_id()], add_weighted(far, 1, all[warp ^ 3][n][lane_id()]);
+                far = all[warp ^ 2][n ^ order][lane_id()],
+                add_weighted(far, 1, all[warp ^ 3][n ^ order][lane_id()]);
             x[n][0] = x[n][0] + near.x + far.x, x[n][1] = x[n][1] + near.y + far.y;
             x[n][2] = x[n][2] + near.z + far.z, x[n][3] = x[n][3] + near.w + far.w;
         }
@@ -210,7 +246,8 @@ struct sparse_warp {
         float slopes[2] = {};
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            cap_scores(x, half, a);
+            if (a.softcap > 0)
+                cap_scores(x, half, a.softcap, d.scale_over_softcap);
             slopes[half] = slope_of(a, s.index, head_of(half));
         }
         const float scale = a.score_mod && a.softcap == 0 ? a.scale : 1;
@@ -252,7 +289,11 @@ struct sparse_warp {
             add_other_warps(x[0], all);
         if (holes || a.score_mod)
             mask(x[0], from);
-        softmax_step<true>(x[0], o[0], state, a.factor);
+        float shrink[2];
+        if constexpr (F::IS_FP8) // its weights have no range to spare
+            softmax_step<true>(x[0], o[0], state, a.factor);
+        else if (lazy_softmax_step(x[0], shrink, state, a.factor, d.headroom))
+            scale_rows(o[0], 0, shrink[0]), scale_rows(o[0], 1, shrink[1]);
         multiply_values(x, from);
         return true;
     }
@@ -306,10 +347,11 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 2)
     const bool exists = d.tokens && find_query(p, index - kv_head * d.tokens, s, query);
     if (__any_sync(FULL_WARP, exists)) {
         const rapt_choice choice = rapt_choice_of(&p, &s, query, kv_head);
-        sparse_warp<F> w(a, s, choice, query, kv_head, kv_head * p.group + unit % d.row_tiles * 16, warp);
+        sparse_warp<F> w(d, s, choice, query, kv_head, kv_head * p.group + unit % d.row_tiles * 16, warp);
         const int step = d.splits * F::KEYS;
-        int place = split * F::KEYS + lane_id() % F::KEYS; // of the entry that is on its way
+        int place = split * F::KEYS + (lane_id() % F::KEYS ^ (F::LATENT ? 8 * warp : 0)); // of `entry`
         pending_entry entry = find_entry(p, choice, place, true);
+        w.load_queries();
         const int tiles = recomputed_uniform((used_places(p, choice) + step - 1 - split * F::KEYS) / step);
         bool is_poisoned = false;
         int key = -1, parity = 0;
@@ -317,13 +359,13 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 2)
         // Loads return in order, so those for later tiles go ahead of the copies.
         const auto load_tile = [&](int tile, typename F::stage &to) {
             const int loaded_key = key;
-            cache_slot loaded = slot;
+            is_poisoned |= !check_slot(a, s.index, slot);
+            const auto k = w.locate(false, slot), v = w.locate(true, slot);
             key = check_entry(a, s.index, choice, entry, place, [&] { is_poisoned = true; });
             slot = find_slot(a, s.row, s.k_start + key, key >= 0);
             const bool has_more = tile + 2 < tiles;
             entry = find_entry(p, choice, place += has_more ? step : 0, has_more);
-            is_poisoned |= !check_slot(a, s.index, loaded);
-            w.load(to, loaded_key, loaded);
+            w.load(to, loaded_key, k, v);
             cp_async_commit();
         };
 #pragma unroll 1
@@ -361,8 +403,12 @@ static cudaError_t launch_form(const sparse_params &d, const launch_site &site) 
 
 cudaError_t launch_sparse(const attention_params &a, const launch_site &site) {
     const rapt_attention &p = a.p;
-    const sparse_params d = {a, (int)rapt_total_tokens(&p.queries, p.batch), rapt_ceil_div(p.group, 16),
-                             site.route.schedule.splits};
+    const sparse_params d = {a,
+                             (int)rapt_total_tokens(&p.queries, p.batch),
+                             rapt_ceil_div(p.group, 16),
+                             site.route.schedule.splits,
+                             a.softcap > 0 ? a.scale / a.softcap : 0,
+                             HEADROOM_LOG2 / a.factor};
     return rapt_is_fp8(&p.cache.v)       ? launch_form<__half, true>(d, site)
            : p.out.dtype == RAPT_FLOAT16 ? launch_form<__half, false>(d, site)
                                          : launch_form<__nv_bfloat16, false>(d, site);

@@ -222,7 +222,7 @@ struct consumer_warp {
     }
 
     // For products in FP8, whose tile of K is kept until here.
-    METHOD void recompute_large_scores(const job &j, int first_key, bool may_be_large) {
+    METHOD void recompute_large_scores(const job &j, int tile, bool may_be_large) {
         bool is_large = false;
 #pragma unroll
         for (int half = 0; half < 2 && may_be_large; half++)
@@ -240,7 +240,7 @@ struct consumer_warp {
                                           widen_fp8(x[3], true)};
                 add_fp8_scores(s, low, high, shared_address(shared.stages[k_at.index].k), i);
             }
-            mask(j, first_key);
+            mask(j, j.item.first_key + tile * KEYS);
         }
         k_at.release_once(shared.k_pipeline);
     }
@@ -327,7 +327,7 @@ struct consumer_warp {
             release_queries();
         mask(j, j.item.first_key);
         if constexpr (S::MULTIPLIES_FP8)
-            recompute_large_scores(j, j.item.first_key, true);
+            recompute_large_scores(j, 0, true);
         update_max(unused);
         exponentiate();
         if constexpr (FOLLOWS) {
@@ -350,17 +350,18 @@ struct consumer_warp {
 #pragma unroll 1
         for (int t = 1; t < tiles; t++) {
             float shrink[2];
+            const bool is_masked = SCORE_MOD || ((t < whole.begin) | (t >= whole.end));
             start_scores();
             start_values();
             ping_pong_arrive();
             await_scores<1>();
             if (!S::Q_IN_REGISTERS && t == tiles - 1)
                 release_queries();
-            if (SCORE_MOD || t < whole.begin || t >= whole.end)
+            if (is_masked)
                 mask(j, j.item.first_key + t * KEYS);
             const bool moved = SCORE_MOD || !is_settled || exceeds_max();
             if constexpr (S::MULTIPLIES_FP8)
-                recompute_large_scores(j, j.item.first_key + t * KEYS, moved);
+                recompute_large_scores(j, t, moved);
             if (moved)
                 update_max(shrink);
             exponentiate();

@@ -9,7 +9,7 @@
 template <typename S>
 struct gathering_warp {
     static constexpr int COUNT = S::KEYS / 4, PANEL_BYTES = S::KEYS * PANEL_ROW_BYTES;
-    // With a third stage, a tile is finished while the next one's copies are under way.
+    // With a third stage, a tile of V is finished while the next one's copies are under way.
     static constexpr bool LAGS = S::STAGES > 2;
     // Otherwise what is known of the job stays in shared memory. The general body has none for the next page
     // ids either.
@@ -112,22 +112,24 @@ struct gathering_warp {
         for (int t = 0; __any_sync(FULL_WARP, t < tiles); t++, advance()) {
             cache_slot slot = S::SCORE_MOD ? find(t) : next;
             check_page(h.a, j, slot, true);
-            next = find(t + 1);
             const int lane = fresh_lane();
             const int misplaced = h.a.p.table.width ? (slot.offset ^ lane) & (h.box_keys - 1) : 0;
             const bool is_whole = S::IS_FP8 && h.box_keys &&
                                   __all_sync(FULL_WARP, (lane >= COUNT) | ((slot.offset >= 0) & !misplaced));
             load<false>(kv_head, slot, is_whole);
+            next = find(t + 1);
             if (t == 0 && warp() == 1)
                 load_queries(h, shared, j, job_in<S::Q_STAGES>());
-            if (t > 0 || !LAGS)
-                finish<false>(LAGS ? stage_before() : at());
+            if constexpr (!LAGS)
+                finish<false>(at());
             load<true>(kv_head, slot, is_whole);
+            if constexpr (LAGS) // V's stage is free late, and this K is the next to be needed
+                finish<false>(at());
             if (t > 0 || !LAGS)
                 finish<true>(LAGS ? stage_before() : at());
         }
         if constexpr (LAGS)
-            finish<false>(stage_before()), finish<true>(stage_before());
+            finish<true>(stage_before());
     }
 
     METHOD void run() {

@@ -186,13 +186,14 @@ struct loader_warp {
         const rapt_cache &c = w.a.p.cache;
         const bool is_v = thread_id() & 16;
         const rapt_scales &scales = is_v ? c.v_scales : c.k_scales;
-        if (slot.offset >= 0 && !is_bad(w.a, slot)) {
-            prefetch_row(slot_address(is_v ? c.v : c.k, slot, j.kv_head),
-                         is_v ? w.a.value_columns * (F::IS_FP8 ? 1 : 2) : c.dim * rapt_dtype_bytes(c.k.dtype));
-            if (F::IS_FP8 && scales.width)
-                prefetch_row(slot_address(scales.rows, slot, j.kv_head), 1);
-        }
-        __syncwarp(); // as above
+        const bool exists = (slot.offset >= 0) & !is_bad(w.a, slot);
+        const char *row = slot_address(is_v ? c.v : c.k, slot, j.kv_head);
+        const int bytes = is_v ? w.a.value_columns * (F::IS_FP8 ? 1 : 2) : c.dim * rapt_dtype_bytes(c.k.dtype);
+#pragma unroll
+        for (int byte = 0; byte < F::COLUMNS * (F::IS_FP8 ? 1 : 2); byte += 128)
+            prefetch_line(row + byte, exists & (byte < bytes));
+        if constexpr (F::IS_FP8)
+            prefetch_line(slot_address(scales.rows, slot, j.kv_head), exists & (scales.width != 0));
     }
 
     // Lane l's is the warp's key l % 16.

@@ -5,9 +5,6 @@
 #include "cuda/sm90/fp8.cuh"
 #include "cuda/sm90/wide/layout.cuh"
 
-// A row's reference maximum moves only when a weight would pass 2 to this power, so the output is seldom
-// rescaled.
-constexpr int HEADROOM_LOG2 = 4;
 constexpr float WEIGHT_UNIT = TOP_WEIGHT / (1 << HEADROOM_LOG2);
 
 template <typename F>
@@ -233,32 +230,6 @@ struct score_warp {
         weights_at.advance();
     }
 
-    METHOD void exponentiate(float (&shrink)[2]) {
-        float largest[2], sums[2][2] = {};
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-            largest[half] = lane_max(s, half), shrink[half] = 1;
-        if (__any_sync(FULL_WARP, largest[0] > state.row_max[0] + w.headroom ||
-                                      largest[1] > state.row_max[1] + w.headroom)) {
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                const float new_max = quad_max(largest[half]);
-                const bool moves = new_max > state.row_max[half] + w.headroom;
-                shrink[half] = moves ? rapt_split_weight(state.row_max[half], new_max, w.a.factor) : 1;
-                state.row_max[half] = moves ? new_max : state.row_max[half];
-            }
-        }
-#pragma unroll
-        for (int i = 0; i < KEYS / 2; i++) {
-            float &x = s[i / 4][i % 4];
-            x = fast_exp2((x - rapt_finite_max(state.row_max[i % 4 / 2])) * w.a.factor);
-            sums[i % 4 / 2][i % 2] = i < 4 ? x : sums[i % 4 / 2][i % 2] + x;
-        }
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-            state.row_sum[half] = fmaf(state.row_sum[half], shrink[half], sums[half][0] + sums[half][1]);
-    }
-
     METHOD void mask_holes() {
         const uint64_t holes = *(const uint64_t *)shared.holes[at.index];
         if (!__any_sync(FULL_WARP, holes != 0))
@@ -281,7 +252,7 @@ struct score_warp {
                         });
         weights_at.wait_until_empty(shared.weight_pipeline);
         float shrink[2];
-        exponentiate(shrink);
+        lazy_softmax_step(s, shrink, state, w.a.factor, w.headroom);
         if constexpr (F::LATENT)
             bar_sync(1, WARPGROUP); // the weights wait until no warp's product reads the side
         else

@@ -1,0 +1,27 @@
+/* Copying between slots. A token is some rows of bytes: K's for each head, and then V's unless it lies in K. */
+#ifndef RAPT_PLAN_SLOTS_H
+#define RAPT_PLAN_SLOTS_H
+
+#include "plan/sequence.h"
+
+/* Gives a pair's source and destination, and whether it is to be copied. */
+RAPT_SHARED bool rapt_resolve_pair(const rapt_copying *p, int pair, int64_t slots[2], rapt_fault *fault) {
+    const int64_t last = (int64_t)p->cache.pages * p->cache.page_size - 1;
+    slots[0] = rapt_index(&p->slots[0], pair, 0), slots[1] = rapt_index(&p->slots[1], pair, 0);
+    fault->sequence = pair;
+    return rapt_within(fault, RAPT_FAULT_COPY_SOURCE, slots[0], -1, last) &&
+           rapt_within(fault, RAPT_FAULT_COPY_DESTINATION, slots[1], -1, last) && slots[0] >= 0 &&
+           slots[1] >= 0;
+}
+
+RAPT_SHARED int rapt_side_bytes(const rapt_cache *c, bool is_v) {
+    return !is_v       ? c->dim * rapt_dtype_bytes(c->k.dtype)
+           : c->latent ? 0
+                       : c->dim_v * rapt_dtype_bytes(c->v.dtype);
+}
+
+RAPT_SHARED char *rapt_slot_row(const rapt_cache *c, bool is_v, int64_t slot, int64_t head) {
+    return rapt_at(is_v ? &c->v : &c->k, slot / c->page_size, slot % c->page_size, head);
+}
+
+#endif
