@@ -52,6 +52,8 @@ class Case:
     fp8: str = ""  # "", or the descales: "none", "one", "heads" or "batch"
     chunk: int = 0
     tree: bool = False
+    bias: str = ""  # "", "bool", "float32" or "narrow"
+    bias_axes: str = "bhqk"  # that it is not broadcast along
     invariant: bool = False
     latent: bool = False  # V is the first dim_v columns of K
     shared_prefix: bool = False
@@ -79,6 +81,7 @@ class Case:
             "sinks": self.sinks, "fp8_cache": self.fp8, "attention_chunk": self.chunk, "tree_mask": self.tree,
             "batch_invariant": self.invariant, "shared_prefix": self.shared_prefix, "qv": self.qv,
             "fp8_queries": self.fp8_queries, "token_scales": any(self.groups), "key_indices": self.chosen is not None,
+            "bias": self.bias, "tree_positions": self.tree and any(s.q_len > 64 for s in self.sequences),
         }  # fmt: skip
         return {
             "dtype": self.dtype, "head_size": self.dim, "value_size": self.dim_v or None,
@@ -152,6 +155,7 @@ class Batch:
         self.scale = case.scale
         self.qv = [self.randn(s.q_len, self.heads, self.dims[1]) for s in case.sequences if case.qv]
         self.entries = [self.random_entries(b) for b in range(len(self.q)) if case.chosen is not None]
+        self.bias = self.random_bias() if case.bias else None
         if case.values:
             hard_values.KINDS[case.values](self)
         if case.fp8_queries:
@@ -160,7 +164,7 @@ class Batch:
         for b, s in enumerate(case.sequences):
             if s.stored >= 0:
                 self.rows[0][b] = self.rows[0][b].float()
-                self.rows[0][b][s.stored :] = self.turn(self.new[0][b].float(), s.stored + torch.arange(s.new))
+                self.rows[0][b][s.stored :] = self.turn(self.new[0][b].float(), self.rope_positions(b)[1])
                 self.rows[1][b][s.stored :] = self.new[1][b]
             for side, rows in enumerate(self.rows):
                 if case.groups[side]:
@@ -206,9 +210,47 @@ class Batch:
         return self.descales[side].expand(len(self.q), self.case.kv_heads)[b]
 
     def random_tree(self, q_len):
-        """Any bits are legal. Some keys are hidden from every query."""
+        """Any bits are legal, and hide some keys from every query. With an odd seed they are those of a real tree."""
+        if self.case.seed % 2:
+            tree = torch.eye(q_len, dtype=torch.bool)
+            for i in range(1, q_len):
+                tree[i] |= tree[torch.randint(i, (), generator=self.random)]
+            return tree
         draws = torch.rand(q_len + 1, q_len, generator=self.random)
         return (draws[1:] < 0.6) & (draws[0] < 0.8)
+
+    def random_bias(self):
+        """It hides single scores, keys from all queries, whole tiles of them, and all keys from some queries."""
+        case = self.case
+        sizes = {"b": len(self.q), "h": self.heads, "q": case.sequences[0].q_len, "k": max(self.totals) + 2}
+        sizes["k"] -= 2 * (case.entry == "dense" or case.seed % 3 == 0)  # as the cache, or narrower
+        shape = [n if axis in case.bias_axes else 1 for axis, n in sizes.items()]
+
+        def draws(*shape):
+            return torch.rand(shape, generator=self.random)
+
+        hidden = (draws(*shape) < 0.3) | (draws(*shape[:3], 1) < 0.05) | (draws(shape[0], 1, 1, shape[3]) < 0.1)
+        hidden |= (draws(shape[0], 1, 1, shape[3] // 150 + 1) < 0.3).repeat_interleave(150, 3)[..., : shape[3]]
+        values = torch.zeros(shape) if case.bias == "bool" else self.randn(*shape).float()
+        return values.masked_fill(hidden, -math.inf)
+
+    def bias_of(self, b):
+        """[H or 1, Lq or 1, Lk]."""
+        if self.bias is None:
+            return None
+        bias = self.bias[b % len(self.bias)]
+        return bias.expand(-1, -1, max(bias.shape[2], self.totals[b]))[
+            ..., self.case.sequences[b].leftpad : self.totals[b]
+        ]
+
+    def rope_positions(self, b):
+        """Of the queries, and of the new keys."""
+        case, s = self.case, self.case.sequences[b]
+        if case.tree and s.q_len <= 64 and s.stored >= 0:
+            queries, keys = oracle.positions(s.q_len, self.totals[b], self.trees[b])
+            return queries.clamp_min(0), keys[s.stored :].clamp_min(0)
+        advance = case.causal or max(case.window) >= 0 or case.chunk > 0 or case.tree
+        return max(s.stored, 0) + torch.arange(s.q_len) * advance, s.stored + torch.arange(s.new)
 
     def k_len(self, b):
         return max(self.totals[b] - self.case.sequences[b].leftpad, 0)
@@ -245,9 +287,7 @@ class Batch:
 
     def expected(self, b, dtype, formula=oracle.attend):
         case, s = self.case, self.case.sequences[b]
-        advance = case.causal or max(case.window) >= 0 or case.chunk > 0
-
-        q = self.turn(self.q[b], max(s.stored, 0) + torch.arange(s.q_len) * advance)
+        q = self.turn(self.q[b], self.rope_positions(b)[0])
         k, v = (self.dequantised(side, b)[s.leftpad :] for side in range(2))
         if case.qv:
             q, k = torch.cat([q.double(), self.qv[b].double()], -1), torch.cat([k, v], -1)
@@ -255,7 +295,7 @@ class Batch:
             q = q.double() * self.query_descale(b)[:, None]
         return formula(
             q, k, v, dtype, scale=self.scale, softcap=case.softcap, sinks=self.sinks, counts=self.counts(b),
-            slopes=self.slopes[b % len(self.slopes)] if case.alibi else None, **self.masks(b),
+            slopes=self.slopes[b % len(self.slopes)] if case.alibi else None, bias=self.bias_of(b), **self.masks(b),
         )  # fmt: skip
 
     def lay_out_cache(self):
@@ -283,6 +323,8 @@ class Batch:
             position, row = torch.arange(self.totals[b]), int(self.row_of[b])
             needed = position >= s.stored
             seen = oracle.visible(s.q_len, self.k_len(b), **self.masks(b))[0]
+            if case.bias:
+                seen = seen & (self.bias_of(b) != -math.inf).any(0)
             needed[s.leftpad :] |= (seen if case.chosen is None else seen & self.counts(b).any(0)).any(0)
             position = position[needed]
             if case.page:
@@ -344,10 +386,16 @@ class Batch:
             for name, descale, is_used in zip("kvq", self.descales, used, strict=False):
                 arguments[f"{name}_descale"] = descale.to(memory.device) if is_used else None
         if case.tree:
-            words = [(tree.long() << torch.arange(len(tree))).sum(1) for tree in self.trees]
+            words = [(tree.long() << torch.arange(len(tree)))[:, :64].sum(1) for tree in self.trees]
+            words = [x | -2 << len(x) - 1 if 0 < len(x) < 64 and case.seed % 3 else x for x in words]  # to be ignored
             packed = case.entry in ("varlen", "ragged")
             words = torch.cat([*words, torch.full((case.spare_queries,), -1)]) if packed else torch.stack(words)
             arguments["tree_mask"] = words.to(memory.device)
+        if case.bias:
+            bias = self.bias == 0 if case.bias == "bool" else self.bias
+            bias = bias.to(memory.device, case.dtype if case.bias == "narrow" else bias.dtype)
+            bias = bias.mT.contiguous().mT if case.layout == "head_major" else bias
+            arguments["bias"] = bias[0] if len(bias) == 1 and case.seed % 2 else bias
         if case.chosen is not None:
             spare = torch.full((case.spare_queries, case.kv_heads if case.heads_choose else 1, case.chosen), 10**9)
             entries = (

@@ -7,24 +7,35 @@ import torch
 HANDFUL = 8
 
 
+def positions(q_len, k_len, tree=None):
+    """Of the queries and of the keys. `tree` is booleans [Lq, Lq]."""
+    own = k_len - q_len + (torch.arange(q_len) if tree is None else tree.sum(1) - 1)
+    return own, torch.cat([torch.arange(k_len), own])[
+        torch.arange(k_len) + q_len * (torch.arange(k_len) >= k_len - q_len)
+    ]
+
+
 def visible(q_len, k_len, causal=False, window=(-1, -1), chunk=0, tree=None):
-    """[Lq, Lk], and each query's distance to each key. `tree` is booleans [Lq, Lq]."""
-    key, standing = torch.arange(k_len)[None, :], torch.arange(q_len)[:, None] + k_len - q_len
+    """[Lq, Lk], and each query's distance to each key."""
+    if tree is not None and q_len > 64:
+        causal, tree = True, None
+    standing, key = positions(q_len, k_len, tree)
+    standing, key = standing[:, None], key[None, :]
     ahead = key - standing
     left, right = window[0], 0 if causal and tree is None else window[1]
     mask = torch.ones(q_len, k_len, dtype=torch.bool)
-    if left >= 0:
-        mask &= ahead >= -left
-    if right >= 0:
-        mask &= ahead <= right
-    if chunk:
-        mask &= key // chunk == standing // chunk
     if tree is not None:
         mask = torch.cat([mask, tree], 1)[:, q_len:]
+    if left >= 0:
+        mask = mask & (ahead >= -left)
+    if right >= 0:
+        mask = mask & (ahead <= right)
+    if chunk:
+        mask = mask & (key // chunk == standing // chunk)
     return mask, ahead.abs()
 
 
-def weigh(q, k, dtype, *, scale=None, softcap=0.0, slopes=None, sinks=None, counts=None, **masks):
+def weigh(q, k, dtype, *, scale=None, softcap=0.0, slopes=None, sinks=None, counts=None, bias=None, **masks):
     """The weights, [H, Lq, Lk], and the scores with the sinks behind them. Each key is taken `counts` times."""
     q, k = by_head(q, dtype), by_head(k, dtype)
     scores = product(q, k.transpose(1, 2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
@@ -33,6 +44,8 @@ def weigh(q, k, dtype, *, scale=None, softcap=0.0, slopes=None, sinks=None, coun
     mask, distance = visible(q.shape[1], k.shape[1], **masks)
     if slopes is not None:
         scores = scores - (slopes.cpu().double()[:, None, None] * distance).to(dtype)
+    if bias is not None:
+        mask, scores = mask & (bias != -math.inf), scores + bias.to(dtype)
     if counts is not None:
         counts = counts.repeat_interleave(len(q) // len(counts), 0)
         mask, scores = mask & (counts > 0), scores + counts.to(torch.promote_types(dtype, torch.float32)).log()

@@ -33,7 +33,10 @@ def test_users_file(tmp_path, capsys):
 
 def test_serving_features_are_checked_and_timed(tmp_path, capsys):
     shape = "seqs = [[2, 6, 40], [1, 1, 9]], heads = [4, 2], dim = 16, page = 8, dtypes = ['float16']"
-    features = ["rotary = true, fp8 = true, chunk = 16", "tree = true, sinks = true, dim_v = 8, latent = true"]
+    features = [
+        "rotary = true, fp8 = true, chunk = 16",
+        "tree = true, window = 9, sinks = true, dim_v = 8, latent = true",
+    ]
     (tmp_path / "mine.toml").write_text(
         "\n".join(["[cpu_x]", *(f"{i} = {{{shape}, {f}}}" for i, f in enumerate(features))])
     )

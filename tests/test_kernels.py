@@ -36,7 +36,8 @@ def recipe(pattern):
 
 def attention(*lengths, family="", kinds=("", *hard_values.KINDS), **fields):
     """A call for each kind of values. `lengths` are the arguments of each Sequence."""
-    case = Case("ragged", tuple(Sequence(*n) for n in lengths), **{"kv_heads": 1, "page": 16, "causal": True} | fields)
+    fields = {"entry": "ragged", "kv_heads": 1, "page": 16, "causal": True} | fields
+    case = Case(sequences=tuple(Sequence(*n) for n in lengths), **fields)
 
     def check(case, target):
         check_case(case, dataclasses.replace(target, provider=target.provider + family))
@@ -91,6 +92,19 @@ def sparse(**fields):
     yield from attention((1, 2100), (2, 300), (1, 0), chosen=700, **fields)
     yield from attention((150, 400), chosen=40, **fields | {"kinds": FEW[:2]})
     yield from attention((3, 900), chosen=5, block=48, **fields | {"kinds": ("",), "window": (600, 0)})
+
+
+def biased(**fields):
+    fields |= {"entry": "kvcache", "group": 3, "family": ":mma"}
+    yield from attention((70, 700), (70, 34), bias="float32", **fields)
+    yield from attention((1, 900), (1, 0), bias="bool", bias_axes="bk", kinds=FEW[:2], **fields | SHAPED)
+    yield from attention((9, 400), bias="narrow", tree=True, kinds=FEW[:1], **fields)
+
+
+def placed_trees(**fields):
+    """Beside a sequence that is too long for a tree."""
+    fields |= {"tree": True, "alibi": "heads", "window": (40, 1), "kinds": ("", "steep")}
+    yield from attention((7, 300), (33, 50), (70, 90), **{"group": 2} | fields)
 
 
 def selections(*lengths, family="", kinds=SCORES, **fields):
@@ -169,6 +183,7 @@ def _cpu_prefill(dtype):
     yield from prompts(**typed(dtype))
     yield from prompts(dim=40, **typed(dtype), **SHAPED)
     yield from attention((3, 700), group=20, chosen=250, kinds=FEW, **typed(dtype))
+    yield from attention((70, 700), entry="kvcache", bias="float32", kinds=FEW, **typed(dtype))
     yield from attention(
         (70, 200), group=2, dim=24, dim_v=40, qv=True, **typed(dtype), groups=(3 * (dtype == FP8), 0), kinds=FEW
     )
@@ -218,9 +233,15 @@ def forms(dtype, dim, fp8, scaled=False):
 
 
 @recipe(r"rapt_decode_kernel<")
-def _decode(dtype, dim, fp8, lean, scaled):
+def _decode(dtype, dim, fp8, lean, scaled, trees):
     common = ({} if lean else SHAPED) | ({"family": ":mma"} if dim > 256 else {})
     fields, *others = (form | common for form in forms(dtype, dim, fp8, scaled))
+    if trees and dim > 64:
+        yield from placed_trees(**fields)
+    if trees and not scaled and dim <= 256:
+        yield from attention((5, 2100), (1, 0), (20, 300), group=3, tree=True, **fields)
+        yield from shared(tree=True, kinds=FEW, **fields)
+        return
     for other in others:
         yield from attention((1, 700), (2, 70), group=8, **other)
     yield from attention((1, 2100), (1, 0), (2, 300), group=8, **fields)
@@ -261,6 +282,7 @@ def _sparse(dtype, fp8, latent):
     sizes = {"dim": 64, "dim_v": 512, "qv": True} if latent else {"dim": 256, "dim_v": 48, "kv_heads": 2}
     scaled = {"groups": (1, 2) if latent else (2, 1), "fp8_queries": True} if fp8 else {}
     yield from sparse(group=3, **sizes, **typed(dtype, fp8), **scaled, **SHAPED)
+    yield from placed_trees(chosen=60, **sizes, **typed(dtype, fp8))
 
 
 @recipe(r"rapt_sm90_ranks_kernel<")
@@ -309,7 +331,10 @@ def _hopper(dtype, dim, shaped, fp8, multiplies_fp8):
 
 
 @recipe(r"rapt_sm80_prefill_kernel<")
-def _mma_prefill(dtype, dim, fp8):
+def _mma_prefill(dtype, dim, fp8, has_bias):
+    if has_bias:
+        yield from biased(dim=dim, **typed(dtype, fp8))
+        return
     for shaped in ({}, SHAPED):
         yield from prompts(family=":mma", dim=dim, **typed(dtype, fp8), **shaped)
     if fp8:

@@ -29,8 +29,9 @@ def cases(draw, target):
     cached, packed = entry in ("kvcache", "ragged"), entry in ("varlen", "ragged")
     append, seqused = cached and draw(st.booleans()), entry == "varlen" and draw(st.booleans())
     count = draw(one_of([1, 2, 3, 5, 0]))
-    tree = count > 0 and rarely("tree_mask", [True], False, 7)
-    q_lens = st.one_of(st.integers(1, 4), st.integers(0, 40), st.integers(41, 64 if tree else 200))
+    tree = count > 0 and rarely("tree_mask", [True], False)
+    flat_tree = tree and feature("tree_positions", one_of([False, False, True]), True)
+    q_lens = st.one_of(st.integers(1, 4), st.integers(0, 40), st.integers(41, 64 if flat_tree else 200))
     k_lens, new_lens = st.one_of(st.integers(0, 40), st.integers(41, 700)), st.integers(0, 20 * append)
     if not packed:
         q_lens, new_lens = st.just(draw(q_lens)), st.just(draw(new_lens))
@@ -83,12 +84,12 @@ def cases(draw, target):
         layout=draw(one_of(["plain", "head_major", "interleaved", "padded", "plain", "unaligned"])),
         index_dtype=draw(one_of([torch.int32, torch.int64])),
         causal=draw(st.booleans()),
-        window=(-1, -1) if tree else draw(sometimes(st.tuples(side, side), (-1, -1))),
+        window=(-1, -1) if flat_tree else draw(sometimes(st.tuples(side, side), (-1, -1))),
         scale=draw(one_of([None, None, None, 0.05, 0.0, -0.07])),
         softcap=feature("softcap", one_of([0.0, 0.0, 0.0, 1.5, 50.0]), 0.0),
-        alibi=feature("alibi", one_of(["", "", "", "heads", "batch"]), "") if sequences and not tree else "",
+        alibi=feature("alibi", one_of(["", "", "", "heads", "batch"]), "") if sequences and not flat_tree else "",
         append=append,
-        rotary_pairs=feature("rotary", one_of([0, dim // 2, dim // 5]), 0) if append and not tree else 0,
+        rotary_pairs=feature("rotary", one_of([0, dim // 2, dim // 5]), 0) if append and not flat_tree else 0,
         rotary_interleaved=draw(st.booleans()),
         rotary_fp32=draw(st.booleans()),
         remap=cached and draw(st.booleans()),
@@ -97,8 +98,10 @@ def cases(draw, target):
         seed=draw(st.integers(0, 1000)),
         sinks=rarely("sinks", ["float32", "narrow"], "", 4),
         fp8=fp8,
-        chunk=0 if tree else rarely("attention_chunk", [1, 7, 64, 150], 0),
+        chunk=0 if flat_tree else rarely("attention_chunk", [1, 7, 64, 150], 0),
         tree=tree,
+        bias=rarely("bias", ["bool", "float32", "narrow"], "", 3) if sequences and not packed else "",
+        bias_axes=draw(one_of(["bhqk", "bqk", "hqk", "bk", "qk", "bhq"])),
         invariant=invariant,
         shared_prefix=not invariant and draw(one_of([False, False, True])),
         spare_keys=draw(one_of([0, 0, 2**15])),

@@ -51,7 +51,7 @@ def test_asking_without_tensors():
         ({"dtype": "int32"}, "dtype is int32"),
         ({"heads": 6, "kv_heads": 4}, "heads is 6, expected a multiple of kv_heads, 4"),
         ({"features": ["paged"]}, "page_size is 0"),
-        ({"features": ["tree_mask", "window"]}, "which no call combines"),
+        ({"features": ["shared_prefix", "batch_invariant"]}, "which no call combines"),
         ({"device": "npu"}, "build it with `rapt plugin ascend`, or choose one of: aten (8)"),
         ({"device": "mlu", "provider": "cpu"}, "the tensors are on mlu:0. Providers that accept it: aten"),
     ],

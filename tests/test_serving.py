@@ -25,6 +25,7 @@ MIXED = (Sequence(1, 1500, 1), Sequence(64, 1000, 64), Sequence(3, 100, 3), Sequ
         {"tree": True, "sinks": "float32"},
         {"tree": True, "page": 1, "dim": 64, "softcap": 3.0},
         {"tree": True, "page": 0, "dim": 256, "invariant": True},
+        {"tree": True, "rotary_pairs": 32, "window": (20, 0), "seed": 1},
         {"fp8": "batch", "rotary_pairs": 32, "rotary_fp32": True},
         {"fp8": "heads", "dim": 64, "dtype": torch.float16, "tree": True},
         {"fp8": "one", "dim": 192, "dim_v": 128, "sinks": "narrow"},
@@ -53,6 +54,19 @@ def test_append_to_many_sequences(tiled, count, invariant):
 def test_latent_attention_with_many_heads(target):
     sequences = (Sequence(2, 900), Sequence(2, 33))
     check_case(Case("kvcache", sequences, kv_heads=1, group=21, dim=576, dim_v=512, latent=True, page=64), target)
+
+
+def test_keys_and_values_in_one_pool_of_pages(target):
+    """As Transformers' continuous batching has them."""
+    pool, (q, k, v) = target.randn(6, 4, 2, 64), target.randn(3, 1, 2, 2, 64)
+    apart, options = (pool[:-1].clone(), pool[1:].clone()), {"cache_seqlens": 3, "provider": target.provider}
+    outs = [
+        rapt.flash_attn_with_kvcache(q, *caches, k, v, block_table=target.tensor([[4, 0]]), **options)
+        for caches in (apart, (pool[:-1], pool[1:]))
+    ]
+    assert torch.equal(*outs) and torch.equal(pool[::2], apart[0][::2]) and torch.equal(pool[1::2], apart[1][::2])
+    with pytest.raises(ValueError, match="k_cache is written and overlaps v_cache"):
+        rapt.flash_attn_with_kvcache(q, pool[:-1], pool[1:], k[:, :1], v[:, :1], **options)
 
 
 @short_and_long_queries
@@ -123,12 +137,45 @@ def test_extreme_sinks(target, q_len):
     torch.testing.assert_close(lse[..., -1].cpu(), expected)
 
 
-def test_tree_for_too_many_packed_queries(target):
-    x, bounds = target.randn(66, 1, 64), target.tensor([0, 1, 66])
-    with pytest.raises(ValueError, match="tree_mask: sequence 1 has query length 65, expected 0 to 64"):
-        tree = target.to(torch.full((66,), -1))
-        rapt.flash_attn_varlen_func(x, x, x, bounds, bounds, 99, 99, tree_mask=tree, provider=target.provider)
-        rapt.check()
+@pytest.mark.parametrize("seed", [0, 1], ids=["any-bits", "real"])
+@pytest.mark.parametrize(
+    "features",
+    [
+        {},
+        {"rotary_pairs": 16, "softcap": 3.0},
+        {"window": (2, 0), "page": 1},
+        {"chunk": 5, "alibi": "batch", "invariant": True},
+        {"dim": 512, "window": (150, -1), "fp8": "one"},
+        {"dim": 576, "dim_v": 512, "latent": True, "alibi": "heads"},
+    ],
+    ids=lambda features: ",".join(features),
+)
+def test_trees_beside_prefill_chunks(tiled, features, seed):
+    sequences = (
+        Sequence(9, 400, 9),
+        Sequence(65, 30, 65),
+        Sequence(64, 0, 64),
+        Sequence(1, 77, 1),
+        Sequence(90, 9, 70),
+    )
+    case = Case("ragged", sequences, kv_heads=1, group=3, page=16, append=True, tree=True, seed=seed)
+    check_case(replace(case, **features), tiled)
+
+
+def test_a_node_is_the_last_token_of_its_path(target):
+    """With rotary, a window and ALiBi, each node gets what plain decoding along its branch gives."""
+    q, k, v = (target.randn(1, 4, 2, 32, dtype=torch.float32) for _ in range(3))
+    caches, angles = target.randn(2, 1, 16, 2, 32, dtype=torch.float32), target.randn(16, 16, dtype=torch.float32)
+    options = {
+        "rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "cache_seqlens": 9, "window_size": (3, 0),
+        "alibi_slopes": target.tensor([0.5, 0.1], torch.float32), "provider": target.provider,
+    }  # fmt: skip
+    tree = rapt.flash_attn_with_kvcache(
+        q, *caches.clone(), k, v, tree_mask=target.tensor([[1, 3, 5, 13]], torch.int64), **options
+    )
+    for path in ([0, 1], [0, 2, 3]):
+        alone = rapt.flash_attn_with_kvcache(q[:, path], *caches.clone(), k[:, path], v[:, path], **options)
+        torch.testing.assert_close(tree[:, path], alone)
 
 
 def z(*shape, dtype=torch.float16):
@@ -153,11 +200,7 @@ LATENT, NEW = z(2, 5, 2, 8), {"k": z(2, 1, 2, 8), "cache_seqlens": 0}
         ({"k_cache": FP8.view(torch.float8_e5m2)}, "or float8_e4m3fn for a cache"),
         ({"attention_chunk": -1}, "attention_chunk is -1"),
         ({"attention_chunk": 1.5}, "attention_chunk is 1.5"),
-        ({**TREE, "window_size": (3, 0)}, "tree_mask is given with window_size"),
-        ({**TREE, "attention_chunk": 2}, "tree_mask is given with attention_chunk"),
-        ({**TREE, "alibi_slopes": torch.ones(4)}, "tree_mask is given with alibi_slopes"),
-        ({**TREE, **NEW, "v": NEW["k"], "rotary_cos": z(9, 2), "rotary_sin": z(9, 2)}, "is given with rotary_cos"),
-        ({**TREE, "q": z(2, 65, 4, 8)}, "tree_mask is given for 65 queries"),
+        ({**TREE, "q": z(2, 65, 4, 8)}, "tree_mask has shape [2, 1], expected [B, Lq] = [2, 65]"),
         ({"tree_mask": z(2, 1, dtype=torch.bool)}, "tree_mask is bool"),
         ({"k_cache": LATENT, "v_cache": LATENT[..., :4], **NEW, "v": z(2, 1, 2, 4)}, "expected v to be a view of"),
     ],

@@ -21,8 +21,7 @@ typedef struct rapt_span {
     int64_t outer, q_start, q_len; /* q[outer, q_start], and on */
     int64_t k_start, k_len;        /* positions */
     int64_t hidden;                /* keys of the sequence before k_start, from which chunks count */
-    int64_t turn;                  /* the rotary position of the first query */
-
+    int64_t turn;                  /* the rotary position of the first query; in a tree, of a root */
 } rapt_span;
 
 /* Tokens to store: new_k[outer, token] and on go to k[page, offset] and on. */
@@ -95,9 +94,15 @@ typedef struct rapt_job {
     /* Choosing keys, with q, k, k_scales, the spans and window_right. `out` is [outer, token, 1, count], and -1
      * where no span covers it. */
     rapt_tensor weights; /* [outer, token, head] */
-                         /* Copying between slots, with k and v. All sources are to be read first. */
+
+    /* Copying between slots, with k and v. All sources are to be read first. */
     int64_t pair_count;
     const int64_t *slot_pairs; /* [pair_count, 2]: a source and a destination, as page * page_size + offset */
+
+    /* With a tree mask: for each span, 1 if the mask applies, and 0 if the span is causal instead. Without
+     * RAPT_FEATURE_TREE_POSITIONS all are 1. A query is rotated by `turn` plus its depth, and at least by 0. */
+    const int32_t *span_is_tree;
+    rapt_tensor bias; /* with RAPT_FEATURE_BIAS: [outer, token, head, position] */
 } rapt_job;
 
 /* A function that fails writes its reason here. */

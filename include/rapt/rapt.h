@@ -28,7 +28,7 @@ extern "C" {
 #define RAPT_MAX_HEAD_SIZE 576
 #define RAPT_MAX_STATE_SIZE 256         /* Dk and Dv of the recurrent operators */
 #define RAPT_MAX_CHECKPOINT_BATCH 65536 /* requests of a call with checkpoint_indices */
-#define RAPT_MAX_TREE_SIZE 64           /* queries of a sequence under a tree mask */
+#define RAPT_MAX_TREE_SIZE 64           /* queries of a sequence that a tree mask applies to */
 #define RAPT_MAX_SELECTED 4096          /* keys that rapt_select_keys() gives a query */
 #define RAPT_MAX_COPIED 524288          /* pairs of a call of rapt_copy_slots() */
 /* The limit on each size of a tensor, on a sequence's length, and on query tokens times heads. */
@@ -59,7 +59,8 @@ typedef enum rapt_dtype {
     RAPT_FLOAT32 = 3,
     RAPT_INT32 = 4,
     RAPT_INT64 = 5,
-    RAPT_FLOAT8_E4M3 = 6 /* for a cache, and then for queries too; the kind without infinities */
+    RAPT_FLOAT8_E4M3 = 6, /* for a cache, and then for queries too; the kind without infinities */
+    RAPT_BOOL = 7         /* for a bias: a byte, which is 0 for false */
 } rapt_dtype;
 
 typedef enum rapt_device_type {
@@ -177,6 +178,9 @@ typedef enum rapt_feature {
 } rapt_feature;
 /* Further features, which an enum cannot hold. */
 #define RAPT_FEATURE_COPY_SLOTS (UINT64_C(1) << 31)
+/* A tree mask with rotary, a window, chunks or ALiBi, or beside sequences that are too long for it. */
+#define RAPT_FEATURE_TREE_POSITIONS (UINT64_C(1) << 32)
+#define RAPT_FEATURE_BIAS (UINT64_C(1) << 33)
 
 /* Such as "paged"; null for anything but one feature. */
 RAPT_API const char *rapt_feature_name(uint64_t feature);
@@ -263,7 +267,8 @@ typedef struct rapt_softmax {
      */
     rapt_tensor k_descale, v_descale;
     int64_t attention_chunk; /* p sees j only if p / chunk == j / chunk, rounded down */
-    /* int64 [B, Lq] or [total_q], in place of `causal`: bit t shows the query the t-th of the last Lq keys. */
+    /* int64 [B, Lq] or [total_q], in place of `causal`: bit t shows the query the t-th of the last Lq keys. The
+     * query and its key stand at Lk - Lq + (bits set) - 1. A sequence with more than 64 queries is causal. */
     rapt_tensor tree_mask;
     int64_t batch_invariant; /* a sequence's bits depend on that sequence alone */
     /* Sequences may begin with the same pages: find them at each call, and read them once. Only rounding
@@ -283,6 +288,10 @@ typedef struct rapt_softmax {
      * each time. */
     rapt_tensor key_indices;
     int64_t key_block; /* 0: 1 */
+
+    /* Not with packed queries: broadcast to [B, H, Lq, keys], with keys counted from a row's first slot.
+     * Boolean (true is seen), or float32 or q's type and added after ALiBi; -inf hides a key. */
+    rapt_tensor bias;
 } rapt_softmax;
 
 typedef struct rapt_kvcache_args {

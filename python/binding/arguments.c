@@ -72,11 +72,14 @@ static rapt_dtype dtype_of(reader *r, const char *name, DLDataType type) {
         return RAPT_FLOAT8_E4M3;
     if (type.lanes == 1 && type.code == kDLInt && (type.bits == 32 || type.bits == 64))
         return type.bits == 32 ? RAPT_INT32 : RAPT_INT64;
+    if (type.lanes == 1 && type.code == kDLBool && type.bits == 8)
+        return RAPT_BOOL;
     static const char *const codes[] = {
         [kDLInt] = "int",       [kDLUInt] = "uint",       [kDLFloat] = "float", [kDLOpaqueHandle] = "opaque",
         [kDLBfloat] = "bfloat", [kDLComplex] = "complex", [kDLBool] = "bool"};
     fail(r, "TypeError",
-         "%s is %s%d, expected float16, bfloat16 or float32 for data, int32 or int64 for indices, or "
+         "%s is %s%d, expected float16, bfloat16 or float32 for data, int32 or int64 for indices, bool for a "
+         "bias, or "
          "float8_e4m3fn for a cache and its queries",
          name, type.code <= kDLBool ? codes[type.code] : "float", type.bits);
     return RAPT_ABSENT;

@@ -46,7 +46,7 @@ rapt_status add_aten_provider(bool has_torch) {
         .is_default = 1,
         .dtypes = 1 << RAPT_FLOAT16 | 1 << RAPT_BFLOAT16 | 1 << RAPT_FLOAT32,
         .max_head_size = RAPT_MAX_HEAD_SIZE,
-        .features = (2 * (uint64_t)RAPT_FEATURE_KEY_INDICES - 1) & ~(uint64_t)RAPT_FEATURE_SHARED_PREFIX,
+        .features = (2 * RAPT_FEATURE_BIAS - 1) & ~(uint64_t)RAPT_FEATURE_SHARED_PREFIX,
         .tested_on = "x86-64 and an H100; never on Moore Threads or any other device, only on a stand-in"};
     static const rapt_plugin plugin = {RAPT_PROVIDER_VERSION, &info, NULL, supports, fetch, run};
     for (const operator_row *row = operators; row->name; row++)

@@ -15,7 +15,7 @@
         OPTION(v_descale, MAYBE_INPUT), OPTION(attention_chunk, INTEGER), OPTION(tree_mask, MAYBE_INPUT),      \
         OPTION(batch_invariant, FLAG), OPTION(shared_prefix, FLAG), OPTION(q_descale, MAYBE_INPUT),            \
         OPTION(qv, MAYBE_INPUT), OPTION(k_scales, MAYBE_CACHE), OPTION(v_scales, MAYBE_CACHE),                 \
-        OPTION(key_indices, MAYBE_INPUT), OPTION(key_block, INTEGER)
+        OPTION(key_indices, MAYBE_INPUT), OPTION(key_block, INTEGER), OPTION(bias, MAYBE_INPUT)
 
 #define OPERATOR(name, call, ...)                                                                              \
     _Static_assert(sizeof(ARGS) <= offsetof(operands, softmax), "operands has room");                          \

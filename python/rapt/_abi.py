@@ -12,7 +12,7 @@ library.rapt_last_error.restype = library.rapt_feature_name.restype = c_char_p
 library.rapt_provider_count.restype = library.rapt_kernel_count.restype = c_int64
 
 ERRORS = {1: TypeError, 2: ValueError, 3: NotImplementedError, 4: RuntimeError}
-DTYPES = {1: "float16", 2: "bfloat16", 3: "float32", 4: "int32", 5: "int64", 6: "float8_e4m3fn"}
+DTYPES = {1: "float16", 2: "bfloat16", 3: "float32", 4: "int32", 5: "int64", 6: "float8_e4m3fn", 7: "bool"}
 DEVICES = {"cpu": 1, "cuda": 2, "npu": 101, "mlu": 102, "musa": 103}
 OTHER_DEVICE = 12
 FEATURES = {
@@ -78,5 +78,5 @@ class Job(Structure):
         (Tensor, "q_descale qv k_scales v_scales"), (c_int64, "v_scale_width"), (c_void_p, "checkpoints"),
         (Tensor, "g beta A_log dt_bias"), (c_int64, "normalize_qk beta_sigmoid"), (c_double, "lower_bound"),
         (Tensor, "key_indices"), (c_int64, "key_block"), (Tensor, "weights"), (c_int64, "pair_count"),
-        (c_void_p, "slot_pairs"),
+        (c_void_p, "slot_pairs span_is_tree"), (Tensor, "bias"),
     )  # fmt: skip

@@ -163,6 +163,7 @@ def flash_attn_with_kvcache(
     v_scales: Tensor | None = None,
     key_indices: Tensor | None = None,
     key_block: SupportsIndex = 1,
+    bias: Tensor | None = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -212,6 +213,7 @@ def flash_attn_with_kvcache(
             is k_scales
             is v_scales
             is key_indices
+            is bias
             is None
         )
         or key_block != 1
@@ -220,11 +222,12 @@ def flash_attn_with_kvcache(
         or shared_prefix
     ):
         arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
-        arguments += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block))
+        arguments += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block), bias)
     framework.call(OPERATORS["kvcache"], q, arguments)
     if lse is None and not framework.tracks_gradients():
         return out
-    return _results(framework, out, lse, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes, sinks, qv))
+    inputs = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes, sinks, qv, bias)
+    return _results(framework, out, lse, inputs)
 
 
 def flash_attn_varlen_func(
@@ -310,6 +313,7 @@ def flash_attn_func(
     v_scales: Tensor | None = None,
     key_indices: Tensor | None = None,
     key_block: SupportsIndex = 1,
+    bias: Tensor | None = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -323,9 +327,9 @@ def flash_attn_func(
     out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
     softmax = _softmax(softmax_scale, causal, window_size, softcap, alibi_slopes)
     softmax += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
-    softmax += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block))
+    softmax += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block), bias)
     framework.call(OPERATORS["dense"], q, (_provider(provider), q, k, v, out, lse, *softmax))
-    return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks, qv), return_attn_probs)
+    return _results(framework, out, lse, (q, k, v, alibi_slopes, sinks, qv, bias), return_attn_probs)
 
 
 def merge_states(

@@ -13,7 +13,9 @@ from rapt.api import _lse_shape
 
 def _refuse_positions(q: Tensor, options: dict[str, Any]) -> None:
     given = [
-        name for name in ("alibi_slopes", "tree_mask", "rotary_cos", "key_indices") if options.get(name) is not None
+        name
+        for name in ("alibi_slopes", "tree_mask", "rotary_cos", "key_indices", "bias")
+        if options.get(name) is not None
     ]
     if max(options.get("window_size", (-1, -1))) >= 0:
         given.append("window_size")

@@ -13,9 +13,9 @@ const char *rapt_last_error(void) {
 }
 
 const char *rapt_dtype_name(int64_t dtype) {
-    static const char *const names[] = {"absent", "float16", "bfloat16",     "float32",
-                                        "int32",  "int64",   "float8_e4m3fn"};
-    return dtype >= 0 && dtype <= RAPT_FLOAT8_E4M3 ? names[dtype] : "of an unknown type";
+    static const char *const names[] = {"absent", "float16", "bfloat16",      "float32",
+                                        "int32",  "int64",   "float8_e4m3fn", "bool"};
+    return dtype >= 0 && dtype <= RAPT_BOOL ? names[dtype] : "of an unknown type";
 }
 
 const char *rapt_feature_name(uint64_t feature) {
@@ -50,7 +50,10 @@ const char *rapt_feature_name(uint64_t feature) {
                                           "checkpoints",
                                           "transposed_state",
                                           NULL,
-                                          "key_indices"};
+                                          "key_indices",
+                                          NULL,
+                                          "tree_positions",
+                                          "bias"};
     for (size_t i = 0; i < sizeof options / sizeof *options; i++)
         if (feature == (uint64_t)RAPT_FEATURE_GRAPH << i)
             return options[i];
@@ -92,7 +95,7 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
     } words[RAPT_FAULT_KINDS] = {
         [RAPT_FAULT_QUERY_OFFSETS] = {"cu_seqlens_q", "sequence", "has offset"},
         [RAPT_FAULT_QUERY_LENGTH] = {"max_seqlen_q", "sequence", "has query length"},
-        [RAPT_FAULT_TREE_SIZE] = {"tree_mask", "sequence", "has query length"},
+        [RAPT_FAULT_BIAS_WIDTH] = {"bias", "sequence", "has length"},
         [RAPT_FAULT_KEY_OFFSETS] = {"cu_seqlens_k", "sequence", "has offset"},
         [RAPT_FAULT_APPEND_OFFSETS] = {"cu_seqlens_k_new", "sequence", "has offset"},
         [RAPT_FAULT_CACHE_LENGTH] = {"cache_seqlens", "sequence", "has length"},

@@ -8,7 +8,7 @@
 
 enum { MAX_STRUCT_BYTES = 1 << 16 };
 
-enum { TYPE_COUNT = RAPT_FLOAT8_E4M3 + 1 };
+enum { TYPE_COUNT = RAPT_BOOL + 1 };
 
 bool rapt_refuse(rapt_checker *c, const char *format, ...) {
     if (!c->status) {
@@ -172,7 +172,8 @@ bool rapt_expect_apart(rapt_checker *c) {
         rapt_require(c, !rapt_overlaps_itself(a->tensor),
                      "%s is written, but its strides make elements overlap (is it expanded?)", a->name);
         for (const rapt_operand *b = c->operands; b < c->operands + c->count; b++)
-            if (a != b && a->extent.first <= b->extent.last && b->extent.first <= a->extent.last)
+            if (a != b && a->partner != b->tensor && b->partner != a->tensor &&
+                a->extent.first <= b->extent.last && b->extent.first <= a->extent.last)
                 rapt_require(c, !rapt_overlap(a->tensor, b->tensor),
                              "%s is written and overlaps %s, expected memory of its own", a->name, b->name);
     }

@@ -8,14 +8,15 @@
 
 #define RAPT_INDEX_TYPES (RAPT_TYPE(RAPT_INT32) | RAPT_TYPE(RAPT_INT64))
 
-enum { RAPT_ANY = -1, RAPT_MAX_OPERANDS = 28 };
+enum { RAPT_ANY = -1, RAPT_MAX_OPERANDS = 29 };
 
 enum {
     RAPT_VECTORS = 1, /* the last dimension is contiguous */
     RAPT_WRITTEN = 2,
     /* Of a cache. */
     RAPT_TYPES_MAY_DIFFER = 4,
-    RAPT_WRITTEN_ALIKE = 8 /* K and V get the same rows, so they may be one tensor */
+    RAPT_WRITTEN_ALIKE = 8, /* K and V get the same rows, so they may be one tensor */
+    RAPT_PAGED = 16         /* the table says which pages are used, so V may be K's pool from another page on */
 };
 
 typedef struct rapt_shape {
@@ -29,6 +30,7 @@ typedef struct rapt_operand {
     const rapt_tensor *tensor;
     rapt_extent extent;
     bool written;
+    const rapt_tensor *partner; /* which it may overlap */
 } rapt_operand;
 
 typedef struct rapt_checker {

@@ -3,6 +3,7 @@
 #include "plan/divide.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 rapt_shape rapt_shape_like(const rapt_tensor *t, const char *layout, int64_t last) {
     rapt_shape shape = {.layout = layout, .ndim = (int)t->ndim};
@@ -18,6 +19,13 @@ static bool is_first_columns(const rapt_tensor *part, const rapt_tensor *whole) 
     for (int i = 0; same && i < last; i++)
         same = whole->shape[i] < 2 || part->strides[i] == whole->strides[i];
     return same;
+}
+
+static bool is_whole_pages_apart(const rapt_tensor *v, const rapt_tensor *k) {
+    const int64_t page_bytes = rapt_vectors_of(k).outer,
+                  distance = (int64_t)((uintptr_t)v->data - (uintptr_t)k->data);
+    return page_bytes > 0 && distance && distance % page_bytes == 0 && v->dtype == k->dtype &&
+           !memcmp(v->shape, k->shape, sizeof k->shape) && !memcmp(v->strides, k->strides, sizeof k->strides);
 }
 
 unsigned rapt_write_flags(const rapt_tensor *k, const rapt_tensor *v) {
@@ -43,6 +51,8 @@ bool rapt_expect_cache(rapt_checker *c, rapt_named k, rapt_named v, unsigned typ
     const bool may_be_whole = !(flags & RAPT_WRITTEN) || flags & RAPT_WRITTEN_ALIKE;
     const bool latent = c->count > operands && is_first_columns(v.tensor, k.tensor) &&
                         (may_be_whole || v.tensor->shape[shape.ndim - 1] < k.tensor->shape[shape.ndim - 1]);
+    if (flags & RAPT_PAGED && c->count > operands && is_whole_pages_apart(v.tensor, k.tensor))
+        c->operands[operands].partner = k.tensor;
     c->count -= latent; /* K stands for both in the test of overlap */
     const int64_t *sizes = k.tensor->shape + shape.ndim - 3;
     *cache = (rapt_cache){.k = rapt_vectors_of(k.tensor),

@@ -39,7 +39,8 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
         n->features |= RAPT_FEATURE_SOFTMAX |
                        rapt_when(n->value_size != n->head_size, RAPT_FEATURE_VALUE_SIZE) |
                        rapt_when(asked & RAPT_FEATURE_ROTARY, RAPT_FEATURE_APPEND);
-    const uint64_t rivals = RAPT_FEATURE_ROTARY | RAPT_FEATURE_WINDOW | RAPT_FEATURE_CHUNK | RAPT_FEATURE_ALIBI;
+    n->features = rapt_with_tree_positions(
+        n->features | rapt_when(asked & RAPT_FEATURE_TREE_POSITIONS, RAPT_FEATURE_TREE_MASK));
     return rapt_expect_device(c, n->device) &&
            rapt_require(c,
                         !(asked & RAPT_POOL_OPTIONS) ||
@@ -61,10 +62,7 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
            rapt_require(c,
                         !(asked & RAPT_FEATURE_FP8_CACHE) || asked & RAPT_FEATURE_FP8_QUERIES ||
                             n->dtype != RAPT_FLOAT32,
-                        "fp8_cache is asked for with float32, expected float16 or bfloat16") &&
-           rapt_require(
-               c, !(asked & RAPT_FEATURE_TREE_MASK) || !(asked & rivals),
-               "tree_mask is asked for with rotary, window, attention_chunk or alibi, which no call combines");
+                        "fp8_cache is asked for with float32, expected float16 or bfloat16");
 }
 
 rapt_status rapt_supports(const rapt_needs *needs, const char *provider, rapt_plan *plan) {

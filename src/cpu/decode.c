@@ -41,9 +41,10 @@ static void locate(const rapt_attention *p, const rapt_cpu_item *item, tile *t, 
             k->tile[which][j] = k->tile[which][j - 1] + k->view->token;
             v->tile[which][j] = v->tile[which][j - 1] + v->view->token;
         } else {
-            k->tile[which][j] = rapt_cached(p, k->view, s, s->k_start + key, item->kv_heads.begin);
-            v->tile[which][j] = rapt_cached(p, v->view, s, s->k_start + key, item->kv_heads.begin);
-            left = p->cache.page_size - (s->k_start + key) % p->cache.page_size;
+            const rapt_host_slot slot = rapt_host_slot_of(p, s, s->k_start + key);
+            k->tile[which][j] = rapt_at(k->view, slot.page, slot.offset, item->kv_heads.begin);
+            v->tile[which][j] = rapt_at(v->view, slot.page, slot.offset, item->kv_heads.begin);
+            left = p->cache.page_size - slot.offset;
         }
     }
 }
@@ -155,6 +156,9 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
                 if (masked)
                     rapt_cpu_mask(p, s, first + h, item->rows.begin + r, (rapt_range){key, key + count},
                                   tiles[which].keys, weights + r * KEYS, 1);
+                if (rapt_has_bias(p))
+                    rapt_cpu_add_bias(p, rapt_cpu_bias_row(p, s, first + h, item->rows.begin + r), count,
+                                      tiles[which].keys, weights + r * KEYS, 1);
                 for (int j = count; j < KEYS; j++)
                     weights[r * KEYS + j] = -INFINITY;
             }

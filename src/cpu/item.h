@@ -4,6 +4,7 @@
 #define RAPT_CPU_ITEM_H
 
 #include "cpu/isa.h"
+#include "plan/bias.h"
 #include "plan/chosen.h"
 #include "plan/host_rows.h"
 
@@ -70,9 +71,15 @@ static inline int rapt_length(rapt_range range) {
 static inline int rapt_cpu_key(const rapt_attention *p, const rapt_cpu_item *item, int place) {
     if (place >= item->keys.end)
         return -1;
-    if (p->chosen.block)
-        return rapt_chosen_key(p, &item->choice, rapt_entry_at(p, &item->choice, place), place);
-    return rapt_tree_shows(item->tree_start, item->tree, place) ? place : -1;
+    const int key = p->chosen.block
+                        ? rapt_chosen_key(p, &item->choice, rapt_entry_at(p, &item->choice, place), place)
+                    : rapt_tree_shows(item->tree_start, item->tree, place) ? place
+                                                                           : -1;
+    if (!rapt_has_bias(p) || key < 0)
+        return key;
+    const rapt_range queries = {item->rows.begin / p->group, rapt_ceil_div(item->rows.end, p->group)},
+                     heads = {item->kv_heads.begin * p->group, item->kv_heads.end * p->group};
+    return rapt_bias_shows(p, &item->sequence, queries, heads, key) ? key : -1;
 }
 
 static inline bool rapt_cpu_is_bfloat(const rapt_attention *p) {

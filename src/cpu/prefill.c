@@ -12,8 +12,8 @@
 
 enum { STEP = RAPT_MATRIX_STEP, NEAR_KEYS = 8 };
 
-/* Between few panels the next tile's prefetches would be a burst, so they follow each PACED_ROWS of the output.
- */
+/* Between few panels the next tile's prefetches would be a burst. They are then spread evenly over the packing
+ * and the two products, which take PACED_ROWS rows at a time. */
 enum { FEW_PANELS = 2, PACED_ROWS = 24 };
 
 /* Where a tile's rows lie in the cache. */
@@ -21,7 +21,7 @@ typedef struct tile {
     rapt_range keys;
     const char *k[RAPT_CPU_MATRIX_KEYS], *v[RAPT_CPU_MATRIX_KEYS];
     int found[RAPT_CPU_MATRIX_KEYS]; /* by rapt_cpu_key() */
-    bool has_holes;
+    int holes;
 } tile;
 
 typedef struct panels {
@@ -34,7 +34,9 @@ typedef struct panels {
     int depth, dim_v;        /* rows of a panel of queries, and of outputs */
     float late_scale;        /* by which the scores, and the rows' maxima, are still to be multiplied */
     float *values;           /* widened: a tile of their own, or columns of the keys' */
-    const tile *tile, *next; /* that is packed; and the one to prefetch in the products, or null */
+    const tile *tile, *next; /* that is packed; and the one to prefetch at a pace, or null */
+    float due;               /* keys of that one */
+    int fetched;
     float row_max[RAPT_CPU_MOST_ROWS], row_sum[RAPT_CPU_MOST_ROWS];
 } panels;
 
@@ -43,22 +45,31 @@ static void locate(const panels *w, tile *t, int key) {
     const rapt_sequence *s = &w->item->sequence;
     const int most = w->matrix ? RAPT_CPU_MATRIX_KEYS : RAPT_CPU_TILE_KEYS, head = w->item->kv_heads.begin;
     t->keys = (rapt_range){key, rapt_min(key + most, w->item->keys.end)};
-    t->has_holes = false;
+    t->holes = 0;
+    if (rapt_length(t->keys) && rapt_cpu_bias_hides(p, s, head, w->item->rows, t->keys)) {
+        t->holes = rapt_length(t->keys);
+        return;
+    }
     for (int j = 0, left = 0; j < most; j++, left--) { /* the page has `left` keys from this one on */
         t->found[j] = rapt_cpu_key(p, w->item, key + j);
-        const int position = s->k_start + t->found[j];
         if (t->found[j] < 0) {
             t->k[j] = t->v[j] = rapt_cpu_zeros();
-            t->has_holes |= key + j < t->keys.end;
+            t->holes += key + j < t->keys.end;
             left = 0;
         } else if (left > 0 && t->found[j] == t->found[j - 1] + 1) {
             t->k[j] = t->k[j - 1] + p->cache.k.token, t->v[j] = t->v[j - 1] + p->cache.v.token;
         } else {
-            t->k[j] = rapt_cached(p, &p->cache.k, s, position, head),
-            t->v[j] = rapt_cached(p, &p->cache.v, s, position, head);
-            left = p->cache.page_size - position % p->cache.page_size;
+            const rapt_host_slot slot = rapt_host_slot_of(p, s, s->k_start + t->found[j]);
+            t->k[j] = rapt_at(&p->cache.k, slot.page, slot.offset, head);
+            t->v[j] = rapt_at(&p->cache.v, slot.page, slot.offset, head);
+            left = p->cache.page_size - slot.offset;
         }
     }
+}
+
+/* A tile of holes is skipped, and may have no addresses. */
+static int keys_to_read(const tile *t) {
+    return t->holes < rapt_length(t->keys) ? rapt_length(t->keys) : 0;
 }
 
 static void prefetch_key(const rapt_cache *cache, const tile *t, int j) {
@@ -69,9 +80,27 @@ static void prefetch_key(const rapt_cache *cache, const tile *t, int j) {
 
 /* The tile's part `index` of `parts`. */
 static void prefetch(const panels *w, const tile *t, int index, int parts) {
-    const int count = rapt_length(t->keys);
+    const int count = keys_to_read(t);
     for (int j = count * index / parts; j < count * (index + 1) / parts; j++)
         prefetch_key(&w->p->cache, t, j);
+}
+
+/* Before `part` of the `whole` of one of a tile's three stages. */
+static void keep_pace(panels *w, int part, int whole) {
+    if (!w->next)
+        return;
+    w->due += (float)(part * keys_to_read(w->next)) / (float)(3 * whole);
+    for (; (float)w->fetched < w->due && w->fetched < keys_to_read(w->next); w->fetched++)
+        prefetch_key(&w->p->cache, w->next, w->fetched);
+}
+
+static int panel_count(const panels *w) {
+    return rapt_ceil_div(rapt_length(w->item->rows), w->simd->panel);
+}
+
+/* Of the panel that starts at row `first` of the item, those that have rows. */
+static int halves_of(const panels *w, int first) {
+    return 2 * (rapt_length(w->item->rows) - first) > w->simd->panel ? 2 : 1;
 }
 
 static char *row_in(const panels *w, const rapt_view *view, int r) {
@@ -92,13 +121,14 @@ static void scale_row(const panels *w, float *x, int dim, const rapt_scales *sca
                        rapt_cached_scales(w->p, scales, s, s->k_start + key, w->item->kv_heads.begin));
 }
 
-static void widen_tile(const panels *w, const tile *t) {
+static void widen_tile(panels *w, const tile *t) {
     const rapt_cache *cache = &w->p->cache;
     const bool widens_v = w->p->qv.dtype || !rapt_keys_hold_values(cache);
     /* The product takes rows in pairs; what it computes from the extra zeros is never read. */
     for (int j = 0; j < rapt_round_up(rapt_length(t->keys), 2); j++) {
         float *k = w->scratch->k + j * w->k_stride, *v = w->values + j * w->v_stride;
-        if (j + NEAR_KEYS < rapt_length(t->keys)) /* Zen drops most of a burst of prefetches */
+        keep_pace(w, 1, rapt_length(t->keys));
+        if (!w->next && j + NEAR_KEYS < rapt_length(t->keys)) /* Zen drops most of a burst of prefetches */
             prefetch_key(cache, t, j + NEAR_KEYS);
         if (widens_v) {
             w->simd->widen(v, t->v[j], cache->v.dtype, cache->dim_v);
@@ -122,11 +152,13 @@ static void copy_padded(const rapt_attention *p, float *to, const void *first, c
         memset((uint16_t *)to + count, 0, sizeof(uint16_t) * (size_t)(STEP - count % STEP));
 }
 
-static void pair_tile(const panels *w, const tile *t) {
+static void pair_tile(panels *w, const tile *t) {
     const rapt_cache *cache = &w->p->cache;
     for (int first = 0; first < rapt_length(t->keys); first += STEP) {
-        for (int j = first; j < first + STEP; j++)
+        for (int j = first; j < first + STEP; j++) {
+            keep_pace(w, 1, rapt_length(t->keys));
             copy_padded(w->p, w->scratch->k + j * w->k_stride, t->k[j], t->v[j]);
+        }
         for (int j = 0; j < STEP; j += 2)
             w->matrix->pair_rows(w->scratch->rows + j / 2 * w->dim_v, t->v[first + j], t->v[first + j + 1],
                                  cache->dim_v);
@@ -135,7 +167,22 @@ static void pair_tile(const panels *w, const tile *t) {
     }
 }
 
-/* Scale, softcap, ALiBi and the mask, for the panel that starts at row `first` of the item. */
+static void add_biases(const panels *w, rapt_range rows, rapt_range keys, const int *found, float *scores) {
+    const rapt_attention *p = w->p;
+    const char *of_rows[RAPT_MAX_PANEL];
+    for (int r = 0; r < w->simd->panel; r++) {
+        of_rows[r] = rapt_cpu_bias_row(p, &w->item->sequence, w->item->kv_heads.begin,
+                                       rapt_min(rows.begin + r, rows.end - 1));
+        if (rapt_cpu_has_bias_vectors(p))
+            of_rows[r] += keys.begin * p->bias.step;
+        else if (r < rapt_length(rows))
+            rapt_cpu_add_bias(p, of_rows[r], rapt_length(keys), found, scores + r, w->simd->panel);
+    }
+    if (rapt_cpu_has_bias_vectors(p))
+        w->simd->add_biases(scores, of_rows, p->bias.rows.dtype, rapt_length(keys));
+}
+
+/* Scale, softcap, ALiBi, the bias and the mask, for the panel that starts at row `first` of the item. */
 static void finish_scores(const panels *w, int first, rapt_range keys, float *scores) {
     const rapt_attention *p = w->p;
     const rapt_sequence *s = &w->item->sequence;
@@ -146,12 +193,14 @@ static void finish_scores(const panels *w, int first, rapt_range keys, float *sc
         w->simd->scale(scores, (float)p->scale, rapt_length(keys) * width);
     if (p->softcap > 0)
         w->simd->softcap(scores, rapt_length(keys) * width, (float)p->softcap);
-    if (p->slopes.data || (p->chosen.block ? w->tile->has_holes
+    const int *found = w->tile->found + (keys.begin - w->tile->keys.begin);
+    if (rapt_has_bias(p))
+        add_biases(w, (rapt_range){row, row + rows}, keys, found, scores);
+    if (p->slopes.data || (p->chosen.block ? w->tile->holes > 0
                                            : keys.end > w->item->tree_start || common.begin > keys.begin ||
                                                  common.end < keys.end))
         for (int r = 0; r < rows; r++)
-            rapt_cpu_mask(p, s, w->item->kv_heads.begin, row + r, keys,
-                          w->tile->found + keys.begin - w->tile->keys.begin, scores + r, width);
+            rapt_cpu_mask(p, s, w->item->kv_heads.begin, row + r, keys, found, scores + r, width);
 }
 
 /* `skipped` of the tile's keys come before `keys`. */
@@ -160,21 +209,21 @@ static void attend_with_vectors(panels *w, int first, rapt_range keys, int skipp
     const int count = rapt_length(keys);
     /* Scores start from an even key, so that the last pair lies inside the tile. */
     float *weights = w->scratch->weights, keep[RAPT_MAX_PANEL];
-    simd->product(weights, w->scratch->k + (skipped - skipped % 2) * w->k_stride, w->k_stride, 1,
-                  rapt_round_up(count + skipped % 2, 2), w->scratch->q + first * w->depth, rapt_cpu_depth(w->p),
-                  NULL);
+    rapt_product *product = halves_of(w, first) == 2 ? simd->product : simd->half_product;
+    const int even = rapt_round_up(count + skipped % 2, 2), rows = rapt_round_up(w->p->cache.dim_v, 2);
+    for (int j = 0, step = w->next ? PACED_ROWS : even; j < even; j += step) {
+        keep_pace(w, step, even * panel_count(w));
+        product(weights + j * simd->panel, w->scratch->k + (skipped - skipped % 2 + j) * w->k_stride,
+                w->k_stride, 1, rapt_min(step, even - j), w->scratch->q + first * w->depth,
+                rapt_cpu_depth(w->p), NULL);
+    }
     weights += skipped % 2 * simd->panel;
     finish_scores(w, first, keys, weights);
     simd->softmax_panel(weights, count, w->row_max + first, w->row_sum + first, keep);
-    const int rows = rapt_round_up(w->p->cache.dim_v, 2), step = w->next ? PACED_ROWS : rows,
-              steps = rapt_ceil_div(rows, step),
-              all = steps * rapt_ceil_div(rapt_length(w->item->rows), simd->panel);
-    for (int i = 0; i < steps; i++) {
-        if (w->next)
-            prefetch(w, w->next, first / simd->panel * steps + i, all);
-        simd->product(w->scratch->o + first * w->dim_v + i * step * simd->panel,
-                      w->values + skipped * w->v_stride + i * step, 1, w->v_stride,
-                      rapt_min(step, rows - i * step), weights, count, keep);
+    for (int d = 0, step = w->next ? PACED_ROWS : rows; d < rows; d += step) {
+        keep_pace(w, step, rows * panel_count(w));
+        product(w->scratch->o + first * w->dim_v + d * simd->panel, w->values + skipped * w->v_stride + d, 1,
+                w->v_stride, rapt_min(step, rows - d), weights, count, keep);
     }
 }
 
@@ -182,15 +231,24 @@ static void attend_with_matrices(panels *w, int first, rapt_range keys, int skip
     const int before = skipped % STEP, start = skipped - before, end = before + rapt_length(keys);
     const int count = rapt_round_up(end, STEP);
     float *weights = w->scratch->weights, *o = w->scratch->o + first * w->dim_v;
-    w->matrix->product(weights, w->scratch->k + start * w->k_stride, w->k_stride, count,
-                       w->scratch->q + first * w->depth, w->depth, false);
+    const int halves = halves_of(w, first);
+    for (int j = 0, step = w->next ? STEP : count; j < count; j += step) {
+        keep_pace(w, step, count * panel_count(w));
+        w->matrix->product(weights + j * STEP, w->scratch->k + (start + j) * w->k_stride, w->k_stride, step,
+                           w->scratch->q + first * w->depth, w->depth, false, halves);
+    }
     finish_scores(w, first, keys, weights + before * STEP);
     for (int i = 0; i < before * STEP; i++)
         weights[i] = -INFINITY;
     for (int i = end * STEP; i < count * STEP; i++)
         weights[i] = -INFINITY;
-    w->matrix->softmax(weights, count, w->late_scale, w->row_max + first, w->row_sum + first, o, w->dim_v);
-    w->matrix->product(o, w->scratch->v + start / 2, w->v_stride, w->dim_v, weights, count / 2, true);
+    w->matrix->softmax(weights, count, w->late_scale, w->row_max + first, w->row_sum + first, o, w->dim_v,
+                       halves);
+    for (int d = 0, step = w->next ? STEP : w->dim_v; d < w->dim_v; d += step) {
+        keep_pace(w, step, w->dim_v * panel_count(w));
+        w->matrix->product(o + d * STEP, w->scratch->v + d * w->v_stride + start / 2, w->v_stride, step,
+                           weights, count / 2, true, halves);
+    }
 }
 
 static void attend_panel(panels *w, int first, rapt_range tile_keys) {
@@ -199,7 +257,8 @@ static void attend_panel(panels *w, int first, rapt_range tile_keys) {
                                 ? tile_keys
                                 : rapt_visible(w->p, &w->item->sequence, row / w->p->group, last / w->p->group);
     const rapt_range keys = {rapt_max(seen.begin, tile_keys.begin), rapt_min(seen.end, tile_keys.end)};
-    if (keys.begin < keys.end)
+    if (keys.begin < keys.end && !rapt_cpu_bias_hides(w->p, &w->item->sequence, w->item->kv_heads.begin,
+                                                      (rapt_range){row, last + 1}, keys))
         (w->matrix ? attend_with_matrices : attend_with_vectors)(w, first, keys, keys.begin - tile_keys.begin);
 }
 
@@ -239,7 +298,8 @@ void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_c
     const rapt_matrix_unit *matrix = rapt_cpu_matrix_unit(p, isa);
     /* Queries that stay in bfloat16 cannot carry the scale. It then goes into the exponent, if nothing comes
      * between. */
-    const bool scales_late = matrix && p->softcap == 0 && !p->slopes.data && p->scale >= RAPT_MIN_FOLDED_SCALE;
+    const bool scales_late =
+        matrix && p->softcap == 0 && !p->slopes.data && !rapt_has_bias(p) && p->scale >= RAPT_MIN_FOLDED_SCALE;
     panels w = {.p = p,
                 .simd = isa->simd,
                 .matrix = matrix,
@@ -250,7 +310,7 @@ void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_c
                 .depth = matrix ? dim / 2 : dim,
                 .dim_v = dim_v,
                 .late_scale = scales_late ? (float)p->scale : 1};
-    const int width = w.simd->panel, count = rapt_ceil_div(rapt_length(item->rows), width);
+    const int width = w.simd->panel, count = panel_count(&w);
     w.values = scratch->v;
     if (!matrix && (p->qv.dtype || rapt_keys_hold_values(&p->cache)))
         w.values = scratch->k + (p->qv.dtype ? p->cache.dim : 0), w.v_stride = w.k_stride;
@@ -269,9 +329,11 @@ void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_c
     if (matrix)
         matrix->acquire();
     for (int which = 0; rapt_length(tiles[which].keys) > 0; which ^= 1) {
-        (matrix ? pair_tile : widen_tile)(&w, w.tile = &tiles[which]);
         locate(&w, &tiles[!which], tiles[which].keys.end);
-        w.next = !matrix && count <= FEW_PANELS ? &tiles[!which] : NULL;
+        if (!keys_to_read(&tiles[which]))
+            continue;
+        w.next = count <= FEW_PANELS ? &tiles[!which] : NULL, w.due = 0, w.fetched = 0;
+        (matrix ? pair_tile : widen_tile)(&w, w.tile = &tiles[which]);
         for (int i = 0; i < count; i++) {
             if (!w.next)
                 prefetch(&w, &tiles[!which], i, count);

@@ -10,7 +10,7 @@ void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const r
     const double scale = p->scale * rapt_descale(&p->q_descale, s->index, kv_head);
     simd->widen(to, q, p->q.dtype, p->cache.dim);
     for (int d = 0; d < 2 * p->rotary.pairs; d++)
-        to[d] = rapt_query_element(p, rapt_rope_position(p, s, i), q, d);
+        to[d] = rapt_query_element(p, rapt_query_rope_position(p, s, i), q, d);
     if (scales)
         simd->scale(to, (float)(scale * rapt_descale(&p->cache.k_descale, s->index, kv_head)), p->cache.dim);
     if (!p->qv.dtype)
@@ -26,13 +26,36 @@ void rapt_cpu_scale_row(const rapt_simd *simd, float *x, int dim, const rapt_sca
         simd->scale(x + d, *rapt_scale_at(scales, row, d), rapt_min(scales->width, dim - d));
 }
 
+void rapt_cpu_add_bias(const rapt_attention *p, const char *bias_row, int count, const int *keys, float *scores,
+                       int stride) {
+    for (int j = 0; j < count; j++)
+        scores[j * stride] =
+            rapt_add_bias(scores[j * stride], keys[j] < 0 ? -INFINITY : rapt_bias_at(p, bias_row, keys[j]));
+}
+
+bool rapt_cpu_bias_hides(const rapt_attention *p, const rapt_sequence *s, int kv_head, rapt_range rows,
+                         rapt_range keys) {
+    const char *last = NULL;
+    for (int row = rows.end - 1; rapt_cpu_has_bias_vectors(p) && row >= rows.begin; row--) {
+        const char *first = rapt_cpu_bias_row(p, s, kv_head, row) + keys.begin * p->bias.step;
+        /* The first hides its key, and each of the others is as the one before it. */
+        if (first != last &&
+            (rapt_bias_at(p, first, 0) != -INFINITY ||
+             memcmp(first, first + p->bias.step, (size_t)((rapt_length(keys) - 1) * p->bias.step)) != 0))
+            return false;
+        last = first;
+    }
+    return last != NULL;
+}
+
 void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range places,
                    const int *keys, float *scores, int stride) {
-    const int i = row / p->group, count = rapt_length(places);
+    const int i = row / p->group, head = kv_head * p->group + row % p->group, count = rapt_length(places);
     if (p->slopes.data) {
-        const float slope = *rapt_float_at(&p->slopes, s->index, 0, kv_head * p->group + row % p->group);
+        const float slope = *rapt_float_at(&p->slopes, s->index, 0, head);
+        const int q_pos = rapt_q_pos(p, s, i);
         for (int j = 0; j < count; j++)
-            scores[j * stride] -= slope * fabsf((float)(rapt_q_pos(s, i) - keys[j]));
+            scores[j * stride] -= slope * fabsf((float)(q_pos - rapt_k_pos(p, s, keys[j])));
     }
     if (p->chosen.block) {
         for (int j = 0; j < count; j++)
@@ -46,7 +69,7 @@ void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head,
     for (int j = rapt_max(seen.end - places.begin, 0); j < count; j++)
         scores[j * stride] = -INFINITY;
     const int tree_start = rapt_tree_start(p, s);
-    const uint64_t tree = rapt_tree_bits(p, s, i, i);
+    const uint64_t tree = places.end > tree_start ? rapt_tree_bits(p, s, i, i) : 0;
     for (int j = rapt_max(tree_start - places.begin, 0); j < count; j++)
         if (!rapt_tree_shows(tree_start, tree, places.begin + j))
             scores[j * stride] = -INFINITY;

@@ -1,5 +1,6 @@
 // Softmax attention: launches the kernels of its route, in order.
 #include "cuda/common/launch.cuh"
+#include "plan/bias.h"
 #include "plan/combine.h"
 
 attention_params params_of(const rapt_attention &p, workspace *scratch, const launch_site &site) {
@@ -13,7 +14,8 @@ attention_params params_of(const rapt_attention &p, workspace *scratch, const la
     a.side_by_side = site.route.side_by_side_percent;
     a.scale = (float)p.scale;
     a.softcap = (float)p.softcap;
-    a.score_mod = p.softcap > 0 || p.slopes.data || p.tree.width || p.scale < RAPT_MIN_FOLDED_SCALE;
+    a.score_mod =
+        p.softcap > 0 || p.slopes.data || p.tree.width || rapt_has_bias(&p) || p.scale < RAPT_MIN_FOLDED_SCALE;
     a.factor = a.score_mod ? RAPT_LOG2_E : (float)(p.scale * RAPT_LOG2_E);
     a.value_columns = p.cache.dim_v, a.qv_descale = p.cache.v_descale;
     a.narrow_quads = site.route.decode.kernel == RAPT_SM90_WIDE ? site.route.decode.dim / 128 * 16 : 0;
@@ -43,10 +45,19 @@ static cudaError_t launch_attention(attention_params a, const rapt_launch &l, co
             l.kernel == RAPT_SM90_PREFILL_FP8)
             return launch_sm90_prefill(a, site);
     }
-    return l.kernel == RAPT_FALLBACK       ? launch_fallback(a, site)
-           : l.kernel == RAPT_SPARSE       ? launch_sparse(a, site)
-           : l.kernel == RAPT_SM80_PREFILL ? launch_sm80_prefill(a, site)
-                                           : launch_decode(a, site);
+    return l.kernel == RAPT_FALLBACK                                       ? launch_fallback(a, site)
+           : l.kernel == RAPT_SPARSE                                       ? launch_sparse(a, site)
+           : l.kernel == RAPT_SM80_PREFILL || l.kernel == RAPT_SM80_BIASED ? launch_sm80_prefill(a, site)
+                                                                           : launch_decode(a, site);
+}
+
+// See rapt_prefill_features().
+static attention_params without_trees(const attention_params &a, const launch_site &site) {
+    rapt_attention p = a.p;
+    p.tree = {}, p.mask.right = 0;
+    attention_params causal = params_of(p, a.scratch, site);
+    causal.fills_empty_rows = a.fills_empty_rows;
+    return causal;
 }
 
 cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs) {
@@ -67,7 +78,9 @@ cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, l
     if (!error && r.decode.kernel)
         error = launch_attention(a, r.decode, site);
     if (!error && r.prefill.kernel)
-        error = launch_attention(a, r.prefill, site);
+        error = launch_attention(r.decode.kernel && r.features & RAPT_TRAIT_PLACED_TREE ? without_trees(a, site)
+                                                                                        : a,
+                                 r.prefill, site);
     a.fills_empty_rows = true;
     if (!error && combines)
         error = launch_combine(a, site);

@@ -17,10 +17,18 @@ enum {
         RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_FP8_QUERIES | RAPT_FEATURE_TOKEN_SCALES,
     RAPT_POOL_OPTIONS = RAPT_FEATURE_CHECKPOINTS | RAPT_FEATURE_TRANSPOSED_STATE
 };
-#define RAPT_OWN_FEATURES (RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS | RAPT_POOL_OPTIONS)
+#define RAPT_OWN_FEATURES                                                                                      \
+    (RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS | RAPT_POOL_OPTIONS | RAPT_FEATURE_TREE_POSITIONS |         \
+     RAPT_FEATURE_BIAS)
 
 static inline uint64_t rapt_when(bool condition, uint64_t feature) {
     return condition ? feature : 0;
+}
+
+static inline uint64_t rapt_with_tree_positions(uint64_t features) {
+    const uint64_t placed = RAPT_FEATURE_ROTARY | RAPT_FEATURE_WINDOW | RAPT_FEATURE_CHUNK | RAPT_FEATURE_ALIBI;
+    return features |
+           rapt_when(features & RAPT_FEATURE_TREE_MASK && features & placed, RAPT_FEATURE_TREE_POSITIONS);
 }
 
 static inline uint64_t rapt_cache_features(const rapt_cache *c) {
@@ -30,22 +38,24 @@ static inline uint64_t rapt_cache_features(const rapt_cache *c) {
 }
 
 static inline uint64_t rapt_features_of(const rapt_attention *p) {
-    const bool windowed = p->mask.left < RAPT_MAX_SIZE || (p->mask.right && p->mask.right < RAPT_MAX_SIZE);
-    return RAPT_FEATURE_SOFTMAX | rapt_when(p->table.width, RAPT_FEATURE_PAGED) |
-           rapt_when(p->queries.offsets.width || p->appended.offsets.width, RAPT_FEATURE_VARLEN) |
-           rapt_when(p->append, RAPT_FEATURE_APPEND) | rapt_when(p->rotary.pairs, RAPT_FEATURE_ROTARY) |
-           rapt_when(p->row_of.width, RAPT_FEATURE_BATCH_IDX) |
-           rapt_when(p->leftpad.width, RAPT_FEATURE_LEFTPAD) | rapt_when(!p->mask.right, RAPT_FEATURE_CAUSAL) |
-           rapt_when(windowed, RAPT_FEATURE_WINDOW) | rapt_when(p->softcap > 0, RAPT_FEATURE_SOFTCAP) |
-           rapt_when(p->slopes.data, RAPT_FEATURE_ALIBI) | rapt_when(p->lse.data, RAPT_FEATURE_LSE) |
-           rapt_when(p->cache.dim != p->cache.dim_v || (p->cache.latent && p->append),
-                     RAPT_FEATURE_VALUE_SIZE) |
-           rapt_when(p->sinks.data, RAPT_FEATURE_SINKS) | rapt_cache_features(&p->cache) |
-           rapt_when(rapt_is_fp8(&p->q), RAPT_FEATURE_FP8_QUERIES) | rapt_when(p->qv.dtype, RAPT_FEATURE_QV) |
-           rapt_when(p->mask.chunk, RAPT_FEATURE_CHUNK) | rapt_when(p->tree.width, RAPT_FEATURE_TREE_MASK) |
-           rapt_when(p->shared_prefix, RAPT_FEATURE_SHARED_PREFIX) |
-           rapt_when(p->batch_invariant, RAPT_FEATURE_BATCH_INVARIANT) |
-           rapt_when(p->chosen.block, RAPT_FEATURE_KEY_INDICES);
+    const bool windowed =
+        p->mask.left < RAPT_MAX_SIZE || ((p->mask.right || p->tree.width) && p->mask.right < RAPT_MAX_SIZE);
+    return rapt_with_tree_positions(
+        RAPT_FEATURE_SOFTMAX | rapt_when(p->table.width, RAPT_FEATURE_PAGED) |
+        rapt_when(p->queries.offsets.width || p->appended.offsets.width, RAPT_FEATURE_VARLEN) |
+        rapt_when(p->append, RAPT_FEATURE_APPEND) | rapt_when(p->rotary.pairs, RAPT_FEATURE_ROTARY) |
+        rapt_when(p->row_of.width, RAPT_FEATURE_BATCH_IDX) | rapt_when(p->leftpad.width, RAPT_FEATURE_LEFTPAD) |
+        rapt_when(!p->mask.right && !p->tree.width, RAPT_FEATURE_CAUSAL) |
+        rapt_when(windowed, RAPT_FEATURE_WINDOW) | rapt_when(p->softcap > 0, RAPT_FEATURE_SOFTCAP) |
+        rapt_when(p->slopes.data, RAPT_FEATURE_ALIBI) | rapt_when(p->lse.data, RAPT_FEATURE_LSE) |
+        rapt_when(p->cache.dim != p->cache.dim_v || (p->cache.latent && p->append), RAPT_FEATURE_VALUE_SIZE) |
+        rapt_when(p->sinks.data, RAPT_FEATURE_SINKS) | rapt_cache_features(&p->cache) |
+        rapt_when(rapt_is_fp8(&p->q), RAPT_FEATURE_FP8_QUERIES) | rapt_when(p->qv.dtype, RAPT_FEATURE_QV) |
+        rapt_when(p->mask.chunk, RAPT_FEATURE_CHUNK) | rapt_when(p->tree.width, RAPT_FEATURE_TREE_MASK) |
+        rapt_when(p->shared_prefix, RAPT_FEATURE_SHARED_PREFIX) |
+        rapt_when(p->batch_invariant, RAPT_FEATURE_BATCH_INVARIANT) |
+        rapt_when(p->chosen.block, RAPT_FEATURE_KEY_INDICES) |
+        rapt_when(p->bias.rows.dtype, RAPT_FEATURE_BIAS));
 }
 
 static inline uint64_t rapt_selecting_features(const rapt_selecting *p) {

@@ -13,11 +13,22 @@ static inline rapt_sequence rapt_sequence_at(const rapt_attention *p, int b) {
     return s;
 }
 
-/* Where a position of the sequence's row lives in `side`, the cache's k or v. */
+typedef struct rapt_host_slot {
+    int64_t page;
+    int offset;
+} rapt_host_slot;
+
+/* Where a position of the sequence's row lives. */
+static inline rapt_host_slot rapt_host_slot_of(const rapt_attention *p, const rapt_sequence *s, int position) {
+    return (rapt_host_slot){rapt_page_of(p, s->row, position / p->cache.page_size),
+                            position % p->cache.page_size};
+}
+
+/* Its address in `side`, the cache's k or v. */
 static inline char *rapt_cached(const rapt_attention *p, const rapt_view *side, const rapt_sequence *s,
                                 int position, int kv_head) {
-    const int page_size = p->cache.page_size;
-    return rapt_at(side, rapt_page_of(p, s->row, position / page_size), position % page_size, kv_head);
+    const rapt_host_slot slot = rapt_host_slot_of(p, s, position);
+    return rapt_at(side, slot.page, slot.offset, kv_head);
 }
 
 /* The scales of that token and head, or null if the side has none. */

@@ -13,6 +13,13 @@
 #define RAPT_SHARED static inline
 #endif
 
+/* Before a loop that a kernel seldom runs. */
+#ifdef __CUDA_ARCH__
+#define RAPT_ROLLED _Pragma("unroll 1")
+#else
+#define RAPT_ROLLED
+#endif
+
 #define RAPT_TYPE(dtype) (1u << (dtype))
 #define RAPT_HALF_TYPES (RAPT_TYPE(RAPT_FLOAT16) | RAPT_TYPE(RAPT_BFLOAT16))
 #define RAPT_FLOAT_TYPES (RAPT_HALF_TYPES | RAPT_TYPE(RAPT_FLOAT32))
@@ -93,6 +100,13 @@ typedef struct rapt_chosen {
     rapt_divisor by_block;
 } rapt_chosen;
 
+/* See bias.h. */
+typedef struct rapt_bias {
+    rapt_view rows;   /* absent unless it has a type */
+    int64_t step;     /* in bytes, from one key to the next */
+    bool bounds_keys; /* it is narrower than the cache, and `capacity` is its width */
+} rapt_bias;
+
 typedef struct rapt_attention {
     int32_t batch, heads;
     int32_t group; /* query heads for each KV head */
@@ -118,8 +132,11 @@ typedef struct rapt_attention {
     rapt_view slopes, sinks;
     rapt_indices tree; /* [sequence, token], as q */
     bool batch_invariant, shared_prefix;
+    bool places_trees; /* the mask or ALiBi needs the trees' positions, or a sequence may be too long for a tree
+                        */
     rapt_view qv, q_descale; /* there is a qv if it has a type */
     rapt_chosen chosen;
+    rapt_bias bias;
 } rapt_attention;
 
 /* The queries, their keys and the output are described as attention's. */
@@ -221,7 +238,7 @@ RAPT_SHARED int64_t rapt_total_tokens(const rapt_tokens *tokens, int batch) {
 }
 
 RAPT_SHARED int rapt_dtype_bytes(int64_t dtype) {
-    if (dtype == RAPT_INT64 || dtype == RAPT_FLOAT8_E4M3)
+    if (dtype >= RAPT_INT64)
         return dtype == RAPT_INT64 ? 8 : 1;
     return dtype == RAPT_FLOAT16 || dtype == RAPT_BFLOAT16 ? 2 : 4;
 }

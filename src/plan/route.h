@@ -22,7 +22,7 @@ typedef struct rapt_gpu {
 } rapt_gpu;
 
 /* Features that only kernels tell apart, above those of rapt.h. */
-#define RAPT_TRAIT(bit) (UINT64_C(1) << (32 + (bit)))
+#define RAPT_TRAIT(bit) (UINT64_C(1) << (48 + (bit)))
 #define RAPT_TRAIT_FLOAT32 RAPT_TRAIT(0)
 #define RAPT_TRAIT_UNALIGNED RAPT_TRAIT(1) /* rows that are not whole, aligned vectors of 16 bytes */
 #define RAPT_TRAIT_WIDE RAPT_TRAIT(2)      /* head sizes past the tensor-core kernels' */
@@ -39,17 +39,20 @@ typedef struct rapt_gpu {
     RAPT_TRAIT(10) /* groups that are not whole steps of a product, or FP8 in K alone */
 #define RAPT_TRAIT_FINE_SCALES                                                                                 \
     RAPT_TRAIT(11) /* with chosen keys: groups of channels that are no multiple of 128 */
+#define RAPT_TRAIT_PLACED_TREE RAPT_TRAIT(12) /* see `places_trees` */
 #define RAPT_SCALAR_TRAITS (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_WIDE)
 
 typedef enum rapt_kernel_id {
     RAPT_NO_KERNEL,
     RAPT_DECODE_LEAN,
     RAPT_DECODE,
+    RAPT_DECODE_TREES,
     RAPT_SM90_PREFILL_LEAN,
     RAPT_SM90_PREFILL,
     RAPT_SM90_PREFILL_FP8,
     RAPT_SM90_WIDE,
     RAPT_SM80_PREFILL,
+    RAPT_SM80_BIASED,
     RAPT_SPARSE,
     RAPT_FALLBACK,
     RAPT_SM90_SELECT,
@@ -100,7 +103,8 @@ enum {
     RAPT_MAX_SEGMENTED_DIM = 128
 };
 #define RAPT_PANEL_BYTES(bytes) (((bytes) + 127) / 128 * 128)
-#define RAPT_SM80_PREFILL_BYTES(dim) (((dim) <= 128 ? 256 : 192) * RAPT_PANEL_BYTES(2 * (dim)))
+#define RAPT_SM80_PREFILL_BYTES(dim, biased)                                                                   \
+    (((dim) <= 128 && !(biased) ? 256 : 192) * RAPT_PANEL_BYTES(2 * (dim)))
 #define RAPT_CHUNKED_BYTES(dim, stages) (64 * (256 + (stages) * (2 * RAPT_PANEL_BYTES(2 * (dim)) + 128)))
 #define RAPT_DELTA_STAGE_BYTES(dim, per_channel)                                                               \
     ((2 + (per_channel)) * RAPT_DELTA_CHUNK * RAPT_PANEL_BYTES(2 * (dim)) +                                    \
@@ -177,6 +181,13 @@ typedef struct rapt_route {
     int32_t segment_tokens; /* the delta rule cuts longer requests into segments of this many */
     rapt_slabs slabs;
 } rapt_route;
+
+/* With placed trees decode takes every tree, and to the prefill kernel the other sequences are simply causal.
+ */
+static inline uint64_t rapt_prefill_features(const rapt_route *r) {
+    const uint64_t trees = RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_TREE_POSITIONS | RAPT_TRAIT_PLACED_TREE;
+    return r->features & RAPT_TRAIT_PLACED_TREE ? (r->features & ~trees) | RAPT_FEATURE_CAUSAL : r->features;
+}
 
 static inline bool rapt_has_whole_vectors(const rapt_recurrent *p) {
     return p->dim % 8 == 0 && p->dim_v % 8 == 0 && rapt_is_aligned(&p->q, 16) && rapt_is_aligned(&p->k, 16) &&

@@ -70,10 +70,7 @@ RAPT_SHARED bool rapt_resolve(const rapt_attention *p, int b, rapt_sequence *s, 
     s->index = fault->sequence = b;
     s->q_start = s->q_len = s->row = s->k_start = s->k_len = s->new_start = s->new_len = s->new_position = 0;
     if (!rapt_read_tokens(&p->queries, b, RAPT_FAULT_QUERY_OFFSETS, &s->q_start, &s->q_len, fault) ||
-        !rapt_within(fault,
-                     p->tree.width && s->q_len > RAPT_MAX_TREE_SIZE ? RAPT_FAULT_TREE_SIZE
-                                                                    : RAPT_FAULT_QUERY_LENGTH,
-                     s->q_len, 0, p->max_q_len))
+        !rapt_within(fault, RAPT_FAULT_QUERY_LENGTH, s->q_len, 0, p->max_q_len))
         return false;
     if (p->key_offsets.width)
         return rapt_resolve_offsets(p, stored, s, fault);
@@ -83,9 +80,14 @@ RAPT_SHARED bool rapt_resolve(const rapt_attention *p, int b, rapt_sequence *s, 
         return false;
     if (stored < 0)
         return true;
-    if (!rapt_within(fault, p->varlen ? RAPT_FAULT_USED_LENGTH : RAPT_FAULT_CACHE_LENGTH, stored, 0,
+    const bool has_narrow_bias = p->bias.bounds_keys;
+    if (!rapt_within(fault,
+                     has_narrow_bias ? RAPT_FAULT_BIAS_WIDTH
+                     : p->varlen     ? RAPT_FAULT_USED_LENGTH
+                                     : RAPT_FAULT_CACHE_LENGTH,
+                     stored, 0, p->capacity) ||
+        !rapt_within(fault, has_narrow_bias ? RAPT_FAULT_BIAS_WIDTH : RAPT_FAULT_APPEND, stored + new_len, 0,
                      p->capacity) ||
-        !rapt_within(fault, RAPT_FAULT_APPEND, stored + new_len, 0, p->capacity) ||
         !rapt_within(fault, RAPT_FAULT_ROW, row, 0, p->rows - 1) ||
         !rapt_within(fault, RAPT_FAULT_LEFTPAD, leftpad, 0, stored + new_len) ||
         !rapt_rotary_covers(&p->rotary, (int)stored, s->q_len, new_len, fault))
@@ -109,11 +111,6 @@ RAPT_SHARED bool rapt_page_exists(const rapt_attention *p, int64_t page, rapt_fa
 
 RAPT_SHARED bool rapt_slot_exists(const rapt_cache *cache, int64_t slot, rapt_fault *fault) {
     return rapt_within(fault, RAPT_FAULT_SLOT, slot, -1, (int64_t)cache->pages * cache->page_size - 1);
-}
-
-/* The position by which query i is rotated. */
-RAPT_SHARED int rapt_rope_position(const rapt_attention *p, const rapt_sequence *s, int i) {
-    return s->new_position + (p->rotary.queries_advance ? i : 0);
 }
 
 /* The last sequence whose offset is at most `token`: its owner, if it has one and the offsets are in order. */

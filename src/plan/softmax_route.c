@@ -13,7 +13,10 @@
 #define INDIRECT                                                                                               \
     (RAPT_FEATURE_BATCH_IDX | RAPT_FEATURE_LEFTPAD | RAPT_FEATURE_CHUNK | RAPT_FEATURE_BATCH_INVARIANT |       \
      RAPT_TRAIT_KEY_OFFSETS)
-#define SCORE_MOD (RAPT_FEATURE_SOFTCAP | RAPT_FEATURE_ALIBI | RAPT_FEATURE_TREE_MASK | RAPT_TRAIT_TINY_SCALE)
+/* The append rotates a tree by its positions; kernels that need them themselves declare the trait. */
+#define SCORE_MOD                                                                                              \
+    (RAPT_FEATURE_SOFTCAP | RAPT_FEATURE_ALIBI | RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_TREE_POSITIONS |        \
+     RAPT_TRAIT_TINY_SCALE)
 #define FP8 (RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_FP8_QUERIES)
 #define GATHERS (FP8 | RAPT_TRAIT_NO_TMA)
 #define LATENT (RAPT_FEATURE_QV | RAPT_TRAIT_LATENT)
@@ -22,6 +25,7 @@
 static const rapt_kernel_spec decode_kernels[] = {
     {RAPT_DECODE_LEAN, LEAN | GATHERS, {64, 128, 192, 256}},
     {RAPT_DECODE, ALIGNED, {64, 128, 192, 256, 512, RAPT_LATENT_DIM}},
+    {RAPT_DECODE_TREES, ALIGNED | RAPT_TRAIT_PLACED_TREE, {128, 256, 512, RAPT_LATENT_DIM}},
 };
 static const rapt_kernel_spec sm90_prefill_kernels[] = {
     {RAPT_SM90_PREFILL_FP8, LEAN | INDIRECT | FP8, {128}},
@@ -31,17 +35,21 @@ static const rapt_kernel_spec sm90_prefill_kernels[] = {
 static const rapt_kernel_spec sm90_wide_kernel = {RAPT_SM90_WIDE, ALIGNED, {512, RAPT_LATENT_DIM}};
 static const rapt_kernel_spec sm80_prefill_kernel = {
     RAPT_SM80_PREFILL, LEAN | GATHERS | INDIRECT | SCORE_MOD, {64, 96, 128, 192, 256}};
+static const rapt_kernel_spec sm80_biased_kernel = {
+    RAPT_SM80_BIASED, LEAN | GATHERS | INDIRECT | SCORE_MOD | RAPT_FEATURE_BIAS, {64, 128, 256}};
 static const rapt_kernel_spec sparse_kernels[] = {
     {RAPT_SM90_WIDE,
      (ALIGNED & ~SCORE_MOD) | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_FINE_SCALES,
      {RAPT_LATENT_DIM}},
-    {RAPT_SPARSE, ALIGNED | RAPT_FEATURE_KEY_INDICES, {128, 256, 512, RAPT_LATENT_DIM}},
+    {RAPT_SPARSE,
+     ALIGNED | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_PLACED_TREE,
+     {128, 256, 512, RAPT_LATENT_DIM}},
 };
-static const rapt_kernel_spec fallback_kernel = {RAPT_FALLBACK,
-                                                 ALIGNED | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_FINE_SCALES |
-                                                     RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNEVEN_ROPE |
-                                                     RAPT_TRAIT_ODD_SCALES,
-                                                 {256, RAPT_MAX_HEAD_SIZE}};
+static const rapt_kernel_spec fallback_kernel = {
+    RAPT_FALLBACK,
+    ALIGNED | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_FINE_SCALES | RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNEVEN_ROPE |
+        RAPT_TRAIT_ODD_SCALES | RAPT_TRAIT_PLACED_TREE | RAPT_FEATURE_BIAS,
+    {256, RAPT_MAX_HEAD_SIZE}};
 
 /* ---- The constants of each architecture ---- */
 
@@ -137,7 +145,10 @@ static uint64_t softmax_features(const rapt_attention *p) {
     }
     const bool has_odd_scales =
         !has_groups_of(c, RAPT_SCALE_STEP) || (rapt_is_fp8(&c->k) && !rapt_is_fp8(&c->v));
-    return rapt_features_of(p) | rapt_when(p->out.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
+    /* Under batch invariance, a tree's kernel may not depend on whether its neighbours are long. */
+    const bool places_trees = p->tree.width && (p->places_trees || (p->batch_invariant && !p->bias.rows.dtype));
+    return rapt_features_of(p) | rapt_when(places_trees, RAPT_TRAIT_PLACED_TREE) |
+           rapt_when(p->out.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
            rapt_when(!aligned, RAPT_TRAIT_UNALIGNED) | rapt_when(!tma, RAPT_TRAIT_NO_TMA) |
            rapt_when(is_latent, RAPT_TRAIT_LATENT) | rapt_when(has_odd_scales, RAPT_TRAIT_ODD_SCALES) |
            rapt_when(!is_latent && (p->qv.dtype || rapt_max(c->dim, c->dim_v) > RAPT_LATENT_DIM_V),
@@ -353,24 +364,29 @@ static const char *fallback_reason(uint64_t features, const rapt_gpu *gpu) {
         return "rotated queries are larger than the output's rows";
     if (features & RAPT_TRAIT_ODD_SCALES)
         return "a group of channels with one scale is not a multiple of 32, or only K is in FP8";
-    return gpu->family == RAPT_FAMILY_PLAIN
-               ? "the family `plain` was asked for"
+    if (gpu->family == RAPT_FAMILY_PLAIN)
+        return "the family `plain` was asked for";
+    if (features & RAPT_FEATURE_BIAS && gpu->family == RAPT_FAMILY_BEST)
+        return "a bias runs on the tensor cores only in the family `mma`";
+    return features & RAPT_FEATURE_BIAS
+               ? "a bias comes with heads past 256, qv, scales for each token, key_indices, or a tree under a "
+                 "window, chunks or ALiBi"
                : "with key_indices, a group of channels with one scale is not a multiple of 128";
 }
 
 /* The prefill kernel for heads up to 256, if one has the features. */
-static rapt_launch choose_prefill(const rapt_route *r, const rapt_attention *p, int dim, bool has_wgmma) {
-    const bool is_fp8 = r->features & RAPT_FEATURE_FP8_CACHE;
-    const bool multiplies_fp8 = r->features & RAPT_FEATURE_FP8_QUERIES && dim > 64;
-    rapt_launch l = rapt_first_with(r->features, dim, sm90_prefill_kernels + !multiplies_fp8,
+static rapt_launch choose_prefill(uint64_t features, const rapt_attention *p, int dim, bool has_wgmma) {
+    const bool is_fp8 = features & RAPT_FEATURE_FP8_CACHE;
+    const bool multiplies_fp8 = features & RAPT_FEATURE_FP8_QUERIES && dim > 64;
+    rapt_launch l = rapt_first_with(features, dim, sm90_prefill_kernels + !multiplies_fp8,
                                     has_wgmma ? 2 + multiplies_fp8 : 0);
     const bool is_sm90 = l.kernel != RAPT_NO_KERNEL;
     if (!is_sm90)
-        l = rapt_first_with(r->features, dim, &sm80_prefill_kernel, 1);
+        l = rapt_first_with(features, dim, &sm80_prefill_kernel, 1);
     /* The sm90 kernel for 192 has values of 128, and FP8 has fewer sizes, for the build's sake. */
     if ((is_sm90 && p->cache.dim_v > 128) || (is_fp8 && l.dim % 128 && l.dim > 64))
         l.dim = l.dim > 128 ? 256 : 128;
-    l.shared_bytes = is_sm90 ? RAPT_SM90_BYTES : RAPT_SM80_PREFILL_BYTES(l.dim);
+    l.shared_bytes = is_sm90 ? RAPT_SM90_BYTES : RAPT_SM80_PREFILL_BYTES(l.dim, false);
     return l;
 }
 
@@ -449,8 +465,16 @@ rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu) {
     rapt_route r = {.features = softmax_features(p)};
     const bool is_latent = r.features & RAPT_TRAIT_LATENT, is_fp8 = r.features & RAPT_FEATURE_FP8_CACHE;
     const int dim = is_latent ? RAPT_LATENT_DIM : rapt_max(p->cache.dim, p->cache.dim_v);
+    /* Only on request: this kernel has not passed its tests on a GPU. */
+    r.prefill = rapt_first_with(r.features, dim, &sm80_biased_kernel,
+                                p->bias.rows.dtype && gpu->family == RAPT_FAMILY_MMA);
+    if (r.prefill.kernel) {
+        r.prefill.shared_bytes = RAPT_SM80_PREFILL_BYTES(r.prefill.dim, true);
+        r.name = "biased";
+        return r;
+    }
     rapt_launch decode =
-        p->chosen.block ? choose_sparse(&r, p, dim, gpu) : rapt_first_with(r.features, dim, decode_kernels, 2);
+        p->chosen.block ? choose_sparse(&r, p, dim, gpu) : rapt_first_with(r.features, dim, decode_kernels, 3);
     if (!decode.kernel || gpu->family == RAPT_FAMILY_PLAIN) {
         r.prefill = rapt_first_with(r.features, p->cache.dim_v, &fallback_kernel, 1);
         r.name = r.prefill.kernel ? "plain" : NULL;
@@ -463,14 +487,15 @@ rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu) {
     }
     decode.scaled = r.features & RAPT_FEATURE_TOKEN_SCALES || (is_fp8 && dim > RAPT_MAX_PREFILL_DIM);
     decode.dim = decode.scaled && decode.dim == 192 ? 256 : decode.dim;
-    const bool has_wgmma = rapt_has_wgmma(gpu);
-    rapt_launch wide =
-        rapt_first_with(r.features, dim, &sm90_wide_kernel, has_wgmma && dim > RAPT_MAX_PREFILL_DIM);
+    const bool has_wgmma = rapt_has_wgmma(gpu), decodes_trees = r.features & RAPT_TRAIT_PLACED_TREE;
+    rapt_launch wide = rapt_first_with(rapt_prefill_features(&r), dim, &sm90_wide_kernel,
+                                       has_wgmma && dim > RAPT_MAX_PREFILL_DIM);
     if (is_latent && !is_fp8 &&
         (p->qv.dtype ? p->cache.dim_v + 64 : rapt_max(p->cache.dim, p->cache.dim_v + 64)) <= 320)
         wide.dim = 320;
     wide.shared_bytes = RAPT_SM90_BYTES;
-    const rapt_launch prefill = dim > RAPT_MAX_PREFILL_DIM ? wide : choose_prefill(&r, p, dim, has_wgmma);
+    const rapt_launch prefill =
+        dim > RAPT_MAX_PREFILL_DIM ? wide : choose_prefill(rapt_prefill_features(&r), p, dim, has_wgmma);
     const bool is_sm90 = prefill.kernel && prefill.kernel != RAPT_SM80_PREFILL;
 
     r.short_len = prefill.kernel ? rapt_max(arch->decode_rows / p->group, 1) : RAPT_MAX_SIZE;
@@ -478,12 +503,15 @@ rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu) {
     const bool is_small = head_bytes(p) * p->batch * p->cache.kv_heads <= SMALL_CALL_BYTES;
     if (!p->batch_invariant && p->max_q_len <= DRAFT_TOKENS && is_small)
         r.short_len = rapt_max(r.short_len, DRAFT_TOKENS);
-    if (wide.kernel && !p->batch_invariant && p->batch && !prefers_mma(p, arch, gpu)) {
+    if (decodes_trees)
+        r.short_len = rapt_max(r.short_len, RAPT_MAX_TREE_SIZE);
+    if (wide.kernel && !decodes_trees && !p->batch_invariant && p->batch && !prefers_mma(p, arch, gpu)) {
         route_wide(&r, p, wide, gpu);
         return r;
     }
-    if (p->batch && p->max_q_len > r.short_len) {
+    if (p->batch && p->max_q_len > r.short_len)
         r.prefill = prefill;
+    if (r.prefill.kernel && !decodes_trees) {
         if (is_sm90 && !p->batch_invariant)
             r.short_len = rapt_max(arch->mixed_decode_rows / p->group, 1);
         /* The prefill kernel alone would be right too, but with other bits. */

@@ -12,12 +12,45 @@ static int64_t floor_div(int64_t a, int64_t b) {
     return a >= 0 ? a / b : -((b - 1 - a) / b);
 }
 
-static bool sees(const rapt_attention *p, const rapt_sequence *s, int i, int j) {
-    const int first_own = s->k_len - s->q_len, q_pos = first_own + i;
-    if (p->tree.width)
-        return j < first_own || rapt_index(&p->tree, s->index, s->q_start + i) >> (j - first_own) & 1;
-    return q_pos - j <= p->mask.left && j - q_pos <= p->mask.right &&
-           (!p->mask.chunk || floor_div(q_pos, p->mask.chunk) == j / p->mask.chunk);
+static bool is_tree(const rapt_attention *p, const rapt_sequence *s) {
+    return p->tree.width && s->q_len <= RAPT_MAX_TREE_SIZE;
+}
+
+static bool has_bit(const rapt_attention *p, const rapt_sequence *s, int i, int bit) {
+    return rapt_index(&p->tree, s->index, s->q_start + i) >> bit & 1;
+}
+
+/* Where key j stands. Query i stands with key i + Lk - Lq. */
+static int position_of(const rapt_attention *p, const rapt_sequence *s, int j) {
+    const int first_own = s->k_len - s->q_len;
+    if (!is_tree(p, s) || j < first_own)
+        return j;
+    int position = first_own - 1;
+    for (int bit = 0; bit < s->q_len; bit++)
+        position += has_bit(p, s, j - first_own, bit);
+    return position;
+}
+
+static int rope_position_of(const rapt_attention *p, const rapt_sequence *s, int j) {
+    return rapt_max(s->k_start + position_of(p, s, j), 0);
+}
+
+static double bias_of(const rapt_attention *p, const rapt_sequence *s, int i, int h, int j) {
+    const rapt_view *rows = &p->bias.rows;
+    if (!rows->dtype)
+        return 0;
+    const char *at = rapt_at(rows, s->index, i, h) + (s->k_start + j) * p->bias.step;
+    return rows->dtype != RAPT_BOOL ? rapt_load(at, rows->dtype, 0) : *at ? 0 : -INFINITY;
+}
+
+static bool sees(const rapt_attention *p, const rapt_sequence *s, int i, int h, int j) {
+    const int first_own = s->k_len - s->q_len, q_pos = position_of(p, s, first_own + i),
+              k_pos = position_of(p, s, j);
+    const int right = p->tree.width && !is_tree(p, s) ? 0 : p->mask.right;
+    return (!is_tree(p, s) || j < first_own || has_bit(p, s, i, j - first_own)) &&
+           q_pos - k_pos <= p->mask.left && k_pos - q_pos <= right &&
+           (!p->mask.chunk || floor_div(q_pos, p->mask.chunk) == floor_div(k_pos, p->mask.chunk)) &&
+           bias_of(p, s, i, h, j) != -INFINITY;
 }
 
 static void rotate(const rapt_rotary *r, int position, float *x) {
@@ -114,8 +147,9 @@ static double score(const rapt_attention *p, const rapt_sequence *s, const float
     if (p->softcap > 0)
         x = p->softcap * tanh(x / p->softcap);
     if (p->slopes.data)
-        x -= *rapt_float_at(&p->slopes, s->index, 0, h) * fabs((double)i + s->k_len - s->q_len - j);
-    return x;
+        x -= *rapt_float_at(&p->slopes, s->index, 0, h) *
+             fabs((double)position_of(p, s, i + s->k_len - s->q_len) - position_of(p, s, j));
+    return x + bias_of(p, s, i, h, j);
 }
 
 /* The n-th of the keys that a query may attend to, or -1 if it does not. */
@@ -128,7 +162,7 @@ static int nth_key(const rapt_attention *p, const rapt_sequence *s, int i, int h
         const int64_t entry = rapt_index(&entries, n / c->block, 0);
         j = entry < 0 ? -1 : entry * c->block + n % c->block;
     }
-    return j >= 0 && j < s->k_len && sees(p, s, i, (int)j) ? (int)j : -1;
+    return j >= 0 && j < s->k_len && sees(p, s, i, h, (int)j) ? (int)j : -1;
 }
 
 static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, int h) {
@@ -138,7 +172,9 @@ static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, i
     double out[RAPT_MAX_HEAD_SIZE] = {0}, row_max = rapt_sink(p, h);
     if (s->k_len)
         put_row((cached_row){(char *)q, p->q.dtype}, rapt_at(&p->q, s->index, token, h), p->q.dtype,
-                p->cache.dim, &p->rotary, s->new_position + (p->rotary.queries_advance ? i : 0));
+                p->cache.dim, &p->rotary,
+                is_tree(p, s) ? rope_position_of(p, s, i + s->k_len - s->q_len)
+                              : s->new_position + (p->rotary.queries_advance ? i : 0));
     for (int n = 0; n < count; n++) {
         const int j = nth_key(p, s, i, h, n);
         row_max = j < 0 ? row_max : fmax(row_max, score(p, s, q, i, h, j));
@@ -167,7 +203,8 @@ rapt_status rapt_reference_softmax(const rapt_problem *problem) {
         const rapt_sequence s = rapt_sequence_at(p, b);
         for (int t = 0, at = s.new_position; t < s.new_len; t++, at++)
             put_token(&p->cache, rapt_page_of(p, s.row, at / p->cache.page_size), at % p->cache.page_size,
-                      &p->new_k, &p->new_v, b, s.new_start + t, b, &p->rotary, at);
+                      &p->new_k, &p->new_v, b, s.new_start + t, b, &p->rotary,
+                      rope_position_of(p, &s, at - s.k_start));
     }
     rapt_clear_unowned(p);
     for (int b = 0; b < p->batch; b++) {
@@ -198,7 +235,7 @@ static bool beats(float a, float b) {
 static void select_row(const rapt_selecting *p, const rapt_sequence *s, int i) {
     int32_t *best = (int32_t *)rapt_at(&p->attention.out, s->index, s->q_start + i, 0);
     float scores[RAPT_MAX_SELECTED];
-    for (int j = 0, kept = 0, worst = 0; j < s->k_len && sees(&p->attention, s, i, j); j++) {
+    for (int j = 0, kept = 0, worst = 0; j < s->k_len && sees(&p->attention, s, i, 0, j); j++) {
         const float x = selection_score(p, s, i, j);
         if (kept && kept == p->count) {
             if (!beats(x, scores[worst]))

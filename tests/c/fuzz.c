@@ -96,6 +96,12 @@ static rapt_tensor make(int dtype, int ndim, const int64_t *shape) {
     return t;
 }
 
+static rapt_tensor without_last_axis(rapt_tensor t) {
+    t.ndim -= t.ndim > 0;
+    give_memory(&t); /* that axis may have had size 0 */
+    return t;
+}
+
 #define TENSOR(dtype, ...)                                                                                     \
     make(dtype, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (const int64_t[]){__VA_ARGS__})
 #define MAYBE(tensor) (byte() % 3 == 1 ? (tensor) : (rapt_tensor){0})
@@ -184,11 +190,12 @@ static rapt_softmax make_softmax(const sizes *s, bool packed) {
         x.key_indices = packed ? INDICES(-1, count % 2, s->batch * s->queries, heads, count)
                                : INDICES(-1, count % 2, s->batch, s->queries, heads, count);
     }
-    if (below(8) == 7) {
+    if (below(4) == 3)
         x.tree_mask =
             packed ? TENSOR(RAPT_INT64, s->batch * s->queries) : TENSOR(RAPT_INT64, s->batch, s->queries);
-        return x;
-    }
+    if (below(packed ? 64 : 4) == 3)
+        x.bias = TENSOR(PICK(RAPT_BOOL, RAPT_FLOAT32, s->dtype), PICK(1, s->batch), PICK(1, s->heads),
+                        PICK(s->queries, 1), PICK(s->keys, 1, 9));
     x.has_window = below(2), x.window_left = spoiled(below(40) - 1), x.window_right = spoiled(below(9) - 1);
     x.attention_chunk = spoiled(PICK(0, 0, 0, 1, 7));
     x.alibi_slopes = MAYBE(TENSOR(RAPT_FLOAT32, s->batch, s->heads));
@@ -319,8 +326,7 @@ static rapt_status select_keys(const sizes *given) {
     a.causal = below(2), a.max_seqlen_q = spoiled(s.queries);
     s.kv_heads = 1, s.dtype = s.cache_dtype;
     a.q = rows(&s, packed, s.queries, s.heads, s.dim), a.k_cache = cache(&s, s.dim);
-    s.dtype = RAPT_FLOAT32, a.weights = rows(&s, packed, s.queries, s.heads, 1),
-    a.weights.ndim -= a.weights.ndim > 0;
+    s.dtype = RAPT_FLOAT32, a.weights = without_last_axis(rows(&s, packed, s.queries, s.heads, 1));
     s.dtype = RAPT_INT32, a.out = rows(&s, packed, s.queries, 1, count);
     a.block_table = table(&s);
     a.cache_seqlens = MAYBE(INDICES(-1, s.keys, s.batch));
@@ -361,7 +367,7 @@ static rapt_status gated_delta_rule(const sizes *s) {
     a.k = rows(s, packed, s->queries, s->kv_heads, s->dim);
     a.v = rows(s, packed, s->queries, s->heads, s->dim_v),
     a.out = rows(s, packed, s->queries, s->heads, s->dim_v);
-    a.beta = rows(s, packed, s->queries, s->heads, 1), a.beta.ndim -= a.beta.ndim > 0;
+    a.beta = without_last_axis(rows(s, packed, s->queries, s->heads, 1));
     a.g = per_channel ? rows(s, packed, s->queries, s->heads, s->dim) : below(2) ? a.beta : a.g;
     if (below(2)) {
         a.A_log = TENSOR(RAPT_FLOAT32, s->heads), a.lower_bound = below(2) ? 0 : real(-5);

@@ -66,6 +66,10 @@ static rapt_attention random_attention(void) {
     p.heads = p.group * p.cache.kv_heads;
     p.queries.count = p.max_q_len + (p.queries.offsets.width ? p.batch : 0);
     p.shared_prefix = !p.batch_invariant && rarely();
+    p.places_trees = p.tree.width && (p.max_q_len > RAPT_MAX_TREE_SIZE || p.mask.left < RAPT_MAX_SIZE ||
+                                      p.mask.chunk || p.slopes.data);
+    if (!p.queries.offsets.width && rarely())
+        p.bias.rows = view(ONE_OF(RAPT_BOOL, RAPT_FLOAT32));
     if (rarely())
         p.chosen = (rapt_chosen){.count = ONE_OF(0, 16, 2048), .block = ONE_OF(1, 128)},
         p.batch = rapt_min(p.batch, 40);
@@ -76,7 +80,8 @@ static void check_launch(const rapt_route *r, const rapt_launch *l, const rapt_g
     if (!l->kernel)
         return;
     reached[l->kernel]++;
-    CHECK(!(r->features & ~l->features) && l->dim >= dim);
+    const uint64_t features = l == &r->prefill && r->decode.kernel ? rapt_prefill_features(r) : r->features;
+    CHECK(!(features & ~l->features) && l->dim >= dim);
     CHECK(l->shared_bytes <= (gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes));
     if ((l->kernel >= RAPT_SM90_PREFILL_LEAN && l->kernel <= RAPT_SM90_WIDE) || l->kernel == RAPT_SM90_SELECT)
         CHECK(gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST);
@@ -106,7 +111,12 @@ static void check_wide_schedule(const rapt_attention *p, const rapt_route *r, co
 
 /* Aligned rows of 16-bit elements up to 512 never get the scalar kernel. */
 static bool must_use_tensor_cores(const rapt_attention *p, const rapt_route *r, const rapt_gpu *gpu) {
-    return gpu->family != RAPT_FAMILY_PLAIN && rapt_max(p->cache.dim, p->cache.dim_v) <= 512 && !p->qv.dtype &&
+    const uint64_t not_with_bias =
+        RAPT_FEATURE_TOKEN_SCALES | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_PLACED_TREE;
+    const bool has_bias = r->features & RAPT_FEATURE_BIAS;
+    return (has_bias ? gpu->family == RAPT_FAMILY_MMA : gpu->family != RAPT_FAMILY_PLAIN) &&
+           rapt_max(p->cache.dim, p->cache.dim_v) <= (has_bias ? 256 : 512) && !p->qv.dtype &&
+           !(has_bias && r->features & not_with_bias) &&
            !(r->features & (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_UNEVEN_ROPE |
                             RAPT_TRAIT_ODD_SCALES | RAPT_TRAIT_FINE_SCALES));
 }
@@ -115,7 +125,8 @@ static void check_softmax(const rapt_gpu *gpu) {
     rapt_attention p = random_attention();
     const rapt_route r = rapt_route_softmax(&p, gpu);
     const int dim = rapt_max(p.cache.dim, p.cache.dim_v);
-    CHECK(r.name && (r.features & UINT32_MAX) == rapt_features_of(&p));
+    CHECK(r.name && (r.features & (RAPT_TRAIT(0) - 1)) == rapt_features_of(&p));
+    CHECK(!(r.features & RAPT_TRAIT_PLACED_TREE) || !r.decode.kernel || r.short_len >= RAPT_MAX_TREE_SIZE);
     CHECK(r.prefill.kernel || (r.decode.kernel && (r.short_len >= p.max_q_len || !p.batch)));
     check_launch(&r, &r.decode, gpu, dim);
     check_launch(&r, &r.prefill, gpu, r.prefill.kernel == RAPT_FALLBACK ? p.cache.dim_v : dim);
@@ -140,6 +151,7 @@ static void check_softmax(const rapt_gpu *gpu) {
     rapt_gpu whole = *gpu;
     whole.usable = whole.multiprocessors;
     p.batch = p.max_q_len = p.queries.count = p.capacity = 1;
+    p.places_trees = p.mask.left < RAPT_MAX_SIZE || p.mask.chunk || p.slopes.data;
     const rapt_route alone = rapt_route_softmax(&p, &whole);
     CHECK(alone.decode.kernel == r.decode.kernel && alone.decode.dim == r.decode.dim);
     CHECK(alone.decode.warps == r.decode.warps && alone.decode.stages == r.decode.stages);

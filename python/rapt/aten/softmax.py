@@ -14,6 +14,7 @@ from rapt.aten.job import TILE_ELEMENTS, Job, groups_of
 
 _QUERIES, _KEYS = 256, 512
 _INVARIANT_QUERIES, _INVARIANT_KEYS = 16, 128
+_TREE = 64  # queries, at most
 
 
 def _product(job: Job, a: Tensor, b: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ def _product(job: Job, a: Tensor, b: Tensor) -> Tensor:
 class _Spans:
     """`q_len` queries of each of some rapt_spans. Their fields are [spans, 1], and keys count from k_start.
 
-    A span's queries may be the last `left` of `whole_len`, which is one more field.
+    A span's queries may be the last `left` of `whole_len`, which is one more field. The last says if it is a tree.
     """
 
     def __init__(self, job: Job, spans: Tensor, pages: Tensor, q_len: int) -> None:
@@ -32,9 +33,21 @@ class _Spans:
         self.shortest, self.longest = int(spans[:, 5].min()), int(spans[:, 5].max())
         fields = spans.to(job.device)[..., None].unbind(1)
         self.sequence, self.outer, self.q_start, self.left, self.k_start, self.k_len, self.hidden = fields[:7]
-        self.whole_len = fields[8]
-        self.positions = fields[7] + (self.whole_len - self.left) * job.queries_advance
+        self.turn, self.whole_len = fields[7:9]
         self.kv_heads = job.arange(0, job.k.shape[2])[:, None]
+        self.is_tree, self.right = bool(spans[0, 9]), job.window_right
+        if self.is_tree:
+            nodes = job.arange(0, _TREE)
+            first = self.q_start - (self.whole_len - self.left)
+            words = job.tree_mask[self.outer, first + torch.minimum(nodes, self.whole_len - 1)]
+            self.depths = ((words[..., None] >> nodes & 1) * (nodes < self.whole_len[..., None])).sum(-1) - 1
+        elif job.tree_mask is not None:
+            self.right = 0
+
+    def ranks(self, i: Tensor) -> Tensor:
+        """[spans, queries]: how far they stand past the first of the sequence's queries, or in a tree past a root."""
+        own = self.whole_len - self.left + i
+        return self.depths.gather(1, own) if self.is_tree else own
 
     def by_sequence(self, x: Tensor) -> Tensor:
         """From [B, H] or [B, Hk] to [spans, Hk, group or 1, 1, 1]."""
@@ -45,14 +58,17 @@ class _Spans:
         job = self.job
         q = write_cache.take(x, self.outer, self.q_start + i)
         if rotates:
-            q = write_cache.narrow(write_cache.rope(job, q, self.positions + i * job.queries_advance), q.dtype)
+            positions = (self.turn + self.ranks(i) * job.queries_advance).clamp_min(0)
+            q = write_cache.narrow(write_cache.rope(job, q, positions), q.dtype)
         return torch.unflatten(q.to(job.wide).transpose(1, 2), 1, (job.k.shape[2], -1))
 
     def key_tiles(self, first: int, end: int, size: int) -> range:
         """Those that the queries from `first` to `end` may see; in sparse attention, tiles of places."""
         if self.job.key_block:
             return range(0, self.job.key_indices.shape[-1] * self.job.key_block, size)
-        left, right = self.job.window_left, self.job.window_right
+        left, right = self.job.window_left, self.right
+        if self.is_tree:
+            first, right = -1, -1
         begin = 0 if left < 0 else max(first + self.shortest - self.q_len - left, 0)
         return range(
             begin, self.longest if right < 0 else min(end + self.longest - self.q_len + right, self.longest), size
@@ -72,24 +88,39 @@ class _Spans:
     def visible(self, i: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
         """[spans, Hk or 1, queries, keys], and how far each key is ahead of each query."""
         job, j, k_len = self.job, j[:, :, None], self.k_len[..., None, None]
-        first_own, q_pos = k_len - self.whole_len[..., None, None], (i + self.k_len - self.left)[:, None, :, None]
-        ahead = j - q_pos
-        seen = ((j >= 0) & (j < k_len)).expand_as(ahead)
+        first_own = k_len - self.whole_len[..., None, None]
+        q_pos, k_pos, seen = first_own + self.ranks(i)[:, None, :, None], j, (j >= 0) & (j < k_len)
+        if self.is_tree:
+            bit, bits = j - first_own, job.tree_mask[self.outer, self.q_start + i][:, None, :, None]
+            node = bit.clamp(0, _TREE - 1)
+            seen = seen & ((bit < 0) | (bits >> node & 1).bool())
+            k_pos = torch.where(bit < 0, j, first_own + self.depths.gather(1, node.flatten(1)).view_as(node))
+        ahead = k_pos - q_pos
+        seen = seen.expand_as(ahead)
         if job.window_left >= 0:
             seen = seen & (ahead >= -job.window_left)
-        if job.window_right >= 0:
-            seen = seen & (ahead <= job.window_right)
+        if self.right >= 0:
+            seen = seen & (ahead <= self.right)
         if job.attention_chunk:
             hidden = self.hidden[..., None, None]
-            seen = seen & ((q_pos + hidden) // job.attention_chunk == (j + hidden) // job.attention_chunk)
-        if job.tree_mask is not None:
-            bit, bits = j - first_own, job.tree_mask[self.outer, self.q_start + i][:, None, :, None]
-            seen = seen & ((bit < 0) | (bits >> bit.clamp(0, 63) & 1).bool())
+            seen = seen & ((q_pos + hidden) // job.attention_chunk == (k_pos + hidden) // job.attention_chunk)
         return seen, ahead
 
+    def position(self, j: Tensor) -> Tensor:
+        """In the cache's row. Outside a span its first or last key repeats."""
+        return self.k_start[..., None] + torch.minimum(j, self.k_len[..., None] - 1).clamp_min(0)
+
+    def bias(self, i: Tensor, j: Tensor) -> Tensor:
+        """[spans, Hk, group, queries, keys]."""
+        job = self.job
+        heads = job.arange(0, job.q.shape[2]).view(len(self.kv_heads), -1, 1, 1)
+        tokens = (self.q_start + i)[:, None, None, :, None]
+        bias: Tensor = job.bias[self.outer[..., None, None, None], tokens, heads, self.position(j)[:, :, None, None]]
+        return torch.where(bias, 0, -math.inf) if bias.dtype == torch.bool else bias
+
     def cached(self, j: Tensor) -> tuple[Tensor, Tensor]:
-        """K and V as [spans, Hk, keys, D]. Outside a span its first or last key repeats."""
-        job, position = self.job, self.k_start[..., None] + torch.minimum(j, self.k_len[..., None] - 1).clamp_min(0)
+        """K and V as [spans, Hk, keys, D]."""
+        job, position = self.job, self.position(j)
         pages = self.pages.gather(1, position.flatten(1) // job.k.shape[1]).view_as(position).long()
         k, v = (write_cache.read(job, is_v, pages, position % job.k.shape[1], self.kv_heads) for is_v in (False, True))
         return k, v
@@ -119,9 +150,13 @@ class _Spans:
                 s = (s / job.softcap).tanh() * job.softcap
             if job.alibi_slopes is not None:
                 s = s - self.by_sequence(job.alibi_slopes).to(job.wide) * ahead.abs()[:, :, None]
-            s = s.masked_fill(~seen[:, :, None], -math.inf)
-            if job.tree_mask is not None or job.key_block:  # a weight of 0 does not hide a NaN
-                v = v.masked_fill(~seen.any(2)[..., None], 0)
+            seen = seen[:, :, None]
+            if job.bias is not None:
+                bias = self.bias(i, j)
+                s, seen = s + bias, seen & (bias != -math.inf)
+            s = s.masked_fill(~seen, -math.inf)
+            if self.is_tree or job.key_block or job.bias is not None:  # a weight of 0 does not hide a NaN
+                v = v.masked_fill(~seen.flatten(2, 3).any(2)[..., None], 0)
             last_max, row_max = row_max, torch.maximum(row_max, s.amax(-1, keepdim=True))
             base = row_max.masked_fill(row_max == -math.inf, 0)
             shrink, weights = (last_max - base).exp(), (s - base).exp()
@@ -156,9 +191,11 @@ def run(job: Job) -> None:
     spans, pages = job.array("spans", job.span_count, 8), job.array("pages", job.span_count, job.columns, torch.int32)
     invariant = job.needs("batch_invariant")
     queries, keys = (_INVARIANT_QUERIES, _INVARIANT_KEYS) if invariant else (_QUERIES, _KEYS)
-    spans = torch.cat([spans, spans[:, 3:4], torch.arange(len(spans), device="cpu")[:, None]], 1)
+    is_tree = job.array("span_is_tree", len(spans), 1, torch.int32) if job.span_is_tree else spans[:, :1] * 0
+    spans = torch.cat([spans, spans[:, 3:4], is_tree, torch.arange(len(spans), device="cpu")[:, None]], 1)
     spans = _by_query(spans) if job.key_block else spans
-    for q_len, group in groups_of(spans[:, 3].clamp_max(1) if job.key_block else spans[:, 3]):
+    for kind, group in groups_of(2 * (spans[:, 3].clamp_max(1) if job.key_block else spans[:, 3]) + spans[:, 9]):
+        q_len = kind // 2
         group = group[spans[group, 5].argsort(stable=True)]
         per_key = max(job.q.shape[2] * min(q_len, queries), job.k.shape[2] * job.k.shape[3])
         tile_keys = keys if job.key_block else min(keys, int(spans[group[-1], 5]))

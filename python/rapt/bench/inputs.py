@@ -96,6 +96,17 @@ class Inputs:
             parts.append(best.masked_fill(best >= seen, -1).int())
         return torch.cat(parts)
 
+    @functools.cached_property
+    def bias(self) -> Tensor:
+        """[H or 1, Lq, Lk]."""
+        w, (q_len, k_len) = self.workload, self.workload.lengths[0]
+        ranges = self.integers(
+            [end for i in range(q_len) for r in [w.visible(i, q_len, k_len)] for end in (r.start, r.stop)]
+        )
+        keys = torch.arange(k_len, device=w.device)
+        seen = ((keys >= ranges[0::2, None]) & (keys < ranges[1::2, None]))[None]
+        return seen if w.bias == "mask" else self._randn(w.heads[0], q_len, k_len).masked_fill_(~seen, -torch.inf)
+
     def batched(self) -> list[Tensor]:
         """[B, L, heads, D] views, for equal lengths."""
         return [x.unflatten(0, (len(self.q_lens), -1)) for x in (self.q, self.k, self.v)]
@@ -132,7 +143,9 @@ class Inputs:
                 k, v = (x[self.k_offsets[b] :][seen.start : seen.stop].double() for x in (self.k, self.v))
                 q = self.q[self.q_offsets[b] + i].double().unflatten(0, (w.heads[1], -1))
                 scores = torch.einsum("hgd,lhd->hgl", q, k) * w.dim**-0.5
-                if w.tree:
+                if w.bias == "heads":
+                    scores += self.bias[:, i, seen.start : seen.stop].view_as(scores)
+                if w.is_tree(self.q_lens[b]):
                     scores[..., [t - i - 1 for t in range(i) if t not in ancestors(i)]] = -torch.inf
                 if w.chosen:
                     blocks = torch.arange(len(k), device=w.device) // w.block

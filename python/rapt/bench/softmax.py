@@ -66,8 +66,10 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, shares: 
     if w.chosen:
         options |= {"key_indices": rows(x.key_indices), "key_block": w.block}
     if w.tree:
-        bits = [sum(1 << t for t in ancestors(i)) for q_len in x.q_lens for i in range(q_len)]
+        bits = [sum(1 << t for t in ancestors(i % 64)) for q_len in x.q_lens for i in range(q_len)]
         options["tree_mask"] = rows(torch.tensor(bits, dtype=torch.uint64).view(torch.int64).to(w.device))
+    if w.bias:
+        options |= {"bias": x.bias, "causal": False, "window_size": (-1, -1)}
     q = to_fp8(rows(x.unturned_q)) if w.fp8 == "all" else rows(x.unturned_q)
     if w.fp8 == "row":
         k, v, options["v_scales"] = _rows_of_bytes(k, w.dim_v)
@@ -107,6 +109,15 @@ def _gather_and_sdpa(x: Inputs) -> Call | None:
         return scaled_dot_product_attention(torch.unflatten(x.q, 1, (w.heads[1], -1)), k, v)[..., : w.value_size]
 
     return call
+
+
+def _biased_sdpa(x: Inputs) -> Call:
+    """With whichever kernel torch chooses. A group's heads repeat."""
+    w = x.workload
+    q, k, v = (t.transpose(1, 2) for t in x.batched())
+    k, v = (t.repeat_interleave(w.heads[0] // w.heads[1], 1) for t in (k, v))
+    bias = x.bias if w.bias == "heads" else x.bias.to(q.dtype).log()
+    return lambda: scaled_dot_product_attention(q, k, v, bias[None]).transpose(1, 2)
 
 
 def _sdpa(x: Inputs) -> Call | None:
@@ -193,7 +204,7 @@ def _fa3(x: Inputs, paged: bool = True, planned: bool = False) -> Call | None:
         if w.latent
         else (dim, w.dim_v) == (192, 128) or (dim <= 256 and not w.dim_v)
     )
-    if w.dtype == "float32" or w.dim % 8 or not has_sizes or w.padding or (w.fp8 and (w.dim_v or not paged)):
+    if w.dtype == "float32" or w.dim % 8 or not has_sizes or w.padding or w.bias or (w.fp8 and (w.dim_v or not paged)):
         return None
     offsets, lengths, longest = x.integers(x.q_offsets), x.integers(x.k_lens), (max(x.q_lens), max(x.k_lens))
     options: dict[str, Any] = {"causal": w.causal, "window_size": w.window_size}
@@ -260,6 +271,7 @@ def _flashmla(x: Inputs) -> Call | None:
         or len(set(x.q_lens)) > 1
         or w.fp8
         or w.window
+        or w.bias
         or w.padding
     ):
         return None
@@ -269,16 +281,23 @@ def _flashmla(x: Inputs) -> Call | None:
     return lambda: flashmla.flash_mla_with_kvcache(*arguments, causal=w.causal)[0]
 
 
+def _torch(x: Inputs) -> Call | None:
+    w = x.workload
+    return (_biased_sdpa if w.bias else _sdpa if w.device == "cuda" else _gather_and_sdpa if w.chosen else _torch_cpu)(
+        x
+    )
+
+
 def installed_peers(device: str) -> dict[str, Contender]:
     peers: dict[str, Contender] = dict(floors(device))
     if device == "cpu":
-        peers["torch"] = lambda x: (_gather_and_sdpa if x.workload.chosen else _torch_cpu)(x)
+        peers["torch"] = _torch
         if cpu_peers.has_vllm():
             peers["vllm"] = lambda x: cpu_peers.vllm(x) if x.workload.is_basic else None
         if cpu_peers.ggml_library():
             peers["ggml"] = lambda x: cpu_peers.ggml(x) if x.workload.is_basic else None
         return peers
-    peers |= {"cudnn": _cudnn, "fa2": _fa2, "sdpa": _sdpa}
+    peers |= {"cudnn": _cudnn, "fa2": _fa2, "sdpa": _torch}
     if _vllm_flashmla():
         peers["flashmla"] = _flashmla
     if _vllm_flash():

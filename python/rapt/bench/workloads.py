@@ -114,7 +114,8 @@ class Workload(Named):
         False  # "cache" or true; "all" with the queries; "tokens" with a scale for each; "row" as DeepSeek's
     )
     sinks: bool = False
-    tree: bool = False
+    tree: bool = False  # a binary one, for sequences of up to 64 queries
+    bias: str = ""  # "mask" gives the mask as booleans; "heads" adds numbers for each head to that
     rotary: bool = False
     groups: list[int] | None = None  # how many, the sequences in each, their shared keys, and their own
     chosen: int = 0  # entries of key_indices
@@ -128,7 +129,7 @@ class Workload(Named):
     @property
     def is_basic(self) -> bool:
         """Every peer takes such shapes."""
-        return not (self.dim_v or self.chunk or self.fp8 or self.sinks or self.tree or self.rotary or self.chosen)
+        return not (self.dim_v or self.fp8 or self.chosen or self.bias or self.has_extras)
 
     @property
     def has_extras(self) -> bool:
@@ -151,10 +152,14 @@ class Workload(Named):
     def window_size(self) -> tuple[int, int]:
         return (self.window - 1, 0) if self.window else (-1, -1)
 
+    def is_tree(self, q_len: int) -> bool:
+        return self.tree and q_len <= 64
+
     def visible(self, query: int, q_len: int, k_len: int) -> range:
         """But for a tree mask."""
         standing = query + k_len - q_len
-        begin = max(standing + 1 - self.window, 0) if self.window else 0
+        depth = (query + 1).bit_length() - 1 if self.is_tree(q_len) else query
+        begin = max(depth + k_len - q_len + 1 - self.window, 0) if self.window else 0
         end = standing + 1 if self.causal or self.window or self.tree else k_len
         if not self.chunk:
             return range(begin, end)
@@ -266,7 +271,14 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         not w.rotary or (w.causal and not w.latent and w.dim % 2 == 0), "causal, an even dim and no latent, with rotary"
     )
     require(not w.groups or not (w.window or w.chunk or w.rotary), "no window, chunk or rotary, with groups")
-    require(not w.tree or max(s[1] for s in w.seqs) <= 64, "at most 64 queries, with tree")
+    require(
+        not w.tree or not (w.chunk or w.rotary or 0 < w.window < 8), "no chunk, rotary or window under 8, with tree"
+    )
+    require(w.bias in ("", "mask", "heads"), 'bias as "mask" or "heads"')
+    require(
+        not w.bias or (len(w.seqs) == 1 and not (w.has_extras or w.chosen or w.fp8 or w.padding or w.groups)),
+        "one kind of sequence and no other feature but a window, with bias",
+    )
     return shapes
 
 

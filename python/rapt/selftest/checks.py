@@ -102,6 +102,10 @@ def _other_operators(dtype: torch.dtype) -> Iterator[Check]:
     yield Check("packed keys", rapt.flash_attn_varlen_func, {"q": q, "k": k, "v": v, **lengths, **options})
     tree = torch.tensor([[1, 3, 5, 11]] * 2)
     yield Check("tree_mask", rapt.flash_attn_with_kvcache, _step(dtype, [(4, 300), (4, 9)]) | {"tree_mask": tree})
+    placed = _step(dtype, [(4, 300), (4, 9)]) | {"tree_mask": tree, "window_size": (2, 0)}
+    yield Check("tree_positions", rapt.flash_attn_with_kvcache, placed)
+    bias = torch.randn(HEADS, 190, 230).masked_fill(torch.rand(190, 230) < 0.3, -torch.inf)
+    yield Check("bias", rapt.flash_attn_func, {"q": q[None], "k": k[None], "v": v[None], "bias": bias})
     parts = {"out_a": q, "lse_a": torch.randn(HEADS, 190), "out_b": q.flip(0), "lse_b": torch.randn(HEADS, 190)}
     yield Check("merge", rapt.merge_states, parts)
     caches = {"k_cache": randn(4, 16, KV_HEADS, 128), "v_cache": randn(4, 16, KV_HEADS, 128)}

@@ -81,9 +81,9 @@ static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_ten
         p->qv = rapt_vectors_of(&softmax->qv);
     if (c->status)
         return c->status;
-    rapt_lower_softmax(c, p, softmax);
     if (rapt_expect(c, "out", out, rapt_query_types(p), shape, RAPT_VECTORS | RAPT_WRITTEN))
         p->out = rapt_vectors_of(out);
+    rapt_lower_softmax(c, p, softmax);
     if (rapt_given(lse))
         p->lse = rapt_expect_lse(c, "softmax_lse", lse, q, RAPT_WRITTEN);
     return rapt_dispatch(c, &rapt_softmax_operator, problem, exec);
@@ -160,7 +160,7 @@ rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *soft
         !lower_keys(
             &c, p, &a.q, (rapt_named){"k_cache", &a.k_cache}, (rapt_named){"v_cache", &a.v_cache},
             (rapt_shape){paged ? PAGED_LAYOUT : "[rows, capacity, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY}},
-            &options, rapt_write_flags(&a.k, &a.v)))
+            &options, rapt_write_flags(&a.k, &a.v) | (paged ? RAPT_PAGED : 0)))
         return c.status;
     rapt_lower_table(&c, p, &a.block_table, "k_cache");
     p->row_of = rapt_optional_indices(&c, "cache_batch_idx", &a.cache_batch_idx, "[B]", p->batch);
@@ -255,6 +255,7 @@ static void example(const rapt_needs *n, rapt_problem *problem) {
         .max_q_len = 1,
         .scale = 1,
         .batch_invariant = (n->features & RAPT_FEATURE_BATCH_INVARIANT) != 0,
+        .bias.rows = n->features & RAPT_FEATURE_BIAS ? rows : (rapt_view){0},
         .chosen = {.count = 1, .block = (n->features & RAPT_FEATURE_KEY_INDICES) != 0},
         .cache = {cached, cached, 1, (int32_t)n->page_size, (int32_t)n->kv_heads, (int32_t)n->head_size,
                   (int32_t)n->value_size,

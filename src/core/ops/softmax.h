@@ -17,7 +17,7 @@ void rapt_lower_cache_lengths(rapt_checker *c, rapt_attention *p, const rapt_ten
 /* The types that go with the queries', as those of sinks and rotary tables. */
 unsigned rapt_query_types(const rapt_attention *p);
 
-/* After the queries, qv, the cache and the rotary tables. */
+/* After the queries, qv, the output, the cache and the rotary tables. */
 void rapt_lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax);
 
 rapt_status rapt_check_sequences(const rapt_problem *problem);

@@ -1,6 +1,7 @@
 /* Softmax attention's index values on the host: checked, and for a plug-in resolved to moves and spans. */
 #include "core/ops/softmax.h"
 
+#include "plan/bias.h"
 #include "plan/chosen.h"
 #include "plan/host_rows.h"
 
@@ -14,8 +15,16 @@ static bool pages_exist(const rapt_attention *p, const rapt_sequence *s, int beg
     return true;
 }
 
-static bool seen_pages_exist(const rapt_attention *p, const rapt_sequence *s, rapt_range keys, uint64_t tree,
-                             rapt_fault *fault) {
+/* `keys` and `tree` are what the masks show to `queries`. */
+static bool seen_pages_exist(const rapt_attention *p, const rapt_sequence *s, rapt_range queries,
+                             rapt_range keys, uint64_t tree, rapt_fault *fault) {
+    if (rapt_has_bias(p)) {
+        for (int j = keys.begin; p->table.width && j < keys.end; j++)
+            if (!pages_exist(p, s, s->k_start + j, s->k_start + j + 1, fault) &&
+                rapt_bias_shows(p, s, queries, (rapt_range){0, p->heads}, j))
+                return false;
+        return true;
+    }
     const int tree_start = rapt_tree_start(p, s), plain = rapt_max(rapt_min(keys.end, tree_start), keys.begin);
     if (!pages_exist(p, s, s->k_start + keys.begin, s->k_start + plain, fault))
         return false;
@@ -26,8 +35,9 @@ static bool seen_pages_exist(const rapt_attention *p, const rapt_sequence *s, ra
     return true;
 }
 
-static bool choice_is_legal(const rapt_attention *p, const rapt_sequence *s, rapt_choice c, bool checks_pages,
-                            rapt_fault *fault) {
+static bool choice_is_legal(const rapt_attention *p, const rapt_sequence *s, int i, int kv_head,
+                            bool checks_pages, rapt_fault *fault) {
+    const rapt_choice c = rapt_choice_of(p, s, i, kv_head);
     for (int place = 0; place < rapt_places(&p->chosen); place += p->chosen.block) {
         const int64_t entry = rapt_entry_at(p, &c, place);
         if (!rapt_entry_is_legal(&c, entry, fault))
@@ -36,7 +46,7 @@ static bool choice_is_legal(const rapt_attention *p, const rapt_sequence *s, rap
             continue;
         const int first = (int)entry * p->chosen.block;
         if (!seen_pages_exist(
-                p, s,
+                p, s, (rapt_range){i, i + 1},
                 (rapt_range){rapt_max(first, c.seen.begin), rapt_min(first + p->chosen.block, c.seen.end)},
                 c.tree, fault))
             return false;
@@ -49,9 +59,9 @@ static bool choices_are_legal(const rapt_attention *p, const rapt_sequence *s, r
     const bool checks_pages =
         p->table.width && (s->k_len / p->cache.page_size > (int64_t)s->q_len * p->chosen.count ||
                            !pages_exist(p, s, s->k_start, s->k_start + s->k_len, fault));
-    for (int i = 0; i < s->q_len; i++)
+    for (int i = 0; i < s->q_len && p->chosen.count; i++)
         for (int head = 0; head < (p->chosen.entries.head ? p->cache.kv_heads : 1); head++)
-            if (!choice_is_legal(p, s, rapt_choice_of(p, s, i, head), checks_pages, fault))
+            if (!choice_is_legal(p, s, i, head, checks_pages, fault))
                 return false;
     return true;
 }
@@ -64,9 +74,10 @@ static bool sequences_are_legal(const rapt_attention *p, rapt_fault *fault) {
             return false;
         if (!s.q_len || !s.k_len)
             continue;
-        if (p->chosen.block ? !choices_are_legal(p, &s, fault)
-                            : !seen_pages_exist(p, &s, rapt_visible(p, &s, 0, s.q_len - 1),
-                                                rapt_tree_bits(p, &s, 0, s.q_len - 1), fault))
+        if (p->chosen.block
+                ? !choices_are_legal(p, &s, fault)
+                : !seen_pages_exist(p, &s, (rapt_range){0, s.q_len}, rapt_visible(p, &s, 0, s.q_len - 1),
+                                    rapt_tree_bits(p, &s, 0, s.q_len - 1), fault))
             return false;
     }
     return true;
@@ -92,9 +103,14 @@ void rapt_fetch_sequences(rapt_job_builder *b) {
                            (const int64_t[]){rapt_outer_count(&p->queries, p->batch), p->queries.count,
                                              p->cache.kv_heads, p->chosen.count},
                            (const int64_t[]){entries->outer, entries->token, entries->head, p->chosen.step});
-    if (p->table.width)
-        rapt_fetch(b, &p->table, p->row_of.width ? p->rows : p->batch,
-                   rapt_ceil_div(p->capacity, p->cache.page_size), 0);
+    if (!p->table.width)
+        return;
+    rapt_fetch(b, &p->table, p->row_of.width ? p->rows : p->batch,
+               rapt_ceil_div(p->capacity, p->cache.page_size), 0);
+    rapt_view *bias = &p->bias.rows; /* it says which pages are needed */
+    bias->data = rapt_fetch_strided(b, bias->data, bias->dtype, 4,
+                                    (const int64_t[]){p->batch, p->queries.count, p->heads, p->capacity},
+                                    (const int64_t[]){bias->outer, bias->token, bias->head, p->bias.step});
 }
 
 static void list_moves(rapt_job_builder *b, const rapt_attention *p) {
@@ -106,14 +122,17 @@ static void list_moves(rapt_job_builder *b, const rapt_attention *p) {
         const rapt_sequence s = rapt_sequence_at(p, i);
         for (int t = 0, count; t < s.new_len; t += count) {
             const int position = s.new_position + t;
-            count = rapt_min(s.new_len - t, page_size - position % page_size);
-            moves[b->job.move_count++] = (rapt_move){.outer = p->appended.offsets.width ? 0 : i,
-                                                     .token = s.new_start + t,
-                                                     .count = count,
-                                                     .page = rapt_page_of(p, s.row, position / page_size),
-                                                     .offset = position % page_size,
-                                                     .turn = position,
-                                                     .sequence = i};
+            count = p->rotary.pairs && rapt_has_tree(p, &s)
+                        ? 1
+                        : rapt_min(s.new_len - t, page_size - position % page_size);
+            moves[b->job.move_count++] =
+                (rapt_move){.outer = p->appended.offsets.width ? 0 : i,
+                            .token = s.new_start + t,
+                            .count = count,
+                            .page = rapt_page_of(p, s.row, position / page_size),
+                            .offset = position % page_size,
+                            .turn = p->rotary.pairs ? rapt_key_rope_position(p, &s, t) : position,
+                            .sequence = i};
         }
     }
 }
@@ -121,7 +140,9 @@ static void list_moves(rapt_job_builder *b, const rapt_attention *p) {
 /* Without queries if none sees a key. Only the first queries, which stand before the keys, can be blind. */
 static rapt_span span_of(const rapt_attention *p, int sequence) {
     const rapt_sequence s = rapt_sequence_at(p, sequence);
-    const int blind = rapt_max(s.q_len - s.k_len - (p->mask.chunk ? 0 : p->mask.right), 0);
+    const bool has_tree = rapt_has_tree(p, &s);
+    const int blind =
+        has_tree ? 0 : rapt_max(s.q_len - s.k_len - (p->mask.chunk || p->tree.width ? 0 : p->mask.right), 0);
     if (!s.k_len || !s.q_len || (p->chosen.block && !p->chosen.count))
         return (rapt_span){0};
     const rapt_range keys = rapt_visible(p, &s, blind, s.q_len - 1);
@@ -132,7 +153,8 @@ static rapt_span span_of(const rapt_attention *p, int sequence) {
                        .k_start = s.k_start + keys.begin,
                        .k_len = keys.end - keys.begin,
                        .hidden = keys.begin,
-                       .turn = rapt_rope_position(p, &s, blind)};
+                       .turn =
+                           has_tree ? s.k_start + s.k_len - s.q_len : rapt_query_rope_position(p, &s, blind)};
 }
 
 static void list_spans(rapt_job_builder *b, const rapt_attention *p) {
@@ -161,6 +183,21 @@ static void list_spans(rapt_job_builder *b, const rapt_attention *p) {
             const int64_t page = rapt_page_of(p, row, column);
             pages[i * job->columns + column] = page >= 0 && page < p->cache.pages ? (int32_t)page : 0;
         }
+    }
+}
+
+/* Only the lengths tell whether a sequence is too long for its tree mask. */
+static void list_trees(rapt_job_builder *b, const rapt_attention *p) {
+    int32_t *is_tree = rapt_job_array(b, b->job.span_count, sizeof *is_tree);
+    b->job.span_is_tree = is_tree;
+    for (int i = 0; is_tree && i < b->job.span_count && !b->status; i++) {
+        const rapt_sequence s = rapt_sequence_at(p, (int)b->job.spans[i].sequence);
+        is_tree[i] = rapt_has_tree(p, &s);
+        if (!is_tree[i] && !(b->plugin->info->features & RAPT_FEATURE_TREE_POSITIONS))
+            b->status = rapt_fail(RAPT_ERROR_UNSUPPORTED,
+                                  "provider '%.40s' refuses this call: it lacks tree_positions, and under "
+                                  "tree_mask sequence %d has %d queries",
+                                  b->plugin->info->name, s.index, s.q_len);
     }
 }
 
@@ -206,7 +243,13 @@ void rapt_describe_attention(rapt_job_builder *b) {
         job->key_indices.strides[3] = chosen->step / rapt_dtype_bytes(chosen->entries.dtype);
     }
     job->key_block = p->chosen.block;
+    if (rapt_has_bias(p)) {
+        job->bias = rapt_job_rows(b, b->given->attention.bias.rows, outer, tokens, p->heads, p->capacity);
+        job->bias.strides[3] = p->bias.step / rapt_dtype_bytes(p->bias.rows.dtype);
+    }
     if (p->append)
         list_moves(b, p);
     list_spans(b, p);
+    if (p->tree.width)
+        list_trees(b, p);
 }

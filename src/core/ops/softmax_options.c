@@ -53,22 +53,42 @@ static void lower_mask(rapt_checker *c, rapt_attention *p, const rapt_softmax *s
 
 static void lower_tree(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {
     const bool packed = p->queries.offsets.width != 0;
-    const char *rival = p->rotary.pairs                      ? "rotary_cos"
-                        : is_windowed(softmax)               ? "window_size"
-                        : softmax->attention_chunk           ? "attention_chunk"
-                        : rapt_given(&softmax->alibi_slopes) ? "alibi_slopes"
-                                                             : NULL;
-    rapt_require(c, !rival, "tree_mask is given with %s, which needs positions that a tree does not have",
-                 rival);
-    rapt_require(c, packed || p->max_q_len <= RAPT_MAX_TREE_SIZE,
-                 "tree_mask is given for %d queries, expected at most %d", p->max_q_len, RAPT_MAX_TREE_SIZE);
     const rapt_shape shape = packed ? (rapt_shape){"[total_q]", 1, {p->queries.count}}
                                     : (rapt_shape){"[B, Lq]", 2, {p->batch, p->queries.count}};
     if (!rapt_expect(c, "tree_mask", &softmax->tree_mask, RAPT_TYPE(RAPT_INT64), shape, 0))
         return;
+    const bool may_be_long = p->max_q_len > RAPT_MAX_TREE_SIZE;
+    p->rotary.queries_advance = true;
+    if (may_be_long && !packed) {
+        p->mask.right = 0;
+        return;
+    }
     p->tree = rapt_token_indices_of(&softmax->tree_mask);
-    p->max_q_len = rapt_min(p->max_q_len, RAPT_MAX_TREE_SIZE);
-    p->mask.right = RAPT_MAX_SIZE;
+    p->mask.right = window_side(softmax->has_window, softmax->window_right);
+    p->places_trees = may_be_long || is_windowed(softmax) || p->mask.chunk || p->slopes.data;
+}
+
+/* It may be narrower than the cache, if lengths say how many keys are used. */
+static void lower_bias(rapt_checker *c, rapt_attention *p, const rapt_tensor *t) {
+    const int64_t whole[] = {p->batch, p->heads, p->queries.count, p->capacity};
+    const int ndim = t->ndim >= 0 && t->ndim < 4 ? (int)t->ndim : 4, skipped = 4 - ndim;
+    const int64_t width = ndim ? t->shape[ndim - 1] : 1;
+    const int appended = p->appended.offsets.width ? 0 : p->appended.count;
+    const bool is_narrow = width != 1 && width < p->capacity &&
+                           (p->lengths.width || p->length < 0 || width >= p->length + appended);
+    rapt_shape shape = {"one that broadcasts to [B, H, Lq, keys]", ndim, {0}};
+    for (int i = 0; i < ndim; i++)
+        shape.sizes[i] = t->shape[i] == 1 || (is_narrow && i == ndim - 1) ? t->shape[i] : whole[skipped + i];
+    if (!rapt_require(c, !p->queries.offsets.width,
+                      "bias is given with cu_seqlens_q, expected queries [B, Lq, H, D]") ||
+        !rapt_expect(c, "bias", t, RAPT_TYPE(RAPT_BOOL) | RAPT_TYPE(RAPT_FLOAT32) | RAPT_TYPE(p->out.dtype),
+                     shape, 0))
+        return;
+    const rapt_view rows = rapt_view_of(t, -skipped, 2 - skipped, 1 - skipped);
+    p->bias = (rapt_bias){rows, rows.data && width > 1 ? t->strides[ndim - 1] * rapt_dtype_bytes(t->dtype) : 0,
+                          is_narrow};
+    p->capacity = is_narrow ? (int32_t)width : p->capacity;
+    p->shared_prefix = false; /* each sequence hides keys of its own */
 }
 
 static void lower_chosen(rapt_checker *c, rapt_attention *p, const rapt_tensor *t, int64_t block) {
@@ -105,4 +125,6 @@ void rapt_lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *
     else
         rapt_require(c, !softmax->key_block || softmax->key_block == 1,
                      "key_block is given without key_indices, expected both");
+    if (rapt_given(&softmax->bias))
+        lower_bias(c, p, &softmax->bias);
 }

@@ -5,7 +5,9 @@ enum { ROWS = 8 };
 
 static void keep_no_state(void) {}
 
-static void product(float *c, const float *a, ptrdiff_t a_row, int rows, const float *b, int depth, bool adds) {
+static inline __attribute__((always_inline)) void product_of(int halves, float *c, const float *a,
+                                                             ptrdiff_t a_row, int rows, const float *b,
+                                                             int depth, bool adds) {
     for (int first = 0; first < rows; first += ROWS, a += ROWS * a_row, c += ROWS * PANEL) {
         __m512 sum[ROWS][2];
         unrolled_for (int i = 0; i < ROWS; i++)
@@ -16,7 +18,8 @@ static void product(float *c, const float *a, ptrdiff_t a_row, int rows, const f
             unrolled_for (int i = 0; i < ROWS; i++) {
                 const __m512bh pair = (__m512bh)_mm512_set1_ps(a[i * a_row + k]);
                 sum[i][0] = _mm512_dpbf16_ps(sum[i][0], pair, low);
-                sum[i][1] = _mm512_dpbf16_ps(sum[i][1], pair, high);
+                if (halves == 2)
+                    sum[i][1] = _mm512_dpbf16_ps(sum[i][1], pair, high);
             }
         }
         /* Adding to c only now keeps a long sum from rounding each small term away. */
@@ -27,6 +30,12 @@ static void product(float *c, const float *a, ptrdiff_t a_row, int rows, const f
                             adds ? _mm512_add_ps(_mm512_load_ps(to + LANES), sum[i][1]) : sum[i][1]);
         }
     }
+}
+
+static void product(float *c, const float *a, ptrdiff_t a_row, int rows, const float *b, int depth, bool adds,
+                    int halves) {
+    halves == 2 ? product_of(2, c, a, a_row, rows, b, depth, adds)
+                : product_of(1, c, a, a_row, rows, b, depth, adds);
 }
 
 const rapt_matrix_unit rapt_matrix_avx512bf16 = {keep_no_state, keep_no_state, product, pair_rows, softmax};

@@ -4,7 +4,7 @@
 #define RAPT_CPU_SIMD_KERNELS_H
 
 #include "cpu/simd/simd.h"
-#include "plan/element.h"
+#include "plan/bias.h"
 
 /* For functions whose integer arguments are constants at every call, so that their arrays are registers. */
 #define SPECIALISED static inline __attribute__((always_inline))
@@ -108,20 +108,25 @@ static void scale(float *x, float by, int count) {
         x[i] *= by;
 }
 
+/* Each round moves one bit of the row's number into the column's. */
+SPECIALISED void transpose_vectors(vec *x) {
+    vec zipped[LANES];
+    unrolled_for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        each_lane (i)
+            zipped[i] = zip(x[i / 2], x[i / 2 + LANES / 2], i % 2);
+        each_lane (i)
+            x[i] = zipped[i];
+    }
+}
+
 static void transpose(float *to, ptrdiff_t to_row, const float *from, ptrdiff_t from_row, int rows,
                       int columns) {
     for (int r = 0; r < rows; r += LANES) {
         for (int c = 0; c < columns; c += LANES) {
-            vec x[LANES], zipped[LANES];
+            vec x[LANES];
             each_lane (i)
                 x[i] = load(from + (r + i) * from_row + c);
-            /* Each round moves one bit of the row's number into the column's. */
-            unrolled_for (int round = 0; round < __builtin_ctz(LANES); round++) {
-                each_lane (i)
-                    zipped[i] = zip(x[i / 2], x[i / 2 + LANES / 2], i % 2);
-                each_lane (i)
-                    x[i] = zipped[i];
-            }
+            transpose_vectors(x);
             each_lane (i)
                 store(to + (c + i) * to_row + r, x[i]);
         }
@@ -160,9 +165,9 @@ static void softcap(float *s, int count, float cap) {
     }
 }
 
-SPECIALISED void product_rows(int rows, float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step,
+SPECIALISED void product_rows(int rows, int halves, float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step,
                               const float *b, int depth, const float *keep) {
-    vec sum[PRODUCT_ROWS][2];
+    vec sum[8][2];
     unrolled_for (int i = 0; i < rows; i++)
         sum[i][0] = sum[i][1] = splat(0);
     unrolled_for (int k = 0; k < depth; k++, a += a_step, b += PANEL) {
@@ -170,31 +175,84 @@ SPECIALISED void product_rows(int rows, float *c, const float *a, ptrdiff_t a_ro
         unrolled_for (int i = 0; i < rows; i++) {
             const vec x = splat(a[i * a_row]);
             sum[i][0] = madd(x, low, sum[i][0]);
-            sum[i][1] = madd(x, high, sum[i][1]);
+            if (halves == 2)
+                sum[i][1] = madd(x, high, sum[i][1]);
         }
     }
     unrolled_for (int i = 0; i < rows; i++, c += PANEL) {
         store(c, keep ? madd(load(c), load(keep), sum[i][0]) : sum[i][0]);
-        store(c + LANES, keep ? madd(load(c + LANES), load(keep + LANES), sum[i][1]) : sum[i][1]);
+        if (halves == 2 || !keep)
+            store(c + LANES, keep ? madd(load(c + LANES), load(keep + LANES), sum[i][1]) : sum[i][1]);
+    }
+}
+
+SPECIALISED void product_of(int halves, float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step, int rows,
+                            const float *b, int depth, const float *keep) {
+    const int most = halves == 2 ? PRODUCT_ROWS : 8;
+    while (rows > 0) {
+        /* Two rows have too few sums to hide the latency of a multiply-add, so larger steps avoid leaving them.
+         */
+        const int step = rows >= most && rows != most + 2 ? most : rapt_min(rows, 4);
+        if (step == most)
+            product_rows(most, halves, c, a, a_row, a_step, b, depth, keep);
+        else if (step == 4)
+            product_rows(4, halves, c, a, a_row, a_step, b, depth, keep);
+        else
+            product_rows(2, halves, c, a, a_row, a_step, b, depth, keep);
+        rows -= step;
+        c += step * PANEL;
+        a += step * a_row;
     }
 }
 
 static void product(float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step, int rows, const float *b,
                     int depth, const float *keep) {
-    while (rows > 0) {
-        /* Two rows have too few sums to hide the latency of a multiply-add, so larger steps avoid leaving them.
-         */
-        const int step = rows >= PRODUCT_ROWS && rows != PRODUCT_ROWS + 2 ? PRODUCT_ROWS : rapt_min(rows, 4);
-        if (step == PRODUCT_ROWS)
-            product_rows(PRODUCT_ROWS, c, a, a_row, a_step, b, depth, keep);
-        else if (step == 4)
-            product_rows(4, c, a, a_row, a_step, b, depth, keep);
-        else
-            product_rows(2, c, a, a_row, a_step, b, depth, keep);
-        rows -= step;
-        c += step * PANEL;
-        a += step * a_row;
+    product_of(2, c, a, a_row, a_step, rows, b, depth, keep);
+}
+
+static void half_product(float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step, int rows, const float *b,
+                         int depth, const float *keep) {
+    product_of(1, c, a, a_row, a_step, rows, b, depth, keep);
+}
+
+SPECIALISED vec load_biases(int dtype, const char *row, int i) {
+    if (dtype != RAPT_BOOL)
+        return load_as(dtype, row, i);
+    typedef int8_t bytes __attribute__((vector_size(LANES)));
+    bytes seen;
+    memcpy(&seen, row + i, sizeof seen);
+    return (vec)(__builtin_convertvector(seen == 0, ivec) & (ivec)splat(-INFINITY));
+}
+
+SPECIALISED void add_biases_as(int dtype, float *s, const char *const *rows, int keys) {
+    for (int half = 0; half < PANEL; half += LANES) {
+        int j = 0;
+        for (; j + LANES <= keys; j += LANES) {
+            vec x[LANES];
+            each_lane (r)
+                x[r] = load_biases(dtype, rows[half + r], j);
+            transpose_vectors(x);
+            each_lane (i) {
+                float *at = s + (j + i) * PANEL + half;
+                store(at, pick(x[i] == splat(-INFINITY), x[i], load(at) + x[i]));
+            }
+        }
+        for (; j < keys; j++)
+            for (int r = half; r < half + LANES; r++)
+                s[j * PANEL + r] = rapt_add_bias(s[j * PANEL + r],
+                                                 rapt_load_bias(rows[r] + j * rapt_dtype_bytes(dtype), dtype));
     }
+}
+
+static void add_biases(float *s, const char *const *rows, int dtype, int keys) {
+    if (dtype == RAPT_BOOL)
+        add_biases_as(RAPT_BOOL, s, rows, keys);
+    else if (dtype == RAPT_FLOAT32)
+        add_biases_as(RAPT_FLOAT32, s, rows, keys);
+    else if (dtype == RAPT_BFLOAT16)
+        add_biases_as(RAPT_BFLOAT16, s, rows, keys);
+    else
+        add_biases_as(RAPT_FLOAT16, s, rows, keys);
 }
 
 static void softmax_panel(float *s, int keys, float *row_max, float *row_sum, float *keep) {
@@ -374,8 +432,9 @@ static void stream_values(float *o, const float *s, const float *keep, int rows,
 /* A rapt_simd's initialiser. */
 #define KERNELS                                                                                                \
     .panel = PANEL, .widen = widen, .narrow = narrow, .scale = scale, .transpose = transpose,                  \
-    .advance_row = advance_row, .softcap = softcap, .product = product, .softmax_panel = softmax_panel,        \
-    .rectified_sum = rectified_sum, .stream_scores = stream_scores, .softmax_rows = softmax_rows,              \
-    .stream_values = stream_values, DELTA_KERNELS
+    .advance_row = advance_row, .softcap = softcap, .product = product, .half_product = half_product,          \
+    .add_biases = add_biases, .softmax_panel = softmax_panel, .rectified_sum = rectified_sum,                  \
+    .stream_scores = stream_scores, .softmax_rows = softmax_rows, .stream_values = stream_values,              \
+    DELTA_KERNELS
 
 #endif

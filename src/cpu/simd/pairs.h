@@ -68,8 +68,9 @@ static void softmax_half(float *s, int keys, float scale, float *row_max, float 
     _mm512_storeu_ps(row_max, new_max);
 }
 
-static void softmax(float *s, int keys, float scale, float *row_max, float *row_sum, float *o, int dim) {
-    for (int half = 0; half < PANEL; half += LANES)
+static void softmax(float *s, int keys, float scale, float *row_max, float *row_sum, float *o, int dim,
+                    int halves) {
+    for (int half = 0; half < halves * LANES; half += LANES)
         softmax_half(s + half, keys, scale, row_max + half, row_sum + half, o + half, dim);
 }
 

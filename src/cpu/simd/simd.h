@@ -34,6 +34,9 @@ typedef struct rapt_delta_token {
     float skew[13]; /* keeps tokens out of each other's cache sets */
 } rapt_delta_token;
 
+typedef void rapt_product(float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step, int rows, const float *b,
+                          int depth, const float *keep);
+
 typedef struct rapt_simd {
     /* A panel is a matrix [n][panel]: one query row in each lane of two vectors. */
     int panel;
@@ -52,8 +55,10 @@ typedef struct rapt_simd {
 
     /* c[i] = c[i] * keep + the sum over k < depth of a[i * a_row + k * a_step] * b[k], for i < rows, which is
      * even. b and c are panels. Without `keep`, c is overwritten. */
-    void (*product)(float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step, int rows, const float *b,
-                    int depth, const float *keep);
+    rapt_product *product;
+    rapt_product *half_product; /* for the first half of the panels; the second of an overwritten c is zeros */
+    /* Adds each row's biases, from rows[r] on, to a panel of scores. */
+    void (*add_biases)(float *s, const char *const *rows, int dtype, int keys);
     /* One step of online softmax: turns the scores into weights, updates each query's maximum and sum, and
      * gives the factor by which its earlier output shrinks. */
     void (*softmax_panel)(float *s, int keys, float *row_max, float *row_sum, float *keep);
@@ -90,13 +95,16 @@ typedef struct rapt_matrix_unit {
     /* A thread's products lie between these two. */
     void (*acquire)(void);
     void (*release)(void);
-    /* As rapt_simd's. `rows`, and twice the depth, are multiples of RAPT_MATRIX_STEP. */
-    void (*product)(float *c, const float *a, ptrdiff_t a_row, int rows, const float *b, int depth, bool adds);
+    /* As rapt_simd's, for one or two halves of the panels. `rows`, and twice the depth, are multiples of
+     * RAPT_MATRIX_STEP. */
+    void (*product)(float *c, const float *a, ptrdiff_t a_row, int rows, const float *b, int depth, bool adds,
+                    int halves);
     /* Pairs the elements of two rows, and adds zeros up to a multiple of RAPT_MATRIX_STEP. */
     void (*pair_rows)(float *to, const void *first, const void *second, int count);
     /* One step of online softmax, for scale * s. It turns the scores into an operand, and shrinks the `dim`
      * rows of o. A row's maximum may lag a little behind the true one. */
-    void (*softmax)(float *s, int keys, float scale, float *row_max, float *row_sum, float *o, int dim);
+    void (*softmax)(float *s, int keys, float scale, float *row_max, float *row_sum, float *o, int dim,
+                    int halves);
 } rapt_matrix_unit;
 
 extern const rapt_simd rapt_simd_portable, rapt_simd_neon, rapt_simd_avx2, rapt_simd_avx512;

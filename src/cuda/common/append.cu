@@ -125,6 +125,7 @@ static __global__ void __launch_bounds__(THREADS)
     if (i < 0 || i >= (!is_query ? s.new_len : s.k_len ? s.q_len : 0))
         return;
     cache_slot slot = find_slot(a, s.row, s.new_position + i, !is_query);
+    const int position = is_query ? rapt_query_rope_position(&p, &s, i) : rapt_key_rope_position(&p, &s, i);
 #pragma unroll 1
     for (int row = at.row; row < at.end; row += at.step) {
         const bool is_v = row >= heads;
@@ -138,7 +139,7 @@ static __global__ void __launch_bounds__(THREADS)
                                       : rapt_move_to_cache(&p.cache, is_v, 0, 0, rows_of(row), s.index,
                                                            owner.token, head, s.index);
         move.rotary = is_v ? nullptr : &p.rotary;
-        move.position = is_query ? rapt_rope_position(&p, &s, i) : s.new_position + i;
+        move.position = position;
         move_octet(move, at.octet, is_query ? queries.vectors : keys.vectors, [&](rapt_row_move &m) {
             check_slot(a, s.index, slot);
             if (!is_query)

@@ -94,7 +94,6 @@ DEVICE void cp_async(uint32_t to, const void *from, unsigned read) {
                  : "memory");
 }
 
-// The same as cp_async() for 8 bytes.
 // The same where a warp asks for all that it needs of a line: L2 is not told to fetch the rest.
 DEVICE void cp_async_exactly(uint32_t to, const void *from, unsigned read) {
     asm volatile("{\n.reg .pred zeros;\nsetp.eq.u32 zeros, %2, 0;\n"
@@ -103,6 +102,7 @@ DEVICE void cp_async_exactly(uint32_t to, const void *from, unsigned read) {
                  : "memory");
 }
 
+// The same as cp_async() for 8 bytes.
 DEVICE void cp_async_8(uint32_t to, const void *from, unsigned read) {
     asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(read ? 8 : 0)
                  : "memory");

@@ -38,7 +38,7 @@ struct attention_params {
     bool side_by_side;     // decode leaves multiprocessors to the sm90 prefill kernel, and both run at once
 
     // A weight is exp2(factor * (s - max s)). The scale is folded into `factor` unless there is a `score_mod`:
-    // softcap, ALiBi, a tree mask, or a scale that is not positive.
+    // softcap, ALiBi, a tree mask, a bias, or a scale that is not positive.
     bool score_mod;
     float factor, scale, softcap;
 

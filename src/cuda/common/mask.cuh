@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/softmax.cuh"
-#include "plan/mask.h"
+#include "plan/bias.h"
 
 // Row r of a KV head is query r / group and head r % group of the group.
 struct query_row {
@@ -16,12 +16,14 @@ DEVICE query_row query_of_row(const attention_params &a, int kv_head, int row) {
 
 struct score_row {
     int sequence, head, q_pos;
-    int token; // along q's token axis; negative past the sequence's last query
+    int token; // along q's token axis; negative past the sequence's last query, and where it is too long for a
+               // tree
     int tree_start;
 };
 
-DEVICE score_row score_row_of(const rapt_sequence &s, int query, int head) {
-    return {s.index, head, rapt_q_pos(&s, query), query < s.q_len ? s.q_start + query : -1, s.k_len - s.q_len};
+DEVICE score_row score_row_of(const rapt_attention &p, const rapt_sequence &s, int query, int head) {
+    const bool has_bits = query < s.q_len && (!rapt_places_trees(&p) || s.q_len <= RAPT_MAX_TREE_SIZE);
+    return {s.index, head, rapt_q_pos(&p, &s, query), has_bits ? s.q_start + query : -1, s.k_len - s.q_len};
 }
 
 // `inner` is the scale over the cap.
@@ -87,11 +89,49 @@ DEVICE void mask_by_tree(float (&s)[N][4], int half, const rapt_indices &tree, s
     }
 }
 
+// To a lane's at-th score, for a loop that is not unrolled.
+template <int N>
+DEVICE void add_bias_at(float (&s)[N][4], int at, float bias) {
+#pragma unroll
+    for (int i = 0; i < 4 * N; i++)
+        s[i / 4][i % 4] = i == at ? rapt_add_bias(s[i / 4][i % 4], bias) : s[i / 4][i % 4];
+}
+
+// How much nearer to a query a key's position is than its index.
+DEVICE float nearer_by(int q_pos, int key, int k_pos) {
+    return (float)(abs(q_pos - key) - abs(q_pos - k_pos));
+}
+
+// After mask_scores(), which takes a tree's keys to stand at their indices: moves them to their positions, for
+// the window and ALiBi.
+template <int N, typename RowOf>
+DEVICE void place_tree_keys(float (&s)[N][4], const attention_params &a, const rapt_sequence &sequence,
+                            int first_key, RowOf row_of) {
+    const int start = rapt_tree_start(&a.p, &sequence);
+    if (first_key + 8 * N <= start)
+        return;
+#pragma unroll 1
+    for (int at = 0; at < 4 * N; at++) {
+        const int key = first_key + lane_column() + at / 4 * 8 + at % 2;
+        if (key < start || key >= sequence.k_len)
+            continue;
+        const score_row row = row_of(at % 4 / 2);
+        const int k_pos = rapt_tree_position(&a.p, &sequence, key - start);
+        add_bias_at(s, at,
+                    rapt_is_in_window(a.p.mask, row.q_pos, k_pos)
+                        ? slope_of(a, row.sequence, row.head) * nearer_by(row.q_pos, key, k_pos)
+                        : -INFINITY);
+    }
+}
+
+DEVICE uint64_t or_of_lanes(uint64_t x) {
+    return (uint64_t)__reduce_or_sync(FULL_WARP, (unsigned)(x >> 32)) << 32 |
+           __reduce_or_sync(FULL_WARP, (unsigned)x);
+}
+
 // By a warp: the tree mask of all of a sequence's queries together. What it hides must not be read.
 DEVICE uint64_t tree_of_sequence(const rapt_attention &p, const rapt_sequence &s) {
-    const uint64_t mine = rapt_tree_bits(&p, &s, 2 * lane_id(), rapt_min(2 * lane_id() + 1, s.q_len - 1));
-    return (uint64_t)__reduce_or_sync(FULL_WARP, (unsigned)(mine >> 32)) << 32 |
-           __reduce_or_sync(FULL_WARP, (unsigned)mine);
+    return or_of_lanes(rapt_tree_bits(&p, &s, 2 * lane_id(), rapt_min(2 * lane_id() + 1, s.q_len - 1)));
 }
 
 // By a warp, for its 16 rows; row_of(half) gives a score_row. Most tiles lie inside the keys that are `common`
@@ -117,8 +157,8 @@ DEVICE void mask_scores(float (&s)[N][4], const attention_params &a, bool score_
     rapt_range keys[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const int q_pos = row_of(half).q_pos;
-        keys[half] = rapt_window(a.p.mask, end_key, q_pos, q_pos);
+        const score_row row = row_of(half);
+        keys[half] = rapt_reach(&a.p, row.token >= 0, row.tree_start, end_key, row.q_pos, row.q_pos);
     }
     if (__any_sync(FULL_WARP, before)) {
         mask_before(s, 0, keys[0].begin - first_key);

@@ -21,7 +21,8 @@ DEVICE int lane_id() {
     return (int)(threadIdx.x % 32);
 }
 
-// Through a shuffle, which tells the compiler that the whole warp has the same value.
+// Through a shuffle, which tells the compiler that the whole warp has the same value. So all lanes must call
+// it.
 DEVICE int warp_id() {
     return __shfl_sync(FULL_WARP, (int)(threadIdx.x / 32), 0);
 }

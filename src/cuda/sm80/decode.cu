@@ -14,11 +14,12 @@
 constexpr int MAX_STAGES = 3;
 
 // T is the type of the products' operands, which for a cache in FP8 is always half. With SCALED, each token has
-// its own scales.
-template <typename T, int D, bool FP8, bool LEAN, bool SCALED>
+// its own scales. Only with TREES is there the code for `places_trees`.
+template <typename T, int D, bool FP8, bool LEAN, bool SCALED, bool TREES>
 struct form {
     using operand = T;
     static constexpr bool IS_FP8 = FP8, IS_LEAN = LEAN, IS_SCALED = SCALED, LATENT = D == RAPT_LATENT_DIM;
+    static constexpr bool PLACES_TREES = TREES;
     static constexpr int DIM = D, DIM_V = LATENT ? RAPT_LATENT_DIM_V : D;
     // No prefill kernel on mma.sync has these forms.
     static constexpr bool TAKES_PROMPTS = SCALED || D > RAPT_MAX_PREFILL_DIM;
@@ -36,7 +37,8 @@ struct form {
     static constexpr bool Q_IN_REGISTERS = D <= 128;
     // A crew of several warps is bound by a tile's chain of latencies, so it takes two at once.
     static constexpr bool TAKES_PAIRS = D <= 128 && !FP8 && LEAN;
-    static constexpr bool IS_CROWDED = SCALED && D > 128; // it has no registers to spare
+    static constexpr bool IS_CROWDED =
+        (SCALED && D > 128) || (TREES && D == 256); // it has no registers to spare
     // What is left lets the combining kernel wait beside this one.
     static constexpr int REGISTERS = D <= 128 && !SCALED ? 208 : 255;
     static_assert(16 * COLUMNS * sizeof(float) <= 2 * WARP_KEYS * KEY_BYTES,
@@ -51,6 +53,8 @@ DEVICE decode_params params_in(const decode_params &given) {
     rapt_attention &p = d.a.p;
     if constexpr (!F::IS_FP8)
         p.out.dtype = is_half<typename F::operand> ? RAPT_FLOAT16 : RAPT_BFLOAT16;
+    if constexpr (!F::PLACES_TREES)
+        p.places_trees = false;
     if constexpr (F::IS_LEAN) {
         p.tree.width = p.key_offsets.width = p.row_of.width = p.leftpad.width = p.mask.chunk = 0;
         d.a.score_mod = false, d.schedule.segment_step = 0;
@@ -224,7 +228,7 @@ struct split {
     METHOD void describe_row(int r) const {
         const rapt_attention &p = d.a.p;
         const entry_row row = row_at(r);
-        unit_row mine = {target_of(p, d.prefix, e, row), score_row_of(row.s, row.query, row.head), 1, 1};
+        unit_row mine = {target_of(p, d.prefix, e, row), score_row_of(p, row.s, row.query, row.head), 1, 1};
         if constexpr (F::IS_FP8) {
             const float q_descale = rapt_descale(&p.q_descale, row.s.index, j.kv_head);
             mine.q_scale = q_descale * rapt_descale(&p.cache.k_descale, row.s.index, j.kv_head);
@@ -373,13 +377,16 @@ struct split {
 #pragma unroll
         for (int i = 0; SUMS == 2 && i < 8; i++)
             s[0][0][i / 4][i % 4] += sums[SUMS - 1][0][0][i / 4][i % 4];
+        const auto row_of = [&](int half) { return own[lane_row(half)].scores; };
         const int keys[2] = {key_at(offset), key_at(offset + (TILES - 1) * KEYS)};
         if (d.a.score_mod || __any_sync(FULL_WARP, keys[0] < j.common.begin || keys[1] + KEYS > j.common.end)) {
 #pragma unroll
             for (int t = 0; t < TILES; t++)
-                mask_scores(s[t][0], d.a, d.a.score_mod, j.common, e.keys.end, keys[t],
-                            [&](int half) { return own[lane_row(half)].scores; });
+                mask_scores(s[t][0], d.a, d.a.score_mod, j.common, e.keys.end, keys[t], row_of);
         }
+#pragma unroll
+        for (int t = 0; t < TILES && rapt_places_trees(&d.a.p); t++)
+            place_tree_keys(s[t][0], d.a, e.s, keys[t], row_of);
         softmax_step<true>((float (&)[TILES * N][4]) s, o[0], state, d.a.factor);
         if constexpr (F::IS_FP8)
             fp8_values(o, s[0][0], unit, me, tile);
@@ -644,17 +651,25 @@ struct decode_launcher {
                                              32 * l.warps, l.shared_bytes, d);
     }
 
-    // The wide forms have only the most general bodies, and scales come in fewer sizes, as in the route.
+    // The wide forms have only the most general body, and trees come in fewer sizes, as in the route.
+    template <typename U, bool FP8>
+    static cudaError_t run_body(const decode_params &d, const launch_site &site) {
+        const rapt_kernel_id body = site.route.decode.kernel;
+        if constexpr (D <= RAPT_MAX_PREFILL_DIM) {
+            if (body == RAPT_DECODE_LEAN)
+                return run_form<form<U, D, FP8, true, false, false>>(d, site);
+            if (body == RAPT_DECODE)
+                return run_form<form<U, D, FP8, false, false, false>>(d, site);
+        }
+        constexpr int TREE_D = D <= 128 ? 128 : D == 192 ? 256 : D;
+        return run_form<form<U, TREE_D, FP8, false, (FP8 && D > RAPT_MAX_PREFILL_DIM), true>>(d, site);
+    }
+
+    // So do scales.
     static cudaError_t run(const decode_params &d, const launch_site &site) {
-        constexpr bool IS_WIDE = D > RAPT_MAX_PREFILL_DIM;
-        const bool is_lean = site.route.decode.kernel == RAPT_DECODE_LEAN;
         if (site.route.decode.scaled)
-            return run_form<form<__half, D == 192 ? 256 : D, true, false, true>>(d, site);
-        if (!rapt_is_fp8(&d.a.p.cache.v))
-            return is_lean ? run_form<form<T, D, false, !IS_WIDE, false>>(d, site)
-                           : run_form<form<T, D, false, false, false>>(d, site);
-        return is_lean ? run_form<form<__half, D, true, !IS_WIDE, IS_WIDE>>(d, site)
-                       : run_form<form<__half, D, true, false, IS_WIDE>>(d, site);
+            return run_form<form<__half, D == 192 ? 256 : D, true, false, true, true>>(d, site);
+        return rapt_is_fp8(&d.a.p.cache.v) ? run_body<__half, true>(d, site) : run_body<T, false>(d, site);
     }
 };
 

@@ -3,6 +3,7 @@
 #include "cuda/common/chosen.cuh"
 #include "cuda/common/tile.cuh"
 #include "plan/append.h"
+#include "plan/bias.h"
 #include "plan/combine.h"
 
 template <int LANE_COLUMNS>
@@ -70,7 +71,7 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
     const rapt_range places = p.chosen.block ? rapt_range{0, rapt_places(&p.chosen)} : c.seen;
     __syncwarp(); // the writers of q wait for the readers of the last row's
     for (int d = lane_id(); d < p.cache.dim; d += 32)
-        q[d] = rapt_query_element(&p, rapt_rope_position(&p, &s, i),
+        q[d] = rapt_query_element(&p, rapt_query_rope_position(&p, &s, i),
                                   rapt_at(&p.q, s.index, s.q_start + i, head), d);
     for (int d = lane_id(); p.qv.dtype && d < p.cache.dim_v; d += 32)
         q[p.cache.dim + d] = rapt_load(rapt_at(&p.qv, s.index, s.q_start + i, head), p.qv.dtype, d);
@@ -82,10 +83,14 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
         int key = place < places.end && rapt_tree_shows(c.tree_start, c.tree, place) ? place : -1;
         if (p.chosen.block)
             key = check_entry(a, s.index, c, find_entry(p, c, place, true), place, [&] { x = NAN; });
-        cache_slot slot = find_slot(a, s.row, s.k_start + key, key >= 0);
+        const float bias =
+            rapt_has_bias(&p) && key >= 0 ? rapt_bias_at(&p, rapt_bias_row(&p, &s, i, head), key) : 0;
+        cache_slot slot = find_slot(a, s.row, s.k_start + key, key >= 0 && bias != -INFINITY);
         x = check_slot(a, s.index, slot) ? x : NAN;
         if (slot.offset >= 0)
-            x = score(a, q, s.index, slot, head / p.group, slope, rapt_q_pos(&s, i) - key);
+            x = score(a, q, s.index, slot, head / p.group, slope,
+                      rapt_q_pos(&p, &s, i) - rapt_k_pos(&p, &s, key)) +
+                bias;
         add_keys(r, p, x, slot_address(p.cache.v, slot, head / p.group),
                  slot_address(p.cache.v_scales.rows, slot, head / p.group));
     }

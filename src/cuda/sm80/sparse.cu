@@ -251,12 +251,22 @@ struct sparse_warp {
             slopes[half] = slope_of(a, s.index, head_of(half));
         }
         const float scale = a.score_mod && a.softcap == 0 ? a.scale : 1;
+        const int q_pos = rapt_q_pos(&a.p, &s, query);
 #pragma unroll
         for (int i = 0; i < 4 * N; i++) {
             const int key = from.keys[i / 4 * 8 + lane_column() + i % 2];
             float &score = x[i / 4][i % 4];
-            score = key < 0 ? -INFINITY
-                            : score * scale - slopes[i % 4 / 2] * fabsf((float)(rapt_q_pos(&s, query) - key));
+            score = key < 0 ? -INFINITY : score * scale - slopes[i % 4 / 2] * fabsf((float)(q_pos - key));
+        }
+        if (!a.p.slopes.data || !rapt_places_trees(&a.p))
+            return;
+#pragma unroll 1
+        for (int at = 0; at < 4 * N; at++) {
+            const int key = from.keys[at / 4 * 8 + lane_column() + at % 2];
+            if (key >= 0)
+                add_bias_at(x, at,
+                            (at % 4 / 2 ? slopes[1] : slopes[0]) *
+                                nearer_by(q_pos, key, rapt_k_pos(&a.p, &s, key)));
         }
     }
 

@@ -213,7 +213,7 @@ struct consumer_warp {
             scale_rows(s, 0, row_scale[0]), scale_rows(s, 1, row_scale[1]);
         mask_scores(s, h.a, SCORE_MOD, j.item.common, j.item.keys.end, first_key, [&](int half) {
             const subtile_row row = row_of(h, j, recomputed_uniform(warp), half);
-            return score_row_of(j.s, row.query, row.head);
+            return score_row_of(h.a.p, j.s, row.query, row.head);
         });
     }
 

@@ -248,7 +248,7 @@ struct score_warp {
             mask_scores(s, w.a, w.a.score_mod, j.common, j.e.keys.end,
                         key_past_hole(j.e, j.first_key + tile * KEYS), [&](int half) {
                             const entry_row row = row_of(w, j, row_index(half));
-                            return score_row_of(row.s, row.query, row.head);
+                            return score_row_of(w.a.p, row.s, row.query, row.head);
                         });
         weights_at.wait_until_empty(shared.weight_pipeline);
         float shrink[2];
