@@ -218,9 +218,7 @@ def compare(kind: str, model_type: str) -> tuple[str, str]:
     except Exception as error:
         return "wrong", f"{name}: {error!r:.200}"
     if refusal:
-        return "refused", re.sub(
-            r"^[A-Z]\w+ (?=does|uses)|query \d+ of row \d+|;.*", lambda m: "a query" * (m[0][0] == "q"), refusal
-        )
+        return "refused", re.sub(r"^[A-Z]\w+ (?=does|uses)|;.*", "", refusal)
     return ("right" if sum(rapt.kernels().values()) > before else "right, without attention on Rapt"), ""
 
 

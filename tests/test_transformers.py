@@ -10,15 +10,24 @@ from pathlib import Path
 import pytest
 import rapt.integrations.transformers
 import torch
+import transformers
 from conftest import needs_gpu
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 from rapt.generate.models import DEFAULT
 from rapt.integrations.transformers.attention import attend
 from rapt.integrations.transformers.mask import make_mask
 from tiny_models import TINY, tiny_config
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, masking_utils
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    masking_utils,
+)
 
 TYPES = ("llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "minimax")
 counts_tokens = pytest.mark.skipif(
@@ -167,21 +176,63 @@ def test_any_mask_of_ranges(data):
     assert_close(attend(None, q, k, v, mask)[0], expected.transpose(1, 2))
 
 
-CAUSAL = torch.ones(1, 1, 4, 4).tril()
+@pytest.mark.parametrize("kind", ["skips", "adds", "heads", "boolean"])
+def test_a_mask_that_is_not_made_of_runs(here, kind):
+    seen = (torch.rand(2, 4 if kind == "heads" else 1, 9, 9) < 0.6) | torch.eye(9, dtype=torch.bool)
+    mask = here.to(torch.where(seen, torch.randn(9, 9) * (kind == "adds"), torch.finfo().min))
+    (ours, stock), ids = pair("llama", here.device), torch.randint(3, 300, (2, 9), device=here.device)
+    given = here.to(seen) if kind == "boolean" else mask
+    assert_close(ours(ids, attention_mask=given).logits, stock(ids, attention_mask=mask).logits)
 
 
 @pytest.mark.parametrize(
     ("inputs", "message"),
-    [
-        ({"attention_mask": CAUSAL.bool() ^ (torch.arange(16) == 13).view(4, 4)}, "query 3 of row 0 skips keys"),
-        ({"attention_mask": CAUSAL.log() - torch.arange(4)}, "adds a bias"),
-        ({"attention_mask": CAUSAL.bool().expand(1, 4, 4, 4)}, r"expected a tensor \[B, 1, Lq, Lk\]"),
-        ({"position_bias": CAUSAL}, "uses position_bias"),
-    ],
+    [({"head_mask": torch.ones(4)}, "uses head_mask"), ({"output_attentions": True}, "uses output_attentions")],
 )
 def test_what_rapt_cannot_express(inputs, message):
     with pytest.raises(NotImplementedError, match=message):
-        pair("llama", "cpu")[0](torch.tensor([[5, 6, 7, 8]]), **inputs)
+        attend(None, *torch.randn(3, 1, 2, 5, 8), None, **inputs)
+
+
+@pytest.mark.download
+def test_real_t5():
+    name = "google-t5/t5-small"
+    texts = ["translate English to German: The house is wonderful.", "translate English to French: Thank you."]
+    inputs = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    options = {"max_new_tokens": 9, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    before = sum(rapt.kernels().values())
+    ours, stock = (
+        AutoModelForSeq2SeqLM.from_pretrained(name, attn_implementation=attention).generate(**inputs, **options)
+        for attention in ("rapt", "eager")
+    )
+    assert_close(ours.logits, stock.logits)
+    assert "wunderbar" in AutoTokenizer.from_pretrained(name).decode(ours.sequences[0])
+    assert sum(rapt.kernels().values()) > before
+
+
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="needs Transformers 5.27")
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
+def test_continuous_batching(here, model_type, monkeypatch):
+    """Prompts are cut into chunks. Only a model without windows or latents gets block tables."""
+    calls, paged = [], rapt.flash_attn_with_kvcache
+    monkeypatch.setattr(rapt, "flash_attn_with_kvcache", lambda *a, **k: calls.append(k) or paged(*a, **k))
+    (ours, stock), prompts = pair(model_type, here.device), [torch.randint(3, 300, (n,)).tolist() for n in LENGTHS]
+    config = transformers.GenerationConfig(max_new_tokens=7, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    batching = transformers.ContinuousBatchingConfig(page_size=8, num_blocks=64, max_batch_tokens=16)
+    results = ours.generate_batch(prompts, config, continuous_batching_config=batching, progress_bar=False)
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        expected = stock.generate(here.tensor([prompt], torch.long), config)[0, len(prompt) :]
+        assert result.generated_tokens == expected.tolist()
+    assert ours.config._attn_implementation == "rapt" and any("block_table" in call for call in calls) == (
+        model_type == "llama"
+    )
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_left_padded_prefill_compiles(here, model_type):
+    (ours, stock), inputs = pair(model_type, here.device), padded("left", here.device)
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=here.device == "cpu")
+    assert_close(compiled(**inputs).logits, stock(**inputs).logits)
 
 
 @pytest.mark.parametrize("model_type", ["bloom", "mpt", "xglm"])
@@ -245,7 +296,7 @@ def test_a_sample_of_all_model_types():
         [sys.executable, script, "--jobs=1", "--sample=8", "--verbose", *named], capture_output=True, text=True
     )
     right = re.search(r"^right: : (.*)", done.stdout, re.MULTILINE)
-    assert done.returncode == 0 and right and set(named[:4]) <= set(right[1].split()), done.stdout + done.stderr
+    assert done.returncode == 0 and right and set(named) <= set(right[1].split()), done.stdout + done.stderr
 
 
 def test_a_causal_prompt_makes_no_mask():

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from rapt.integrations.transformers import minimax
+from rapt.integrations.transformers import batching, minimax
 from rapt.integrations.transformers.attention import NAME, attend
 from rapt.integrations.transformers.delta import adopt_delta_layers
 from rapt.integrations.transformers.indexers import adopt_indexers
@@ -36,3 +36,4 @@ PreTrainedModel.get_correct_attn_implementation = _check  # type: ignore[assignm
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, make_mask)
 minimax.replace_lightning_layers()
+batching.admit_rapt()

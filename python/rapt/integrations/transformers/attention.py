@@ -6,38 +6,44 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt.integrations.transformers.mask import description_of
+from rapt.integrations.transformers.mask import Description, description_of
 from rapt.integrations.transformers.runs import Runs, runs_of
 
 NAME = "rapt"
 
-# Keywords by which a model changes the scores, outside the mask.
-_REFUSED = ("position_bias", "head_mask")
 _HIDDEN = -1e9  # or less, in an additive mask
-_BIASED = 'Rapt cannot express this attention mask: it adds a bias to the scores; use attn_implementation="sdpa"'
 
 
-def _visible(mask: Any, batch: int, queries: int, keys: int) -> Tensor:
-    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[1] != 1:
+def _visible(mask: Any, batch: int, queries: int, keys: int) -> Tensor | None:
+    """[B, Lq, Lk], unless the mask differs between heads or may add to the scores."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4:
         given = f"has shape {list(mask.shape)}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
-        raise NotImplementedError(f"the attention mask {given}, expected a tensor [B, 1, Lq, Lk]")
+        raise NotImplementedError(f"the attention mask {given}, expected a tensor [B, H or 1, Lq, Lk]")
+    if mask.shape[1] != 1:
+        return None
     mask = mask[:, 0, :, :keys]
     if mask.dtype != torch.bool:
-        has_no_bias = mask.new_zeros((), dtype=torch.bool)
-        if mask.is_floating_point():
-            has_no_bias = ((mask == 0) | (mask <= max(torch.finfo(mask.dtype).min, _HIDDEN))).all()
-        if torch.compiler.is_compiling():
-            torch._assert_async(has_no_bias, _BIASED)
-        elif not has_no_bias:
-            raise NotImplementedError(_BIASED)
+        if torch.compiler.is_compiling() or not mask.is_floating_point():
+            return None
+        if not ((mask == 0) | (mask <= max(torch.finfo(mask.dtype).min, _HIDDEN))).all():
+            return None
         mask = mask == 0
     return torch.broadcast_to(mask, (batch, queries, keys))
+
+
+def _bias(q: Tensor, keys: int, *terms: Tensor | None) -> Tensor:
+    """The sum of some masks and biases, at least one, in a type that Rapt takes."""
+    first, *others = (x[..., :keys] for x in terms if x is not None)
+    for other in others:
+        first, other = (torch.where(x, 0, -torch.inf) if x.dtype == torch.bool else x for x in (first, other))
+        first = first + other
+    return first if first.dtype in (torch.bool, q.dtype) else first.float()
 
 
 def _same_sequence(offsets: Tensor, batch: int, queries: int) -> Tensor:
     tokens = torch.arange(batch * queries, device=offsets.device)
     sequences = torch.bucketize(tokens, offsets, right=True).view(batch, queries)
-    return sequences[:, :, None] == sequences[:, None]
+    return (sequences[:, :, None] == sequences[:, None])[:, None]
 
 
 def _attend_runs(q: Tensor, k: Tensor, v: Tensor, runs: Runs, options: dict[str, Any]) -> Any:
@@ -48,6 +54,47 @@ def _attend_runs(q: Tensor, k: Tensor, v: Tensor, runs: Runs, options: dict[str,
         causal=runs.causal, window_size=(runs.window - 1, -1), cu_seqlens_q=runs.offsets, max_seqlen_q=runs.longest,
         **options,
     )  # fmt: skip
+
+
+def _attend_batch(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], options: dict[str, Any]) -> Any:
+    """A step of continuous batching, which has no mask. With a block table, the new keys are still to be stored."""
+    q, k, v, offsets = q[0], k[0], v[0], keywords["cu_seq_lens_k"]
+    options = options | {"causal": True, "window_size": ((keywords.get("sliding_window") or 0) - 1, 0)}
+    if keywords.get("block_table") is None:
+        return rapt.flash_attn_varlen_func(
+            q, k, v, keywords["cu_seq_lens_q"], offsets, keywords["max_length_q"], None, **options
+        )
+    return rapt.flash_attn_with_kvcache(
+        q[:, None], keywords["k_cache"], keywords["v_cache"], k[:, None], v[:, None],
+        cache_seqlens=offsets.diff()[: len(q)] - 1, block_table=keywords["block_table"], **options,
+    )[:, 0]  # fmt: skip
+
+
+def _attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Any, packing: Tensor | None, options: dict[str, Any]) -> Any:
+    known, shape = _description(mask, q, k), (*q.shape[:2], k.shape[1])
+    visible = _visible(known.visible if known else mask, *shape)
+    if visible is None:
+        return rapt.flash_attn_func(q, k, v, bias=_bias(q, k.shape[1], mask, packing), **options)
+    if packing is not None:
+        visible, known = visible & packing[:, 0], None
+    runs = known.runs if known and known.is_read else runs_of(visible)
+    if known and not torch.compiler.is_compiling():
+        known.is_read, known.runs = True, runs
+    blind = ~visible.any(-1) if runs is None else runs.blind
+    if runs is None:
+        out = rapt.flash_attn_func(q, k, v, bias=visible[:, None], **options)
+    else:
+        out = _attend_runs(q, k, v, runs, options).unflatten(0, shape[:2])
+    if blind is None or not mask.is_floating_point() or options["sinks"] is not None:
+        return out
+    # Eager gives such a query the mean of all values, and some models carry that into other tokens.
+    mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
+    return torch.where(blind[..., None, None], mean, out)
+
+
+def _description(mask: Any, q: Tensor, k: Tensor) -> Description | None:
+    known = description_of(mask)
+    return known if known is not None and known.shape == (len(q), 1, q.shape[1], k.shape[1]) else None
 
 
 def _chosen(module: Any, keywords: dict[str, Any], visible: Tensor | None) -> dict[str, Any]:
@@ -83,8 +130,8 @@ def attend(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, heads, tokens, D] and gives [B, Lq, H, Dv]."""
-    asked = [name for name in _REFUSED if keywords.get(name) is not None]
-    asked += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(keywords.get("output_attentions"))
+    asked = ["head_mask"] * (keywords.get("head_mask") is not None) + ["dropout"] * bool(dropout)
+    asked += ["output_attentions"] * bool(keywords.get("output_attentions"))
     if asked:
         raise NotImplementedError(
             f'{type(module).__name__} uses {asked[0]}, which Rapt lacks; use attn_implementation="eager"'
@@ -100,31 +147,27 @@ def attend(
         "softcap": keywords.get("softcap") or 0.0,
         "sinks": sinks if sinks is None or sinks.dtype == q.dtype else sinks.float(),
     }
+    position_bias = keywords.get("position_bias")
+    if "write_index" in keywords and position_bias is None:
+        return _attend_batch(q, k, v, keywords, options)[None], None
     offsets = keywords.get("cu_seq_lens_q")  # of packed sequences
     if offsets is not None and queries != keys:
         raise NotImplementedError(f"cu_seq_lens_q is given with {queries} queries and {keys} keys, expected no cache")
 
     if keywords.get("indices") is not None or keywords.get("block_indices") is not None:
         visible = None if attention_mask is None else _visible(attention_mask, batch, queries, keys)
+        if position_bias is not None or (visible is None and attention_mask is not None):
+            options["bias"] = _bias(q, keys, position_bias, attention_mask)
         return rapt.flash_attn_with_kvcache(q, k, v, **options, **_chosen(module, keywords, visible)), None
 
-    known = description_of(attention_mask)
-    if known is not None and known.shape != (batch, 1, queries, keys):
-        known = None
+    known = _description(attention_mask, q, k)
     causal = known is not None and known.visible is None
-    if attention_mask is not None and not causal:
-        runs = known.runs if known and offsets is None else None
-        if runs is None:
-            visible = _visible(known.visible if known else attention_mask, batch, queries, keys)
-            runs = runs_of(visible if offsets is None else visible & _same_sequence(offsets, batch, queries))
-            if known and offsets is None and not torch.compiler.is_compiling():
-                known.runs = runs
-        out = _attend_runs(q, k, v, runs, options).unflatten(0, (batch, queries))
-        if runs.blind is not None and attention_mask.is_floating_point() and sinks is None:
-            # Eager gives such a query the mean of all values, and some models carry that into other tokens.
-            mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
-            out = torch.where(runs.blind[..., None, None], mean, out)
-        return out, None
+    if position_bias is not None or (attention_mask is not None and not causal):
+        packing = None if offsets is None else _same_sequence(offsets, batch, queries)
+        if position_bias is None:
+            return _attend_masked(q, k, v, attention_mask, packing, options), None
+        bias = _bias(q, keys, position_bias, attention_mask, packing)
+        return rapt.flash_attn_func(q, k, v, bias=bias, **options), None
 
     if offsets is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))

@@ -25,7 +25,9 @@ class Description:
     shape: tuple[int, int, int, int]
     visible: Tensor | None  # None: causal, with the last query at key `end` - 1
     end: int
-    runs: Runs | None = None  # shared by the layers
+    # Shared by the layers.
+    is_read: bool = False
+    runs: Runs | None = None
 
     def additive(self, dtype: torch.dtype, device: Any) -> Tensor:
         visible = self.visible

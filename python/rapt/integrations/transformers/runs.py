@@ -48,8 +48,11 @@ def _starts(begins: Tensor, ends: Tensor) -> tuple[Tensor, bool, int]:
     return starts, causal, int(widest) if causal and slides.any() else 0
 
 
-def runs_of(mask: Tensor) -> Runs:
+def runs_of(mask: Tensor) -> Runs | None:
     batch, queries, _ = mask.shape
+    # On a GPU, where a bias takes the slow kernel, it is better to break the graph.
+    if queries > 1 and torch.compiler.is_compiling() and mask.is_cpu:
+        return None
     first, count, has_gap = _ranges(mask)
     key_order = None
     # A compiled decode step cannot look at the mask's values, and with one query any mask can be put in order.
@@ -58,11 +61,7 @@ def runs_of(mask: Tensor) -> Runs:
         key_order = (~mask.any(1)).to(torch.uint8).argsort(stable=True)
         first, count, has_gap = _ranges(mask.gather(2, key_order[:, None].expand_as(mask)))
         if not traced_decode and has_gap.any():
-            row, query = has_gap.nonzero()[0].tolist()
-            raise NotImplementedError(
-                f"Rapt cannot express this attention mask: query {query} of row {row} skips keys that other queries "
-                'see; use attn_implementation="sdpa"'
-            )
+            return None
     end, blind = first + count, None if traced_decode or count.all() else count == 0
     if queries == 1:
         offsets = torch.arange(batch + 1, device=mask.device)
