@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--prefix-words", type=int, default=900)
     parser.add_argument("--new-tokens", type=int, default=48)
-    parser.add_argument("--cuda", action="store_true", help="name Rapt's backend, as vLLM on CUDA needs")
+    parser.add_argument("--cuda", action="store_true", help="name Rapt's backend, as latent attention on CUDA needs")
     args, extra = parser.parse_known_args()
     options = [
         args.model, f"--dtype={args.dtype}", f"--max-model-len={args.prefix_words + args.new_tokens + 256}",

@@ -1,4 +1,4 @@
-"""The vLLM backend's layer, on tensors laid out as vLLM's. scripts/vllm_check.py runs it inside vLLM."""
+"""The vLLM plug-in's layers, on tensors laid out as vLLM's. The scripts vllm_*.py run them inside vLLM."""
 
 import math
 import sys
@@ -8,7 +8,8 @@ import oracle
 import pytest
 import torch
 from rapt.integrations import vllm
-from rapt.integrations.vllm.layer import Layer, Step
+from rapt.integrations.vllm import delta, kinds
+from rapt.integrations.vllm.layer import LatentLayer, Layer, Step
 
 PAGE, DIM = 16, 64
 
@@ -72,6 +73,73 @@ def test_steps(here, head_major, is_fp8):
             run = graph.replay
         run()
         batch.assert_right(counts, window=(19, 0), softcap=30.0, sinks=sinks, slopes=slopes)
+
+
+def test_queries_in_fp8(here):
+    batch, scale = Batch(here, Layer(DIM, 0.1, is_fp8=True), False), here.tensor(0.125, torch.float32)
+    batch.prepare([40, 17])
+    q = (batch.qkv[:, :8] / scale).to(torch.float8_e4m3fn)
+    batch.qkv[:, :8] = q.bfloat16() * scale
+    batch.run()
+    expected = batch.out.cpu().double()
+    batch.layer.attend(q, batch.cache, batch.out.zero_(), batch.step, batch.scales, scale)
+    oracle.assert_within_fp8(batch.out, expected)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_latent_step(here, is_fp8):
+    """Two requests that share a prefix, and one of padding."""
+    layer, scale = LatentLayer(512, 0.05, is_fp8), here.tensor(0.5, torch.float32)
+    rows, q = here.randn(170, 576).to(torch.float8_e4m3fn).bfloat16(), here.randn(5, 4, 576)
+    cache = here.to(
+        torch.full((12, PAGE, 576), 255, dtype=torch.uint8)
+        if is_fp8
+        else torch.full((12, PAGE, 576), math.nan).bfloat16()
+    )
+    layer.store(rows[:, :512], rows[:, None, 512:], cache, here.to(torch.arange(170) + PAGE), scale)
+    table = here.tensor([[*range(1, 11)], [*range(1, 10), 11], [0] * 10])
+    step = Step(4, 3, here.tensor([0, 3, 4, 4]), 160, here.tensor([160, 154, 0]), table, None, True, True)
+    out = layer.attend(*q.tensor_split([512], -1), cache, step, scale)
+    for tokens, keys in ((slice(0, 3), rows[:160, None]), (slice(3, 4), torch.cat([rows[:144], rows[160:]])[:, None])):
+        oracle.assert_attention(out[tokens], q[tokens], keys, keys[..., :512], scale=0.05, causal=True)
+
+
+def test_a_draft_resumes_from_its_last_accepted_token():
+    """Two tokens of three are accepted, so the next step continues a prefill of two."""
+    (q, k, v), (a, b), A_log = torch.randn(3, 1, 4, 2, 8), torch.randn(2, 4, 2), torch.randn(2)
+    pool, common = torch.zeros(6, 2, 8, 8), {"use_qk_l2norm_in_kernel": True}
+
+    def step(tokens):
+        rows = {"q": q[:, tokens], "k": k[:, tokens], "v": v[:, tokens], "a": a[tokens], "b": b[tokens]}
+        gates = {"A_log": A_log, "dt_bias": torch.zeros(2), "initial_state_source": pool}
+        return rows | gates | common | {"cu_seqlens": torch.tensor([0, len(tokens)])}
+
+    slots = torch.tensor([[3, 1, 2]])
+    drafted = delta.verify(**step([0, 1, 2]), spec_state_indices=slots, num_accepted_tokens=torch.tensor([1]))
+    resumed = delta.verify(**step([3]), spec_state_indices=slots, num_accepted_tokens=torch.tensor([2]))
+    prompt, _ = delta.prefill(
+        query=q[:, :2], key=k[:, :2], value=v[:, :2], g=-A_log.exp() * torch.nn.functional.softplus(a[None, :2]),
+        beta=b[None, :2].sigmoid(), initial_state=pool, output_final_state=True, cu_seqlens=torch.tensor([0, 2]),
+        head_first=False, initial_state_indices=torch.tensor([5]), **common,
+    )  # fmt: skip
+    decoded = delta.decode(**step([3]), initial_state_indices=torch.tensor([5]))
+    torch.testing.assert_close((drafted[:2], resumed, pool[3]), (prompt[0], decoded[:, 0], pool[5]))
+
+
+def test_the_log_names_what_is_taken_and_what_is_left():
+    def layer(name, module, is_mla=False):
+        backend = type("B", (), {"__module__": module, "is_mla": lambda: is_mla, "is_sparse": lambda: False})
+        return type(name, (), {"get_attn_backend": lambda _: backend})()
+
+    ours, theirs = layer("Attention", "rapt.x"), layer("MLAAttention", "vllm.x", True)
+    layers = [ours, object(), layer("QwenGatedDeltaNetAttention", "vllm.x"), theirs, ours]
+    assert kinds.summary(layers, {"latent": "why"}, True, "1") == (
+        "Attention runs on Rapt 1 in these layers: 2 softmax, 1 delta rule. Left to vLLM: 1 latent: why."
+    )
+    assert (
+        kinds.summary(layers[2:3], {}, False, "1")
+        == f"Rapt 1 takes no layer. Left to vLLM: 1 delta rule: {kinds.NO_BACKEND}."
+    )
 
 
 def test_encoder(here):

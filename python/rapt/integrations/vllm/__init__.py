@@ -5,6 +5,8 @@ import re
 
 VERSIONS = ((0, 32), (0, 35))  # the first and last that the backend has been checked against
 BACKEND = "rapt.integrations.vllm.backend.RaptBackend"
+LATENT_BACKEND = "rapt.integrations.vllm.latent.LatentBackend"
+LATENT_PREFILL = "rapt.integrations.vllm.latent.LatentPrefill"
 
 
 def register() -> None:
@@ -20,6 +22,7 @@ def register() -> None:
         raise NotImplementedError(f"vLLM is {__version__}, and Rapt's backend needs {known}; unset RAPT_VLLM")
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    # CUDA takes the custom slot when --attention-backend names it. The CPU platform always takes its own.
+    from rapt.integrations.vllm import patches
+
     register_backend(AttentionBackendEnum.CUSTOM, BACKEND)
-    register_backend(AttentionBackendEnum.CPU_ATTN, BACKEND)
+    patches.apply()

@@ -19,10 +19,17 @@ from vllm.v1.attention.backend import (
 import rapt
 from rapt.integrations.vllm.layer import PAGE_STEP, Layer, Step
 
-_FP8 = ("fp8", "fp8_e4m3")
+FP8 = ("fp8", "fp8_e4m3")
+_LEAST_SHARING_BATCH = 32  # on a GPU, where the search costs a smaller one a good part of its time
 _ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 _logger = init_logger("vllm.rapt")
+
+
+def shares_prefixes(vllm_config: Any, lengths: Tensor) -> bool:
+    """A captured graph cannot change its mind, so only the number of requests decides."""
+    may_share = vllm_config.cache_config.enable_prefix_caching and not envs.VLLM_BATCH_INVARIANT
+    return bool(may_share) and (lengths.is_cpu or len(lengths) >= _LEAST_SHARING_BATCH)
 
 
 class RaptBuilder(AttentionMetadataBuilder[Step]):
@@ -40,7 +47,7 @@ class RaptBuilder(AttentionMetadataBuilder[Step]):
             raise NotImplementedError("Rapt cannot express this model's attention mask; unset RAPT_VLLM")
         return Step(
             m.num_actual_tokens, m.max_query_len, m.query_start_loc, m.max_seq_len, m.seq_lens, m.block_table_tensor,
-            m.slot_mapping, m.causal,
+            m.slot_mapping, m.causal, shares_prefixes(self.vllm_config, m.seq_lens),
         )  # fmt: skip
 
     def use_cascade_attention(self, *args: Any, **keywords: Any) -> bool:
@@ -71,14 +78,14 @@ class RaptImpl(AttentionImpl[Step]):
         self.kv_cache_dtype, self.is_encoder = kv_cache_dtype, attn_type in _ENCODERS
         slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.layer = Layer(
-            head_size, scale, sliding_window, logits_soft_cap or 0.0, slopes, sinks, kv_cache_dtype in _FP8,
+            head_size, scale, sliding_window, logits_soft_cap or 0.0, slopes, sinks, kv_cache_dtype in FP8,
             envs.VLLM_BATCH_INVARIANT,
         )  # fmt: skip
         # vLLM builds a model with its type as torch's default, after it has chosen the worker's GPU.
         device = f"cuda:{torch.cuda.current_device()}" if current_platform.is_cuda() else current_platform.device_type
         if warning := self.layer.check(device, torch.get_default_dtype(), num_heads, num_kv_heads or num_heads):
             _logger.warning_once("%s.", warning)
-        _logger.info_once("Attention runs on Rapt %s.", rapt.__version__)
+        self.supports_quant_query_input = current_platform.is_cuda() and not self.is_encoder
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -105,14 +112,14 @@ class RaptImpl(AttentionImpl[Step]):
         if self.is_encoder:
             self.layer.encode(query, key, value, output, attn_metadata)
         else:
-            self.layer.attend(query, kv_cache, output, attn_metadata, (layer._k_scale, layer._v_scale))
+            self.layer.attend(query, kv_cache, output, attn_metadata, (layer._k_scale, layer._v_scale), layer._q_scale)
         return output
 
 
 class RaptBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", *_FP8]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", *FP8]
 
     @staticmethod
     def get_name() -> str:

@@ -1,4 +1,4 @@
-"""One attention layer on vLLM's tensors. It does not import vLLM, so that it can be tested wherever Rapt runs."""
+"""Attention layers on vLLM's tensors. It does not import vLLM, so that it can be tested wherever Rapt runs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +21,9 @@ class Step:
     max_seq_len: int
     seq_lens: Tensor
     block_table: Tensor
-    slot_mapping: Tensor
+    slot_mapping: Tensor | None
     causal: bool
+    shared_prefix: bool = False
 
 
 @dataclass
@@ -69,11 +70,48 @@ class Layer:
             batch_invariant=self.batch_invariant, **keys,
         )  # fmt: skip
 
-    def attend(self, q: Tensor, cache: Tensor, out: Tensor, step: Step, scales: tuple[Tensor, Tensor]) -> None:
+    def attend(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        out: Tensor,
+        step: Step,
+        scales: tuple[Tensor, Tensor],
+        q_scale: Tensor | None = None,
+    ) -> None:
+        """`q_scale` counts if q is in FP8."""
         self._attend(
             q, *self._halves(cache), out, step, cu_seqlens_k=None, seqused_k=step.seq_lens, causal=step.causal,
-            block_table=step.block_table, **self._descales(scales),
+            block_table=step.block_table, shared_prefix=step.shared_prefix, **self._descales(scales),
+            q_descale=q_scale if q.dtype == torch.float8_e4m3fn else None,
         )  # fmt: skip
 
     def encode(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step) -> None:
         self._attend(q, k, v, out, step, cu_seqlens_k=step.query_start_loc)
+
+
+@dataclass
+class LatentLayer:
+    """The cache is [blocks, page, rank + R]: a token's latent, and then the rotated part of its key."""
+
+    rank: int
+    scale: float
+    is_fp8: bool = False
+    batch_invariant: bool = False
+
+    def _parts(self, cache: Tensor, scale: Tensor) -> tuple[tuple[Tensor, Tensor], dict[str, Any]]:
+        rows = (cache.view(torch.float8_e4m3fn) if self.is_fp8 else cache)[:, :, None]
+        descales = {"k_descale": scale, "v_descale": scale} if self.is_fp8 else {}
+        return (rows[..., self.rank :], rows[..., : self.rank]), descales
+
+    def store(self, latent: Tensor, rotated: Tensor, cache: Tensor, slots: Tensor, scale: Tensor) -> None:
+        caches, descales = self._parts(cache, scale)
+        rapt.write_cache(*caches, rotated[: len(slots)], latent[: len(slots), None], slots, **descales)
+
+    def attend(self, absorbed: Tensor, rotated: Tensor, cache: Tensor, step: Step, scale: Tensor) -> Any:
+        caches, descales = self._parts(cache, scale)
+        return rapt.flash_attn_varlen_func(
+            rotated, *caches, step.query_start_loc, None, step.max_query_len, None, softmax_scale=self.scale,
+            causal=step.causal, block_table=step.block_table, seqused_k=step.seq_lens, qv=absorbed,
+            shared_prefix=step.shared_prefix, batch_invariant=self.batch_invariant, **descales,
+        )  # fmt: skip

@@ -1,0 +1,39 @@
+"""Says which of a model's kinds of layer run on Rapt. It does not import vLLM."""
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+SOFTMAX, LATENT, SPARSE, DELTA = "softmax", "latent", "sparse", "delta rule"
+NO_BACKEND = "the plug-in has no backend for it"
+
+# By a part of the name of a layer's class or of one of its bases; the first that fits counts.
+_KINDS = {
+    "QwenGatedDeltaNet": DELTA, "Kimi": "KDA", "GatedDeltaNet": "other delta rule", "LinearAttention": "lightning",
+    "Mamba": "state space", "Indexer": "indexer", "CrossAttention": "cross",
+}  # fmt: skip
+
+
+def _kind(layer: Any) -> str:
+    backend, names = layer.get_attn_backend(), " ".join(cls.__name__ for cls in type(layer).__mro__)
+    if backend.is_mla():
+        return "indexer" if "Indexer" in names else SPARSE if backend.is_sparse() else LATENT
+    return next((kind for part, kind in _KINDS.items() if part in names), SOFTMAX)
+
+
+def _is_rapts(layer: Any) -> bool:
+    return any(cls.__module__.startswith("rapt.") for cls in layer.get_attn_backend().__mro__)
+
+
+def summary(layers: Iterable[Any], reasons: dict[str, str], is_cpu: bool, version: str) -> str:
+    counts = collections.Counter(
+        (kind, _is_rapts(layer) or (kind == DELTA and is_cpu))
+        for layer in layers
+        if hasattr(layer, "get_attn_backend") and (kind := _kind(layer))
+    )
+    taken = ", ".join(f"{n} {kind}" for (kind, is_taken), n in counts.items() if is_taken)
+    left = "; ".join(
+        f"{n} {kind}: {reasons.get(kind, NO_BACKEND)}" for (kind, is_taken), n in counts.items() if not is_taken
+    )
+    took = f"Attention runs on Rapt {version} in these layers: {taken}." if taken else f"Rapt {version} takes no layer."
+    return f"{took} Left to vLLM: {left or 'none'}."

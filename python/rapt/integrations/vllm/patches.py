@@ -1,0 +1,69 @@
+"""Everything of vLLM's that Rapt replaces, where vLLM has no extension point. `register` checks the version first."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm import _custom_ops
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+import rapt
+from rapt.integrations.vllm import BACKEND, LATENT_BACKEND, LATENT_PREFILL, delta, kinds
+
+_logger = init_logger("vllm.rapt")
+_reasons: dict[str, str] = {}  # why a kind of layer was left
+
+
+def _wrap(name: str, function: Callable[..., Any]) -> None:
+    """The function gets the platform's own method first."""
+    setattr(type(current_platform), name, staticmethod(functools.partial(function, getattr(current_platform, name))))
+
+
+def _objection(selected: Any, config: Any) -> str | None:
+    """Why a layer keeps vLLM's backend."""
+    if config.use_sparse:
+        return kinds.NO_BACKEND
+    if current_platform.is_cpu():  # which takes no name
+        return None
+    if selected not in (None, AttentionBackendEnum.CUSTOM):
+        return f"the backend {selected.name} is set"
+    if config.use_mla and selected is None:
+        return "on CUDA it needs --attention-backend CUSTOM"
+    backend = resolve_obj_by_qualname(LATENT_BACKEND if config.use_mla else BACKEND)
+    capability = current_platform.get_device_capability()
+    return ", ".join(backend.validate_configuration(device_capability=capability, **config._asdict())) or None
+
+
+def _choose_backend(stock: Any, selected_backend: Any, attn_selector_config: Any, **keywords: Any) -> Any:
+    config = attn_selector_config
+    if objection := _objection(selected_backend, config):
+        _reasons[kinds.SPARSE if config.use_sparse else kinds.LATENT if config.use_mla else kinds.SOFTMAX] = objection
+        return stock(selected_backend, attn_selector_config=config, **keywords)
+    return LATENT_BACKEND if config.use_mla else BACKEND
+
+
+def _choose_prefill(stock: Any, *arguments: Any) -> Any:
+    is_named = get_current_vllm_config().attention_config.backend == AttentionBackendEnum.CUSTOM
+    return resolve_obj_by_qualname(LATENT_PREFILL) if is_named or current_platform.is_cpu() else stock(*arguments)
+
+
+def _report(stock: Any, vllm_config: Any) -> None:
+    """Each worker calls this once its model is built."""
+    layers = vllm_config.compilation_config.static_forward_context.values()
+    _logger.info_once("%s", kinds.summary(layers, _reasons, current_platform.is_cpu(), rapt.__version__))
+    stock(vllm_config)
+
+
+@functools.cache
+def apply() -> None:
+    _wrap("get_attn_backend_cls", _choose_backend)
+    _wrap("get_mla_prefill_backend_cls", _choose_prefill)
+    _wrap("update_block_size_for_backend", _report)
+    if current_platform.is_cpu():
+        _custom_ops.fused_sigmoid_gating_delta_rule_update_cpu = delta.decode
+        _custom_ops.fused_sigmoid_gating_delta_rule_update_spec_cpu = delta.verify
+        _custom_ops.chunk_gated_delta_rule_cpu = delta.prefill
