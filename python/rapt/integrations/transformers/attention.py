@@ -92,6 +92,16 @@ def _attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Any, packing: Tensor |
     return torch.where(blind[..., None, None], mean, out)
 
 
+def _attend_biased(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, options: dict[str, Any]) -> Any:
+    sinks = options["sinks"]
+    if sinks is None or sinks.ndim != 4:
+        return rapt.flash_attn_func(q, k, v, bias=bias, **options)
+    # A sink for each query, [B, H, Lq, 1], is one more key whose value is 0.
+    options = {**options, "sinks": None, "return_softmax_lse": True}
+    out, lse = rapt.flash_attn_func(q, k, v, bias=bias, **options)
+    return rapt.merge_states(out, lse, torch.zeros_like(out), sinks[..., 0].float())[0]
+
+
 def _description(mask: Any, q: Tensor, k: Tensor) -> Description | None:
     known = description_of(mask)
     return known if known is not None and known.shape == (len(q), 1, q.shape[1], k.shape[1]) else None
@@ -166,8 +176,7 @@ def attend(
         packing = None if offsets is None else _same_sequence(offsets, batch, queries)
         if position_bias is None:
             return _attend_masked(q, k, v, attention_mask, packing, options), None
-        bias = _bias(q, keys, position_bias, attention_mask, packing)
-        return rapt.flash_attn_func(q, k, v, bias=bias, **options), None
+        return _attend_biased(q, k, v, _bias(q, keys, position_bias, attention_mask, packing), options), None
 
     if offsets is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
