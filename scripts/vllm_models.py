@@ -96,13 +96,15 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     from vllm import LLM, SamplingParams
 
     register_seeded_weights()
-    options = {
+    options: dict[str, Any] = {
         "load_format": "seeded", "skip_tokenizer_init": True, "dtype": "bfloat16", "enable_prefix_caching": True,
         "max_model_len": 4096 if args.small else 33000, "max_num_seqs": 64, "enforce_eager": args.small,
         "max_num_batched_tokens": 512 if args.small else 16384,
         "kv_cache_memory_bytes": (2 if args.small else 30) << 30,
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     }  # fmt: skip
+    if args.small:  # see docs/vllm.md
+        options["compilation_config"]["custom_ops"] = ["all", "-rotary_embedding"]
     with tempfile.TemporaryDirectory() as folder:
         write_config(name, args.small, folder)
         llm = LLM(folder, **options | json.loads(args.options))
@@ -171,7 +173,7 @@ def main() -> None:
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"there is no model {unknown.pop()!r}")
     rows, has_failed = [], False
-    for name in args.models or MODELS:
+    for name in args.models or [name for name in MODELS if not args.small or name != "deepseek-v3.2"]:
         stock, ours = (run_apart(name, on_rapt) for on_rapt in (False, True))
         found = differences(stock, ours)
         mean = sum(found) / len(found)

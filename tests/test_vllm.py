@@ -8,7 +8,7 @@ import oracle
 import pytest
 import torch
 from rapt.integrations import vllm
-from rapt.integrations.vllm import delta, kinds
+from rapt.integrations.vllm import delta, indexer, kinds
 from rapt.integrations.vllm.layer import LatentLayer, Layer, Step
 
 PAGE, DIM = 16, 64
@@ -104,6 +104,33 @@ def test_latent_step(here, is_fp8):
         oracle.assert_attention(out[tokens], q[tokens], keys, keys[..., :512], scale=0.05, causal=True)
 
 
+def test_sparse_step(here):
+    """A chunk and a decode, of which earlier steps stored the keys. FP8 holds these numbers exactly."""
+    q, k = (here.to(7 * torch.randint(-1, 2, shape).bfloat16()) for shape in ((60, 4, 128), (60, 128)))
+    weights, chosen = here.to(torch.randint(-2, 3, (60, 4)).float()), here.to(torch.full((64, 8), -7).int())
+    (codes, scales), rows = indexer.quantise(q.view(-1, 128), 128), here.randn(60, 576)
+    index_cache, cache = here.to(torch.full((6, PAGE, 132), 255).byte()), here.randn(6, PAGE, 576) * math.nan
+    table, slots = here.tensor([[4, 1, 2], [5, 3, 0]]), [*range(64, 80), *range(16, 40), *range(80, 96), *range(48, 52)]
+    layer, queries, scale = LatentLayer(512, 0.05), here.randn(4, 4, 576), here.tensor(1.0, torch.float32)
+    layer.store(rows[:, :512], rows[:, None, 512:], cache, here.tensor(slots), scale)
+    for tokens, ends, lengths in (
+        ([*range(37), *range(40, 59)], [37, 56], [37, 19]),
+        ([37, 38, 39, 59], [3, 4], [40, 20]),
+    ):
+        own_slots = here.tensor([slots[i] for i in tokens])
+        step = Step(ends[1], ends[0], here.tensor([0, *ends]), 40, here.tensor(lengths), table, own_slots, True)
+        scaled = weights * scales.view(60, 4)
+        indexer.choose(codes.view(60, 4, 128)[tokens], k[tokens], scaled[tokens], index_cache, step, chosen)
+    out = layer.attend(*queries.tensor_split([512], -1), cache, step, scale, chosen[:4, None])
+    for i, token in enumerate(tokens):
+        seen = slice(token // 40 * 40, token + 1)
+        scores = weights[token].double() @ (q[token].double() @ k[seen].double().T).relu()
+        best = scores.sort(descending=True, stable=True).indices[:8].sort().values
+        assert chosen[i].tolist() == best.tolist()
+        keys = rows[seen][best, None]
+        oracle.assert_attention(out[i : i + 1], queries[i : i + 1], keys, keys[..., :512], scale=0.05)
+
+
 def test_a_draft_resumes_from_its_last_accepted_token():
     """Two tokens of three are accepted, so the next step continues a prefill of two."""
     (q, k, v), (a, b), A_log = torch.randn(3, 1, 4, 2, 8), torch.randn(2, 4, 2), torch.randn(2)
@@ -138,7 +165,7 @@ def test_the_log_names_what_is_taken_and_what_is_left():
     )
     assert (
         kinds.summary(layers[2:3], {}, False, "1")
-        == f"Rapt 1 takes no layer. Left to vLLM: 1 delta rule: {kinds.NO_BACKEND}."
+        == f"Rapt 1 takes no layer. Left to vLLM: 1 delta rule: {kinds.CPU_ONLY}."
     )
 
 

@@ -7,6 +7,7 @@ VERSIONS = ((0, 32), (0, 35))  # the first and last that the backend has been ch
 BACKEND = "rapt.integrations.vllm.backend.RaptBackend"
 LATENT_BACKEND = "rapt.integrations.vllm.latent.LatentBackend"
 LATENT_PREFILL = "rapt.integrations.vllm.latent.LatentPrefill"
+SPARSE_BACKEND = "rapt.integrations.vllm.sparse.SparseBackend"
 
 
 def register() -> None:

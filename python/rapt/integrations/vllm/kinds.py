@@ -4,20 +4,21 @@ import collections
 from collections.abc import Iterable
 from typing import Any
 
-SOFTMAX, LATENT, SPARSE, DELTA = "softmax", "latent", "sparse", "delta rule"
+SOFTMAX, LATENT, SPARSE, INDEXER, DELTA = "softmax", "latent", "sparse", "indexer", "delta rule"
 NO_BACKEND = "the plug-in has no backend for it"
+CPU_ONLY = "the plug-in takes it only on a CPU"
 
 # By a part of the name of a layer's class or of one of its bases; the first that fits counts.
 _KINDS = {
     "QwenGatedDeltaNet": DELTA, "Kimi": "KDA", "GatedDeltaNet": "other delta rule", "LinearAttention": "lightning",
-    "Mamba": "state space", "Indexer": "indexer", "CrossAttention": "cross",
+    "Mamba": "state space", "Indexer": INDEXER, "CrossAttention": "cross",
 }  # fmt: skip
 
 
 def _kind(layer: Any) -> str:
     backend, names = layer.get_attn_backend(), " ".join(cls.__name__ for cls in type(layer).__mro__)
     if backend.is_mla():
-        return "indexer" if "Indexer" in names else SPARSE if backend.is_sparse() else LATENT
+        return INDEXER if "Indexer" in names else SPARSE if backend.is_sparse() else LATENT
     return next((kind for part, kind in _KINDS.items() if part in names), SOFTMAX)
 
 
@@ -33,7 +34,9 @@ def summary(layers: Iterable[Any], reasons: dict[str, str], is_cpu: bool, versio
     )
     taken = ", ".join(f"{n} {kind}" for (kind, is_taken), n in counts.items() if is_taken)
     left = "; ".join(
-        f"{n} {kind}: {reasons.get(kind, NO_BACKEND)}" for (kind, is_taken), n in counts.items() if not is_taken
+        f"{n} {kind}: {reasons.get(kind, CPU_ONLY if kind in (DELTA, INDEXER) else NO_BACKEND)}"
+        for (kind, is_taken), n in counts.items()
+        if not is_taken
     )
     took = f"Attention runs on Rapt {version} in these layers: {taken}." if taken else f"Rapt {version} takes no layer."
     return f"{took} Left to vLLM: {left or 'none'}."

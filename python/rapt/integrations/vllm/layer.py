@@ -108,10 +108,12 @@ class LatentLayer:
         caches, descales = self._parts(cache, scale)
         rapt.write_cache(*caches, rotated[: len(slots)], latent[: len(slots), None], slots, **descales)
 
-    def attend(self, absorbed: Tensor, rotated: Tensor, cache: Tensor, step: Step, scale: Tensor) -> Any:
+    def attend(
+        self, absorbed: Tensor, rotated: Tensor, cache: Tensor, step: Step, scale: Tensor, indices: Tensor | None = None
+    ) -> Any:
         caches, descales = self._parts(cache, scale)
         return rapt.flash_attn_varlen_func(
             rotated, *caches, step.query_start_loc, None, step.max_query_len, None, softmax_scale=self.scale,
-            causal=step.causal, block_table=step.block_table, seqused_k=step.seq_lens, qv=absorbed,
+            causal=step.causal, block_table=step.block_table, seqused_k=step.seq_lens, qv=absorbed, key_indices=indices,
             shared_prefix=step.shared_prefix, batch_invariant=self.batch_invariant, **descales,
         )  # fmt: skip

@@ -1,6 +1,8 @@
 """Everything of vLLM's that Rapt replaces, where vLLM has no extension point. `register` checks the version first."""
 
 import functools
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +14,11 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import rapt
-from rapt.integrations.vllm import BACKEND, LATENT_BACKEND, LATENT_PREFILL, delta, kinds
+from rapt.integrations.vllm import BACKEND, LATENT_BACKEND, LATENT_PREFILL, SPARSE_BACKEND, delta, indexer, kinds
 
 _logger = init_logger("vllm.rapt")
 _reasons: dict[str, str] = {}  # why a kind of layer was left
+_SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
 
 def _wrap(name: str, function: Callable[..., Any]) -> None:
@@ -25,10 +28,10 @@ def _wrap(name: str, function: Callable[..., Any]) -> None:
 
 def _objection(selected: Any, config: Any) -> str | None:
     """Why a layer keeps vLLM's backend."""
-    if config.use_sparse:
-        return kinds.NO_BACKEND
     if current_platform.is_cpu():  # which takes no name
         return None
+    if config.use_sparse:
+        return kinds.CPU_ONLY
     if selected not in (None, AttentionBackendEnum.CUSTOM):
         return f"the backend {selected.name} is set"
     if config.use_mla and selected is None:
@@ -43,12 +46,25 @@ def _choose_backend(stock: Any, selected_backend: Any, attn_selector_config: Any
     if objection := _objection(selected_backend, config):
         _reasons[kinds.SPARSE if config.use_sparse else kinds.LATENT if config.use_mla else kinds.SOFTMAX] = objection
         return stock(selected_backend, attn_selector_config=config, **keywords)
-    return LATENT_BACKEND if config.use_mla else BACKEND
+    return SPARSE_BACKEND if config.use_sparse else LATENT_BACKEND if config.use_mla else BACKEND
 
 
 def _choose_prefill(stock: Any, *arguments: Any) -> Any:
     is_named = get_current_vllm_config().attention_config.backend == AttentionBackendEnum.CUSTOM
     return resolve_obj_by_qualname(LATENT_PREFILL) if is_named or current_platform.is_cpu() else stock(*arguments)
+
+
+def _configure_cpu(stock: Any, vllm_config: Any) -> None:
+    model, scheduler, cache = vllm_config.model_config, vllm_config.scheduler_config, vllm_config.cache_config
+    asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
+    stock(vllm_config)
+    if model is None or not model.use_mla:
+        return
+    # vLLM's own CPU operator misreads the views that latent attention gives it.
+    if "-rotary_embedding" not in (operators := vllm_config.compilation_config.custom_ops):
+        operators.append("-rotary_embedding")
+    if model.architecture in _SPARSE_MODELS:  # without AMX, vLLM turns these off for its latent kernel's sake
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = asked
 
 
 def _report(stock: Any, vllm_config: Any) -> None:
@@ -58,12 +74,25 @@ def _report(stock: Any, vllm_config: Any) -> None:
     stock(vllm_config)
 
 
+def take_indexer(layer: Any, forward: Callable[..., Any], backend: type) -> None:
+    """Its projections stay. `forward` gets their results, and the metadata that `backend` builds."""
+    model: Any = sys.modules[type(layer).__module__]
+    if model.__name__ != "vllm.model_executor.models.deepseek_v2":
+        raise NotImplementedError(
+            f"Rapt takes the indexer of DeepSeek-V3.2 and GLM-5, but not that of {model.__name__}"
+        )
+    model.per_token_group_quant_fp8 = indexer.quantise
+    layer.indexer_op.forward = types.MethodType(forward, layer.indexer_op)
+    layer.k_cache.get_attn_backend = lambda: backend
+
+
 @functools.cache
 def apply() -> None:
     _wrap("get_attn_backend_cls", _choose_backend)
     _wrap("get_mla_prefill_backend_cls", _choose_prefill)
     _wrap("update_block_size_for_backend", _report)
     if current_platform.is_cpu():
+        _wrap("check_and_update_config", _configure_cpu)
         _custom_ops.fused_sigmoid_gating_delta_rule_update_cpu = delta.decode
         _custom_ops.fused_sigmoid_gating_delta_rule_update_spec_cpu = delta.verify
         _custom_ops.chunk_gated_delta_rule_cpu = delta.prefill
