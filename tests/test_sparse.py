@@ -118,6 +118,15 @@ def test_an_entry_past_the_sequence_is_a_bad_value(target, sizes, block, entry):
         assert oracle.same_bits(out, good)
 
 
+def test_a_block_longer_than_the_cache_names_every_key(target):
+    """Walking 2**28 places for each of these queries would take hours."""
+    q, k, v = target.randn(3, 1, 200, 4, 64)
+    entries = target.tensor([-1, 0]).expand(1, 200, 1, 2)
+    attend = functools.partial(rapt.flash_attn_func, q, k, v, key_block=2**28, provider=target.provider)
+    oracle.assert_attention(attend(key_indices=entries)[0], q[0], k[0], v[0])
+    assert_fault(target, lambda: attend(key_indices=entries + 1), "has entry 1, expected 0 to 0", 0, torch.isnan)
+
+
 @pytest.mark.parametrize("sizes", [(4, 64), (64, 576)])
 @pytest.mark.parametrize(("name", "at", "value"), [("block_table", (1, 2), 39), ("cache_seqlens", 1, 209)])
 def test_a_bad_page_or_length_spoils_one_sequence(target, sizes, name, at, value):

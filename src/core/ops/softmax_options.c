@@ -103,10 +103,12 @@ static void lower_chosen(rapt_checker *c, rapt_attention *p, const rapt_tensor *
     if (!rapt_require(c, block > 0 && block <= most, "key_block is %" PRId64 ", expected 1 to %" PRId64, block,
                       most))
         return;
+    /* A longer block names the same keys, and a kernel would walk all its places. */
+    const int32_t held = rapt_min((int)block, rapt_max(p->capacity, 1));
     const rapt_view entries = rapt_vectors_of(t);
     p->chosen = (rapt_chosen){
         entries, entries.data && count > 1 ? t->strides[shape.ndim - 1] * rapt_dtype_bytes(t->dtype) : 0,
-        (int32_t)count, (int32_t)block, rapt_divisor_of((int)block)};
+        (int32_t)count, held, rapt_divisor_of(held)};
     p->shared_prefix = false; /* no two queries need read the same keys */
 }
 
