@@ -47,6 +47,7 @@ static void locate(const rapt_attention *p, const rapt_cpu_item *item, tile *t, 
             left = p->cache.page_size - slot.offset;
         }
     }
+    rapt_cpu_touch_rows(k->tile[which], v->tile[which], KEYS);
 }
 
 static void order_prefetches(side *x, int which, int heads) {

@@ -82,6 +82,13 @@ static inline int rapt_cpu_key(const rapt_attention *p, const rapt_cpu_item *ite
     return rapt_bias_shows(p, &item->sequence, queries, heads, key) ? key : -1;
 }
 
+/* Prefetches the first line of each row. In a loop this short their misses in the TLB overlap; among the
+ * prefetches of whole rows they would come one by one. */
+static inline void rapt_cpu_touch_rows(const char *const *k, const char *const *v, int count) {
+    for (int j = 0; j < count; j++)
+        rapt_prefetch_row(k[j], 1), rapt_prefetch_row(v[j], 1);
+}
+
 static inline bool rapt_cpu_is_bfloat(const rapt_attention *p) {
     return p->cache.k.dtype == RAPT_BFLOAT16 && p->cache.v.dtype == RAPT_BFLOAT16;
 }

@@ -65,6 +65,8 @@ static void locate(const panels *w, tile *t, int key) {
             left = p->cache.page_size - slot.offset;
         }
     }
+    if (p->chosen.block && p->cache.kv_heads == 1) /* with an item for each of several heads, it loses */
+        rapt_cpu_touch_rows(t->k, t->v, rapt_length(t->keys));
 }
 
 /* A tile of holes is skipped, and may have no addresses. */

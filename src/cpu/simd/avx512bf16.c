@@ -12,22 +12,25 @@ static inline __attribute__((always_inline)) void product_of(int halves, float *
         __m512 sum[ROWS][2];
         unrolled_for (int i = 0; i < ROWS; i++)
             sum[i][0] = sum[i][1] = _mm512_setzero_ps();
-        for (int k = 0; k < depth; k++) {
+        /* Half a panel takes two steps of the sum at a time, or too few sums would hide the latency. */
+        for (int k = 0; k < depth; k += 3 - halves) {
             const __m512bh low = (__m512bh)_mm512_load_ps(b + k * PANEL);
-            const __m512bh high = (__m512bh)_mm512_load_ps(b + k * PANEL + LANES);
+            const __m512bh high = (__m512bh)_mm512_load_ps(b + k * PANEL + (halves == 2 ? LANES : PANEL));
             unrolled_for (int i = 0; i < ROWS; i++) {
-                const __m512bh pair = (__m512bh)_mm512_set1_ps(a[i * a_row + k]);
-                sum[i][0] = _mm512_dpbf16_ps(sum[i][0], pair, low);
-                if (halves == 2)
-                    sum[i][1] = _mm512_dpbf16_ps(sum[i][1], pair, high);
+                const float *pairs = a + i * a_row + k;
+                sum[i][0] = _mm512_dpbf16_ps(sum[i][0], low, (__m512bh)_mm512_set1_ps(pairs[0]));
+                sum[i][1] = _mm512_dpbf16_ps(sum[i][1], high, (__m512bh)_mm512_set1_ps(pairs[2 - halves]));
             }
         }
         /* Adding to c only now keeps a long sum from rounding each small term away. */
         unrolled_for (int i = 0; i < ROWS; i++) {
             float *to = c + i * PANEL;
+            if (halves == 1)
+                sum[i][0] += sum[i][1], sum[i][1] = _mm512_setzero_ps();
             _mm512_store_ps(to, adds ? _mm512_add_ps(_mm512_load_ps(to), sum[i][0]) : sum[i][0]);
-            _mm512_store_ps(to + LANES,
-                            adds ? _mm512_add_ps(_mm512_load_ps(to + LANES), sum[i][1]) : sum[i][1]);
+            if (halves == 2 || !adds)
+                _mm512_store_ps(to + LANES,
+                                adds ? _mm512_add_ps(_mm512_load_ps(to + LANES), sum[i][1]) : sum[i][1]);
         }
     }
 }
