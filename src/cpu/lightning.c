@@ -57,7 +57,8 @@ static void stream_token(const item *w) {
     static const float zeros[RAPT_MAX_STATE_SIZE];
     float q[RAPT_MAX_STATE_SIZE], k[RAPT_MAX_STATE_SIZE], v[RAPT_MAX_STATE_SIZE], row[RAPT_MAX_STATE_SIZE];
     float out[RAPT_MAX_STATE_SIZE] = {0};
-    const rapt_decay decay = rapt_decay_of(w->powers[1] ? *rapt_float_at(&p->slopes, 0, 0, w->head) : INFINITY);
+    const rapt_decay decay =
+        rapt_decay_of(w->powers[1] != 0 ? *rapt_float_at(&p->slopes, 0, 0, w->head) : INFINITY);
     widen_key_row(w, q, &p->q, 0);
     widen_key_row(w, k, &p->k, 0);
     w->simd->widen(v, token_row(w, &p->v, 0), p->v.dtype, w->columns);

@@ -20,8 +20,8 @@ static double log_decay(const rapt_recurrent *p, int b, int t, int h, int channe
         return g;
     const double rate = exp((double)*rapt_float_at(&gates->a_log, 0, 0, h));
     const double x = g + (gates->dt_bias.dtype ? rapt_float_at(&gates->dt_bias, 0, 0, h)[channel] : 0);
-    return gates->lower_bound ? gates->lower_bound * sigmoid(rate * x)
-                              : -rate * (fmax(x, 0) + log1p(exp(-fabs(x))));
+    return gates->lower_bound != 0 ? gates->lower_bound * sigmoid(rate * x)
+                                   : -rate * (fmax(x, 0) + log1p(exp(-fabs(x))));
 }
 
 static void load_key(const rapt_recurrent *p, double *to, const char *from) {
