@@ -153,6 +153,24 @@ def test_a_draft_resumes_from_its_last_accepted_token():
     torch.testing.assert_close((drafted[:2], resumed, pool[3]), (prompt[0], decoded[:, 0], pool[5]))
 
 
+def test_a_checkpoint_is_the_state_of_a_shorter_prompt():
+    (q, k, v), (g, beta), pool = torch.randn(3, 1, 12, 2, 8), torch.rand(2, 1, 12, 2), torch.zeros(6, 2, 8, 8)
+
+    def prefill(tokens, offsets, slots, **checkpoints):
+        delta.prefill(
+            query=q[:, tokens], key=k[:, tokens], value=v[:, tokens], g=-g[:, tokens], beta=beta[:, tokens],
+            initial_state=pool, output_final_state=True, cu_seqlens=torch.tensor(offsets), head_first=False,
+            use_qk_l2norm_in_kernel=True, initial_state_indices=torch.tensor(slots), **checkpoints,
+        )  # fmt: skip
+
+    prefill(
+        slice(12), [0, 5, 12], [1, 2], checkpoint_offsets=torch.tensor([0, 4]), checkpoint_slots=torch.tensor([0, 3])
+    )
+    prefill(slice(5, 9), [0, 4], [4])
+    torch.testing.assert_close(pool[3], pool[4])
+    assert pool[3].any() and not pool[0].any()
+
+
 def test_the_log_names_what_is_taken_and_what_is_left():
     def layer(name, module, is_mla=False):
         backend = type("B", (), {"__module__": module, "is_mla": lambda: is_mla, "is_sparse": lambda: False})
@@ -185,7 +203,7 @@ def test_a_layer_is_checked_at_start_up(here):
         assert "slow kernel" in Layer(100, 0.1).check("cuda", torch.bfloat16, 8, 2)
 
 
-@pytest.mark.parametrize("version", ["0.9.2", "0.36.0rc1", "1.0.0", "dev"])
+@pytest.mark.parametrize("version", ["0.9.2", "0.37.0rc1", "1.0.0", "dev"])
 def test_another_version_is_refused(monkeypatch, version):
     monkeypatch.setenv("RAPT_VLLM", "1")
     monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=version))

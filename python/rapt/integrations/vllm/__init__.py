@@ -3,7 +3,7 @@
 import os
 import re
 
-VERSIONS = ((0, 32), (0, 35))  # the first and last that the backend has been checked against
+VERSIONS = ((0, 32), (0, 36))  # the first and last that the backend has been checked against
 BACKEND = "rapt.integrations.vllm.backend.RaptBackend"
 LATENT_BACKEND = "rapt.integrations.vllm.latent.LatentBackend"
 LATENT_PREFILL = "rapt.integrations.vllm.latent.LatentPrefill"

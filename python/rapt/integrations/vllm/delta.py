@@ -59,11 +59,18 @@ def prefill(
     head_first: bool,
     use_qk_l2norm_in_kernel: bool,
     initial_state_indices: Tensor,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_slots: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """A request with an offset also stores its state after that many tokens, for the prefix cache."""
     if head_first or not output_final_state:
         raise NotImplementedError("Rapt takes vLLM's delta rule with tokens first, and stores its final states")
+    checkpoints = None
+    if checkpoint_offsets is not None and checkpoint_slots is not None:
+        checkpoints, has_one = checkpoint_slots.new_full(query.shape[1:2], -1), checkpoint_offsets > 0
+        checkpoints[(cu_seqlens[:-1] + checkpoint_offsets - 1)[has_one]] = checkpoint_slots[has_one]
     out = rapt.gated_delta_rule(
         query[0], key[0], value[0], g[0], beta[0], initial_state, initial_state_indices, initial_state_indices,
-        cu_seqlens=cu_seqlens, normalize_qk=use_qk_l2norm_in_kernel,
+        cu_seqlens=cu_seqlens, normalize_qk=use_qk_l2norm_in_kernel, checkpoint_indices=checkpoints,
     )  # fmt: skip
     return out[None], initial_state

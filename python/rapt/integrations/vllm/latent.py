@@ -76,6 +76,7 @@ class LatentImpl(mla.MLACommonImpl[Any]):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
+        skip_scale: bool = False,  # a hint that the scale is 1
     ) -> None:
         if kv_cache.numel():
             self.layer.store(kv_c_normed, k_pe, kv_cache, slot_mapping.flatten(), k_scale)

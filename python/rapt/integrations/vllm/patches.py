@@ -6,7 +6,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from vllm import _custom_ops
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
@@ -92,7 +91,9 @@ def apply() -> None:
     _wrap("get_mla_prefill_backend_cls", _choose_prefill)
     _wrap("update_block_size_for_backend", _report)
     if current_platform.is_cpu():
+        from vllm.model_executor.layers.mamba.ops.cpu.gdn_attention import ops  # which module that is, varies
+
         _wrap("check_and_update_config", _configure_cpu)
-        _custom_ops.fused_sigmoid_gating_delta_rule_update_cpu = delta.decode
-        _custom_ops.fused_sigmoid_gating_delta_rule_update_spec_cpu = delta.verify
-        _custom_ops.chunk_gated_delta_rule_cpu = delta.prefill
+        ops.fused_sigmoid_gating_delta_rule_update_cpu = delta.decode
+        ops.fused_sigmoid_gating_delta_rule_update_spec_cpu = delta.verify
+        ops.chunk_gated_delta_rule_cpu = delta.prefill
