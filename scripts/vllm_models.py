@@ -5,19 +5,38 @@ Rapt takes none of its layers.
 """
 
 import argparse
+import itertools
 import json
+import multiprocessing
 import os
 import random
 import re
-import subprocess
+import statistics
 import sys
 import tempfile
 import time
 import zlib
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 DEEPSEEK = {"num_hidden_layers": 3, "first_k_dense_replace": 3, "num_nextn_predict_layers": 0}
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+HYBRID = LATENT | {
+    "hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 4, "first_k_dense_replace": 4,
+    "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128, "rms_norm_eps": 1e-6,
+}  # fmt: skip
+LING = HYBRID | {
+    "layer_group_size": 4, "num_experts": 1,
+    "use_bias": False, "use_qkv_bias": False, "use_qk_norm": True, "no_kda_lora": True,
+    "short_conv_kernel_size": 4, "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+}  # fmt: skip
+KIMI = HYBRID | {
+    "mla_use_nope": True,
+    "linear_attn_config": {
+        "kda_layers": [1, 2, 3], "full_attn_layers": [4], "head_dim": 128, "num_heads": 32, "short_conv_kernel_size": 4,
+    },
+}  # fmt: skip
 # Transformers' model type, vLLM's architecture, and what differs from the type's defaults.
 MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "qwen3": ("qwen3", "Qwen3ForCausalLM", {
@@ -27,7 +46,11 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "deepseek-v3": ("deepseek_v3", "DeepseekV3ForCausalLM", DEEPSEEK),
     "deepseek-v3.2": ("deepseek_v32", "DeepseekV32ForCausalLM", DEEPSEEK),
     "gemma4": ("gemma4_text", "Gemma4ForCausalLM", {"num_hidden_layers": 6, "hidden_size_per_layer_input": 0}),
+    "kimi-linear": ("kimi_linear", "KimiLinearForCausalLM", KIMI),
+    "ling-2.5": ("bailing_hybrid", "BailingMoeV2_5ForCausalLM", LING),
+    "ling-3": ("bailing_hybrid", "BailingMoeV3ForCausalLM", LING),
 }  # fmt: skip
+GPU_ONLY = ("deepseek-v3.2", "kimi-linear", "ling-2.5", "ling-3")
 # For a CPU. The heads keep their sizes.
 SMALL: dict[str, Any] = {
     "hidden_size": 512,
@@ -37,16 +60,27 @@ SMALL: dict[str, Any] = {
     "num_key_value_heads": 16,
     "q_lora_rank": 256,
 }
-VOCABULARY, NEW_TOKENS, CHECKED_TOKENS = 8192, 17, 12
+VOCABULARY, NEW_TOKENS, CHECKED_TOKENS = 8192, 64, 12
 # Of the differences between the log-probabilities of the same tokens, in bfloat16.
 MEAN_TOLERANCE = 0.05
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}  # fmt: skip
+
+Choice = tuple[int, dict[int, float]]  # a token, and the log-probabilities of the likeliest
 
 
 def write_config(name: str, is_small: bool, folder: str) -> None:
-    from transformers import AutoConfig
+    from transformers import AutoConfig, PreTrainedConfig
 
     model_type, architecture, changes = MODELS[name]
     fields = changes | {"vocab_size": VOCABULARY, "max_position_embeddings": 40960, "architectures": [architecture]}
+    if "head_dim" in changes:  # these are spelled out, in the words of vLLM's own classes
+        if model_type == "bailing_hybrid":
+            AutoConfig.register(model_type, type("Config", (PreTrainedConfig,), {"model_type": model_type}))
+        Path(folder, "config.json").write_text(json.dumps(fields | {"model_type": model_type}))
+        return
     config = AutoConfig.for_model(model_type, **fields)
     if is_small:
         fields |= {key: min(getattr(config, key), most) for key, most in SMALL.items() if getattr(config, key, None)}
@@ -64,6 +98,8 @@ def register_seeded_weights() -> None:
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             if name.endswith("A_log"):  # states that last from a few tokens to thousands
                 weight.data.uniform_(-8, 0, generator=seeded)
+            elif name.endswith("dt_bias"):
+                weight.data.uniform_(-4, 0, generator=seeded)
             elif name.endswith("q_norm.weight") and model_config.hf_config.model_type == "gemma4_text":
                 weight.data.fill_(2 * len(weight) ** -0.5)  # it has no other scale, and rounding would pick the keys
             elif weight.ndim > 1:
@@ -92,71 +128,152 @@ def workloads(is_small: bool) -> dict[str, tuple[list[int], int]]:
     }  # fmt: skip
 
 
-def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    from vllm import LLM, SamplingParams
+class Engine:
+    def __init__(self, name: str, args: argparse.Namespace) -> None:
+        from vllm import LLM
 
-    register_seeded_weights()
-    options: dict[str, Any] = {
-        "load_format": "seeded", "skip_tokenizer_init": True, "dtype": "bfloat16", "enable_prefix_caching": True,
-        "max_model_len": 4096 if args.small else 33000, "max_num_seqs": 64, "enforce_eager": args.small,
-        "max_num_batched_tokens": 512 if args.small else 16384,
-        "kv_cache_memory_bytes": (2 if args.small else 30) << 30,
-        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-    }  # fmt: skip
-    if args.small:  # see docs/vllm.md
-        options["compilation_config"]["custom_ops"] = ["all", "-rotary_embedding"]
-    with tempfile.TemporaryDirectory() as folder:
-        write_config(name, args.small, folder)
-        llm = LLM(folder, **options | json.loads(args.options))
+        register_seeded_weights()
+        options: dict[str, Any] = {
+            "load_format": "seeded", "skip_tokenizer_init": True, "dtype": "bfloat16", "enable_prefix_caching": True,
+            "max_model_len": 4096 if args.small else 33000, "max_num_seqs": 64, "enforce_eager": args.small,
+            "max_num_batched_tokens": 512 if args.small else 16384,
+            "kv_cache_memory_bytes": (11 if name == "qwen3" and not args.small else 2) << 30,
+            "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        }  # fmt: skip
+        if args.small:  # see docs/vllm.md
+            options["compilation_config"]["custom_ops"] = ["all", "-rotary_embedding"]
+        else:  # vLLM wants this much to be free, and other engines share the GPU
+            options["gpu_memory_utilization"] = 0.05
+        with tempfile.TemporaryDirectory() as folder:
+            write_config(name, args.small, folder)
+            self.llm = LLM(folder, **options | json.loads(args.options))
 
-    def generate(batch: list[Any], count: int, **sampling: Any) -> Any:
+    def generate(self, batch: list[Any], count: int, **sampling: Any) -> Any:
+        from vllm import SamplingParams
+
         sampling |= {"max_tokens": count, "ignore_eos": True, "temperature": 0, "detokenize": False}
-        return llm.generate(batch, SamplingParams(**sampling), use_tqdm=False)
+        return self.llm.generate(batch, SamplingParams(**sampling), use_tqdm=False)
 
-    def milliseconds(seed: int, lengths: list[int], shared: int, count: int) -> float:
+    def answers(self) -> list[list[Choice]]:
+        """The later batches find their prefix in the cache. A prompt that repeats itself is for a drafter."""
+        batches = [
+            prompts(0, [9, 300, 2100], 1300),
+            [*prompts(0, [40, 41, 700], 1300), {"prompt_token_ids": [5, 6, 7] * 9}],
+            prompts(0, [*range(1, 41)], 1300),
+        ]
+        outputs = [x.outputs[0] for batch in batches for x in self.generate(batch, CHECKED_TOKENS, logprobs=20)]
+        return [
+            [
+                (token, {t: x.logprob for t, x in step.items()})
+                for token, step in zip(o.token_ids, o.logprobs, strict=True)
+            ]
+            for o in outputs
+        ]
+
+    def milliseconds(self, seed: int, lengths: list[int], shared: int) -> tuple[float, float]:
+        """Until every request has its first token, and the median of the steps in which all of them decode."""
+        from vllm import SamplingParams
+
         if shared:
-            generate(prompts(seed, [1], shared), 1)
-        batch, start = prompts(seed, lengths, shared), time.perf_counter()
-        generate(batch, count)
-        return 1000 * (time.perf_counter() - start)
-
-    # The second batch finds its prefix in the cache. A prompt that repeats itself is for a drafter.
-    checked = [
-        prompts(0, [9, 300, 1100], 1300),
-        [*prompts(0, [40, 41, 700], 1300), {"prompt_token_ids": [5, 6, 7] * 9}],
-    ]
-    answers = [answer.outputs[0] for batch in checked for answer in generate(batch, CHECKED_TOKENS, logprobs=20)]
-    steps = [[{token: x.logprob for token, x in step.items()} for step in answer.logprobs] for answer in answers]
-    times, seeds = {}, iter(range(1, 10**6))
-    for work, sizes in workloads(args.small).items() if args.rounds else ():
-        first, whole = (min(milliseconds(next(seeds), *sizes, n) for _ in range(args.rounds)) for n in (1, NEW_TOKENS))
-        times[work] = [first, (whole - first) / (NEW_TOKENS - 1)]
-    return {"tokens": [list(answer.token_ids) for answer in answers], "steps": steps, "times": times}
+            self.generate(prompts(seed, [1], shared), 1)
+        engine, started = self.llm.llm_engine, set()
+        times: list[float] = []
+        sampling = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, temperature=0, detokenize=False)
+        for index, prompt in enumerate(prompts(seed, lengths, shared)):
+            engine.add_request(f"{seed}-{index}", prompt, sampling)
+        start = time.perf_counter()
+        while engine.has_unfinished_requests():
+            outputs = engine.step()
+            started |= {output.request_id for output in outputs}
+            if len(started) == len(lengths) and (not times or len(outputs) == len(lengths)):
+                times.append(1000 * (time.perf_counter() - start))
+        return times[0], statistics.median(b - a for a, b in itertools.pairwise(times))
 
 
-def run_apart(name: str, on_rapt: bool) -> dict[str, Any]:
-    environment = {
-        "RAPT_VLLM": str(int(on_rapt)), "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    }  # fmt: skip
-    with tempfile.NamedTemporaryFile() as file:
-        command = [sys.executable, *sys.argv, "--measure", name, file.name]
-        done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        log = done.stdout.decode(errors="replace")
-        if done.returncode:
-            raise RuntimeError(f"{name} failed {'with' if on_rapt else 'without'} Rapt:\n{log[-6000:]}")
-        return {"layers": re.findall("Attention runs on Rapt.*", log), **json.loads(Path(file.name).read_text())}
+def serve(name: str, on_rapt: bool, args: argparse.Namespace, log: str, pipe: Connection) -> None:
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ |= ENVIRONMENT | {"RAPT_VLLM": str(int(on_rapt))}
+    engine = Engine(name, args)
+    pipe.send(engine.answers())
+    while True:
+        pipe.send(engine.milliseconds(*pipe.recv()))
 
 
-def differences(stock: dict[str, Any], ours: dict[str, Any]) -> list[float]:
+class Contender:
+    """An engine in a process of its own."""
+
+    def __init__(self, name: str, on_rapt: bool, args: argparse.Namespace) -> None:
+        self.log = args.logs / f"{name}.{'rapt' if on_rapt else 'stock'}.log"
+        self.log.write_text("")
+        self.pipe, other_end = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("spawn").Process(
+            target=serve, args=(name, on_rapt, args, self.log, other_end)
+        )
+        self.process.start()
+
+    def receive(self) -> Any:
+        try:
+            return self.pipe.recv()
+        except EOFError:
+            self.process.join()
+            raise RuntimeError(f"{self.log} ends:\n{self.log.read_text(errors='replace')[-3000:]}") from None
+
+    def milliseconds(self, *work: Any) -> Any:
+        self.pipe.send(work)
+        return self.receive()
+
+
+def differences(stock: list[list[Choice]], ours: list[list[Choice]]) -> list[float]:
     """Of the likeliest token at each step, for as long as both have chosen the same tokens."""
     found = []
-    for answers in zip(stock["tokens"], ours["tokens"], stock["steps"], ours["steps"], strict=True):
-        for token, our_token, step, our_step in zip(*answers, strict=True):
-            found.append(abs(step[str(token)] - our_step.get(str(token), min(our_step.values()) - 1)))
+    for answers in zip(stock, ours, strict=True):
+        for (token, step), (our_token, our_step) in zip(*answers, strict=True):
+            found.append(abs(step[token] - our_step.get(token, min(our_step.values()) - 1)))
             if token != our_token:
                 break
     return found
+
+
+def compare(name: str, stock: Contender, ours: Contender) -> bool:
+    our_answers = ours.receive()
+    found = differences(stock.receive(), our_answers)
+    mean, layers = statistics.mean(found), re.findall("Attention runs on Rapt.*", ours.log.read_text(errors="replace"))
+    print(f"{name}: {len(found)} log-probabilities differ by {mean:.3f} on average, and {max(found):.3f} at most.")
+    print(*layers[:1] or ["Rapt takes no layer."], flush=True)
+    return mean <= MEAN_TOLERANCE and bool(layers)
+
+
+def print_times(name: str, pair: list[Contender], args: argparse.Namespace) -> None:
+    seeds = itertools.count(1)
+    for work, sizes in workloads(args.small).items():
+        rounds = [[c.milliseconds(seed, *sizes) for c in pair] for seed in itertools.islice(seeds, args.rounds)]
+        stock, ours = ([min(times[i] for times in own) for i in (0, 1)] for own in zip(*rounds, strict=True))
+        cells = (f"{a:.2f} | {b:.2f} | {b / a:.2f}x" for a, b in zip(ours, stock, strict=True))
+        print(f"| {name} | {work} | {' | '.join(cells)} |", flush=True)
+
+
+def run_together(names: list[str], args: argparse.Namespace) -> bool:
+    """All start at once, and none is timed until all are idle."""
+    pairs, passed = {name: [Contender(name, on_rapt, args) for on_rapt in (False, True)] for name in names}, []
+    for name, pair in pairs.items():
+        try:
+            passed += [name] * compare(name, *pair)
+        except RuntimeError as error:
+            print(error, flush=True)
+            for contender in pair:
+                contender.process.kill()
+    if args.rounds and passed:
+        print("\n| Model | Requests | First token, ms: Rapt | vLLM | | Between tokens, ms: Rapt | vLLM | |")
+        print("|---|---|" + "---:|" * 6)
+    for name, pair in pairs.items():
+        if args.rounds and name in passed:
+            print_times(name, pair, args)
+        for contender in pair:
+            contender.process.kill()
+            contender.process.join()
+    return passed == names
 
 
 def main() -> None:
@@ -165,28 +282,21 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="narrow models and short requests, for a CPU")
     parser.add_argument("--rounds", type=int, default=3, help="of which the fastest counts; 0 only compares")
     parser.add_argument("--options", default="{}", help="more keywords of vllm.LLM, as JSON")
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--together", type=int, default=1, help="models that are loaded at once, each twice")
+    parser.add_argument("--logs", type=Path, default=Path("build/vllm"), help="the folder for the engines' logs")
     args = parser.parse_args()
-    if args.measure:
-        Path(args.measure[1]).write_text(json.dumps(measure(args.measure[0], args)))
-        return
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"there is no model {unknown.pop()!r}")
-    rows, has_failed = [], False
-    for name in args.models or [name for name in MODELS if not args.small or name != "deepseek-v3.2"]:
-        stock, ours = (run_apart(name, on_rapt) for on_rapt in (False, True))
-        found = differences(stock, ours)
-        mean = sum(found) / len(found)
-        has_failed |= not mean <= MEAN_TOLERANCE or not ours["layers"]
-        print(f"{name}: {len(found)} log-probabilities differ by {mean:.3f} on average, and {max(found):.3f} at most.")
-        print(*ours["layers"][:1] or ["Rapt takes no layer."], flush=True)
-        for work, times in ours["times"].items():
-            cells = (f"{a:.1f} | {b:.1f} | {b / a:.2f}x" for a, b in zip(times, stock["times"][work], strict=True))
-            rows.append(f"| {name} | {work} | {' | '.join(cells)} |")
-    if rows:
-        print("\n| Model | Requests | First token, ms: Rapt | vLLM | | Between tokens, ms: Rapt | vLLM | |")
-        print("|---|---|" + "---:|" * 6, *rows, sep="\n")
-    sys.exit(has_failed)
+    if args.together < 1:
+        parser.error(f"--together is {args.together}, expected at least 1")
+    args.logs.mkdir(parents=True, exist_ok=True)
+    names = list(dict.fromkeys(args.models)) or [name for name in MODELS if not args.small or name not in GPU_ONLY]
+    try:
+        passed = [run_together(names[i : i + args.together], args) for i in range(0, len(names), args.together)]
+    finally:
+        for process in multiprocessing.active_children():
+            process.kill()
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

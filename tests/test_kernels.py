@@ -95,7 +95,7 @@ def sparse(**fields):
 
 
 def biased(**fields):
-    fields |= {"entry": "kvcache", "group": 3, "family": ":mma"}
+    fields |= {"entry": "kvcache", "group": 3}
     yield from attention((70, 700), (70, 34), bias="float32", **fields)
     yield from attention((1, 900), (1, 0), bias="bool", bias_axes="bk", kinds=FEW[:2], **fields | SHAPED)
     yield from attention((9, 400), bias="narrow", tree=True, kinds=FEW[:1], **fields)
@@ -262,6 +262,7 @@ def _wide(dtype, dim, fp8, is_sparse):
     if is_sparse:
         for form in (fields, *others, fields | {"dim": 512, "kinds": ("",)}):
             yield from sparse(group=70, **form)
+            yield from attention((40, 400), chosen=300, group=40, **form | {"kinds": FEW})  # not in clusters
         return
     for other in others:
         yield from attention((1, 700), (2, 70), group=9, **other)

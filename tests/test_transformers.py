@@ -231,7 +231,7 @@ def test_continuous_batching(here, model_type, monkeypatch):
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_left_padded_prefill_compiles(here, model_type):
     (ours, stock), inputs = pair(model_type, here.device), padded("left", here.device)
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=here.device == "cpu")
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     assert_close(compiled(**inputs).logits, stock(**inputs).logits)
 
 

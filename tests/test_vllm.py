@@ -183,7 +183,7 @@ def test_the_log_names_what_is_taken_and_what_is_left():
     )
     assert (
         kinds.summary(layers[2:3], {}, False, "1")
-        == f"Rapt 1 takes no layer. Left to vLLM: 1 delta rule: {kinds.CPU_ONLY}."
+        == f"Rapt 1 takes no layer. Left to vLLM: 1 delta rule: {kinds.NO_BACKEND}."
     )
 
 

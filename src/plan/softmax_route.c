@@ -366,8 +366,6 @@ static const char *fallback_reason(uint64_t features, const rapt_gpu *gpu) {
         return "a group of channels with one scale is not a multiple of 32, or only K is in FP8";
     if (gpu->family == RAPT_FAMILY_PLAIN)
         return "the family `plain` was asked for";
-    if (features & RAPT_FEATURE_BIAS && gpu->family == RAPT_FAMILY_BEST)
-        return "a bias runs on the tensor cores only in the family `mma`";
     return features & RAPT_FEATURE_BIAS
                ? "a bias comes with heads past 256, qv, scales for each token, key_indices, or a tree under a "
                  "window, chunks or ALiBi"
@@ -456,7 +454,10 @@ static void route_sparse(rapt_route *r, const rapt_attention *p, rapt_launch l, 
                                                             .teams = rapt_max(units * splits, 1),
                                                             .splits = splits,
                                                             .area_rows = 1 << rows_log2};
-    r->wide_blocks = rapt_min(r->schedule.teams, gpu->usable);
+    /* Two blocks of one query share the widening of its keys. */
+    const int size = is_wide && fp8 && rapt_ceil_div(p->group, RAPT_WIDE_ROWS) % 2 == 0 && gpu->usable > 1 ? 2 : 1;
+    r->wide_schedule.team_size = size;
+    r->wide_blocks = rapt_max(rapt_min(r->schedule.teams, gpu->usable) / size, 1) * size;
     r->name = is_wide ? "sparse_hopper" : "sparse";
 }
 
@@ -465,9 +466,8 @@ rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu) {
     rapt_route r = {.features = softmax_features(p)};
     const bool is_latent = r.features & RAPT_TRAIT_LATENT, is_fp8 = r.features & RAPT_FEATURE_FP8_CACHE;
     const int dim = is_latent ? RAPT_LATENT_DIM : rapt_max(p->cache.dim, p->cache.dim_v);
-    /* Only on request: this kernel has not passed its tests on a GPU. */
     r.prefill = rapt_first_with(r.features, dim, &sm80_biased_kernel,
-                                p->bias.rows.dtype && gpu->family == RAPT_FAMILY_MMA);
+                                p->bias.rows.dtype && gpu->family != RAPT_FAMILY_PLAIN);
     if (r.prefill.kernel) {
         r.prefill.shared_bytes = RAPT_SM80_PREFILL_BYTES(r.prefill.dim, true);
         r.name = "biased";

@@ -114,7 +114,7 @@ static bool must_use_tensor_cores(const rapt_attention *p, const rapt_route *r, 
     const uint64_t not_with_bias =
         RAPT_FEATURE_TOKEN_SCALES | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_PLACED_TREE;
     const bool has_bias = r->features & RAPT_FEATURE_BIAS;
-    return (has_bias ? gpu->family == RAPT_FAMILY_MMA : gpu->family != RAPT_FAMILY_PLAIN) &&
+    return gpu->family != RAPT_FAMILY_PLAIN &&
            rapt_max(p->cache.dim, p->cache.dim_v) <= (has_bias ? 256 : 512) && !p->qv.dtype &&
            !(has_bias && r->features & not_with_bias) &&
            !(r->features & (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_UNEVEN_ROPE |

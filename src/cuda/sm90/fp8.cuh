@@ -35,34 +35,39 @@ DEVICE void store_piece(uint32_t first, int panel_bytes, unsigned piece, uint4 x
     }
 }
 
-// Widens COUNT pieces in place, each while the next AHEAD are being read.
-template <int D, int COUNT, bool SCALED, int AHEAD = 1>
+// Widens PIECES in place, each while the next AHEAD are being read. With two LANES for a row, the warp's upper
+// half takes the odd pieces.
+template <int D, int PIECES, bool SCALED, int AHEAD, int LANES>
 DEVICE void widen_pieces(uint32_t first, int panel_bytes, unsigned from, float by) {
+    constexpr int COUNT = PIECES / LANES;
     // In this order no write reaches a chunk that is still to be read.
-    const auto piece_of = [=](int i) { return D == 64 ? 3 - i : from + i; };
+    const auto piece_of = [=](int i) { return D == 64 ? 3 - i : from + LANES * i; };
+    const unsigned odd = LANES > 1 ? thread_id() & 16 : 0;
     uint4 x[COUNT];
 #pragma unroll
     for (int i = 0; i < COUNT + AHEAD; i++) {
         if (i < COUNT)
-            x[i] = load_piece<D>(first, panel_bytes, piece_of(i));
+            x[i] = load_piece<D>(first ^ odd, panel_bytes, piece_of(i));
+        if (LANES > 1 && i >= AHEAD)
+            __syncwarp(); // the stores wait for the other lane's loads
         if (i >= AHEAD)
-            store_piece<SCALED>(first, panel_bytes, piece_of(i - AHEAD), x[i - AHEAD], by);
+            store_piece<SCALED>(first ^ 2 * odd, panel_bytes, piece_of(i - AHEAD), x[i - AHEAD], by);
     }
 }
 
-template <int D, int AHEAD = 1>
+template <int D, int AHEAD = 1, int LANES = 1>
 DEVICE void widen_row(uint32_t first, int panel_bytes) {
-    widen_pieces<D, D / 16, false, AHEAD>(first, panel_bytes, 0, 1);
+    widen_pieces<D, D / 16, false, AHEAD, LANES>(first, panel_bytes, 0, 1);
 }
 
 // Each SPAN columns take factor(the first of them).
-template <int D, int SPAN, typename Factor>
+template <int D, int SPAN, int LANES, typename Factor>
 DEVICE void widen_row(uint32_t first, int panel_bytes, Factor factor) {
     float next = factor(0);
 #pragma unroll 1
     for (unsigned span = 0; span < D / SPAN; span++) {
         const float by = next;
         next = factor(rapt_min((int)span + 1, D / SPAN - 1) * SPAN);
-        widen_pieces<D, SPAN / 16, true>(first, panel_bytes, span * (SPAN / 16), by);
+        widen_pieces<D, SPAN / 16, true, 1, LANES>(first, panel_bytes, span * (SPAN / 16), by);
     }
 }

@@ -50,8 +50,7 @@ def _starts(begins: Tensor, ends: Tensor) -> tuple[Tensor, bool, int]:
 
 def runs_of(mask: Tensor) -> Runs | None:
     batch, queries, _ = mask.shape
-    # On a GPU, where a bias takes the slow kernel, it is better to break the graph.
-    if queries > 1 and torch.compiler.is_compiling() and mask.is_cpu:
+    if queries > 1 and torch.compiler.is_compiling():
         return None
     first, count, has_gap = _ranges(mask)
     key_order = None

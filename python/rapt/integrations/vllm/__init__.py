@@ -4,6 +4,7 @@ import os
 import re
 
 VERSIONS = ((0, 32), (0, 36))  # the first and last that the backend has been checked against
+CUDA_LAYERS_VERSION = (0, 35)  # for recurrent and sparse layers on CUDA, which follow vLLM's insides closely
 BACKEND = "rapt.integrations.vllm.backend.RaptBackend"
 LATENT_BACKEND = "rapt.integrations.vllm.latent.LatentBackend"
 LATENT_PREFILL = "rapt.integrations.vllm.latent.LatentPrefill"
@@ -18,7 +19,8 @@ def register() -> None:
         raise ValueError(f"RAPT_VLLM is {asked!r}, expected 0 or 1")
     from vllm import __version__
 
-    if not VERSIONS[0] <= tuple(map(int, re.findall(r"\d+", __version__)[:2])) <= VERSIONS[1]:
+    version = tuple(map(int, re.findall(r"\d+", __version__)[:2]))
+    if not VERSIONS[0] <= version <= VERSIONS[1]:
         known = " to ".join(f"{major}.{minor}" for major, minor in VERSIONS)
         raise NotImplementedError(f"vLLM is {__version__}, and Rapt's backend needs {known}; unset RAPT_VLLM")
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -26,4 +28,4 @@ def register() -> None:
     from rapt.integrations.vllm import patches
 
     register_backend(AttentionBackendEnum.CUSTOM, BACKEND)
-    patches.apply()
+    patches.apply(version == CUDA_LAYERS_VERSION)

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 SOFTMAX, LATENT, SPARSE, INDEXER, DELTA = "softmax", "latent", "sparse", "indexer", "delta rule"
+KDA, LIGHTNING = "KDA", "lightning"
 NO_BACKEND = "the plug-in has no backend for it"
-CPU_ONLY = "the plug-in takes it only on a CPU"
 
 # By a part of the name of a layer's class or of one of its bases; the first that fits counts.
 _KINDS = {
-    "QwenGatedDeltaNet": DELTA, "Kimi": "KDA", "GatedDeltaNet": "other delta rule", "LinearAttention": "lightning",
+    "QwenGatedDeltaNet": DELTA, "Kimi": KDA, "GatedDeltaNet": "other delta rule", "LinearAttention": LIGHTNING,
     "Mamba": "state space", "Indexer": INDEXER, "CrossAttention": "cross",
 }  # fmt: skip
 
@@ -23,20 +23,21 @@ def _kind(layer: Any) -> str:
 
 
 def _is_rapts(layer: Any) -> bool:
-    return any(cls.__module__.startswith("rapt.") for cls in layer.get_attn_backend().__mro__)
+    return any(cls.__module__.startswith("rapt.") for cls in (type(layer), *layer.get_attn_backend().__mro__))
 
 
 def summary(layers: Iterable[Any], reasons: dict[str, str], is_cpu: bool, version: str) -> str:
+    def objection(layer: Any, kind: str) -> str | None:
+        if _is_rapts(layer) or (kind == DELTA and is_cpu):
+            return None
+        return getattr(layer, "left_by_rapt", reasons.get(SPARSE if kind == INDEXER else kind, NO_BACKEND))
+
     counts = collections.Counter(
-        (kind, _is_rapts(layer) or (kind == DELTA and is_cpu))
+        (kind, objection(layer, kind))
         for layer in layers
         if hasattr(layer, "get_attn_backend") and (kind := _kind(layer))
     )
-    taken = ", ".join(f"{n} {kind}" for (kind, is_taken), n in counts.items() if is_taken)
-    left = "; ".join(
-        f"{n} {kind}: {reasons.get(kind, CPU_ONLY if kind in (DELTA, INDEXER) else NO_BACKEND)}"
-        for (kind, is_taken), n in counts.items()
-        if not is_taken
-    )
+    taken = ", ".join(f"{n} {kind}" for (kind, reason), n in counts.items() if not reason)
+    left = "; ".join(f"{n} {kind}: {reason}" for (kind, reason), n in counts.items() if reason)
     took = f"Attention runs on Rapt {version} in these layers: {taken}." if taken else f"Rapt {version} takes no layer."
     return f"{took} Left to vLLM: {left or 'none'}."

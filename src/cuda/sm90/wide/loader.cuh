@@ -65,13 +65,40 @@ struct loader_warp {
         }
     };
 
+    // In a cluster of the sparse form, each block gathers and widens one part of the keys, for both.
+    METHOD bool shares_keys() const { return F::SPARSE && F::IS_FP8 && w.schedule.team_size > 1; }
+
+    template <int LANES>
+    METHOD static void widen_part(uint32_t row, const scaled_row &own, bool has_scales, float unit) {
+        const auto factor = [&, by = __fdividef(1, unit)](int at) {
+            return by * own.of_step(at / RAPT_SCALE_STEP);
+        };
+        if (!has_scales)
+            widen_row<F::PART_COLUMNS, 1, LANES>(row, PANEL_BYTES);
+        else if (own.scales.width % (4 * RAPT_SCALE_STEP))
+            widen_row<F::PART_COLUMNS, RAPT_SCALE_STEP, LANES>(row, PANEL_BYTES, factor);
+        else
+            widen_row<F::PART_COLUMNS, 4 * RAPT_SCALE_STEP, LANES>(row, PANEL_BYTES, factor);
+        fence_async_proxy();
+    }
+
+    // Sends the warp's rows of one slot to the other block, and lets the other slot wait for that block's.
+    METHOD void exchange_parts(int sent, int received) const {
+        __syncwarp(); // the copy and the arrivals wait for every lane's rows
+        if (elect_one()) {
+            copy_to_block(rank_in_cluster(w) ^ 1, rows_in<F::PART_COLUMNS>(sent), 2 * F::GROUP_BYTES,
+                          &shared.slot_pipeline.full[sent]);
+            mbarrier_arrive(&shared.slot_pipeline.full[sent]);
+            mbarrier_arrive_expect_tx(&shared.slot_pipeline.full[received], 2 * F::GROUP_BYTES);
+        }
+    }
+
     // Widens the tile that begins at slot `first`, and its side, and hands them over. A lane takes one part of
-    // a row.
+    // a row, or half of it if the blocks share.
     METHOD void finish_fp8(int first, const job &j, cache_slot slot, bool is_v, bool is_cache) {
         const rapt_cache &c = w.a.p.cache;
         const rapt_scales &scales = is_v ? c.v_scales : c.k_scales;
-        const int part = thread_id() / 16 % 2, second = next_in_ring<F::SLOTS>(first),
-                  column = part * F::PART_COLUMNS;
+        const int part = thread_id() / 16 % 2, second = next_in_ring<F::SLOTS>(first);
         const auto own_row = [&](uint32_t rows, int group_bytes) {
             return rows + thread_id() / 8 % 2 * group_bytes + chunk_offset<8>(thread_id() % 8, 0);
         };
@@ -85,9 +112,11 @@ struct loader_warp {
             side_unit = largest == 0 ? 1 : unit_of(largest); // the scores are divided by it
             side_factor = __fdividef(scale, side_unit);
         }
-        const scaled_row own = {scales, slot_address(scales.rows, slot, j.kv_head), column,
-                                (is_v ? w.a.value_columns : c.dim) - column};
-        const float unit = has_scales ? unit_of(own.largest(F::PART_COLUMNS / RAPT_SCALE_STEP)) : 1;
+        const auto scales_of = [&, row = slot_address(scales.rows, slot, j.kv_head)](int index) {
+            const int column = index * F::PART_COLUMNS;
+            return scaled_row{scales, row, column, (is_v ? w.a.value_columns : c.dim) - column};
+        };
+        const float unit = has_scales ? unit_of(scales_of(part).largest(F::PART_COLUMNS / RAPT_SCALE_STEP)) : 1;
         if (elect_one())
             shared.scales[first].main[warp] = unit, shared.scales[first].side[warp] = side_unit;
         mbarrier_wait(&shared.landed[warp], landings++ % 2);
@@ -100,17 +129,16 @@ struct loader_warp {
             for (int i = 0; i < 2; i++)
                 store_piece<true>(row, 0, 2 * part + i, x[i], side_factor);
         }
-        const uint32_t row = own_row(rows_in<F::PART_COLUMNS>(part ? second : first), F::GROUP_BYTES);
-        const auto factor = [&, by = __fdividef(1, unit)](int at) {
-            return by * own.of_step(at / RAPT_SCALE_STEP);
+        const auto row_in_part = [&](int index) {
+            return own_row(rows_in<F::PART_COLUMNS>(index ? second : first), F::GROUP_BYTES);
         };
-        if (!has_scales)
-            widen_row<F::PART_COLUMNS>(row, PANEL_BYTES);
-        else if (scales.width % (4 * RAPT_SCALE_STEP))
-            widen_row<F::PART_COLUMNS, RAPT_SCALE_STEP>(row, PANEL_BYTES, factor);
-        else
-            widen_row<F::PART_COLUMNS, 4 * RAPT_SCALE_STEP>(row, PANEL_BYTES, factor);
-        fence_async_proxy();
+        if (is_cache && shares_keys()) {
+            const int rank = rank_in_cluster(w);
+            widen_part<2>(row_in_part(rank), scales_of(rank), has_scales, unit);
+            exchange_parts(rank ? second : first, rank ? first : second);
+            return;
+        }
+        widen_part<1>(row_in_part(part), scales_of(part), has_scales, unit);
         publish(&shared.slot_pipeline.full[first]), publish(&shared.slot_pipeline.full[second]);
     }
 
@@ -175,8 +203,9 @@ struct loader_warp {
 
     METHOD void gather_keys(int kv_head, cache_slot slot, bool is_v, int part) const {
         const rapt_cache &c = w.a.p.cache;
-        gather_part<F::IS_FP8>(slot_address(is_v ? c.v : c.k, slot, kv_head), is_v ? w.a.value_columns : c.dim,
-                               part);
+        if (!shares_keys() || part == rank_in_cluster(w))
+            gather_part<F::IS_FP8>(slot_address(is_v ? c.v : c.k, slot, kv_head),
+                                   is_v ? w.a.value_columns : c.dim, part);
         if (F::LATENT && part == 0)
             gather<PANEL_COLUMNS, false>(slot_address(c.k, slot, kv_head), c.dim * rapt_dtype_bytes(c.k.dtype));
     }

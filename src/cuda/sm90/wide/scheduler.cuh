@@ -196,7 +196,7 @@ DEVICE void close_notes(const wide_params &w, const scheduler_state &state) {
 }
 
 // By the scheduler's warp. In sparse attention all units are alike, so they are dealt in order: by KV head,
-// token, tile of rows and split.
+// token, tile of rows and split. A cluster's blocks take neighbouring tiles of rows.
 DEVICE void next_sparse_job(const wide_params &w, scheduler_state &state, job &j) {
     const rapt_attention &p = w.a.p;
     const unsigned splits = w.schedule.splits, row_tiles = (p.group + ROWS - 1) / ROWS,
@@ -204,8 +204,8 @@ DEVICE void next_sparse_job(const wide_params &w, scheduler_state &state, job &j
     int tiles = 0;
 #pragma unroll 1
     while (__any_sync(FULL_WARP, !tiles)) {
-        const unsigned at = recomputed_uniform(state.round) * gridDim.x + blockIdx.x,
-                       index = at / splits / row_tiles;
+        const unsigned at = recomputed_uniform(state.round) * cluster_count(w) + cluster_index(w),
+                       unit = at / splits * w.schedule.team_size + rank_in_cluster(w), index = unit / row_tiles;
         if (index >= tokens * p.cache.kv_heads)
             break;
         __syncwarp(); // lane 0 waits for the others' reads of the state and the job
@@ -213,10 +213,10 @@ DEVICE void next_sparse_job(const wide_params &w, scheduler_state &state, job &j
         if (fresh_lane() == 0) {
             state.round++, j.e = {}, j.poisoned = 0, j.partial_at = -1, j.kv_head = (int)(index / tokens);
             j.rows = find_query(p, (int)(index % tokens), j.e.s, query)
-                         ? rapt_min(p.group - (int)(at / splits % row_tiles) * ROWS, ROWS)
+                         ? rapt_min(p.group - (int)(unit % row_tiles) * ROWS, ROWS)
                          : 0;
             j.e.work.rows = j.e.s.q_len * p.group,
-            j.first_row = query * p.group + (int)(at / splits % row_tiles) * ROWS;
+            j.first_row = query * p.group + (int)(unit % row_tiles) * ROWS;
             if (j.rows)
                 j.choice = rapt_choice_of(&p, &j.e.s, query, j.kv_head);
         }
@@ -226,7 +226,7 @@ DEVICE void next_sparse_job(const wide_params &w, scheduler_state &state, job &j
         const unsigned all = rapt_max(rapt_ceil_div(used_places(p, j.choice), KEYS), 1),
                        each = (all + splits - 1) / splits, split = at % splits;
         tiles = rapt_max(rapt_min((int)(all - split * each), (int)each), 0);
-        const int area = (int)(at - split) * w.schedule.area_rows;
+        const int area = (int)(unit * splits) * w.schedule.area_rows;
         if (fresh_lane() == 0 && tiles) {
             j.first_key = (int)(split * each) * KEYS;
             leave_partial(
