@@ -45,7 +45,10 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "qwen3.5": ("qwen3_5_text", "Qwen3_5ForCausalLM", {"num_hidden_layers": 8, "num_key_value_heads": 2}),
     "deepseek-v3": ("deepseek_v3", "DeepseekV3ForCausalLM", DEEPSEEK),
     "deepseek-v3.2": ("deepseek_v32", "DeepseekV32ForCausalLM", DEEPSEEK),
-    "gemma4": ("gemma4_text", "Gemma4ForCausalLM", {"num_hidden_layers": 6, "hidden_size_per_layer_input": 0}),
+    "gemma4": ("gemma4_text", "Gemma4ForCausalLM", {
+        "num_hidden_layers": 6, "hidden_size_per_layer_input": 0,
+        "tie_word_embeddings": False,  # or it only ever repeats the last token
+    }),
     "kimi-linear": ("kimi_linear", "KimiLinearForCausalLM", KIMI),
     "ling-2.5": ("bailing_hybrid", "BailingMoeV2_5ForCausalLM", LING),
     "ling-3": ("bailing_hybrid", "BailingMoeV3ForCausalLM", LING),
@@ -98,6 +101,8 @@ def register_seeded_weights() -> None:
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             if name.endswith("A_log"):  # states that last from a few tokens to thousands
                 weight.data.uniform_(-8, 0, generator=seeded)
+            elif name.endswith("o_norm.weight"):  # vLLM leaves it empty
+                weight.data.fill_(1)
             elif name.endswith("dt_bias"):
                 weight.data.uniform_(-4, 0, generator=seeded)
             elif name.endswith("q_norm.weight") and model_config.hf_config.model_type == "gemma4_text":
@@ -190,13 +195,15 @@ class Engine:
         return times[0], statistics.median(b - a for a, b in itertools.pairwise(times))
 
 
-def serve(name: str, on_rapt: bool, args: argparse.Namespace, log: str, pipe: Connection) -> None:
+def serve(name: str, on_rapt: bool, args: argparse.Namespace, log: Path, pipe: Connection) -> None:
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ |= ENVIRONMENT | {"RAPT_VLLM": str(int(on_rapt))}
     engine = Engine(name, args)
-    pipe.send(engine.answers())
+    answers = engine.answers()
+    log.with_suffix(".json").write_text(json.dumps(answers))
+    pipe.send(answers)
     while True:
         pipe.send(engine.milliseconds(*pipe.recv()))
 
@@ -237,8 +244,7 @@ def differences(stock: list[list[Choice]], ours: list[list[Choice]]) -> list[flo
 
 
 def compare(name: str, stock: Contender, ours: Contender) -> bool:
-    our_answers = ours.receive()
-    found = differences(stock.receive(), our_answers)
+    found = differences(stock.receive(), ours.receive())
     mean, layers = statistics.mean(found), re.findall("Attention runs on Rapt.*", ours.log.read_text(errors="replace"))
     print(f"{name}: {len(found)} log-probabilities differ by {mean:.3f} on average, and {max(found):.3f} at most.")
     print(*layers[:1] or ["Rapt takes no layer."], flush=True)
@@ -283,7 +289,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of which the fastest counts; 0 only compares")
     parser.add_argument("--options", default="{}", help="more keywords of vllm.LLM, as JSON")
     parser.add_argument("--together", type=int, default=1, help="models that are loaded at once, each twice")
-    parser.add_argument("--logs", type=Path, default=Path("build/vllm"), help="the folder for the engines' logs")
+    parser.add_argument(
+        "--logs", type=Path, default=Path("build/vllm"), help="the folder for the engines' logs and answers"
+    )
     args = parser.parse_args()
     if unknown := set(args.models) - MODELS.keys():
         parser.error(f"there is no model {unknown.pop()!r}")

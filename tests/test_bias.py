@@ -28,6 +28,18 @@ def test_long_rows(tiled, features, q_len):
     check_case(replace(Case("kvcache", sequences, kv_heads=1, group=3), **features), tiled)
 
 
+@pytest.mark.parametrize(("keys", "width"), [(1024, 1024), (1001, 1008), (1001, 1001)])
+def test_single_keys_among_hidden_tiles(tiled, keys, width):
+    """Hidden keys hold NaN. The mask's rows are aligned or not, and end within a vector or not."""
+    q, (k, v) = tiled.randn(1, 150, 2, 64), tiled.randn(2, 1, keys, 1, 64)
+    shown = torch.arange(150) * 347 % keys
+    shown[64:] = torch.tensor([keys - 1, 335]).repeat(43)
+    mask = tiled.to(torch.arange(width) == shown[:, None])[:, :keys]
+    k[:, ~mask.any(0)] = v[:, ~mask.any(0)] = math.nan
+    out = rapt.flash_attn_func(q, k, v, bias=mask, provider=tiled.provider)
+    assert torch.equal(out, v[:, shown].expand_as(out))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_least_number_is_a_bias_like_any_other(target, dtype):
     """As in eager attention, a row that has it for every key gets their mean."""

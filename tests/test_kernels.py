@@ -87,9 +87,10 @@ def delta_rule(requests, gates=("head", "channel"), kinds=("", *HARD), family=""
         yield functools.partial(check, Delta(gate, "bounded", normalize=False), (2**-8, 1, 2000, 1))
 
 
-def sparse(**fields):
-    """Split, whole, and in blocks."""
-    yield from attention((1, 2100), (2, 300), (1, 0), chosen=700, **fields)
+def sparse(is_wide=False, **fields):
+    """Split, whole, and in blocks. A small call reaches the wide kernel only under batch invariance."""
+    yield from attention((1, 2100), (2, 300), (1, 0), chosen=4000 if is_wide else 700, **fields)
+    fields |= {"invariant": is_wide}
     yield from attention((150, 400), chosen=40, **fields | {"kinds": FEW[:2]})
     yield from attention((3, 900), chosen=5, block=48, **fields | {"kinds": ("",), "window": (600, 0)})
 
@@ -261,8 +262,10 @@ def _wide(dtype, dim, fp8, is_sparse):
     fields, *others = (form | {"round_scales": True} for form in forms(dtype, dim, fp8, scaled=fp8))
     if is_sparse:
         for form in (fields, *others, fields | {"dim": 512, "kinds": ("",)}):
-            yield from sparse(group=70, **form)
-            yield from attention((40, 400), chosen=300, group=40, **form | {"kinds": FEW})  # not in clusters
+            yield from sparse(True, group=70, **form)
+            # A query with one block of rows, which has no cluster.
+            yield from attention((40, 900), chosen=600, group=40, **form | {"kinds": ("",)})
+            yield from attention((40, 400), chosen=300, group=40, invariant=True, **form | {"kinds": FEW})
         return
     for other in others:
         yield from attention((1, 700), (2, 70), group=9, **other)

@@ -70,7 +70,7 @@ def test_8k_queries_choose_from_a_million_keys_within_the_workspace():
 @pytest.mark.parametrize("group", [16, 128])
 def test_rows_of_656_bytes(target, group):
     sequences = (Sequence(1, 900), Sequence(3, 200), Sequence(1, -1))
-    sizes = {"kv_heads": 1, "group": group, "dim": 64, "dim_v": 512, "page": 64, "chosen": 256}
+    sizes = {"kv_heads": 1, "group": group, "dim": 64, "dim_v": 512, "page": 64, "chosen": 2048}
     check_case(
         Case("ragged", sequences, **sizes, causal=True, qv=True, fp8="none", fp8_sides="v", groups=(0, 4)), target
     )
@@ -87,6 +87,7 @@ def step(target, heads=4, dim=64):
     }
     k = target.randn(39, 16, 1, dim)
     attending = {"q": target.randn(3, 2, heads, dim), "k_cache": k, "v_cache": k[..., :512], "causal": True}
+    attending["batch_invariant"] = heads > 16  # or so small a call would not reach the wide kernel
     return (x | common | {"provider": target.provider} for x in (choosing, attending))
 
 

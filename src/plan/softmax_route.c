@@ -113,6 +113,7 @@ enum {
     WIDE_UNIT_TILES = 4,        /* take as long as the wide kernel needs to change units */
     SMALL_CALL_BYTES = 4 << 20, /* of K and V */
     SPARSE_WARPS = 8,           /* on a multiprocessor, keep memory busy */
+    WIDE_START_KEYS = 512,      /* on each multiprocessor, make up for the wide kernel's later start */
     LEAST_SPARSE_TILES = 2      /* of a split */
 };
 
@@ -412,10 +413,13 @@ static void route_wide(rapt_route *r, const rapt_attention *p, rapt_launch wide,
     r->name = p->max_q_len > DRAFT_TOKENS ? "hopper" : "decode";
 }
 
-/* The wide kernel gathers each key once for 64 rows, and the other for 16. */
+/* The wide kernel gathers each key once for 64 rows, and the other for 16. But that one starts sooner. */
 static rapt_launch choose_sparse(const rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu) {
+    const double gathered = (double)rapt_total_tokens(&p->queries, p->batch) * p->cache.kv_heads *
+                            rapt_ceil_div(p->group, 1 << ROW_TILE_LOG2) * p->chosen.count * p->chosen.block;
+    const bool is_small = !p->batch_invariant && gathered <= (double)WIDE_START_KEYS * gpu->usable;
     const bool is_wide = rapt_has_wgmma(gpu) && r->features & RAPT_TRAIT_LATENT &&
-                         (p->group > 1 << ROW_TILE_LOG2 || r->features & RAPT_TRAIT_FINE_SCALES);
+                         ((p->group > 1 << ROW_TILE_LOG2 && !is_small) || r->features & RAPT_TRAIT_FINE_SCALES);
     return rapt_first_with(r->features, dim, sparse_kernels + !is_wide, 1 + is_wide);
 }
 
@@ -455,7 +459,8 @@ static void route_sparse(rapt_route *r, const rapt_attention *p, rapt_launch l, 
                                                             .splits = splits,
                                                             .area_rows = 1 << rows_log2};
     /* Two blocks of one query share the widening of its keys. */
-    const int size = is_wide && fp8 && rapt_ceil_div(p->group, RAPT_WIDE_ROWS) % 2 == 0 && gpu->usable > 1 ? 2 : 1;
+    const int size =
+        is_wide && fp8 && rapt_ceil_div(p->group, RAPT_WIDE_ROWS) % 2 == 0 && gpu->usable > 1 ? 2 : 1;
     r->wide_schedule.team_size = size;
     r->wide_blocks = rapt_max(rapt_min(r->schedule.teams, gpu->usable) / size, 1) * size;
     r->name = is_wide ? "sparse_hopper" : "sparse";

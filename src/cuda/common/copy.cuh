@@ -168,11 +168,13 @@ DEVICE void tma_load_rows(bool multicasts, uint32_t to, const void *map, uint64_
 
 // To the same place in one of the cluster's blocks, whose barrier counts the bytes.
 DEVICE void copy_to_block(int rank, uint32_t at, int bytes, uint64_t *barrier) {
-    asm volatile("{\n.reg .b32 to, there;\nmapa.shared::cluster.u32 to, %1, %0;\n"
-                 "mapa.shared::cluster.u32 there, %3, %0;\n"
-                 "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%1], %2, [there];\n}"
-                 ::"r"(rank), "r"(at), "r"(bytes), "r"(shared_address(barrier))
-                 : "memory");
+    asm volatile(
+        "{\n.reg .b32 to, there;\nmapa.shared::cluster.u32 to, %1, %0;\n"
+        "mapa.shared::cluster.u32 there, %3, %0;\n"
+        "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%1], %2, [there];\n}" ::
+            "r"(rank),
+        "r"(at), "r"(bytes), "r"(shared_address(barrier))
+        : "memory");
 }
 
 // As the first tma_load(), for five dimensions, from the start of the first three.

@@ -210,7 +210,9 @@ DEVICE void rank_slab(const select_params &d) {
     };
     const bool is_last = r + 1 == d.tokens || queries_through(r) == tile_queries ||
                          shared.rows[(r + 1) % RAPT_SELECT_ROWS].sequence != row.sequence;
-    int through = warp_scan(is_last ? rapt_ceil_div(rapt_max(rapt_min(row.keys, d.keys), 0), TILE_KEYS) : 0),
+    int through = warp_scan(is_last && !keeps_all(d, row)
+                                ? rapt_ceil_div(rapt_max(rapt_min(row.keys, d.keys), 0), TILE_KEYS)
+                                : 0),
         total = 0;
     if (lane_id() == 31)
         shared.warp_tiles[r / 32] = through;

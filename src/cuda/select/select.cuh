@@ -28,6 +28,11 @@ DEVICE slab_row slab_row_at(const select_params &d, int r) {
     return {s.index, s.q_start + query, s.row, query, rapt_visible(&p, &s, query, query).end - d.first_key};
 }
 
+// Such a row needs no ranks.
+DEVICE bool keeps_all(const select_params &d, const slab_row &row) {
+    return row.keys + d.first_key <= d.count;
+}
+
 // NaN stays NaN.
 DEVICE float rectified(float x) {
     asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));

@@ -159,7 +159,7 @@ static __global__ void __launch_bounds__(THREADS)
     rank_list carried = {}, from = {d.ranks + r * d.keys + chunk * size, nullptr,
                                     rapt_min(keys - chunk * size, size), d.first_key + chunk * size};
     rank_list to = list_of(d, r, chunk);
-    if (__any_sync(FULL_WARP, from.length <= 0 && (takes_chunks || d.first_key)))
+    if (__any_sync(FULL_WARP, (from.length <= 0 || keeps_all(d, row)) && (takes_chunks || d.first_key)))
         return;
     if (!takes_chunks) {
         const int first_carry = d.slabs.lists - 2, window = d.first_key / d.keys;
@@ -176,7 +176,12 @@ static __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x == 0)
         shared.carried = carried, shared.from = from, shared.to = to;
     __syncthreads(); // all wait for the lists, which would crowd the registers
-    keep_best(shared, d.count);
+    if (__any_sync(FULL_WARP, keeps_all(d, row))) {
+        for (int i = (int)threadIdx.x; i < d.count; i += THREADS)
+            to.keys[i] = i < row.keys ? i : -1;
+    } else {
+        keep_best(shared, d.count);
+    }
     if (takes_chunks || d.first_token || d.first_key)
         return;
     rapt_sequence s;

@@ -43,27 +43,51 @@ struct bias_tile {
             mask_by_tree(x, half, a.p.tree, row_of(half), first_key);
     }
 
+    METHOD uint64_t or_of_block(uint64_t mine) {
+        __shared__ uint64_t of_warps[2][WARPS];
+        const int own = warp_id();
+        mine = or_of_lanes(mine), parity ^= 1;
+        if (lane_id() == 0)
+            of_warps[parity][own] = mine;
+        __syncthreads(); // all wait for every warp's word, and the next writers for the last readers
+#pragma unroll
+        for (int warp = 0; warp < WARPS; warp++)
+            mine |= of_warps[parity][warp];
+        return mine;
+    }
+
+    // By the block: passes over tiles that a boolean mask hides whole, as far as it lies in aligned vectors.
+    METHOD int skip_hidden(int key, int end) {
+        constexpr int TILES = 4;
+#pragma unroll 1
+        for (;; key += TILES * KEYS) {
+            unsigned mine = 0; // a bit for each tile that may show a key
+#pragma unroll
+            for (int i = 0; i < 2 * TILES; i++) {
+                const int first = key + i / 2 * KEYS + lane_id() % 4 * 16;
+                const char *row = rows[i % 2];
+                const bool is_whole = first + 16 <= end && ((uintptr_t)row + first) % 16 == 0;
+                const uint4 x = load_vector(row + first, row && is_whole);
+                mine |= (unsigned)(first >= end || (row && !is_whole) || x.x | x.y | x.z | x.w) << i / 2;
+            }
+            if (const unsigned all = (unsigned)or_of_block(mine))
+                return key + (__ffs((int)all) - 1) * KEYS;
+        }
+    }
+
     // By the block: loads the first tile from `key` on that shows any key, and gives its first key, or else one
     // from `end` on.
     template <typename T, typename RowOf>
     METHOD int find_shown(const attention_params &a, const rapt_range &common, int key, int end, RowOf row_of) {
-        __shared__ uint64_t of_warps[2][WARPS];
-        const int own = warp_id();
+        const bool is_packed_mask = a.p.bias.rows.dtype == RAPT_BOOL && a.p.bias.step == 1;
 #pragma unroll 1
-        for (shown = 0; key < end; key += KEYS) {
+        for (shown = 0; key < end; key = is_packed_mask ? skip_hidden(key + KEYS, end) : key + KEYS) {
             load<T>(a, common, key, end, row_of);
             uint64_t mine = 0;
 #pragma unroll
             for (int i = 0; i < 4 * N; i++)
                 mine |= (uint64_t)(x[i / 4][i % 4] != -INFINITY) << (i / 4 * 8 + i % 2);
-            mine = or_of_lanes(mine << lane_column());
-            parity ^= 1;
-            if (lane_id() == 0)
-                of_warps[parity][own] = mine;
-            __syncthreads(); // all wait for every warp's word, and the next writers for the last readers
-#pragma unroll
-            for (int warp = 0; warp < WARPS; warp++)
-                shown |= of_warps[parity][warp];
+            shown = or_of_block(mine << lane_column());
             if (shown)
                 break;
         }

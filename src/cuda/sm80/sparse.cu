@@ -183,23 +183,28 @@ struct sparse_warp {
             x[i] = x[i] * (i % 2 ? by.y : by.x) * of_rows[i / 2];
     }
 
+    template <typename Operand>
+    METHOD void multiply_side(float (&sum)[4], const uint32_t (&k)[2][4]) const {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            mma<Operand>(sum, side_q[i], k[i / 2][i % 2 * 2], k[i / 2][i % 2 * 2 + 1]);
+    }
+
     METHOD void add_side(float (&x)[N][4], const stage &from) const {
         const uint32_t at = shared_address(from.k) + chunk_offset<8>(lane_id() % 8, lane_id() / 8);
         uint32_t k[2][4];
         float sum[4] = {};
         ldmatrix(k[0], at), ldmatrix(k[1], at ^ 64);
+        if (side_is_fp8()) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const uint32_t *pair = k[i / 2] + i % 2 * 2;
-            if (side_is_fp8())
+            for (int i = 0; i < 4; i++)
                 mma<__half>(sum, side_q[i], widen_fp8(k[0][i]), widen_fp8(k[0][i], true));
-            else if (F::IS_FP8 && a.p.q.dtype == RAPT_BFLOAT16)
-                mma<__nv_bfloat16>(sum, side_q[i], pair[0], pair[1]);
-            else
-                mma<T>(sum, side_q[i], pair[0], pair[1]);
-        }
-        if (side_is_fp8())
             scale_block(sum, side_scale, from.k_scales);
+        } else if (F::IS_FP8 && a.p.q.dtype == RAPT_BFLOAT16) {
+            multiply_side<__nv_bfloat16>(sum, k);
+        } else {
+            multiply_side<T>(sum, k);
+        }
 #pragma unroll
         for (int i = 0; i < 4; i++)
             x[0][i] += sum[i];

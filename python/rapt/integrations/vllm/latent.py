@@ -23,8 +23,9 @@ class Decodes(mla.MLACommonDecodeMetadata):
 class LatentBuilder(mla.MLACommonMetadataBuilder[Any]):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = mla.QueryLenSupport.VARLEN
-    # Over a long history, expanding the keys takes fewer products from about 170 queries on.
-    reorder_batch_threshold = 128
+    # Over a long history, expanding the keys takes fewer products from about 170 queries on, and from about twice
+    # that it also makes up for writing them.
+    reorder_batch_threshold = 320
 
     def _build_decode(
         self,

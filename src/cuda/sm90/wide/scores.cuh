@@ -144,9 +144,15 @@ struct score_warp {
         wgmma_fence();
         start_part<PART>(smem_descriptor(shared.kept_queries(), F::GROUP_BYTES),
                          smem_descriptor(shared_address(shared.slots[slot]), F::GROUP_BYTES));
-        if constexpr (F::LATENT && !F::IS_FP8 && PART == F::PARTS - 1)
+        constexpr bool HAS_SIDE = F::LATENT && !F::IS_FP8 && PART == F::PARTS - 1;
+        if constexpr (HAS_SIDE && !F::SPARSE)
             start_side<T>();
         wgmma_commit();
+        if (HAS_SIDE && F::SPARSE && w.a.p.cache.dim) { // DeepSeek-V4's keys are all in V
+            wgmma_fence();
+            start_side<T>();
+            wgmma_commit();
+        }
     }
 
     template <typename Operand>
