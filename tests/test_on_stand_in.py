@@ -126,7 +126,8 @@ def test_refusal_names_the_feature(target, feature, case):
     ],
 )
 def test_recurrent_refusal_names_aten(target, feature, checkpoints, options):
-    with pytest.raises(NotImplementedError, match=f"it lacks .*{feature}. Providers that accept it: aten"):
+    accepting = "cuda, aten" if target.device == "cuda" else "aten"
+    with pytest.raises(NotImplementedError, match=f"it lacks .*{feature}. Providers that accept it: {accepting}"):
         check_requests(target, [(2, 0, 0, *checkpoints)], **options)
 
 

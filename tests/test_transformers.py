@@ -291,7 +291,8 @@ def test_whole_forward_compiled(here, cache):
 
 def test_a_sample_of_all_model_types():
     script = Path(__file__).parent.parent / "scripts/transformers_check.py"
-    named = ["gemma4_text", "pegasus_x", "videoprism", "mllama", "deepseek_v4", "inkling2_text"]
+    named = ["gemma4_text", "pegasus_x", "videoprism", "mllama", "deepseek_v4"]
+    named += {"inkling2_text"} & set(transformers.CONFIG_MAPPING)  # 5.17 lacks it
     done = subprocess.run(
         [sys.executable, script, "--jobs=1", "--sample=8", "--verbose", *named], capture_output=True, text=True
     )

@@ -261,33 +261,32 @@ struct loader_warp {
         };
         pending_entry entry = find_entry(a.p, j.choice, place_in(0), true);
         prefetch_queries(j);
-        cache_slot next = {}, after_next = {};
+        cache_slot next = {};
 #pragma unroll 1
-        for (int tile = -2; __any_sync(FULL_WARP, tile < j.tiles); tile++) {
+        for (int tile = -1; __any_sync(FULL_WARP, tile < j.tiles); tile++) {
             cache_slot slot = next;
-            const int first = at.index;
-            if (tile >= 0) {
-                if (!check_slot(a, j.e.s.index, slot))
-                    j.poisoned = 1;
-                fill(F::IS_FP8, [&](int part) {
-                    const unsigned holes = __ballot_sync(FULL_WARP, slot.offset < 0);
-                    if (part == 0 && elect_one())
-                        shared.holes[first][warp] = (uint16_t)holes;
-                    return gather_keys(j.kv_head, slot, true, part), true;
-                });
-            }
-            // While those keys land.
-            next = after_next;
             const int key =
-                check_entry(a, j.e.s.index, j.choice, entry, place_in(tile + 2), [&] { j.poisoned = 1; });
-            after_next = find_slot(a, j.e.s.row, j.e.s.k_start + key, key >= 0);
-            entry = find_entry(a.p, j.choice, place_in(tile + 3), tile + 3 < j.tiles);
-            if (tile == -2)
+                check_entry(a, j.e.s.index, j.choice, entry, place_in(tile + 1), [&] { j.poisoned = 1; });
+            next = find_slot(a, j.e.s.row, j.e.s.k_start + key, key >= 0);
+            entry = find_entry(a.p, j.choice, place_in(tile + 2), tile + 2 < j.tiles);
+            const int first = at.index;
+            if (tile < 0) {
                 load_queries(j);
-            else if (F::IS_FP8 || tile < 0)
                 prefetch(j, next);
-            if (F::IS_FP8 && tile >= 0)
+                continue;
+            }
+            if (!check_slot(a, j.e.s.index, slot))
+                j.poisoned = 1;
+            fill(F::IS_FP8, [&](int part) {
+                const unsigned holes = __ballot_sync(FULL_WARP, slot.offset < 0);
+                if (part == 0 && elect_one())
+                    shared.holes[first][warp] = (uint16_t)holes;
+                return gather_keys(j.kv_head, slot, true, part), true;
+            });
+            if constexpr (F::IS_FP8) {
+                prefetch(j, next);
                 finish_fp8(first, j, slot, true, true);
+            }
         }
     }
 
