@@ -26,6 +26,7 @@ tests() {
 
 # The C test and slices of the suite, each under a sanitizer of its own: one sanitizer runs its processes in turn.
 # Without torch's caching allocator every tensor is an allocation of its own, so that an overrun shows.
+# A graph cannot capture such allocations.
 sanitize() {
     local tool=$1 calls=$2 failed=0 jobs=()
     local sanitizer=(compute-sanitizer --tool "$tool" --kernel-name kns=rapt_ --error-exitcode 1 --print-limit 10)
@@ -34,7 +35,7 @@ sanitize() {
     jobs+=($!)
     for slice in "$@"; do
         PYTORCH_NO_CUDA_MEMORY_CACHING=1 RAPT_TEST_EXAMPLES=40 "${sanitizer[@]}" "${pytest[@]}" \
-            -k "cuda and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning,delta_rule,fp8,serving,bias,shared_prefix,sparse}.py &
+            -k "cuda and not graph and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning,delta_rule,fp8,serving,bias,shared_prefix,sparse}.py &
         jobs+=($!)
     done
     for job in "${jobs[@]}"; do wait "$job" || failed=1; done

@@ -6,9 +6,10 @@ import types
 
 import oracle
 import pytest
+import rapt
 import torch
 from rapt.integrations import vllm
-from rapt.integrations.vllm import delta, indexer, kinds
+from rapt.integrations.vllm import delta, indexer, kinds, requests
 from rapt.integrations.vllm.layer import LatentLayer, Layer, Step
 
 PAGE, DIM = 16, 64
@@ -171,6 +172,17 @@ def test_a_checkpoint_is_the_state_of_a_shorter_prompt():
     assert pool[3].any() and not pool[0].any()
 
 
+def test_padding_touches_no_state():
+    """It has the null block, and in a graph of drafts no tokens. The second request drafted fewer than the first."""
+    (q, k, v), slopes, pool = torch.randn(3, 8, 2, 8), torch.rand(2), torch.randn(7, 2, 8, 8)
+    slots, before = requests.real(torch.tensor([[1, 2, 3], [4, 5, 6], [0, 0, 0], [0, 0, 0]])), pool.clone()
+    drafts = requests.drafts(8, torch.tensor([0, 3, 5, 5, 5]), slots, torch.tensor([2, 3, 1, 1]))
+    assert drafts.sources.tolist() == [2, 6, -1, -1] and drafts.checkpoints.tolist() == [1, 2, 3, 4, 5, -1, -1, -1]
+    drafts.run(rapt.lightning_attn, [q, k, v], slopes, pool)
+    requests.Requests(slots[:, 0], slots[:, 0]).run(rapt.lightning_attn, [q[:4], k[:4], v[:4]], slopes, pool)
+    assert (pool != before).flatten(1).any(1).tolist() == [False, *[True] * 5, False]
+
+
 def test_the_log_names_what_is_taken_and_what_is_left():
     def layer(name, module, is_mla=False):
         backend = type("B", (), {"__module__": module, "is_mla": lambda: is_mla, "is_sparse": lambda: False})
@@ -185,6 +197,8 @@ def test_the_log_names_what_is_taken_and_what_is_left():
         kinds.summary(layers[2:3], {}, False, "1")
         == f"Rapt 1 takes no layer. Left to vLLM: 1 delta rule: {kinds.NO_BACKEND}."
     )
+    layers[2].left_by_rapt = "its own reason"
+    assert kinds.summary(layers[2:3], {"delta rule": "why"}, False, "1").endswith("1 delta rule: its own reason.")
 
 
 def test_encoder(here):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
@@ -106,17 +107,20 @@ class _Layer:
 
     def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        states = self.get_state_dtype()[-1]
-        if self.cache_config.use_replayssm:
-            self.left_by_rapt = "ReplaySSM is on"
-        elif envs.VLLM_BATCH_INVARIANT:
-            self.left_by_rapt = "VLLM_BATCH_INVARIANT is set"
-        elif states not in (torch.float32, self.model_config.dtype):
-            self.left_by_rapt = f"its states are in {states}, and the model is in {self.model_config.dtype}"
+        if reason := self.objection():
+            self.left_by_rapt, self.__class__ = reason, type(self).__bases__[1]
         else:
             self.prepare()
-            return
-        self.__class__ = type(self).__bases__[1]
+
+    def objection(self: Any) -> str | None:
+        states = self.get_state_dtype()[-1]
+        if self.cache_config.use_replayssm:
+            return "ReplaySSM is on"
+        if envs.VLLM_BATCH_INVARIANT:
+            return "VLLM_BATCH_INVARIANT is set"
+        if states not in (torch.float32, self.model_config.dtype):
+            return f"its states are in {states}, and the model is in {self.model_config.dtype}"
+        return None
 
     def prepare(self) -> None:
         pass
@@ -160,16 +164,18 @@ class LingDelta(_Layer, BailingMoeV3KimiDeltaAttention):
 
 
 class Lightning(_Layer, BailingMoELinearAttention):
+    def objection(self) -> str | None:
+        if get_current_vllm_config().speculative_config:
+            return "vLLM does not tell it which drafts were accepted, so expect wrong text with a drafter"
+        return super().objection()
+
     def _prefill_and_mix_infer(self, q: Tensor, k: Tensor, v: Tensor, pool: Tensor, _: Tensor, m: Any) -> Tensor:
         """vLLM has widened q, k and v for its rotary, and has cleared the states of new requests."""
         tokens, first = [x.to(self.model_config.dtype) for x in (q, k, v)], m.num_decode_tokens
         out, slopes, parts = torch.empty_like(tokens[2]), self.tp_slope.flatten(), []
         if m.num_decodes:
-            slots = real(m.state_indices_tensor_d)
-            if slots.ndim == 1:
-                parts.append((slice(first), Requests(slots[:first], slots[:first])))
-            else:
-                parts.append((slice(first), drafts(first, m.query_start_loc_d, slots, m.num_accepted_tokens)))
+            slots = real(m.state_indices_tensor_d[:first])
+            parts.append((slice(first), Requests(slots, slots)))
         if m.num_prefills:
             offsets = m.query_start_loc[m.num_decodes :] - first
             parts.append(
