@@ -5,6 +5,7 @@ Rapt takes none of its layers.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import multiprocessing
@@ -204,8 +205,8 @@ def serve(name: str, on_rapt: bool, args: argparse.Namespace, log: Path, pipe: C
     answers = engine.answers()
     log.with_suffix(".json").write_text(json.dumps(answers))
     pipe.send(answers)
-    while True:
-        pipe.send(engine.milliseconds(*pipe.recv()))
+    while work := pipe.recv():
+        pipe.send(engine.milliseconds(*work))
 
 
 class Contender:
@@ -230,6 +231,11 @@ class Contender:
     def milliseconds(self, *work: Any) -> Any:
         self.pipe.send(work)
         return self.receive()
+
+    def stop(self) -> None:
+        with contextlib.suppress(BrokenPipeError):  # it may have failed
+            self.pipe.send(None)
+        self.process.join()
 
 
 def differences(stock: list[list[Choice]], ours: list[list[Choice]]) -> list[float]:
@@ -277,8 +283,7 @@ def run_together(names: list[str], args: argparse.Namespace) -> bool:
         if args.rounds and name in passed:
             print_times(name, pair, args)
         for contender in pair:
-            contender.process.kill()
-            contender.process.join()
+            contender.stop()
     return passed == names
 
 

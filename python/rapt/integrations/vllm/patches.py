@@ -125,7 +125,7 @@ def apply(knows_cuda_layers: bool) -> None:
         ops.fused_sigmoid_gating_delta_rule_update_cpu = delta.decode
         ops.fused_sigmoid_gating_delta_rule_update_spec_cpu = delta.verify
         ops.chunk_gated_delta_rule_cpu = delta.prefill
-    elif knows_cuda_layers:
+    elif knows_cuda_layers and current_platform.is_cuda():
         from rapt.integrations.vllm import recurrent
 
         recurrent.register()
