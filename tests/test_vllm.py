@@ -178,6 +178,8 @@ def test_padding_touches_no_state():
     slots, before = requests.real(torch.tensor([[1, 2, 3], [4, 5, 6], [0, 0, 0], [0, 0, 0]])), pool.clone()
     drafts = requests.drafts(8, torch.tensor([0, 3, 5, 5, 5]), slots, torch.tensor([2, 3, 1, 1]))
     assert drafts.sources.tolist() == [2, 6, -1, -1] and drafts.checkpoints.tolist() == [1, 2, 3, 4, 5, -1, -1, -1]
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        requests.drafts(8, drafts.offsets, slots, torch.tensor([2, 4, 1, 1]))
     drafts.run(rapt.lightning_attn, [q, k, v], slopes, pool)
     requests.Requests(slots[:, 0], slots[:, 0]).run(rapt.lightning_attn, [q[:4], k[:4], v[:4]], slopes, pool)
     assert (pool != before).flatten(1).any(1).tolist() == [False, *[True] * 5, False]

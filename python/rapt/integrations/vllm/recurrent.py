@@ -58,10 +58,9 @@ def _parts(m: Any) -> list[Part]:
     parts, count = [], m.num_actual_tokens
     is_mixed = m.num_spec_decodes and m.num_prefills
     if m.num_spec_decodes:
-        requests = drafts(
-            m.num_spec_decode_tokens if is_mixed else count, m.spec_query_start_loc,
-            real(m.spec_state_indices_tensor), m.num_accepted_tokens,
-        )  # fmt: skip
+        slots = real(m.spec_state_indices_tensor)
+        accepted = m.num_accepted_tokens.clamp(1, slots.shape[1])  # torch's own check would end the CUDA context
+        requests = drafts(m.num_spec_decode_tokens if is_mixed else count, m.spec_query_start_loc, slots, accepted)
         parts.append(Part(m, m.spec_token_indx if is_mixed else slice(count), requests, True))
     if m.num_prefills:
         count = m.num_prefill_tokens + m.num_decode_tokens

@@ -44,7 +44,7 @@ def _checkpoints(count: int, tokens: Tensor, slots: Tensor, wanted: Tensor) -> T
 
 def drafts(count: int, offsets: Tensor, slots: Tensor, accepted: Tensor) -> Requests:
     """A request resumes from its last accepted token's slot, and stores the state after its t-th in column t."""
-    sources = slots.gather(1, (accepted[:, None].long() - 1).clamp(0, slots.shape[1] - 1))[:, 0]
+    sources = slots.gather(1, accepted[:, None].long() - 1)[:, 0]
     tokens = offsets[:-1, None] + torch.arange(slots.shape[1], device=slots.device)
     checkpoints = _checkpoints(count, tokens, slots, tokens < offsets[1:, None])
     return Requests(sources, torch.full_like(sources, -1), offsets, checkpoints)
