@@ -139,7 +139,7 @@ class QwenDelta(_Layer, QwenGatedDeltaNetAttention):
 
 
 class KimiDelta(_Layer, KimiGatedDeltaNetAttention):
-    @eager_break_during_capture
+    @eager_break_during_capture  # type: ignore[untyped-decorator]
     def _forward(self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor) -> None:
         _delta_rule(
             self, {self.conv1d: mixed_qkv}, g1[0], beta[0], core_attn_out[0], beta_sigmoid=True, A_log=self.A_log.data,
