@@ -139,6 +139,10 @@ static void check_softmax(const rapt_gpu *gpu) {
               (!p.batch_invariant && d->teams * d->area_rows * row_bytes <= RAPT_PARTIAL_BYTES &&
                d->teams <= 4096));
         CHECK(d->splits == 1 || r.decode.kernel == RAPT_SPARSE || d->teams == r.wide_blocks);
+        /* A cluster's blocks wait for each other, so each must have rows of the same query. */
+        const int size = r.wide_schedule.team_size;
+        CHECK(r.decode.kernel == RAPT_SPARSE || (r.wide_blocks % size == 0 && r.wide_blocks <= gpu->usable &&
+                                                 rapt_ceil_div(p.group, RAPT_WIDE_ROWS) % size == 0));
         return;
     }
     if (r.decode.kernel == RAPT_SM90_WIDE || r.prefill.kernel == RAPT_SM90_WIDE)
