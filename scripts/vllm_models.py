@@ -5,6 +5,7 @@ Rapt takes none of its layers.
 """
 
 import argparse
+import collections
 import contextlib
 import itertools
 import json
@@ -161,11 +162,12 @@ class Engine:
         return self.llm.generate(batch, SamplingParams(**sampling), use_tqdm=False)
 
     def answers(self) -> list[list[Choice]]:
-        """The later batches find their prefix in the cache. A prompt that repeats itself is for a drafter."""
+        """The middle batches find their prefix in the cache. A prompt that repeats itself is for a drafter."""
         batches = [
             prompts(0, [9, 300, 2100], 1300),
             [*prompts(0, [40, 41, 700], 1300), {"prompt_token_ids": [5, 6, 7] * 9}],
             prompts(0, [*range(1, 41)], 1300),
+            prompts(1, [700, 2040, 2300, 30, 2100]),
         ]
         outputs = [x.outputs[0] for batch in batches for x in self.generate(batch, CHECKED_TOKENS, logprobs=20)]
         return [
@@ -195,6 +197,24 @@ class Engine:
                 times.append(1000 * (time.perf_counter() - start))
         return times[0], statistics.median(b - a for a, b in itertools.pairwise(times))
 
+    def profile(self, seed: int, lengths: list[int], shared: int) -> str:
+        """The GPU's time for each kernel, until every request has its first token."""
+        import torch
+
+        if shared:
+            self.generate(prompts(seed, [1], shared), 1)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            self.generate(prompts(seed, lengths, shared), 1)
+        # A kernel that is launched early waits for the one before it, which is not its own time.
+        kernels = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+        spent, reached = collections.defaultdict(list), 0.0
+        for kernel in sorted(kernels, key=lambda e: e.time_range.end):
+            spent[kernel.name].append((kernel.time_range.end - max(reached, kernel.time_range.start)) / 1000)
+            reached = kernel.time_range.end
+        rows = sorted(((sum(times), len(times), name) for name, times in spent.items()), reverse=True)
+        rows.insert(0, (sum(row[0] for row in rows), len(kernels), "in all"))
+        return "".join(f"{time:9.2f} ms {count:6} {name[:150]}\n" for time, count, name in rows)
+
 
 def serve(name: str, on_rapt: bool, args: argparse.Namespace, log: Path, pipe: Connection) -> None:
     with open(log, "a") as file:
@@ -206,7 +226,7 @@ def serve(name: str, on_rapt: bool, args: argparse.Namespace, log: Path, pipe: C
     log.with_suffix(".json").write_text(json.dumps(answers))
     pipe.send(answers)
     while work := pipe.recv():
-        pipe.send(engine.milliseconds(*work))
+        pipe.send(getattr(engine, work[0])(*work[1:]))
 
 
 class Contender:
@@ -228,7 +248,8 @@ class Contender:
             self.process.join()
             raise RuntimeError(f"{self.log} ends:\n{self.log.read_text(errors='replace')[-3000:]}") from None
 
-    def milliseconds(self, *work: Any) -> Any:
+    def call(self, *work: Any) -> Any:
+        """A method of the engine by its name, and its arguments."""
         self.pipe.send(work)
         return self.receive()
 
@@ -260,10 +281,17 @@ def compare(name: str, stock: Contender, ours: Contender) -> bool:
 def print_times(name: str, pair: list[Contender], args: argparse.Namespace) -> None:
     seeds = itertools.count(1)
     for work, sizes in workloads(args.small).items():
-        rounds = [[c.milliseconds(seed, *sizes) for c in pair] for seed in itertools.islice(seeds, args.rounds)]
+        rounds = [[c.call("milliseconds", seed, *sizes) for c in pair] for seed in itertools.islice(seeds, args.rounds)]
         stock, ours = ([min(times[i] for times in own) for i in (0, 1)] for own in zip(*rounds, strict=True))
         cells = (f"{a:.2f} | {b:.2f} | {b / a:.2f}x" for a, b in zip(ours, stock, strict=True))
         print(f"| {name} | {work} | {' | '.join(cells)} |", flush=True)
+
+
+def write_profiles(pair: list[Contender], args: argparse.Namespace) -> None:
+    for contender in pair:
+        works = enumerate(workloads(args.small).items(), 1)
+        profiles = [f"{work}\n{contender.call('profile', -1000 * i, *sizes)}" for i, (work, sizes) in works]
+        contender.log.with_suffix(".profile").write_text("\n".join(profiles))
 
 
 def run_together(names: list[str], args: argparse.Namespace) -> bool:
@@ -282,6 +310,8 @@ def run_together(names: list[str], args: argparse.Namespace) -> bool:
     for name, pair in pairs.items():
         if args.rounds and name in passed:
             print_times(name, pair, args)
+        if args.profile and name in passed:
+            write_profiles(pair, args)
         for contender in pair:
             contender.stop()
     return passed == names
@@ -292,6 +322,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"among {', '.join(MODELS)}; by default all")
     parser.add_argument("--small", action="store_true", help="narrow models and short requests, for a CPU")
     parser.add_argument("--rounds", type=int, default=3, help="of which the fastest counts; 0 only compares")
+    parser.add_argument("--profile", action="store_true", help="write the GPU's time for each kernel beside the logs")
     parser.add_argument("--options", default="{}", help="more keywords of vllm.LLM, as JSON")
     parser.add_argument("--together", type=int, default=1, help="models that are loaded at once, each twice")
     parser.add_argument(
