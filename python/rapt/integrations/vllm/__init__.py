@@ -4,7 +4,7 @@ import os
 import re
 
 VERSIONS = ((0, 32), (0, 36))  # the first and last that the backend has been checked against
-CUDA_LAYERS_VERSION = (0, 35)  # for recurrent and sparse layers on CUDA, which follow vLLM's insides closely
+CUDA_LAYERS_VERSION = (0, 35)  # the first for recurrent and sparse layers on CUDA, which follow vLLM's insides closely
 BACKEND = "rapt.integrations.vllm.backend.RaptBackend"
 LATENT_BACKEND = "rapt.integrations.vllm.latent.LatentBackend"
 LATENT_PREFILL = "rapt.integrations.vllm.latent.LatentPrefill"
@@ -28,4 +28,4 @@ def register() -> None:
     from rapt.integrations.vllm import patches
 
     register_backend(AttentionBackendEnum.CUSTOM, BACKEND)
-    patches.apply(version == CUDA_LAYERS_VERSION)
+    patches.apply(version >= CUDA_LAYERS_VERSION)

@@ -26,7 +26,7 @@ from rapt.integrations.vllm import (
 
 _logger = init_logger("vllm.rapt")
 _reasons: dict[str, str] = {}  # why a kind of layer was left
-_left: set[str] = set()  # Rapt's backends that a layer did not get
+_latent_taken: set[bool] = set()  # whether Rapt took each latent or sparse layer that asked for a backend
 _SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
 
@@ -58,16 +58,18 @@ def _objection(selected: Any, config: Any) -> str | None:
 
 def _choose_backend(stock: Any, selected_backend: Any, attn_selector_config: Any, **keywords: Any) -> Any:
     config = attn_selector_config
-    if objection := _objection(selected_backend, config):
+    objection = _objection(selected_backend, config)
+    if config.use_mla:
+        _latent_taken.add(not objection)
+    if objection:
         _reasons[kinds.SPARSE if config.use_sparse else kinds.LATENT if config.use_mla else kinds.SOFTMAX] = objection
-        _left.add(_backend_for(config))
         return stock(selected_backend, attn_selector_config=config, **keywords)
     return _backend_for(config)
 
 
 def _choose_prefill(stock: Any, *arguments: Any) -> Any:
-    """A layer asks for this after its backend."""
-    return stock(*arguments) if _left - {BACKEND} else resolve_obj_by_qualname(LATENT_PREFILL)
+    """A layer asks for this after its backend, unless its model names that."""
+    return resolve_obj_by_qualname(LATENT_PREFILL) if _latent_taken == {True} else stock(*arguments)
 
 
 def _configure_cpu(stock: Any, vllm_config: Any) -> None:
@@ -130,5 +132,5 @@ def apply(knows_cuda_layers: bool) -> None:
 
         recurrent.register()
     else:
-        reason = "on CUDA the plug-in takes it only in vLLM {}.{}".format(*CUDA_LAYERS_VERSION)
+        reason = "on CUDA the plug-in takes it only from vLLM {}.{} on".format(*CUDA_LAYERS_VERSION)
         _reasons.update(dict.fromkeys((kinds.SPARSE, kinds.DELTA, kinds.KDA, kinds.LIGHTNING), reason))
