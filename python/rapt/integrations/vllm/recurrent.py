@@ -16,6 +16,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.model_executor.layers.mamba.linear.bailing_linear_attn import BailingMoELinearAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
+from vllm.model_executor.layers.mamba.ops.gdn_prefill_conv import gdn_prefill_conv, gdn_prefill_conv_supported
 from vllm.model_executor.models.bailing_moe_v3 import BailingMoeV3KimiDeltaAttention
 
 import rapt
@@ -48,10 +49,13 @@ class Part:
         if not m.num_prefills:
             return causal_conv1d_update(x, windows, *weights, "silu", slots[: len(x)], out=x.new_empty(x.shape))
         out = causal_conv1d_fn(x.T, *weights, windows, offsets, slots, m.has_initial_state, metadata=m).T
-        if m.checkpoint is not None:
-            exporter = MambaPrefillCheckpointExporter(weights[0].shape[1] - 1)
-            exporter.export(m.checkpoint, raw_qkv=x, conv_state=windows, cu_seqlens=offsets)
+        self.store_checkpoints(x, windows, convolution)
         return out
+
+    def store_checkpoints(self, x: Tensor, windows: Tensor, convolution: Any) -> None:
+        if (checkpoint := self.m.checkpoint) is not None:
+            exporter = MambaPrefillCheckpointExporter(convolution.weight.shape[2] - 1)
+            exporter.export(checkpoint, raw_qkv=x, conv_state=windows, cu_seqlens=self.m.non_spec_query_start_loc)
 
 
 def _parts(m: Any) -> list[Part]:
@@ -83,22 +87,29 @@ def _parts_of(layer: Any) -> list[Part]:
     return made.get(id(m)) or made.setdefault(id(m), _parts(m))
 
 
-def _delta_rule(layer: Any, projections: dict[Any, Tensor], g: Tensor, beta: Tensor, out: Tensor, **gates: Any) -> None:
+def _windows(layer: Any) -> Any:
+    return layer.kv_cache[0] if is_conv_state_dim_first() else layer.kv_cache[0].mT
+
+
+def _advance(layer: Any, part: Part, tokens: list[Tensor], out: Tensor, **options: Any) -> None:
+    in_place = out[part.rows] if isinstance(part.rows, slice) else None
+    result = part.requests.run(rapt.gated_delta_rule, tokens, layer.kv_cache[1].mT, out=in_place, **options)
+    if in_place is None:
+        out[part.rows] = result
+
+
+def _delta_rule(
+    layer: Any, part: Part, projections: dict[Any, Tensor], g: Tensor, beta: Tensor, out: Tensor, **gates: Any
+) -> None:
     """`projections` has q, k and v, in one tensor or three, each under its convolution."""
-    for part in _parts_of(layer):
-        windows, pool = layer.kv_cache
-        windows = (windows if is_conv_state_dim_first() else windows.mT).chunk(len(projections), 1)
-        x = [part.convolve(x[part.rows], own, c) for (c, x), own in zip(projections.items(), windows, strict=True)]
-        _, heads, dim_v, dim = pool.shape
-        if len(x) == 1:
-            width = (x[0].shape[1] - heads * dim_v) // 2
-            x = x[0].tensor_split([width, 2 * width], 1)
-        tokens = [*(y.unflatten(1, (-1, size)) for y, size in zip(x, (dim, dim, dim_v), strict=True))]
-        tokens += g[part.rows], beta[part.rows]
-        in_place = out[part.rows] if isinstance(part.rows, slice) else None
-        result = part.requests.run(rapt.gated_delta_rule, tokens, pool.mT, out=in_place, normalize_qk=True, **gates)
-        if in_place is None:
-            out[part.rows] = result
+    windows = _windows(layer).chunk(len(projections), 1)
+    x = [part.convolve(x[part.rows], own, c) for (c, x), own in zip(projections.items(), windows, strict=True)]
+    _, heads, dim_v, dim = layer.kv_cache[1].shape
+    if len(x) == 1:
+        width = (x[0].shape[1] - heads * dim_v) // 2
+        x = x[0].tensor_split([width, 2 * width], 1)
+    qkv = (y.unflatten(1, (-1, size)) for y, size in zip(x, (dim, dim, dim_v), strict=True))
+    _advance(layer, part, [*qkv, g[part.rows], beta[part.rows]], out, normalize_qk=True, **gates)
 
 
 class _Layer:
@@ -132,19 +143,41 @@ class QwenDelta(_Layer, QwenGatedDeltaNetAttention):
 
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         is_scaled = self.beta_scale != 1
-        _delta_rule(
-            self, {self.conv1d: mixed_qkv}, a, self.beta_scale * b.float().sigmoid() if is_scaled else b, core_attn_out,
-            beta_sigmoid=not is_scaled, A_log=self.A_log.data, dt_bias=self.dt_bias.data,
+        for part in _parts_of(self):
+            if tokens := self._fused_convolution(part, mixed_qkv, a, b):
+                _advance(self, part, tokens, core_attn_out)
+            else:
+                _delta_rule(
+                    self, part, {self.conv1d: mixed_qkv}, a, self.beta_scale * b.float().sigmoid() if is_scaled else b,
+                    core_attn_out, beta_sigmoid=not is_scaled, A_log=self.A_log.data, dt_bias=self.dt_bias.data,
+                )  # fmt: skip
+
+    def _fused_convolution(self, part: Part, x: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+        """vLLM's faster one for prompts, if it takes them. It also normalises q and k, and finds the gates."""
+        m, weight, windows = part.m, self.conv1d.weight[:, 0], _windows(self)
+        if part.has_drafts or not m.num_prefills or self.conv1d.bias is not None:
+            return []
+        if not gdn_prefill_conv_supported(x, weight, windows, self.head_k_dim, self.head_v_dim):
+            return []
+        x = x[part.rows]
+        tokens = gdn_prefill_conv(
+            x, weight, windows, m.non_spec_query_start_loc, m.non_spec_state_indices_tensor, m.has_initial_state,
+            a[part.rows], b[part.rows], self.A_log, self.dt_bias, self.num_k_heads // self.tp_size, self.head_k_dim,
+            beta_scale=self.beta_scale,
         )  # fmt: skip
+        part.store_checkpoints(x, windows, self.conv1d)
+        return list(tokens)
 
 
 class KimiDelta(_Layer, KimiGatedDeltaNetAttention):
     @eager_break_during_capture  # type: ignore[untyped-decorator]
     def _forward(self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor) -> None:
-        _delta_rule(
-            self, {self.conv1d: mixed_qkv}, g1[0], beta[0], core_attn_out[0], beta_sigmoid=True, A_log=self.A_log.data,
-            dt_bias=self.dt_bias.data.view(-1, self.head_dim), lower_bound=self.gate_lower_bound,
-        )  # fmt: skip
+        for part in _parts_of(self):
+            _delta_rule(
+                self, part, {self.conv1d: mixed_qkv}, g1[0], beta[0], core_attn_out[0], beta_sigmoid=True,
+                A_log=self.A_log.data, dt_bias=self.dt_bias.data.view(-1, self.head_dim),
+                lower_bound=self.gate_lower_bound,
+            )  # fmt: skip
         core_attn_out.copy_(self.o_norm(core_attn_out, g2))
 
 
@@ -159,7 +192,8 @@ class LingDelta(_Layer, BailingMoeV3KimiDeltaAttention):
         core_attn_out: Tensor,
     ) -> None:
         projections = {self.q_conv1d: q_proj_states, self.k_conv1d: k_proj_states, self.v_conv1d: v_proj_states}
-        _delta_rule(self, projections, g1[0], beta[0], core_attn_out[0])
+        for part in _parts_of(self):
+            _delta_rule(self, part, projections, g1[0], beta[0], core_attn_out[0])
 
 
 class Lightning(_Layer, BailingMoELinearAttention):
