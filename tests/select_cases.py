@@ -26,6 +26,7 @@ class Selection:
     layout: str = "plain"
     index_dtype: torch.dtype = torch.int32
     seed: int = 0
+    fast_accum: bool = False
 
 
 def draw(case, q_len, k_len, random):
@@ -59,7 +60,8 @@ def assert_selected(case, out, q, weights, k, scales):
         if case.values in SCORES[:3] or not count:
             assert torch.equal(row[:count].long(), best)
             continue
-        rounding = 2**-20 * (weights[i].double().abs() @ (q[i].double().abs() @ seen.T.abs())).nan_to_num().max()
+        step = 2**-14 if case.fast_accum and case.dtype == FP8 else 2**-20
+        rounding = step * (weights[i].double().abs() @ (q[i].double().abs() @ seen.T.abs())).nan_to_num().max()
         bar, differing = scores[best].min(), list(set(row[:count].tolist()) ^ set(best.tolist()))
         assert ((scores[differing] - bar).abs() <= rounding).all()
 
@@ -97,6 +99,7 @@ def check_selection(case, target):
         memory.place(planes[0].to(case.dtype)),
         case.count,
         **arguments,
+        fast_accum=case.fast_accum,
         out=out,
         provider=target.provider,
     )

@@ -20,7 +20,7 @@ from select_cases import SCORES, Selection, check_selection
 
 FP8 = torch.float8_e4m3fn
 WORDS = {
-    "__half": torch.float16, "__nv_bfloat16": torch.bfloat16, "true": True, "false": False,
+    "__half": torch.float16, "__nv_bfloat16": torch.bfloat16, "__nv_fp8_e4m3": FP8, "true": True, "false": False,
     **{str(dtype).removeprefix("torch."): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, FP8)},
 }  # fmt: skip
 C_DTYPES = {1: torch.float16, 2: torch.bfloat16, 3: torch.float32}
@@ -291,7 +291,7 @@ def _sparse(dtype, fp8, latent):
 
 @recipe(r"rapt_sm90_ranks_kernel<")
 def _ranks(dtype, fp8, family=""):
-    common = {"dtype": FP8 if fp8 else dtype, "family": family}
+    common = {"dtype": FP8 if fp8 else dtype, "family": family, "fast_accum": dtype == FP8}
     yield from selections((1, 9000), (70, 700), **common)
     for heads, dim in ((3, 16), (16, 128), (20, 64), (100, 112), (256, 128)):
         yield from selections((21, 400), (2, 1), (1, 3000), heads=heads, dim=dim, kinds=SCORES[:1], **common)
@@ -301,10 +301,14 @@ RECIPES["rapt_sm80_ranks_kernel<"] = functools.partial(_ranks, family=":mma")
 RECIPES["rapt_fallback_ranks_kernel"] = lambda: selections((1, 2500), (20, 300), heads=5, dim=40, dtype=torch.float32)
 
 
-@recipe(r"rapt_top_k_kernel")
-def _top_k():
+@recipe(r"rapt_top_k_kernel<")
+def _top_k(threads):
     """One chunk, several, several windows of them, and several slabs and windows of one."""
     small = {"heads": 2, "dim": 16}
+    if threads < 1024:  # for more queries than there are multiprocessors
+        yield from selections((200, 16300), (90, 4100), (2, 9), count=4096, **small)
+        yield from selections((250, 260), (30, 2500), count=7, **small)
+        return
     yield from selections((2, 32768), count=4096, **small)
     yield from selections((1, 140000), (1, 40000), (1, 9), count=2047, **small)
     yield from selections((2, 500000), count=4096, page=256, **small)

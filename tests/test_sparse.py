@@ -7,7 +7,7 @@ import pytest
 import rapt
 import torch
 from cases import FP8, Case, Sequence, check_case
-from conftest import needs_gpu
+from conftest import Target, needs_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from select_cases import SCORES, Selection, check_selection
@@ -44,6 +44,7 @@ def test_any_selection(target, data):
         draw(one_of(["plain", "head_major", "padded", "unaligned"])),
         draw(one_of([torch.int32, torch.int64])),
         draw(st.integers(0, 1000)),
+        draw(st.booleans()),
     )
     check_selection(case, target)
 
@@ -54,13 +55,14 @@ def test_selection_from_a_long_sequence(target, values):
 
 
 @needs_gpu
-def test_8k_queries_choose_from_a_million_keys_within_the_workspace():
+@pytest.mark.parametrize("fast_accum", [False, True])
+def test_8k_queries_choose_from_a_million_keys_within_the_workspace(fast_accum):
     q, weights = torch.randn(1, 8192, 16, 128, device="cuda").round(), torch.randn(1, 8192, 16, device="cuda").round()
     k = torch.randn(1, 2**20, 1, 128, device="cuda").round()
     arguments = (q.to(FP8), weights, k.to(FP8), 2048)
-    out = rapt.select_keys(*arguments)
+    out = rapt.select_keys(*arguments, fast_accum=fast_accum)
     torch.cuda.reset_peak_memory_stats()
-    assert torch.equal(rapt.select_keys(*arguments, out=torch.empty_like(out)), out)
+    assert torch.equal(rapt.select_keys(*arguments, fast_accum=fast_accum, out=torch.empty_like(out)), out)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2 * out.nbytes
     for i in (0, 4000, 8191):
         scores = weights[0, i].double() @ (q[0, i].double() @ k[0, : 2**20 - 8191 + i, 0].double().T).relu()
@@ -117,6 +119,29 @@ def test_an_entry_past_the_sequence_is_a_bad_value(target, sizes, block, entry):
     if (out := assert_fault(target, attend, message, (1, 0), torch.isnan)) is not None:
         out[1, 0] = good[1, 0]
         assert oracle.same_bits(out, good)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize("heads", [64, 128])
+@pytest.mark.parametrize(("name", "at", "value"), [("key_indices", (1, 0, 0, 3990), 200), ("block_table", (1, 12), 39)])
+def test_a_bad_value_in_one_split_of_the_wide_kernel(dtype, heads, name, at, value):
+    """With 128 heads in FP8, the two blocks of a cluster share the keys."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    gpu = Target("cuda", "cuda")
+    _, call = step(gpu, heads, 576)
+    cache, entries = call["k_cache"].to(dtype), gpu.to(torch.randint(-1, 192, (3, 2, 1, 4000)))
+    entries[1, 0, 0, 3990] = 195  # the only one in its page
+    call |= {"k_cache": cache, "v_cache": cache[..., :512], "key_indices": entries, "batch_invariant": False}
+    before, good = rapt.kernels(), rapt.flash_attn_with_kvcache(**call)
+    launched = " ".join(kernel for (_, kernel), _ in rapt.kernels().items() - before.items())
+    assert "sm90_wide" in launched and "combine" in launched
+    call[name][at] = value
+    attend = functools.partial(rapt.flash_attn_with_kvcache, **call)
+    out = assert_fault(gpu, attend, f"{name}: sequence 1 has .* {value}", (1, 0), torch.isnan)
+    out[1, 0] = good[1, 0]
+    assert oracle.same_bits(out, good)
 
 
 def test_a_block_longer_than_the_cache_names_every_key(target):

@@ -399,6 +399,7 @@ typedef struct rapt_select_keys_args {
     rapt_tensor block_table, cu_seqlens_q;
     int64_t max_seqlen_q;
     rapt_tensor k_scales; /* as in rapt_softmax */
+    int64_t fast_accum;   /* with FP8, each q[h].k[j] may be summed in about 14 bits */
 } rapt_select_keys_args;
 
 RAPT_API rapt_status rapt_select_keys(const rapt_select_keys_args *args, const rapt_exec *exec);

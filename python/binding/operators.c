@@ -83,7 +83,7 @@ OPERATOR(gated_delta_rule, rapt_gated_delta_rule(args, exec),
 OPERATOR(select_keys, rapt_select_keys(args, exec),
     ARG(q, INPUT), ARG(weights, INPUT), ARG(k_cache, INPUT), ARG(out, OUTPUT), ARG(count, INTEGER), ARG(causal, FLAG),
     ARG(cache_seqlens, MAYBE_INPUT), LENGTH, ARG(block_table, MAYBE_INPUT), ARG(cu_seqlens_q, MAYBE_INPUT),
-    ARG(max_seqlen_q, BOUND), ARG(k_scales, MAYBE_INPUT))
+    ARG(max_seqlen_q, BOUND), ARG(k_scales, MAYBE_INPUT), ARG(fast_accum, FLAG))
 #undef ARGS
 
 #define ROW(name, FEATURE) {#name, run_##name, sizeof(rapt_##name##_args), name##_parameters, RAPT_FEATURE_##FEATURE}

@@ -398,13 +398,15 @@ def select_keys(
     max_seqlen_q: SupportsIndex | None = None,
     k_scales: Tensor | None = None,
     causal: bool = True,
+    fast_accum: bool = False,
     out: Tensor | None = None,
     provider: Provider = None,
 ) -> Tensor:
     """The `count` best keys that each query sees, for `key_indices`: in ascending position, and padded with -1.
 
     q is [B, Lq, H, D] or packed, and the cache has one KV head. Key j scores the sum over h of
-    `weights[h] * max(0, q[h].k[j])`. Returns int32 [B, Lq, 1, count].
+    `weights[h] * max(0, q[h].k[j])`. Returns int32 [B, Lq, 1, count]. With FP8, `fast_accum` lets Hopper
+    sum each `q[h].k[j]` in about 14 bits, at twice the rate.
     """
     framework = framework_of("q", q)
     count = _integer("count", count)
@@ -414,6 +416,7 @@ def select_keys(
     arguments = (
         _provider(provider), q, weights, k_cache, out, count, bool(causal), *_lengths(q, cache_seqlens), block_table,
         cu_seqlens_q, None if max_seqlen_q is None else _integer("max_seqlen_q", max_seqlen_q), k_scales,
+        bool(fast_accum),
     )  # fmt: skip
     framework.call(OPERATORS["select_keys"], q, arguments)
     return out

@@ -144,6 +144,7 @@ typedef struct rapt_selecting {
     rapt_attention attention;
     rapt_view weights;
     int32_t count;
+    bool fast_accum; /* allows less precision, so it is no feature: any provider may ignore it */
 } rapt_selecting;
 
 typedef struct rapt_merging {

@@ -55,6 +55,7 @@ typedef enum rapt_kernel_id {
     RAPT_SM80_BIASED,
     RAPT_SPARSE,
     RAPT_FALLBACK,
+    RAPT_SM90_FP8_SELECT,
     RAPT_SM90_SELECT,
     RAPT_SM80_SELECT,
     RAPT_SELECT_FALLBACK,
@@ -91,7 +92,7 @@ enum {
     RAPT_SM90_BYTES = 227 << 10,
     RAPT_SPARSE_CHANNELS = 128, /* of a warp */
     RAPT_SELECT_DIM = 128,
-    RAPT_SELECT_COLUMNS = 256, /* queries times heads, of a block */
+    RAPT_SELECT_COLUMNS = 256, /* queries times heads, of a block; twice that for products in FP8 */
     RAPT_SELECT_ROWS = 256,    /* of a slab */
     RAPT_TOP_K_RANKS = 32768,  /* that a block holds */
     RAPT_DELTA_STEP_THREADS = 256,
@@ -159,6 +160,7 @@ typedef struct rapt_slabs {
     int32_t list_size; /* in keys; a row has one for each chunk if there are several, and two if there are more
                           windows */
     int32_t lists;
+    bool pairs_blocks; /* blocks of half the size find the best, two on a multiprocessor */
 } rapt_slabs;
 
 /* The lengths are on the device, so a batch that may be mixed gets two kernels. Sequences with up to

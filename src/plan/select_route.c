@@ -10,10 +10,10 @@ static const rapt_kernel_spec kernels[] = {
     {RAPT_SELECT_FALLBACK, TUNED | RAPT_SCALAR_TRAITS | RAPT_TRAIT_ODD_SCALES, {RAPT_MAX_HEAD_SIZE}},
 };
 
-enum { ROW_STEP = 4, KEY_STEP = 128 };
+enum { ROW_STEP = 8, KEY_STEP = 128 };
 
 /* Few queries take several chunks each, as far as the workspace and the lists of one block allow. */
-static rapt_slabs slabs_of(const rapt_selecting *s) {
+static rapt_slabs slabs_of(const rapt_selecting *s, const rapt_gpu *gpu) {
     const rapt_attention *p = &s->attention;
     const int tokens = rapt_max((int)rapt_total_tokens(&p->queries, p->batch), 1),
               capacity = rapt_max(p->capacity, 1);
@@ -29,6 +29,7 @@ static rapt_slabs slabs_of(const rapt_selecting *s) {
         rapt_min(RAPT_PARTIAL_BYTES / (4 * slabs.chunks * slabs.chunk_keys + slabs.lists * list_bytes),
                  RAPT_SELECT_ROWS);
     slabs.rows = tokens <= most ? tokens : most / ROW_STEP * ROW_STEP;
+    slabs.pairs_blocks = slabs.rows > gpu->usable && 2 * capacity <= RAPT_TOP_K_RANKS;
     return slabs;
 }
 
@@ -42,12 +43,14 @@ rapt_route rapt_route_select(const rapt_selecting *s, const rapt_gpu *gpu) {
                         rapt_when(!aligned, RAPT_TRAIT_UNALIGNED) |
                         rapt_when(p->heads > RAPT_SELECT_COLUMNS, RAPT_TRAIT_WIDE) |
                         rapt_when(c->k_scales.width && c->k_scales.width < c->dim, RAPT_TRAIT_ODD_SCALES),
-                    .slabs = slabs_of(s)};
+                    .slabs = slabs_of(s, gpu)};
     const int first = gpu->family == RAPT_FAMILY_PLAIN ? 2 : !rapt_has_wgmma(gpu);
     r.decode = rapt_first_with(r.features, c->dim, kernels + first, 3 - first);
     const bool is_tuned = r.decode.kernel != RAPT_SELECT_FALLBACK;
     r.decode.shared_bytes = is_tuned * 2 * RAPT_SELECT_COLUMNS * RAPT_SELECT_DIM;
     r.name = !is_tuned ? "plain" : r.decode.kernel == RAPT_SM90_SELECT ? "select_hopper" : "select";
+    if (r.decode.kernel == RAPT_SM90_SELECT && s->fast_accum && rapt_is_fp8(&p->q))
+        r.decode.kernel = RAPT_SM90_FP8_SELECT, r.name = "select_hopper_fp8";
     r.untuned = is_tuned ? NULL
                          : "the tensor cores choose keys for up to 256 heads of up to 128 channels, in 16 bits "
                            "or FP8, with aligned rows and one scale for a key";

@@ -323,7 +323,7 @@ static rapt_status select_keys(const sizes *given) {
     const int count = PICK(1, 7, 64);
     sizes s = *given;
     rapt_select_keys_args a = {.size = sizeof a, .count = spoiled(count)};
-    a.causal = below(2), a.max_seqlen_q = spoiled(s.queries);
+    a.causal = below(2), a.fast_accum = below(2), a.max_seqlen_q = spoiled(s.queries);
     s.kv_heads = 1, s.dtype = s.cache_dtype;
     a.q = rows(&s, packed, s.queries, s.heads, s.dim), a.k_cache = cache(&s, s.dim);
     s.dtype = RAPT_FLOAT32, a.weights = without_last_axis(rows(&s, packed, s.queries, s.heads, 1));

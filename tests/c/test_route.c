@@ -83,7 +83,8 @@ static void check_launch(const rapt_route *r, const rapt_launch *l, const rapt_g
     const uint64_t features = l == &r->prefill && r->decode.kernel ? rapt_prefill_features(r) : r->features;
     CHECK(!(features & ~l->features) && l->dim >= dim);
     CHECK(l->shared_bytes <= (gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes));
-    if ((l->kernel >= RAPT_SM90_PREFILL_LEAN && l->kernel <= RAPT_SM90_WIDE) || l->kernel == RAPT_SM90_SELECT)
+    if ((l->kernel >= RAPT_SM90_PREFILL_LEAN && l->kernel <= RAPT_SM90_WIDE) || l->kernel == RAPT_SM90_SELECT ||
+        l->kernel == RAPT_SM90_FP8_SELECT)
         CHECK(gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST);
 }
 
@@ -164,7 +165,8 @@ static void check_softmax(const rapt_gpu *gpu) {
 }
 
 static void check_select(const rapt_gpu *gpu) {
-    rapt_selecting s = {random_attention(), .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED))};
+    rapt_selecting s = {random_attention(), .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED)),
+                        .fast_accum = ONE_OF(0, 1)};
     s.attention.cache.k = s.attention.cache.v = s.attention.q;
     const rapt_route r = rapt_route_select(&s, gpu);
     const rapt_slabs *b = &r.slabs;
@@ -175,6 +177,7 @@ static void check_select(const rapt_gpu *gpu) {
     CHECK(b->rows * (4 * keys + 8 * b->lists * b->list_size) <= RAPT_PARTIAL_BYTES &&
           b->chunk_keys <= RAPT_TOP_K_RANKS);
     CHECK(carried + (b->chunks > 1 ? b->chunks * b->list_size : keys) <= RAPT_TOP_K_RANKS);
+    CHECK(!b->pairs_blocks || (!b->lists && 2 * keys <= RAPT_TOP_K_RANKS));
     CHECK(b->lists == (b->chunks > 1 ? b->chunks : 0) + (carried ? 2 : 0));
 }
 

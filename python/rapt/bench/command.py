@@ -72,6 +72,8 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
         entrants["invariant"] = functools.partial(softmax.rapt_call, provider=args.provider, invariant=True)
     if operator is softmax and getattr(w, "groups", None):
         entrants["unshared"] = functools.partial(softmax.rapt_call, provider=args.provider, shares=False)
+    if isinstance(w, SelectWorkload) and w.fp8 and w.device == "cuda":
+        entrants["fast_accum"] = functools.partial(select.rapt_call, provider=args.provider, fast_accum=True)
     count = 1 if w.device == "cpu" else min(-(-timing.COLD_BYTES // w.bytes_moved), MAX_COPIES)
     copies = [operator.Inputs(w, seed) for seed in range(count)]
     clocks = {}

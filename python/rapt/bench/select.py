@@ -59,12 +59,12 @@ class Inputs:
                     raise ValueError(f"{contender} is wrong on {w.suite}/{w.name}, token {token}")
 
 
-def rapt_call(x: Inputs, provider: str | None) -> Call:
+def rapt_call(x: Inputs, provider: str | None, fast_accum: bool = False) -> Call:
     w = x.workload
     return functools.partial(
         rapt.select_keys, x.q, x.weights, x.k, w.chosen, cache_seqlens=x.k_lens, block_table=x.table,
         cu_seqlens_q=x.offsets, max_seqlen_q=max(s[1] for s in w.seqs), k_scales=x.scales if w.fp8 else None,
-        provider=provider,
+        fast_accum=fast_accum, provider=provider,
     )  # fmt: skip
 
 
@@ -89,33 +89,39 @@ def _vllm_deep_gemm() -> Any:
 
 
 def _deepgemm(x: Inputs) -> Call | None:
-    """Its scores and then torch.topk, unsorted. Its planning, and a prompt's gathering of the keys, are not timed."""
-    w, gemm = x.workload, _vllm_deep_gemm()
+    """Its scores, and then the top-k kernel that vLLM would choose, which leaves them unsorted.
+
+    Its planning, and a prompt's gathering of the keys, are not timed.
+    """
+    w, gemm, ops = x.workload, _vllm_deep_gemm(), importlib.import_module("vllm._custom_ops")
     batch, q_len, k_len = w.seqs[0]
-    if (
-        len(w.seqs) > 1
-        or (w.fp8, w.dim, w.page) != (True, 128, 64)
-        or w.indexer_heads not in (32, 64)
-        or w.chosen > k_len
-    ):
+    is_usual = (w.fp8, w.dim, w.page) == (True, 128, 64) and w.indexer_heads in (32, 64)
+    if not is_usual or w.chosen not in (512, 1024, 2048) or len(w.seqs) > 1 or min(batch, q_len) > 1:
         return None
+    out: Tensor = x.k_lens.new_empty(len(x.q), w.chosen)
     if q_len == 1:
         pages = torch.cat([t.flatten(1).view(torch.uint8) for t in (x.k, x.scales)], 1).view(-1, w.page, 1, w.dim + 4)
         plan = gemm.get_paged_mqa_logits_metadata(x.k_lens[:, None], w.page, gemm.get_num_sms())
         arguments = ((x.q[:, None], None), pages, x.weights, x.k_lens[:, None], x.table, plan, k_len)
-        return lambda: gemm.fp8_fp4_paged_mqa_logits(*arguments).topk(w.chosen, sorted=False).indices
-    if batch > 1:
-        return None
+        top_k, room = (
+            torch.ops._C.cooperative_topk if batch <= 64 else torch.ops._C.persistent_topk,
+            pages.new_zeros(2**20),
+        )
+
+        def decode() -> Tensor:
+            top_k(gemm.fp8_fp4_paged_mqa_logits(*arguments), x.k_lens, out, room, w.chosen, k_len)
+            return out
+
+        return decode
     ends = torch.arange(k_len - q_len + 1, k_len + 1, dtype=torch.int32, device=w.device)
-    hidden = torch.ones(q_len, q_len, dtype=torch.bool, device=w.device).triu(1)
-    scores_of = functools.partial(gemm.fp8_fp4_mqa_logits, (x.q, None), x.keys(0), x.weights, ends * 0, ends, k_len)
+    starts, keys = torch.zeros_like(ends), x.keys(0)
 
-    def call() -> Tensor:
-        scores: Tensor = scores_of()
-        scores[:, k_len - q_len :].masked_fill_(hidden, -torch.inf)
-        return scores.topk(w.chosen, sorted=False).indices
+    def prefill() -> Tensor:
+        scores = gemm.fp8_fp4_mqa_logits((x.q, None), keys, x.weights, starts, ends, k_len)
+        ops.top_k_per_row_prefill(scores, starts, ends, out, q_len, *scores.stride(), w.chosen)
+        return out
 
-    return call
+    return prefill
 
 
 def installed_peers(device: str) -> dict[str, Callable[[Inputs], Call | None]]:

@@ -37,7 +37,7 @@ rapt_status rapt_select_keys(const rapt_select_keys_args *args, const rapt_exec 
     if (!rapt_lower_queries(&c, p, &a.q, packed ? &a.cu_seqlens_q : NULL, a.max_seqlen_q) ||
         !rapt_require(&c, p->heads > 0, "q has 0 heads, expected 1 or more"))
         return c.status;
-    s->count = (int32_t)a.count;
+    s->count = (int32_t)a.count, s->fast_accum = a.fast_accum;
     p->group = p->heads;
     p->mask = (rapt_mask){RAPT_MAX_SIZE, a.causal ? 0 : RAPT_MAX_SIZE};
     lower_cache(&c, p, &a);

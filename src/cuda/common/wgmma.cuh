@@ -91,10 +91,15 @@ DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
     RAPT_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", RAPT_INPUTS);
 }
 
-// c[64 x 128] = a[64 x 32] b[128 x 32]^T in FP8, plus c if ADD. Its sums keep about 14 bits.
-template <bool ADD>
+// c[64 x N] = a[64 x 32] b[N x 32]^T in FP8, plus c if ADD. Its sums keep about 14 bits.
+template <int N, bool ADD>
 DEVICE void wgmma_fp8(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" RAPT_R128 "}, {%64, %65, %66, %67}, %68, %69, 1, 1;"
-                 : RAPT_C128 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADD));
+    static_assert(N == 64 || N == 128);
+#define RAPT_WGMMA_FP8(n, operands)                                                                      \
+    if constexpr (N == (n))                                                                              \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" RAPT_R##n "}, " operands ", 1, 1;" \
+                     : RAPT_C##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADD))
+    RAPT_WGMMA_FP8(64, "{%32, %33, %34, %35}, %36, %37");
+    RAPT_WGMMA_FP8(128, "{%64, %65, %66, %67}, %68, %69");
 }
 // clang-format on

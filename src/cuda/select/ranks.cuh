@@ -9,10 +9,19 @@
 #include "cuda/common/tile.cuh"
 #include "cuda/select/select.cuh"
 
-constexpr int WARPS = 8, TILE_KEYS = 16 * WARPS, DIM = RAPT_SELECT_DIM, STEP_COLUMNS = 64,
-              STEPS = RAPT_SELECT_COLUMNS / STEP_COLUMNS;
-constexpr int STEP_BYTES = TILE_BYTES<STEP_COLUMNS, DIM>;
+constexpr int WARPS = 8, TILE_KEYS = 16 * WARPS, DIM = RAPT_SELECT_DIM, STEP_COLUMNS = 64;
 static_assert(RAPT_SELECT_ROWS == 32 * WARPS);
+
+// A product derives from this. Its start(s, a, tile) sets s to the warp's keys times a step's columns,
+// which is done once wait<the number of later starts>(s, a) returns. Its publish() comes between the writes of
+// the columns and a barrier.
+template <int OPERAND_BYTES, int STEPS_IN_FLIGHT>
+struct product_shape {
+    static constexpr bool IS_FP8 = OPERAND_BYTES == 1;
+    static constexpr int SLICES = DIM * OPERAND_BYTES / 32, IN_FLIGHT = STEPS_IN_FLIGHT;
+    static constexpr int COLUMNS = 2 * RAPT_SELECT_COLUMNS / OPERAND_BYTES,
+                         STEP_BYTES = 32 * SLICES * STEP_COLUMNS;
+};
 
 struct column_layout {
     int lanes_log2, head_steps; // of a query
@@ -44,13 +53,16 @@ struct row_pair {
         }
     }
 
-    METHOD void widen(uint32_t (&a)[DIM / 16][4]) const {
+    // As a product's operand, in slices of 32 bytes.
+    template <int SLICES>
+    METHOD void arrange(uint32_t (&a)[SLICES][4]) const {
+        constexpr bool WIDENS = SLICES > 2 * VECTORS;
 #pragma unroll
-        for (int i = 0; i < DIM / 4; i++) {
-            const int half = i % 2, pair = i / 2, word = FP8 ? pair / 2 : pair;
+        for (int i = 0; i < 4 * SLICES; i++) {
+            const int half = i % 2, pair = i / 2, word = WIDENS ? pair / 2 : pair;
             const uint4 &v = x[half][word / 4];
             const uint32_t bits = word % 4 == 0 ? v.x : word % 4 == 1 ? v.y : word % 4 == 2 ? v.z : v.w;
-            a[i / 4][i % 4] = FP8 ? widen_fp8(bits, pair % 2) : bits;
+            a[i / 4][i % 4] = WIDENS ? widen_fp8(bits, pair % 2) : bits;
         }
     }
 };
@@ -59,13 +71,12 @@ struct slab_memory {
     slab_row rows[RAPT_SELECT_ROWS];
     int through[RAPT_SELECT_ROWS]; // tiles of keys, summed up to a tile of queries' last row
     int warp_tiles[WARPS];
-    float4 weights[STEPS][4][4]; // by lane, innermost
+    float4 weights[2 * RAPT_SELECT_COLUMNS / STEP_COLUMNS][4][4]; // by step, and innermost by lane
 };
 
-// Product::run(s, a, tile) sets s to the warp's keys times a step's columns, and Product::publish() comes
-// between the writes of those and a barrier.
 template <bool FP8, typename Product>
 struct rank_block {
+    static constexpr int SLICES = Product::SLICES, STEP_BYTES = Product::STEP_BYTES;
     const select_params &d;
     const column_layout layout;
     slab_memory &shared;
@@ -87,14 +98,14 @@ struct rank_block {
             const bool exists = query < queries && head < p.heads;
             const slab_row &row = shared.rows[first_row];
             row_pair<FP8> q;
-            uint32_t x[DIM / 16][4];
+            uint32_t x[SLICES][4];
             q.load(exists ? rapt_at(&p.q, row.sequence, row.token + query, head) : nullptr, p.cache.dim);
             if (lane_id() < 16)
                 (&shared.weights[step][index / 4][lane].x)[index % 4] =
                     exists ? *rapt_float_at(&d.weights, row.sequence, row.token + query, head) : 0;
-            q.widen(x);
+            q.arrange(x);
 #pragma unroll
-            for (int i = 0; i < DIM / 4; i++)
+            for (int i = 0; i < 4 * SLICES; i++)
                 store_shared(columns + step * STEP_BYTES +
                                  chunk_offset<STEP_COLUMNS>(first % STEP_COLUMNS + lane_row(i % 2), i / 2) +
                                  2 * lane_column(),
@@ -103,11 +114,22 @@ struct rank_block {
         Product::publish();
     }
 
-    METHOD void add_heads(float (&sums)[2], const float (&s)[STEP_COLUMNS / 8][4], int step) const {
+    // Waits for the step's products. Keys in FP8 leave registers for loading the weights meanwhile.
+    template <int PENDING>
+    METHOD void add_heads(float (&sums)[2], float (&s)[STEP_COLUMNS / 8][4], uint32_t (&keys)[SLICES][4],
+                          int step) const {
+        float4 weights[4];
+        if constexpr (!Product::IS_FP8)
+            Product::template wait<PENDING>(s, keys);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            weights[i] = shared.weights[step][i][lane_id() % 4];
+        if constexpr (Product::IS_FP8)
+            Product::template wait<PENDING>(s, keys);
         float odd[2] = {};
 #pragma unroll
         for (int n = 0; n < STEP_COLUMNS / 8; n++) {
-            const float4 w = shared.weights[step][n / 2][lane_id() % 4];
+            const float4 &w = weights[n / 2];
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 sums[half] = fmaf(n % 2 ? w.z : w.x, rectified(s[n][2 * half]), sums[half]);
@@ -118,24 +140,33 @@ struct rank_block {
     }
 
     // `scale` and `is_bad` are those of the warp's key l % 16 in lane l.
-    METHOD void score(uint32_t (&keys)[DIM / 16][4], int first_key, float scale, bool is_bad) const {
+    METHOD void score(uint32_t (&keys)[SLICES][4], int first_key, float scale, bool is_bad) const {
         const float scales[2] = {__shfl_sync(FULL_WARP, scale, lane_row(0)),
                                  __shfl_sync(FULL_WARP, scale, lane_row(1))};
         const unsigned bad = __ballot_sync(FULL_WARP, is_bad) >> lane_row(0);
         if (FP8 && __any_sync(FULL_WARP, scale < 0)) {
 #pragma unroll
-            for (int i = 0; i < DIM / 4; i++)
-                keys[i / 4][i % 4] ^= scales[i % 2] < 0 ? 0x80008000u : 0;
+            for (int i = 0; i < 4 * SLICES; i++)
+                keys[i / 4][i % 4] ^= scales[i % 2] < 0 ? (Product::IS_FP8 ? 0x80808080u : 0x80008000u) : 0;
         }
 #pragma unroll 1
         for (int step = 0, query = layout.query_of(0, lane_id() % 4), count = steps(); step < count;
              query += layout.step_queries()) {
             float sums[2] = {};
+            const int end = step + layout.head_steps;
 #pragma unroll 1
-            for (const int end = step + layout.head_steps; step < end; step++) {
+            for (; Product::IN_FLIGHT > 1 && step + 1 < end; step += 2) {
+                float first[STEP_COLUMNS / 8][4], second[STEP_COLUMNS / 8][4];
+                Product::start(first, keys, columns + step * STEP_BYTES);
+                Product::start(second, keys, columns + (step + 1) * STEP_BYTES);
+                add_heads<1>(sums, first, keys, step);
+                add_heads<0>(sums, second, keys, step + 1);
+            }
+#pragma unroll 1
+            for (; step < end; step++) {
                 float s[STEP_COLUMNS / 8][4];
-                Product::run(s, keys, columns + step * STEP_BYTES);
-                add_heads(sums, s, step);
+                Product::start(s, keys, columns + step * STEP_BYTES);
+                add_heads<0>(sums, s, keys, step);
             }
             if (layout.lanes_log2) {
                 for (float &sum : sums) {
@@ -170,8 +201,8 @@ struct rank_block {
         bool is_bad = false;
 #pragma unroll 1
         for (int tile = first_tile - 1; tile < end_tile; tile++) {
-            uint32_t keys[DIM / 16][4];
-            loading.widen(keys);
+            uint32_t keys[SLICES][4];
+            loading.arrange(keys);
             const float loaded_scale = scale;
             const bool was_bad = is_bad;
             cache_slot slot = next;
@@ -198,7 +229,7 @@ struct rank_block {
 // The blocks take equal shares of all the tiles of keys that the slab's tiles of queries see.
 template <bool FP8, typename Product>
 DEVICE void rank_slab(const select_params &d) {
-    const int heads = d.a.p.heads, tile_queries = RAPT_SELECT_COLUMNS >> (32 - __clz(rapt_max(heads, 16) - 1));
+    const int heads = d.a.p.heads, tile_queries = Product::COLUMNS >> (32 - __clz(rapt_max(heads, 16) - 1));
     extern __shared__ __align__(1024) char columns[];
     __shared__ slab_memory shared;
     const int r = (int)threadIdx.x;
@@ -230,18 +261,25 @@ DEVICE void rank_slab(const select_params &d) {
                   queries = recomputed_uniform(queries_through(last));
         const int lanes_log2 = (queries < 3) + (queries < 2);
         const column_layout layout = {lanes_log2, (heads + (16 << lanes_log2) - 1) >> (4 + lanes_log2)};
-        rank_block<FP8, Product>{d, layout, shared, shared_address(columns), last + 1 - queries, queries}.run(
-            at - before, stop - before);
+        const uint32_t address = recomputed_uniform((int)shared_address(columns));
+        rank_block<FP8, Product>{d, layout, shared, address, last + 1 - queries, queries}.run(at - before,
+                                                                                              stop - before);
         at = stop;
     }
 }
 
-template <auto FOR_HALF, auto FOR_BFLOAT, auto FOR_FP8>
+template <auto KERNEL>
 static cudaError_t launch_ranks(const select_params &d, const launch_site &site) {
-    const int dtype = d.a.p.q.dtype, bytes = site.route.decode.shared_bytes;
+    const int bytes = site.route.decode.shared_bytes;
     const int blocks =
         rapt_min(site.gpu.shared_bytes / (bytes + (int)sizeof(slab_memory) + 1024), 2) * site.gpu.usable;
-    return dtype == RAPT_FLOAT16    ? launch<FOR_HALF>(site, blocks, 32 * WARPS, bytes, d)
-           : dtype == RAPT_BFLOAT16 ? launch<FOR_BFLOAT>(site, blocks, 32 * WARPS, bytes, d)
-                                    : launch<FOR_FP8>(site, blocks, 32 * WARPS, bytes, d);
+    return launch<KERNEL>(site, blocks, 32 * WARPS, bytes, d);
+}
+
+template <auto FOR_HALF, auto FOR_BFLOAT, auto FOR_FP8>
+static cudaError_t launch_ranks_by_type(const select_params &d, const launch_site &site) {
+    const int dtype = d.a.p.q.dtype;
+    return dtype == RAPT_FLOAT16    ? launch_ranks<FOR_HALF>(d, site)
+           : dtype == RAPT_BFLOAT16 ? launch_ranks<FOR_BFLOAT>(d, site)
+                                    : launch_ranks<FOR_FP8>(d, site);
 }

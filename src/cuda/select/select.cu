@@ -28,7 +28,7 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS)
 
 static cudaError_t launch_ranks(const select_params &d, const launch_site &site) {
     if constexpr (RAPT_HOPPER) {
-        if (site.route.decode.kernel == RAPT_SM90_SELECT)
+        if (site.route.decode.kernel == RAPT_SM90_SELECT || site.route.decode.kernel == RAPT_SM90_FP8_SELECT)
             return launch_sm90_ranks(d, site);
     }
     return site.route.decode.kernel == RAPT_SM80_SELECT

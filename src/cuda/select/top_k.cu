@@ -2,8 +2,8 @@
 // keeps by a radix select.
 #include "cuda/select/select.cuh"
 
-constexpr int THREADS = 1024, QUADS = RAPT_TOP_K_RANKS / 4 / THREADS, DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS;
-static_assert(BINS == 2 * THREADS);
+constexpr int MOST_THREADS = 1024, QUADS = RAPT_TOP_K_RANKS / 4 / MOST_THREADS, DIGIT_BITS = 11,
+              BINS = 1 << DIGIT_BITS;
 
 // Ranks in ascending position, padded with RAPT_RANK_NONE; and their keys, unless those follow from the first.
 struct rank_list {
@@ -18,12 +18,19 @@ DEVICE rank_list list_of(const select_params &d, int row, int index) {
     return {ranks, (int *)ranks + all, size, 0};
 }
 
+// A thread's.
+template <int THREADS>
+struct alignas(4 * BINS / THREADS) bin_group {
+    unsigned counts[BINS / THREADS];
+};
+
 struct top_k_memory {
     rank_list carried, from, to; // without ranks, `to` is a row of the output
-    alignas(8) unsigned bins[BINS], warp_sums[THREADS / 32];
+    alignas(16) unsigned bins[BINS], warp_sums[MOST_THREADS / 32];
     unsigned digit, wanted, in_bin;
-    alignas(8) uint8_t flags[QUADS * THREADS]; // of a quad: those above the threshold, and from bit 4 the ties
-    uint16_t kept[RAPT_MAX_SELECTED];          // their places in the two lists together
+    alignas(
+        8) uint8_t flags[QUADS * MOST_THREADS]; // of a quad: those above the threshold, and from bit 4 the ties
+    uint16_t kept[RAPT_MAX_SELECTED];           // their places in the two lists together
 };
 
 // The sum of the earlier warps' totals, which their last lanes give.
@@ -39,6 +46,7 @@ struct threshold {
     uint32_t rank, ties;
 };
 
+template <int THREADS>
 DEVICE threshold find_threshold(top_k_memory &shared, const uint32_t (&x)[QUADS][4], int rounds,
                                 unsigned wanted) {
     uint32_t found = 0, known = 0;
@@ -52,15 +60,19 @@ DEVICE threshold find_threshold(top_k_memory &shared, const uint32_t (&x)[QUADS]
 #pragma unroll 1
     for (int shift = 32 - DIGIT_BITS;;) {
         __syncthreads(); // all wait for the counts
-        uint2 &own = ((uint2 *)shared.bins)[THREADS - 1 - threadIdx.x];
-        const uint2 pair = {own.y, own.x};
-        own = {};
-        unsigned through = warp_scan(pair.x + pair.y);
-        through += before_warp(shared.warp_sums, through);
-        const unsigned before = through - pair.x - pair.y, is_second = before + pair.x < wanted;
-        if (before < wanted && wanted <= through)
-            shared.digit = BINS - 1 - 2 * threadIdx.x - is_second,
-            shared.wanted = wanted - before - is_second * pair.x, shared.in_bin = is_second ? pair.y : pair.x;
+        bin_group<THREADS> &place = ((bin_group<THREADS> *)shared.bins)[THREADS - 1 - threadIdx.x];
+        const bin_group<THREADS> own = place;
+        place = {};
+        unsigned sum = 0;
+        for (const unsigned count : own.counts)
+            sum += count;
+        const unsigned through = warp_scan(sum);
+        unsigned before = through - sum + before_warp(shared.warp_sums, through);
+#pragma unroll
+        for (int i = BINS / THREADS - 1; i >= 0; before += own.counts[i--])
+            if (before < wanted && wanted <= before + own.counts[i])
+                shared.digit = (THREADS - 1 - threadIdx.x) * (BINS / THREADS) + i,
+                shared.wanted = wanted - before, shared.in_bin = own.counts[i];
         __syncthreads(); // all wait for the digit
         found |= shared.digit << shift, known |= (BINS - 1u) << shift, wanted = shared.wanted;
         if (__any_sync(FULL_WARP, !shift || wanted == shared.in_bin))
@@ -84,6 +96,7 @@ DEVICE uint32_t join_nibbles(uint2 bytes) {
     return __byte_perm(low | low >> 4, high | high >> 4, 0x6420);
 }
 
+template <int THREADS>
 DEVICE void keep_best(top_k_memory &shared, int count) {
     const rank_list &a = shared.carried, &b = shared.from, &to = shared.to;
     const int length = recomputed_uniform(a.length + b.length),
@@ -99,7 +112,7 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
                                : uint4{};
         x[i][0] = quad.x, x[i][1] = quad.y, x[i][2] = quad.z, x[i][3] = quad.w;
     }
-    ((uint2 *)shared.bins)[threadIdx.x] = {};
+    ((bin_group<THREADS> *)shared.bins)[threadIdx.x] = {};
     uint32_t highest = 0;
 #pragma unroll
     for (int i = 0; i < 4 * QUADS; i++) {
@@ -109,8 +122,9 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
     }
     const bool is_faulted =
         __syncthreads_or(highest == RAPT_RANK_FAULT && !to.ranks); // all wait for the bins too
-    const threshold bar = __any_sync(FULL_WARP, length <= count) ? threshold{RAPT_RANK_NONE, 0}
-                                                                 : find_threshold(shared, x, rounds, count);
+    const threshold bar = __any_sync(FULL_WARP, length <= count)
+                              ? threshold{RAPT_RANK_NONE, 0}
+                              : find_threshold<THREADS>(shared, x, rounds, count);
 
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
@@ -127,7 +141,8 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
     const auto kept = [&](unsigned both) { return (int)((both & 0xffff) + min(both >> 16, bar.ties)); };
     const unsigned counted = __popc(above) | __popc(ties) << 16, through = warp_scan(counted);
     unsigned both = through - counted + before_warp(shared.warp_sums, through);
-    const int total = is_faulted ? 0 : kept(__reduce_add_sync(FULL_WARP, shared.warp_sums[lane_id()]));
+    const unsigned of_warp = lane_id() < THREADS / 32 ? shared.warp_sums[lane_id()] : 0;
+    const int total = is_faulted ? 0 : kept(__reduce_add_sync(FULL_WARP, of_warp));
 #pragma unroll 1
     for (uint32_t left = above | ties; left; left &= left - 1) {
         const int bit = __ffs((int)left) - 1, place = kept(both);
@@ -148,7 +163,8 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
 }
 
 // A block for each chunk of each row, or else one for each row.
-static __global__ void __launch_bounds__(THREADS)
+template <int THREADS>
+static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
     rapt_top_k_kernel(const __grid_constant__ select_params d, bool takes_chunks) {
     const rapt_attention &p = d.a.p;
     const int chunks = d.slabs.chunks, size = d.slabs.chunk_keys,
@@ -180,7 +196,7 @@ static __global__ void __launch_bounds__(THREADS)
         for (int i = (int)threadIdx.x; i < d.count; i += THREADS)
             to.keys[i] = i < row.keys ? i : -1;
     } else {
-        keep_best(shared, d.count);
+        keep_best<THREADS>(shared, d.count);
     }
     if (takes_chunks || d.first_token || d.first_key)
         return;
@@ -192,9 +208,12 @@ static __global__ void __launch_bounds__(THREADS)
 }
 
 cudaError_t launch_top_k(const select_params &d, const launch_site &site) {
+    constexpr int HALF = MOST_THREADS / 2;
+    if (d.slabs.pairs_blocks)
+        return launch<rapt_top_k_kernel<HALF>>(site, d.tokens, HALF, 0, d, false);
+    const int64_t chunks = (int64_t)d.tokens * d.slabs.chunks;
     const cudaError_t error =
-        d.slabs.chunks > 1
-            ? launch<rapt_top_k_kernel>(site, (int64_t)d.tokens * d.slabs.chunks, THREADS, 0, d, true)
-            : cudaSuccess;
-    return error ? error : launch<rapt_top_k_kernel>(site, d.tokens, THREADS, 0, d, false);
+        d.slabs.chunks > 1 ? launch<rapt_top_k_kernel<MOST_THREADS>>(site, chunks, MOST_THREADS, 0, d, true)
+                           : cudaSuccess;
+    return error ? error : launch<rapt_top_k_kernel<MOST_THREADS>>(site, d.tokens, MOST_THREADS, 0, d, false);
 }

@@ -4,15 +4,18 @@
 #include "cuda/common/products.cuh"
 
 template <typename T>
-struct mma_product {
+struct mma_product : product_shape<2, 1> {
     DEVICE void publish() {}
 
-    DEVICE void run(float (&s)[STEP_COLUMNS / 8][4], const uint32_t (&keys)[DIM / 16][4], uint32_t tile) {
+    DEVICE void start(float (&s)[STEP_COLUMNS / 8][4], const uint32_t (&keys)[DIM / 16][4], uint32_t tile) {
         clear(s);
 #pragma unroll
         for (int i = 0; i < DIM / 16; i++)
             add_scores<T>((float (&)[1][STEP_COLUMNS / 8][4]) s, (const uint32_t (&)[1][4])keys[i], tile, i);
     }
+
+    template <int PENDING>
+    DEVICE void wait(float (&)[STEP_COLUMNS / 8][4], const uint32_t (&)[DIM / 16][4]) {}
 };
 
 template <typename T, bool FP8>
@@ -22,6 +25,7 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
 }
 
 cudaError_t launch_sm80_ranks(const select_params &d, const launch_site &site) {
-    return launch_ranks<rapt_sm80_ranks_kernel<__half, false>, rapt_sm80_ranks_kernel<__nv_bfloat16, false>,
-                        rapt_sm80_ranks_kernel<__half, true>>(d, site);
+    return launch_ranks_by_type<rapt_sm80_ranks_kernel<__half, false>,
+                                rapt_sm80_ranks_kernel<__nv_bfloat16, false>,
+                                rapt_sm80_ranks_kernel<__half, true>>(d, site);
 }

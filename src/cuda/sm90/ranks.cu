@@ -3,22 +3,42 @@
 
 #include "cuda/common/wgmma.cuh"
 
+#ifndef FLIGHT
+#define FLIGHT 1
+#endif
+
+// Keys in FP8 leave registers for a second step.
 template <typename T>
-struct wgmma_product {
+struct wgmma_product : product_shape<sizeof(T), sizeof(T) == 1 ? FLIGHT : 1> {
+    static constexpr int SLICES = wgmma_product::product_shape::SLICES;
+
     DEVICE void publish() { fence_async_proxy(); }
 
-    DEVICE void run(float (&s)[STEP_COLUMNS / 8][4], uint32_t (&keys)[DIM / 16][4], uint32_t tile) {
+    template <bool ADD>
+    DEVICE void multiply(float (*s)[4], const uint32_t (&keys)[4], uint64_t columns) {
+        if constexpr (sizeof(T) == 1)
+            wgmma_fp8<STEP_COLUMNS, ADD>(s, keys, columns);
+        else
+            wgmma<T, STEP_COLUMNS, ADD, false>(s, keys, columns);
+    }
+
+    DEVICE void start(float (&s)[STEP_COLUMNS / 8][4], uint32_t (&keys)[SLICES][4], uint32_t tile) {
         const smem_descriptor columns(tile);
         pin(keys);
         wgmma_fence();
-        wgmma<T, STEP_COLUMNS, false, false>(s, keys[0], columns.at(0));
+        multiply<false>(s, keys[0], columns.at(0));
 #pragma unroll
-        for (int i = 1; i < DIM / 16; i++)
-            wgmma<T, STEP_COLUMNS, true, false>(
-                s, keys[i], columns.at(i / 4 * STEP_COLUMNS * PANEL_ROW_BYTES + i % 4 * 32));
+        for (int i = 1; i < SLICES; i++)
+            multiply<true>(s, keys[i], columns.at(i / 4 * STEP_COLUMNS * PANEL_ROW_BYTES + i % 4 * 32));
         wgmma_commit();
-        wgmma_wait<0>();
-        pin(s), pin(keys);
+    }
+
+    template <int PENDING>
+    DEVICE void wait(float (&s)[STEP_COLUMNS / 8][4], uint32_t (&keys)[SLICES][4]) {
+        wgmma_wait<PENDING>();
+        pin(s);
+        if constexpr (PENDING == 0)
+            pin(keys);
     }
 };
 
@@ -29,6 +49,9 @@ static __global__ void __launch_bounds__(32 * WARPS, FP8 ? 2 : 1)
 }
 
 cudaError_t launch_sm90_ranks(const select_params &d, const launch_site &site) {
-    return launch_ranks<rapt_sm90_ranks_kernel<__half, false>, rapt_sm90_ranks_kernel<__nv_bfloat16, false>,
-                        rapt_sm90_ranks_kernel<__half, true>>(d, site);
+    if (site.route.decode.kernel == RAPT_SM90_FP8_SELECT)
+        return launch_ranks<rapt_sm90_ranks_kernel<__nv_fp8_e4m3, true>>(d, site);
+    return launch_ranks_by_type<rapt_sm90_ranks_kernel<__half, false>,
+                                rapt_sm90_ranks_kernel<__nv_bfloat16, false>,
+                                rapt_sm90_ranks_kernel<__half, true>>(d, site);
 }

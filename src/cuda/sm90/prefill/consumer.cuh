@@ -148,7 +148,7 @@ struct consumer_warp {
     METHOD void multiply_keys(smem_descriptor queries, smem_descriptor keys) {
         constexpr int PANEL = I / 4, WITHIN = I % 4 * 32;
         if constexpr (S::MULTIPLIES_FP8)
-            wgmma_fp8<(I > 0)>(s, q[I], keys.at(WITHIN));
+            wgmma_fp8<128, (I > 0)>(s, q[I], keys.at(WITHIN));
         else if constexpr (S::Q_IN_REGISTERS)
             wgmma<T, KEYS, (I > 0), false>(s, q[I], keys.at(PANEL * panel_bytes() + WITHIN));
         else
