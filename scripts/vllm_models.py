@@ -206,7 +206,7 @@ class Engine:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             self.generate(prompts(seed, lengths, shared), 1)
         # A kernel that is launched early waits for the one before it, which is not its own time.
-        kernels = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+        kernels = [e for e in profiler.events() if e.device_type.name == "CUDA"]
         spent, reached = collections.defaultdict(list), 0.0
         for kernel in sorted(kernels, key=lambda e: e.time_range.end):
             spent[kernel.name].append((kernel.time_range.end - max(reached, kernel.time_range.start)) / 1000)

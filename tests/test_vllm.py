@@ -1,5 +1,6 @@
 """The vLLM plug-in's layers, on tensors laid out as vLLM's. The scripts vllm_*.py run them inside vLLM."""
 
+import itertools
 import math
 import sys
 import types
@@ -9,7 +10,7 @@ import pytest
 import rapt
 import torch
 from rapt.integrations import vllm
-from rapt.integrations.vllm import delta, indexer, kinds, requests
+from rapt.integrations.vllm import delta, indexer, kinds, requests, runs
 from rapt.integrations.vllm.layer import LatentLayer, Layer, Step
 
 PAGE, DIM = 16, 64
@@ -121,7 +122,8 @@ def test_sparse_step(here):
         own_slots = here.tensor([slots[i] for i in tokens])
         step = Step(ends[1], ends[0], here.tensor([0, *ends]), 40, here.tensor(lengths), table, own_slots, True)
         scaled = weights * scales.view(60, 4)
-        indexer.choose(codes.view(60, 4, 128)[tokens], k[tokens], scaled[tokens], index_cache, step, chosen)
+        indexer.store(k[tokens], index_cache, step)
+        indexer.choose(codes.view(60, 4, 128)[tokens], scaled[tokens], index_cache, step, chosen)
     out = layer.attend(*queries.tensor_split([512], -1), cache, step, scale, chosen[:4, None])
     for i, token in enumerate(tokens):
         seen = slice(token // 40 * 40, token + 1)
@@ -130,6 +132,38 @@ def test_sparse_step(here):
         assert chosen[i].tolist() == best.tolist()
         keys = rows[seen][best, None]
         oracle.assert_attention(out[i : i + 1], queries[i : i + 1], keys, keys[..., :512], scale=0.05)
+
+
+def test_runs_give_the_result_of_the_whole_step(here):
+    """Decodes, prompts of either side of the count, a chunk after a prompt's end, and padding."""
+    queries, lengths, count = [1, 3, 1100, 1700, 40, 1600, 1500, 0], [900, 3, 1100, 1700, 1990, 1600, 1500, 0], 1500
+    cut, total = runs.cut(queries, lengths, count, 320), sum(queries)
+    assert [(run.is_dense, run.rows.stop - run.rows.start) for run in cut] == [
+        (False, 4), (True, 2600), (False, 240), (True, 1500), (False, 100), (True, 1500),
+    ]  # fmt: skip
+    table, offsets = here.to(torch.arange(8)[:, None]), here.tensor([0, *itertools.accumulate(queries)])
+    step = Step(total, max(queries), offsets, max(lengths), here.tensor(lengths), table, None, True)
+    q, cache = here.randn(total, 1, 16), here.randn(8, max(lengths), 1, 16)
+
+    def attend(q, step):
+        return rapt.flash_attn_varlen_func(
+            q, cache, cache, step.query_start_loc, None, step.max_query_len, None, causal=True,
+            block_table=step.block_table, seqused_k=step.seq_lens, batch_invariant=True,
+        )  # fmt: skip
+
+    whole = attend(q, step)
+    for run in cut:
+        part = run.of(step)
+        if run.is_dense:
+            part.seq_lens = part.query_start_loc.diff()
+        torch.testing.assert_close(attend(q[run.rows], part), whole[run.rows])
+
+
+@pytest.mark.parametrize(
+    ("queries", "lengths"), [([16384], [16384]), ([4000], [4001]), ([300] * 50, [300] * 50), ([], [])]
+)
+def test_a_step_with_little_to_gain_is_not_cut(queries, lengths):
+    assert not runs.cut(queries, lengths, 2048, 320)
 
 
 def test_a_draft_resumes_from_its_last_accepted_token():

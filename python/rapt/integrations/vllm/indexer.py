@@ -17,21 +17,26 @@ def quantise(x: Tensor, group_size: int, **_: Any) -> tuple[Tensor, Tensor]:
     return (x / scales).to(_FP8), scales
 
 
-def choose(q: Tensor, k: Tensor | None, weights: Tensor, cache: Tensor, step: Step, out: Tensor) -> None:
-    """Stores k unless that is done, and writes the chosen keys to the first rows of `out`.
+def _parts(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """The cache is [blocks, page, D + 4] bytes. A block holds its keys in FP8, and then their scales."""
+    blocks, page, width = cache.shape
+    keys, scales = cache.view(blocks, -1).tensor_split([page * (width - 4)], 1)
+    return keys.view(_FP8).view(blocks, page, 1, -1), scales.view(torch.float32).view(blocks, page, 1, 1)
 
-    The cache is [blocks, page, D + 4] bytes. A block holds its keys in FP8, and after the last of them their scales.
-    """
-    (blocks, page, _), count = cache.shape, step.num_actual_tokens
-    keys, scales = cache.view(blocks, -1).tensor_split([page * q.shape[2]], 1)
-    keys, scales = (x.view(dtype).view(blocks, page, 1, -1) for x, dtype in ((keys, _FP8), (scales, torch.float32)))
-    if k is not None:
-        k = k[:count, None].bfloat16() if k.dtype == torch.float32 else k[:count, None]  # FP8 is written from 16 bits
-        rapt.write_cache(keys, keys, k, k, step.slot_mapping, k_scales=scales, v_scales=scales)
-    table = step.block_table
+
+def store(k: Tensor, cache: Tensor, step: Step) -> None:
+    (keys, scales), k = _parts(cache), k[: step.num_actual_tokens, None]
+    k = k.bfloat16() if k.dtype == torch.float32 else k  # FP8 is written from 16 bits
+    rapt.write_cache(keys, keys, k, k, step.slot_mapping, k_scales=scales, v_scales=scales)
+
+
+def choose(q: Tensor, weights: Tensor, cache: Tensor, step: Step, out: Tensor) -> None:
+    """Writes the chosen keys to the first rows of `out`. The sums are as short as in vLLM's own indexer."""
+    (keys, scales), count, table = _parts(cache), step.num_actual_tokens, step.block_table
     if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):  # the narrower, the more queries fit in a slab
-        table = table[:, : -(-step.max_seq_len // page)]
+        table = table[:, : -(-step.max_seq_len // cache.shape[1])]
     rapt.select_keys(
         q[:count], weights[:count], keys, out.shape[1], cache_seqlens=step.seq_lens, block_table=table,
-        cu_seqlens_q=step.query_start_loc, max_seqlen_q=step.max_query_len, k_scales=scales, out=out[:count, None],
+        cu_seqlens_q=step.query_start_loc, max_seqlen_q=step.max_query_len, k_scales=scales, fast_accum=True,
+        out=out[:count, None],
     )  # fmt: skip

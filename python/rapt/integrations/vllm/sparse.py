@@ -1,18 +1,22 @@
 """Sparse latent attention and its indexer, as in DeepSeek-V3.2. Prompts and decodes take the same two calls.
 
-On CUDA, prompts so short that every key would be chosen take latent attention's prefill, which has fewer products.
+On CUDA, prompts so short that every key would be chosen take latent attention's prefill, which has fewer products. The
+beginnings of longer ones are dense too, if `runs.cut` finds that it pays.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import sparse_mla_attention as sparse
 from vllm.platforms import current_platform
 
-from rapt.integrations.vllm import indexer, patches
+import rapt
+from rapt.integrations.vllm import indexer, patches, runs
 from rapt.integrations.vllm.backend import RaptBackend, RaptBuilder
 from rapt.integrations.vllm.latent import LatentBackend, LatentBuilder, LatentImpl
 from rapt.integrations.vllm.layer import Step
@@ -25,8 +29,15 @@ class SparseStep(Step):
     num_decodes: int = 0
     num_decode_tokens: int = 0
     num_prefills: int = 0
-    prefill: None = None
+    prefill: Any = None
     shardq: None = None
+    first_row: int = 0  # of the chosen keys
+    parts: list[tuple[runs.Run, "SparseStep"]] = field(default_factory=list)  # vLLM takes a cut step for a dense one
+
+
+def _as_decodes(step: Step, first_row: int = 0) -> SparseStep:
+    requests, tokens = len(step.seq_lens), step.num_actual_tokens
+    return SparseStep(**vars(step), num_decodes=requests, num_decode_tokens=tokens, first_row=first_row)
 
 
 class SparseBuilder(RaptBuilder):
@@ -34,30 +45,46 @@ class SparseBuilder(RaptBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        for layer in layers:
+            layer.impl.forward_layer = layer.forward_impl
         self.dense, self.count = None, vllm_config.model_config.hf_text_config.index_topk
-        if layer.prefill_backend and not vllm_config.attention_config.sparse_mla_force_mqa:
+        if layers[0].prefill_backend and not vllm_config.attention_config.sparse_mla_force_mqa:
             self.dense = LatentBuilder(kv_cache_spec, layer_names, vllm_config, device)
             self.reorder_batch_threshold = self.dense.reorder_batch_threshold
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         m = common_attn_metadata
-        if self.dense and m.max_query_len > self.reorder_batch_threshold:
-            first_prompt = (m.query_start_loc_cpu.diff() > self.reorder_batch_threshold).nonzero()[0]
-            if m.seq_lens_cpu_upper_bound[first_prompt:].max() <= self.count:
-                dense = self.dense.build(common_prefix_len, m)
-                dense.prefill.route = sparse.SparseMLAPrefillRoute.DENSE_MHA
-                return dense
         step = super().build(common_prefix_len, m)
-        return SparseStep(**vars(step), num_decodes=len(step.seq_lens), num_decode_tokens=step.num_actual_tokens)
+        if not self.dense or m.max_query_len <= self.reorder_batch_threshold:
+            return _as_decodes(step)
+        queries, lengths = m.query_start_loc_cpu.diff(), m.seq_lens_cpu_upper_bound
+        route = sparse.SparseMLAPrefillRoute.DENSE_MHA
+        if lengths[(queries > self.reorder_batch_threshold).nonzero()[0] :].max() <= self.count:
+            dense = self.dense.build(common_prefix_len, m)
+            dense.prefill.route = route
+            return dense
+        cut = runs.cut(queries.tolist(), lengths[: len(queries)].tolist(), self.count, self.reorder_batch_threshold)
+        if not cut or envs.VLLM_BATCH_INVARIANT:
+            return _as_decodes(step)
+        parts = [(run, _as_decodes(run.of(step), run.rows.start)) for run in cut]
+        return SparseStep(**vars(step), prefill=SimpleNamespace(route=route), parts=parts)
 
 
 def _choose(name: str, q: Tensor, k: Tensor | None, weights: Tensor, out: Tensor, reader: str = "") -> None:
     """`reader` names the layer that reads the result, if vLLM lets it do without."""
     context = get_forward_context()
     steps = context.attn_metadata
-    if isinstance(steps, dict) and (not reader or steps[reader].num_decodes):  # vLLM may be measuring its memory
-        indexer.choose(q, k, weights, context.no_compile_layers[name].kv_cache, steps[name], out)
+    if not isinstance(steps, dict):  # vLLM is measuring its memory
+        return
+    cache, step = context.no_compile_layers[name].kv_cache, steps[name]
+    if k is not None:
+        indexer.store(k, cache, step)
+    if not reader or steps[reader].num_decodes:
+        indexer.choose(q, weights, cache, step, out)
+    for run, _ in getattr(steps.get(reader), "parts", ()):
+        if not run.is_dense:
+            indexer.choose(q[run.rows], weights[run.rows], cache, run.of(step), out[run.rows])
 
 
 # So that torch.compile does not capture one step's metadata.
@@ -81,8 +108,29 @@ class SparseImpl(LatentImpl, sparse.SharedTopkIndicesBuffer):
 
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any) -> tuple[Tensor, None]:
         (absorbed, rotated), step = q, attn_metadata if isinstance(attn_metadata, Step) else attn_metadata.decode.step
-        indices = self.topk_indices_buffer[: len(absorbed), None]
+        indices = self.topk_indices_buffer[getattr(step, "first_row", 0) :][: len(absorbed), None]
         return self.layer.attend(absorbed, rotated, kv_c_and_k_pe_cache, step, layer._k_scale, indices), None
+
+    def forward_mha(
+        self, q: Tensor, latent: Tensor, rotated: Tensor, cache: Tensor, step: Any, scale: Tensor, **outputs: Any
+    ) -> None:
+        if not isinstance(step, SparseStep):
+            super().forward_mha(q, latent, rotated, cache, step, scale, **outputs)
+            return
+        for run, part in step.parts:
+            inputs, out = (q[run.rows], latent[run.rows], rotated[run.rows]), outputs["output"][run.rows]
+            if run.is_dense:
+                self._attend_densely(*inputs, part, out)
+            else:
+                self.forward_layer(*inputs, cache, part, out)
+
+    def _attend_densely(self, q: Tensor, latent: Tensor, rotated: Tensor, step: Step, out: Tensor) -> None:
+        expanded = self.kv_b_proj(latent)[0].view(len(q), self.num_heads, -1)
+        k, v = expanded.tensor_split([self.qk_nope_head_dim], -1)
+        rapt.flash_attn_varlen_func(
+            q, self._concat_k_nope_k_pe(k, rotated), v, step.query_start_loc, step.query_start_loc, step.max_query_len,
+            None, softmax_scale=self.scale, causal=True, out=out.view(v.shape),
+        )  # fmt: skip
 
 
 class SparseBackend(LatentBackend):
