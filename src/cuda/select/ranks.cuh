@@ -12,13 +12,12 @@
 constexpr int WARPS = 8, TILE_KEYS = 16 * WARPS, DIM = RAPT_SELECT_DIM, STEP_COLUMNS = 64;
 static_assert(RAPT_SELECT_ROWS == 32 * WARPS);
 
-// A product derives from this. Its start(s, a, tile) sets s to the warp's keys times a step's columns,
-// which is done once wait<the number of later starts>(s, a) returns. Its publish() comes between the writes of
-// the columns and a barrier.
-template <int OPERAND_BYTES, int STEPS_IN_FLIGHT>
+// A product derives from this. Its start(s, a, tile) sets s to the warp's keys times a step's columns, which is
+// done once wait(s, a) returns. Its publish() comes between the writes of the columns and a barrier.
+template <int OPERAND_BYTES>
 struct product_shape {
     static constexpr bool IS_FP8 = OPERAND_BYTES == 1;
-    static constexpr int SLICES = DIM * OPERAND_BYTES / 32, IN_FLIGHT = STEPS_IN_FLIGHT;
+    static constexpr int SLICES = DIM * OPERAND_BYTES / 32;
     static constexpr int COLUMNS = 2 * RAPT_SELECT_COLUMNS / OPERAND_BYTES,
                          STEP_BYTES = 32 * SLICES * STEP_COLUMNS;
 };
@@ -115,17 +114,16 @@ struct rank_block {
     }
 
     // Waits for the step's products. Keys in FP8 leave registers for loading the weights meanwhile.
-    template <int PENDING>
     METHOD void add_heads(float (&sums)[2], float (&s)[STEP_COLUMNS / 8][4], uint32_t (&keys)[SLICES][4],
                           int step) const {
         float4 weights[4];
         if constexpr (!Product::IS_FP8)
-            Product::template wait<PENDING>(s, keys);
+            Product::wait(s, keys);
 #pragma unroll
         for (int i = 0; i < 4; i++)
             weights[i] = shared.weights[step][i][lane_id() % 4];
         if constexpr (Product::IS_FP8)
-            Product::template wait<PENDING>(s, keys);
+            Product::wait(s, keys);
         float odd[2] = {};
 #pragma unroll
         for (int n = 0; n < STEP_COLUMNS / 8; n++) {
@@ -153,20 +151,11 @@ struct rank_block {
         for (int step = 0, query = layout.query_of(0, lane_id() % 4), count = steps(); step < count;
              query += layout.step_queries()) {
             float sums[2] = {};
-            const int end = step + layout.head_steps;
 #pragma unroll 1
-            for (; Product::IN_FLIGHT > 1 && step + 1 < end; step += 2) {
-                float first[STEP_COLUMNS / 8][4], second[STEP_COLUMNS / 8][4];
-                Product::start(first, keys, columns + step * STEP_BYTES);
-                Product::start(second, keys, columns + (step + 1) * STEP_BYTES);
-                add_heads<1>(sums, first, keys, step);
-                add_heads<0>(sums, second, keys, step + 1);
-            }
-#pragma unroll 1
-            for (; step < end; step++) {
+            for (const int end = step + layout.head_steps; step < end; step++) {
                 float s[STEP_COLUMNS / 8][4];
                 Product::start(s, keys, columns + step * STEP_BYTES);
-                add_heads<0>(sums, s, keys, step);
+                add_heads(sums, s, keys, step);
             }
             if (layout.lanes_log2) {
                 for (float &sum : sums) {

@@ -4,7 +4,7 @@
 #include "cuda/common/products.cuh"
 
 template <typename T>
-struct mma_product : product_shape<2, 1> {
+struct mma_product : product_shape<2> {
     DEVICE void publish() {}
 
     DEVICE void start(float (&s)[STEP_COLUMNS / 8][4], const uint32_t (&keys)[DIM / 16][4], uint32_t tile) {
@@ -14,7 +14,6 @@ struct mma_product : product_shape<2, 1> {
             add_scores<T>((float (&)[1][STEP_COLUMNS / 8][4]) s, (const uint32_t (&)[1][4])keys[i], tile, i);
     }
 
-    template <int PENDING>
     DEVICE void wait(float (&)[STEP_COLUMNS / 8][4], const uint32_t (&)[DIM / 16][4]) {}
 };
 

@@ -3,14 +3,9 @@
 
 #include "cuda/common/wgmma.cuh"
 
-#ifndef FLIGHT
-#define FLIGHT 1
-#endif
-
-// Keys in FP8 leave registers for a second step.
 template <typename T>
-struct wgmma_product : product_shape<sizeof(T), sizeof(T) == 1 ? FLIGHT : 1> {
-    static constexpr int SLICES = wgmma_product::product_shape::SLICES;
+struct wgmma_product : product_shape<sizeof(T)> {
+    static constexpr int SLICES = product_shape<sizeof(T)>::SLICES;
 
     DEVICE void publish() { fence_async_proxy(); }
 
@@ -33,12 +28,9 @@ struct wgmma_product : product_shape<sizeof(T), sizeof(T) == 1 ? FLIGHT : 1> {
         wgmma_commit();
     }
 
-    template <int PENDING>
     DEVICE void wait(float (&s)[STEP_COLUMNS / 8][4], uint32_t (&keys)[SLICES][4]) {
-        wgmma_wait<PENDING>();
-        pin(s);
-        if constexpr (PENDING == 0)
-            pin(keys);
+        wgmma_wait<0>();
+        pin(s), pin(keys);
     }
 };
 
