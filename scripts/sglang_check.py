@@ -19,7 +19,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 COMMON = {"vocab_size": 4096, "hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 3}
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3": {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128},
-    "deepseek_v3": {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 3, "moe_layer_freq": 1},
+    "deepseek_v3": {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "first_k_dense_replace": 3,
+        "moe_layer_freq": 1,
+    },
 }
 NEW_TOKENS = 12
 MEAN_TOLERANCE = 0.05  # in bfloat16
