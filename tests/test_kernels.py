@@ -293,6 +293,8 @@ def _sparse(dtype, fp8, latent):
 def _ranks(dtype, fp8, family=""):
     common = {"dtype": FP8 if fp8 else dtype, "family": family, "fast_accum": dtype == FP8}
     yield from selections((1, 9000), (70, 700), **common)
+    # Several slabs, each of which starts before the last one's keys are chosen.
+    yield from selections((300, 1300), (3, 2600), (260, 260), heads=20, kinds=SCORES[:1], **common)
     for heads, dim in ((3, 16), (16, 128), (20, 64), (100, 112), (256, 128)):
         yield from selections((21, 400), (2, 1), (1, 3000), heads=heads, dim=dim, kinds=SCORES[:1], **common)
 

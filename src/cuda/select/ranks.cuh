@@ -7,19 +7,27 @@
 
 #include "cuda/common/softmax.cuh"
 #include "cuda/common/tile.cuh"
+#include "cuda/select/row_quad.cuh"
 #include "cuda/select/select.cuh"
 
-constexpr int WARPS = 8, TILE_KEYS = 16 * WARPS, DIM = RAPT_SELECT_DIM, STEP_COLUMNS = 64;
+// Four warps take a tile of keys, as two products that share their columns and weights.
+constexpr int WARPS = 8, TILE_KEYS = 128, DIM = RAPT_SELECT_DIM, STEP_COLUMNS = 64;
 static_assert(RAPT_SELECT_ROWS == 32 * WARPS);
 
-// A product derives from this. Its start(s, a, tile) sets s to the warp's keys times a step's columns, which is
-// done once wait(s, a) returns. Its publish() comes between the writes of the columns and a barrier.
+// What changing to other queries costs a block, in tiles.
+constexpr int START_TILES = 3;
+
+using step_sums = float[2][STEP_COLUMNS / 8][4];
+
+// A product derives from this. After its start(s, a, tile) and finish<half>(s, a, tile), that half of s is
+// the warp's keys times a step's columns. Its publish() comes between the writes of the columns and a barrier.
 template <int OPERAND_BYTES>
 struct product_shape {
     static constexpr bool IS_FP8 = OPERAND_BYTES == 1;
     static constexpr int SLICES = DIM * OPERAND_BYTES / 32;
     static constexpr int COLUMNS = 2 * RAPT_SELECT_COLUMNS / OPERAND_BYTES,
                          STEP_BYTES = 32 * SLICES * STEP_COLUMNS;
+    using operand = uint32_t[2][SLICES][4];
 };
 
 struct column_layout {
@@ -34,38 +42,6 @@ struct column_layout {
     }
 };
 
-// A lane's vectors of two rows. They are not the channels that mma() expects it to have, which does no harm as
-// long as queries and keys agree.
-template <bool FP8>
-struct row_pair {
-    static constexpr int VECTORS = FP8 ? 2 : 4;
-    uint4 x[2][VECTORS];
-
-    // Lane l gives the address of row l % 16, or null.
-    METHOD void load(const char *mine, int dim) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const uint4 *row = (const uint4 *)pointer_of_lane(mine, lane_row(half)), *own = row + lane_id() % 4;
-#pragma unroll
-            for (int i = 0; i < VECTORS; i++)
-                x[half][i] = load_vector(own + 4 * i, row && (4 * i + lane_id() % 4) * (FP8 ? 16 : 8) < dim);
-        }
-    }
-
-    // As a product's operand, in slices of 32 bytes.
-    template <int SLICES>
-    METHOD void arrange(uint32_t (&a)[SLICES][4]) const {
-        constexpr bool WIDENS = SLICES > 2 * VECTORS;
-#pragma unroll
-        for (int i = 0; i < 4 * SLICES; i++) {
-            const int half = i % 2, pair = i / 2, word = WIDENS ? pair / 2 : pair;
-            const uint4 &v = x[half][word / 4];
-            const uint32_t bits = word % 4 == 0 ? v.x : word % 4 == 1 ? v.y : word % 4 == 2 ? v.z : v.w;
-            a[i / 4][i % 4] = WIDENS ? widen_fp8(bits, pair % 2) : bits;
-        }
-    }
-};
-
 struct slab_memory {
     slab_row rows[RAPT_SELECT_ROWS];
     int through[RAPT_SELECT_ROWS]; // tiles of keys, summed up to a tile of queries' last row
@@ -76,6 +52,7 @@ struct slab_memory {
 template <bool FP8, typename Product>
 struct rank_block {
     static constexpr int SLICES = Product::SLICES, STEP_BYTES = Product::STEP_BYTES;
+    using operand = typename Product::operand;
     const select_params &d;
     const column_layout layout;
     slab_memory &shared;
@@ -86,44 +63,49 @@ struct rank_block {
         return ((queries + layout.step_queries() - 1) >> (2 - layout.lanes_log2)) * layout.head_steps;
     }
 
-    METHOD void load_queries() const {
+    // A warp takes half a step at a time. All its loads are in flight during `meanwhile`.
+    template <typename Meanwhile>
+    METHOD void load_queries(Meanwhile meanwhile) const {
+        constexpr int ROUNDS = Product::COLUMNS / 32 / WARPS;
         const rapt_attention &p = d.a.p;
-#pragma unroll 1
-        for (int first = 16 * warp_id(); first < steps() * STEP_COLUMNS; first += 16 * WARPS) {
-            const int step = first / STEP_COLUMNS, column = first % STEP_COLUMNS + lane_id() % 16,
-                      lane = column / 2 % 4, index = column / 8 * 2 + column % 2;
-            const int query = layout.query_of(step / layout.head_steps, lane),
-                      head = layout.first_head(step % layout.head_steps, lane) + index;
-            const bool exists = query < queries && head < p.heads;
-            const slab_row &row = shared.rows[first_row];
-            row_pair<FP8> q;
-            uint32_t x[SLICES][4];
-            q.load(exists ? rapt_at(&p.q, row.sequence, row.token + query, head) : nullptr, p.cache.dim);
-            if (lane_id() < 16)
-                (&shared.weights[step][index / 4][lane].x)[index % 4] =
-                    exists ? *rapt_float_at(&d.weights, row.sequence, row.token + query, head) : 0;
-            q.arrange(x);
+        const slab_row &row = shared.rows[first_row];
+        const int warp = warp_id(), first_column = warp % 2 * 32,
+                  column = first_column + lane_id() / 4 + lane_id() % 4 * 8, lane = column / 2 % 4,
+                  index = column / 8 * 2 + column % 2;
+        row_quad<FP8> q[ROUNDS];
+        float weights[ROUNDS];
 #pragma unroll
-            for (int i = 0; i < 4 * SLICES; i++)
-                store_shared(columns + step * STEP_BYTES +
-                                 chunk_offset<STEP_COLUMNS>(first % STEP_COLUMNS + lane_row(i % 2), i / 2) +
-                                 2 * lane_column(),
-                             x[i / 4][i % 4]);
+        for (int i = 0; i < ROUNDS; i++) {
+            const unsigned step = (i * WARPS + warp) / 2;
+            const int query = layout.query_of((int)(step / layout.head_steps), lane),
+                      head = layout.first_head((int)(step % layout.head_steps), lane) + index;
+            const bool exists = query < queries && head < p.heads;
+            q[i].load(exists ? rapt_at(&p.q, row.sequence, row.token + query, head) : (const char *)absent.row,
+                      p.cache.dim);
+            weights[i] = __ldcg(exists ? rapt_float_at(&d.weights, row.sequence, row.token + query, head)
+                                       : (const float *)absent.row);
+        }
+        meanwhile();
+        __syncthreads(); // the writers wait for the readers of the last queries
+#pragma unroll
+        for (int i = 0; i < ROUNDS; i++) {
+            const int step = (i * WARPS + warp) / 2;
+            if (step >= steps())
+                break;
+            operand x;
+            q[i].arrange(x, p.cache.dim);
+            (&shared.weights[step][index / 4][lane].x)[index % 4] = weights[i];
+#pragma unroll
+            for (int j = 0; j < 8 * SLICES; j++)
+                store_shared(columns + step * STEP_BYTES + (first_column + j % 4 * 8) * PANEL_ROW_BYTES +
+                                 chunk_offset<STEP_COLUMNS>(lane_row(0), j / 4) + 2 * lane_column(),
+                             x[j % 4 / 2][j / 8][j / 4 % 2 * 2 + j % 2]);
         }
         Product::publish();
+        __syncthreads(); // all wait for the queries
     }
 
-    // Waits for the step's products. Keys in FP8 leave registers for loading the weights meanwhile.
-    METHOD void add_heads(float (&sums)[2], float (&s)[STEP_COLUMNS / 8][4], uint32_t (&keys)[SLICES][4],
-                          int step) const {
-        float4 weights[4];
-        if constexpr (!Product::IS_FP8)
-            Product::wait(s, keys);
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            weights[i] = shared.weights[step][i][lane_id() % 4];
-        if constexpr (Product::IS_FP8)
-            Product::wait(s, keys);
+    DEVICE void add_heads(float *sums, const float (&s)[STEP_COLUMNS / 8][4], const float4 (&weights)[4]) {
         float odd[2] = {};
 #pragma unroll
         for (int n = 0; n < STEP_COLUMNS / 8; n++) {
@@ -137,26 +119,29 @@ struct rank_block {
         sums[0] += odd[0], sums[1] += odd[1];
     }
 
-    // `scale` and `is_bad` are those of the warp's key l % 16 in lane l.
-    METHOD void score(uint32_t (&keys)[SLICES][4], int first_key, float scale, bool is_bad) const {
-        const float scales[2] = {__shfl_sync(FULL_WARP, scale, lane_row(0)),
-                                 __shfl_sync(FULL_WARP, scale, lane_row(1))};
-        const unsigned bad = __ballot_sync(FULL_WARP, is_bad) >> lane_row(0);
-        if (FP8 && __any_sync(FULL_WARP, scale < 0)) {
+    METHOD void add_step(float (&sums)[4], operand &keys, int step) const {
+        step_sums s;
+        float4 weights[4];
+        const uint32_t tile = columns + step * STEP_BYTES;
+        Product::start(s, keys, tile);
 #pragma unroll
-            for (int i = 0; i < 4 * SLICES; i++)
-                keys[i / 4][i % 4] ^= scales[i % 2] < 0 ? (Product::IS_FP8 ? 0x80808080u : 0x80008000u) : 0;
-        }
+        for (int i = 0; i < 4; i++)
+            weights[i] = shared.weights[step][i][lane_id() % 4];
+        Product::template finish<0>(s, keys, tile);
+        add_heads(sums, s[0], weights);
+        Product::template finish<1>(s, keys, tile);
+        add_heads(sums + 2, s[1], weights);
+    }
+
+    // Each lane gives the scale of its own key. Bit r of `bad` is for the quad's key r.
+    METHOD void score(operand &keys, int key, float scale, unsigned bad) const {
 #pragma unroll 1
         for (int step = 0, query = layout.query_of(0, lane_id() % 4), count = steps(); step < count;
              query += layout.step_queries()) {
-            float sums[2] = {};
+            float sums[4] = {};
 #pragma unroll 1
-            for (const int end = step + layout.head_steps; step < end; step++) {
-                float s[STEP_COLUMNS / 8][4];
-                Product::start(s, keys, columns + step * STEP_BYTES);
-                add_heads(sums, s, keys, step);
-            }
+            for (const int end = step + layout.head_steps; step < end; step++)
+                add_step(sums, keys, step);
             if (layout.lanes_log2) {
                 for (float &sum : sums) {
                     sum += __shfl_xor_sync(FULL_WARP, sum, 1);
@@ -164,76 +149,86 @@ struct rank_block {
                     sum = layout.lanes_log2 == 2 ? sum + other : sum;
                 }
             }
-            if (query < queries && !layout.first_head(0, lane_id())) {
-                uint32_t *to = d.ranks + ((first_row + query) * d.keys + first_key + lane_row(0));
+            uint32_t ranks[4];
 #pragma unroll
-                for (int half = 0; half < 2; half++)
-                    to[8 * half] =
-                        bad >> 8 * half & 1 ? RAPT_RANK_FAULT : rapt_rank_of(sums[half] * fabsf(scales[half]));
+            for (int i = 0; i < 4; i++) {
+                const uint32_t rank = rapt_rank_of(sums[i] * (FP8 ? __shfl_sync(FULL_WARP, scale, i, 4) : 1));
+                ranks[i] = bad >> i & 1 ? RAPT_RANK_FAULT : rank;
             }
+            if (query < queries && !layout.first_head(0, lane_id()))
+                ((uint4 *)d.ranks)[((first_row + query) * d.keys + key) >> 2] = {ranks[0], ranks[1], ranks[2],
+                                                                                 ranks[3]};
         }
     }
 
-    // A lane of the upper 16 looks further ahead, and only asks L2 for its key.
+    // A lane follows one key of each of its warp's tiles, and loads it a tile ahead. Few queries leave too
+    // little time for that, so they ask L2 for it a tile earlier still.
     METHOD void run(int first_tile, int end_tile) const {
-        constexpr int PREFETCHED_TILES = 2;
+        constexpr int STRIDE = 32 * WARPS;
         const rapt_cache &c = d.a.p.cache;
         const slab_row &last = shared.rows[first_row + queries - 1];
-        const int own = 16 * warp_id(), end = rapt_min(last.keys, end_tile * TILE_KEYS);
-        const auto find = [&](int tile) {
-            const int key = (tile + lane_id() / 16 * PREFETCHED_TILES) * TILE_KEYS + own + lane_id() % 16;
-            return find_slot(d.a, last.table_row, d.first_key + key, key < end);
+        const int end = rapt_min(last.keys, end_tile * TILE_KEYS);
+        int key = first_tile * TILE_KEYS + (int)threadIdx.x;
+        const auto find = [&](int ahead) {
+            return find_slot(d.a, last.table_row, d.first_key + key + ahead, key + ahead < end);
         };
-        cache_slot next = find(first_tile);
-        row_pair<FP8> loading = {};
+        cache_slot next = find(0), further = find(STRIDE);
+        row_quad<FP8> loading;
         float scale = 1;
-        bool is_bad = false;
-#pragma unroll 1
-        for (int tile = first_tile - 1; tile < end_tile; tile++) {
-            uint32_t keys[SLICES][4];
-            loading.arrange(keys);
-            const float loaded_scale = scale;
-            const bool was_bad = is_bad;
+        unsigned bad;
+        const auto of_quad = [](bool own) { return __ballot_sync(FULL_WARP, own) >> lane_id() / 4 * 4; };
+        const auto load_keys = [&](int ahead) {
             cache_slot slot = next;
-            next = find(tile + 2);
-            is_bad = !check_slot(d.a, last.sequence, slot);
-            const char *row = slot_address(c.k, slot, 0);
-            loading.load(row, c.dim);
-            if (FP8 && c.k_scales.width && row)
-                scale = *(const float *)slot_address(c.k_scales.rows, slot, 0);
+            next = further, further = find(ahead + 2 * STRIDE);
+            bad = of_quad(!check_slot(d.a, last.sequence, slot));
+            const bool exists = slot.offset >= 0;
+            loading.load(exists ? slot_address(c.k, slot, 0) : (const char *)absent.row, c.dim);
+            if constexpr (FP8)
+                scale =
+                    __ldcg(exists && c.k_scales.width ? (const float *)slot_address(c.k_scales.rows, slot, 0)
+                                                      : &absent.scale);
+            if (layout.lanes_log2) {
 #pragma unroll
-            for (int line = 0; line < (FP8 ? 1 : 2); line++)
-                prefetch_line(row + 128 * line, row && lane_id() >= 16 && 64 * line < c.dim);
-            if (tile >= first_tile) {
-                score(keys, tile * TILE_KEYS + own, loaded_scale, was_bad);
-            } else {
-                __syncthreads(); // the writers of the queries wait for the readers of the last ones
-                load_queries();
-                __syncthreads(); // and all wait for the queries
+                for (int line = 0; line < (FP8 ? 1 : 2); line++)
+                    prefetch_line(slot_address(c.k, next, 0) + 128 * line,
+                                  next.offset >= 0 && !is_bad(d.a, next) && 64 * line < c.dim);
             }
+        };
+        load_queries([&] { load_keys(0); });
+        pdl_wait_and_launch_dependents();
+#pragma unroll 1
+        for (int tile = first_tile + warp_id() / 4; tile < end_tile; tile += WARPS / 4, key += STRIDE) {
+            operand keys;
+            loading.arrange(keys, c.dim, FP8 ? of_quad(scale < 0) : 0);
+            const float loaded_scale = fabsf(scale);
+            const unsigned was_bad = bad;
+            load_keys(STRIDE);
+            score(keys, key, loaded_scale, was_bad);
         }
     }
 };
 
-// The blocks take equal shares of all the tiles of keys that the slab's tiles of queries see.
+// The blocks take equal shares of all the tiles of keys that the slab's tiles of queries see. After a call's
+// first launch the kernel ahead is its own top-k, which only the stores of the ranks must wait for.
 template <bool FP8, typename Product>
 DEVICE void rank_slab(const select_params &d) {
     const int heads = d.a.p.heads, tile_queries = Product::COLUMNS >> (32 - __clz(rapt_max(heads, 16) - 1));
     extern __shared__ __align__(1024) char columns[];
     __shared__ slab_memory shared;
     const int r = (int)threadIdx.x;
-    pdl_wait_and_launch_dependents();
+    if (d.first_token || d.first_key)
+        see_finished_kernels();
+    else
+        pdl_wait();
     const slab_row row = shared.rows[r] = slab_row_at(d, r);
     __syncthreads(); // all wait for their neighbours' rows
     const auto queries_through = [&](int last) {
-        return rapt_min(shared.rows[last].query, last) % tile_queries + 1;
+        return (rapt_min(shared.rows[last].query, last) & (tile_queries - 1)) + 1;
     };
-    const bool is_last = r + 1 == d.tokens || queries_through(r) == tile_queries ||
-                         shared.rows[(r + 1) % RAPT_SELECT_ROWS].sequence != row.sequence;
-    int through = warp_scan(is_last && !keeps_all(d, row)
-                                ? rapt_ceil_div(rapt_max(rapt_min(row.keys, d.keys), 0), TILE_KEYS)
-                                : 0),
-        total = 0;
+    const int tiles = keeps_all(d, row) ? 0 : rapt_ceil_div(rapt_min(row.keys, d.keys), TILE_KEYS);
+    const bool counts = tiles > 0 && (r + 1 == d.tokens || queries_through(r) == tile_queries ||
+                                      shared.rows[r + 1].sequence != row.sequence);
+    int through = warp_scan(counts ? START_TILES + tiles : 0), total = 0;
     if (lane_id() == 31)
         shared.warp_tiles[r / 32] = through;
     __syncthreads(); // all wait for every warp's sum
@@ -241,28 +236,28 @@ DEVICE void rank_slab(const select_params &d) {
     for (int warp = 0; warp < WARPS; warp++)
         total += shared.warp_tiles[warp], through += warp < r / 32 ? shared.warp_tiles[warp] : 0;
     shared.through[r] = through;
-    const int share = rapt_ceil_div(total, (int)gridDim.x),
-              end = rapt_min(share * ((int)blockIdx.x + 1), total);
+    const int share = recomputed_uniform(rapt_ceil_div(total, (int)gridDim.x)),
+              end = recomputed_uniform(rapt_min(share * ((int)blockIdx.x + 1), total));
 #pragma unroll 1
     for (int at = share * (int)blockIdx.x; at < end;) {
         const int last = __syncthreads_count(through <= at); // all wait for the sums too
-        const int before = last ? shared.through[last - 1] : 0, stop = rapt_min(shared.through[last], end),
+        const int before = recomputed_uniform(last ? shared.through[last - 1] : 0) + START_TILES,
+                  stop = recomputed_uniform(rapt_min(shared.through[last], end)),
                   queries = recomputed_uniform(queries_through(last));
         const int lanes_log2 = (queries < 3) + (queries < 2);
         const column_layout layout = {lanes_log2, (heads + (16 << lanes_log2) - 1) >> (4 + lanes_log2)};
         const uint32_t address = recomputed_uniform((int)shared_address(columns));
-        rank_block<FP8, Product>{d, layout, shared, address, last + 1 - queries, queries}.run(at - before,
-                                                                                              stop - before);
+        if (stop > before)
+            rank_block<FP8, Product>{d, layout, shared, address, last + 1 - queries, queries}.run(
+                rapt_max(at - before, 0), stop - before);
         at = stop;
     }
+    pdl_wait();
 }
 
 template <auto KERNEL>
 static cudaError_t launch_ranks(const select_params &d, const launch_site &site) {
-    const int bytes = site.route.decode.shared_bytes;
-    const int blocks =
-        rapt_min(site.gpu.shared_bytes / (bytes + (int)sizeof(slab_memory) + 1024), 2) * site.gpu.usable;
-    return launch<KERNEL>(site, blocks, 32 * WARPS, bytes, d);
+    return launch<KERNEL>(site, site.gpu.usable, 32 * WARPS, site.route.decode.shared_bytes, d);
 }
 
 template <auto FOR_HALF, auto FOR_BFLOAT, auto FOR_FP8>

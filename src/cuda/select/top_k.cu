@@ -25,12 +25,14 @@ struct alignas(4 * BINS / THREADS) bin_group {
 };
 
 struct top_k_memory {
-    rank_list carried, from, to; // without ranks, `to` is a row of the output
-    alignas(16) unsigned bins[BINS], warp_sums[MOST_THREADS / 32];
+    rank_list carried, from, to;         // without ranks, `to` is a row of the output
+    alignas(16) unsigned bins[BINS + 1]; // the last spares a branch, and is never read
+    unsigned warp_sums[MOST_THREADS / 32], tie_sums[MOST_THREADS / 32];
     unsigned digit, wanted, in_bin;
-    alignas(
-        8) uint8_t flags[QUADS * MOST_THREADS]; // of a quad: those above the threshold, and from bit 4 the ties
-    uint16_t kept[RAPT_MAX_SELECTED];           // their places in the two lists together
+    int keys_seen;
+    bool has_work, is_faulted;
+    alignas(8) uint8_t flags[2][QUADS * MOST_THREADS]; // of a quad: those above the threshold, and the ties
+    uint16_t kept[RAPT_MAX_SELECTED];                  // their places in the two lists together
 };
 
 // The sum of the earlier warps' totals, which their last lanes give.
@@ -46,54 +48,83 @@ struct threshold {
     uint32_t rank, ties;
 };
 
+// The bins begin at 0. Only RAPT_RANK_FAULT has the highest first digit.
 template <int THREADS>
 DEVICE threshold find_threshold(top_k_memory &shared, const uint32_t (&x)[QUADS][4], int rounds,
                                 unsigned wanted) {
-    uint32_t found = 0, known = 0;
+    constexpr int FIRST_SHIFT = 32 - DIGIT_BITS, OWN_BINS = BINS / THREADS;
+    uint32_t found = 0;
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
         if (i >= rounds)
             break;
         for (const uint32_t rank : x[i])
-            atomicAdd(&shared.bins[rank >> (32 - DIGIT_BITS)], 1);
+            atomicAdd(&shared.bins[rank >> FIRST_SHIFT], 1);
     }
 #pragma unroll 1
-    for (int shift = 32 - DIGIT_BITS;;) {
+    for (int shift = FIRST_SHIFT;;) {
         __syncthreads(); // all wait for the counts
         bin_group<THREADS> &place = ((bin_group<THREADS> *)shared.bins)[THREADS - 1 - threadIdx.x];
         const bin_group<THREADS> own = place;
         place = {};
+        if (shift == FIRST_SHIFT && threadIdx.x == 0)
+            shared.is_faulted = own.counts[OWN_BINS - 1];
         unsigned sum = 0;
         for (const unsigned count : own.counts)
             sum += count;
-        const unsigned through = warp_scan(sum);
-        unsigned before = through - sum + before_warp(shared.warp_sums, through);
+        const unsigned of_warp = __reduce_add_sync(FULL_WARP, sum),
+                       earlier = before_warp(shared.warp_sums, of_warp);
+        if (wanted - 1 - earlier < of_warp) {
+            unsigned before = earlier + warp_scan(sum) - sum;
 #pragma unroll
-        for (int i = BINS / THREADS - 1; i >= 0; before += own.counts[i--])
-            if (before < wanted && wanted <= before + own.counts[i])
-                shared.digit = (THREADS - 1 - threadIdx.x) * (BINS / THREADS) + i,
-                shared.wanted = wanted - before, shared.in_bin = own.counts[i];
+            for (int i = OWN_BINS - 1; i >= 0; before += own.counts[i--])
+                if (wanted - 1 - before < own.counts[i])
+                    shared.digit = (THREADS - 1 - threadIdx.x) * OWN_BINS + i, shared.wanted = wanted - before,
+                    shared.in_bin = own.counts[i];
+        }
         __syncthreads(); // all wait for the digit
-        found |= shared.digit << shift, known |= (BINS - 1u) << shift, wanted = shared.wanted;
-        if (__any_sync(FULL_WARP, !shift || wanted == shared.in_bin))
+        found += shared.digit << shift, wanted = shared.wanted;
+        if (__any_sync(FULL_WARP, wanted == shared.in_bin))
+            return {max(found, RAPT_RANK_NONE + 1) - 1, 0};
+        if (!shift)
             return {found, found == RAPT_RANK_NONE ? 0 : wanted};
+        const uint32_t width = 1 << shift;
         shift = rapt_max(shift - DIGIT_BITS, 0);
 #pragma unroll
         for (int i = 0; i < QUADS; i++) {
-            if (i >= rounds ||
-                min(min(x[i][0] - found, x[i][1] - found), min(x[i][2] - found, x[i][3] - found)) > ~known)
+            if (i >= rounds)
+                break;
+            if (min(min(x[i][0] - found, x[i][1] - found), min(x[i][2] - found, x[i][3] - found)) >= width)
                 continue;
             for (const uint32_t rank : x[i])
-                if ((rank & known) == found)
-                    atomicAdd(&shared.bins[rank >> shift & (BINS - 1)], 1);
+                atomicAdd(&shared.bins[rank - found < width ? (rank - found) >> shift : BINS], 1);
         }
     }
 }
 
-// The lower four bits of each byte.
-DEVICE uint32_t join_nibbles(uint2 bytes) {
-    const uint32_t low = bytes.x & 0x0f0f0f0f, high = bytes.y & 0x0f0f0f0f;
-    return __byte_perm(low | low >> 4, high | high >> 4, 0x6420);
+// Of 32 neighbouring ranks for each thread, the bits of those that pass the test.
+template <int THREADS, typename Test>
+DEVICE uint32_t find_all(uint8_t *flags, const uint32_t (&x)[QUADS][4], int rounds, Test test) {
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) {
+        if (i >= rounds)
+            break;
+        unsigned bits = 0;
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            bits |= test(x[i][j]) ? 1 << j : 0;
+        flags[i * THREADS + threadIdx.x] = (uint8_t)bits;
+    }
+    __syncthreads(); // all wait for the flags
+    const uint2 own =
+        QUADS * (int)threadIdx.x < rounds * THREADS ? ((const uint2 *)flags)[threadIdx.x] : uint2{};
+    return __byte_perm(own.x | own.x >> 4, own.y | own.y >> 4, 0x6420);
+}
+
+// The bits that the earlier threads have.
+DEVICE unsigned count_earlier(unsigned *sums, uint32_t bits) {
+    const unsigned through = warp_scan(__popc(bits));
+    return through - __popc(bits) + before_warp(sums, through);
 }
 
 template <int THREADS>
@@ -107,49 +138,30 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
         const int at = first + 4 * THREADS * i;
-        const uint4 quad = at < length
-                               ? __ldcg((const uint4 *)(b.ranks + (at + (at < a.length ? to_a : -a.length))))
-                               : uint4{};
+        const uint4 quad = load_vector(b.ranks + (at + (at < a.length ? to_a : -a.length)), at < length);
         x[i][0] = quad.x, x[i][1] = quad.y, x[i][2] = quad.z, x[i][3] = quad.w;
     }
-    ((bin_group<THREADS> *)shared.bins)[threadIdx.x] = {};
-    uint32_t highest = 0;
 #pragma unroll
-    for (int i = 0; i < 4 * QUADS; i++) {
-        uint32_t &rank = x[i / 4][i % 4];
-        rank = 4 * THREADS * (i / 4) + i % 4 < length - first ? rank : RAPT_RANK_NONE;
-        highest = max(highest, rank);
-    }
-    const bool is_faulted =
-        __syncthreads_or(highest == RAPT_RANK_FAULT && !to.ranks); // all wait for the bins too
-    const threshold bar = __any_sync(FULL_WARP, length <= count)
-                              ? threshold{RAPT_RANK_NONE, 0}
-                              : find_threshold<THREADS>(shared, x, rounds, count);
+    for (int i = 0; i < 4 * QUADS; i++)
+        if (i % 4 && 4 * THREADS * (i / 4) + i % 4 >= length - first)
+            x[i / 4][i % 4] = RAPT_RANK_NONE;
+    const threshold bar = find_threshold<THREADS>(shared, x, rounds, rapt_min(count, length));
 
-#pragma unroll
-    for (int i = 0; i < QUADS; i++) {
-        unsigned flags = 0;
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-            flags |= x[i][j] > bar.rank ? 1 << j : x[i][j] == bar.rank ? 16 << j : 0;
-        shared.flags[i * THREADS + threadIdx.x] = (uint8_t)flags;
-    }
-    __syncthreads(); // all wait for the flags, of which each thread now takes neighbouring ones
-    const uint2 own = ((const uint2 *)shared.flags)[threadIdx.x];
-    const uint32_t above = join_nibbles(own), ties = bar.ties ? join_nibbles({own.x >> 4, own.y >> 4}) : 0;
-    // Those above count in the lower 16 bits, and the ties in the upper.
-    const auto kept = [&](unsigned both) { return (int)((both & 0xffff) + min(both >> 16, bar.ties)); };
-    const unsigned counted = __popc(above) | __popc(ties) << 16, through = warp_scan(counted);
-    unsigned both = through - counted + before_warp(shared.warp_sums, through);
-    const unsigned of_warp = lane_id() < THREADS / 32 ? shared.warp_sums[lane_id()] : 0;
-    const int total = is_faulted ? 0 : kept(__reduce_add_sync(FULL_WARP, of_warp));
+    uint32_t bits =
+        find_all<THREADS>(shared.flags[0], x, rounds, [&](uint32_t rank) { return rank > bar.rank; });
+    if (__any_sync(FULL_WARP, bar.ties)) {
+        uint32_t ties =
+            find_all<THREADS>(shared.flags[1], x, rounds, [&](uint32_t rank) { return rank == bar.rank; });
 #pragma unroll 1
-    for (uint32_t left = above | ties; left; left &= left - 1) {
-        const int bit = __ffs((int)left) - 1, place = kept(both);
-        both += above >> bit & 1 ? 1 : 1 << 16;
-        if (kept(both) > place)
-            shared.kept[place] = (uint16_t)(32 * threadIdx.x + bit);
+        for (unsigned earlier = count_earlier(shared.tie_sums, ties); ties && earlier < bar.ties; earlier++)
+            bits |= ties & -ties, ties &= ties - 1;
     }
+    uint16_t *place = shared.kept + count_earlier(shared.warp_sums, bits) + __popc(bits);
+    const unsigned of_warp = lane_id() < THREADS / 32 ? shared.warp_sums[lane_id()] : 0;
+    const int total = shared.is_faulted && !to.ranks ? 0 : (int)__reduce_add_sync(FULL_WARP, of_warp);
+#pragma unroll 1
+    for (int bit; bits; bits ^= 1u << bit)
+        bit = 31 - __clz((int)bits), *--place = (uint16_t)(32 * threadIdx.x + bit);
     __syncthreads(); // all wait for the list of what is kept
 #pragma unroll 1
     for (int i = (int)threadIdx.x; i < to.length; i += THREADS) {
@@ -162,21 +174,17 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
     }
 }
 
-// A block for each chunk of each row, or else one for each row.
-template <int THREADS>
-static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
-    rapt_top_k_kernel(const __grid_constant__ select_params d, bool takes_chunks) {
+// By one thread.
+DEVICE void find_lists(top_k_memory &shared, const select_params &d, bool takes_chunks) {
     const rapt_attention &p = d.a.p;
     const int chunks = d.slabs.chunks, size = d.slabs.chunk_keys,
               r = (int)blockIdx.x / (takes_chunks ? chunks : 1);
-    pdl_wait_and_launch_dependents();
     const slab_row row = slab_row_at(d, r);
     const int keys = rapt_min(row.keys, d.keys), chunk = takes_chunks ? (int)blockIdx.x - r * chunks : 0;
     rank_list carried = {}, from = {d.ranks + r * d.keys + chunk * size, nullptr,
                                     rapt_min(keys - chunk * size, size), d.first_key + chunk * size};
     rank_list to = list_of(d, r, chunk);
-    if (__any_sync(FULL_WARP, (from.length <= 0 || keeps_all(d, row)) && (takes_chunks || d.first_key)))
-        return;
+    shared.has_work = (from.length > 0 && !keeps_all(d, row)) || (!takes_chunks && !d.first_key);
     if (!takes_chunks) {
         const int first_carry = d.slabs.lists - 2, window = d.first_key / d.keys;
         const token_owner owner = owner_of(p.queries, p.batch, d.first_token + r);
@@ -188,13 +196,26 @@ static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
                  ? list_of(d, r, first_carry + (window + 1) % 2)
                  : rank_list{nullptr, (int *)rapt_at(&p.out, owner.sequence, owner.token, 0), d.count};
     }
+    shared.carried = carried, shared.from = from, shared.to = to, shared.keys_seen = row.keys + d.first_key;
+}
+
+// A block for each chunk of each row, or else one for each row. The kernel ahead is the same call's, so only
+// the ranks must be waited for.
+template <int THREADS>
+static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
+    rapt_top_k_kernel(const __grid_constant__ select_params d, bool takes_chunks) {
+    const rapt_attention &p = d.a.p;
     __shared__ top_k_memory shared;
     if (threadIdx.x == 0)
-        shared.carried = carried, shared.from = from, shared.to = to;
-    __syncthreads(); // all wait for the lists, which would crowd the registers
-    if (__any_sync(FULL_WARP, keeps_all(d, row))) {
+        see_finished_kernels(), find_lists(shared, d, takes_chunks);
+    ((bin_group<THREADS> *)shared.bins)[threadIdx.x] = {};
+    __syncthreads(); // all wait for the lists and the bins
+    pdl_wait_and_launch_dependents();
+    if (__any_sync(FULL_WARP, !shared.has_work))
+        return;
+    if (__any_sync(FULL_WARP, shared.keys_seen <= d.count)) {
         for (int i = (int)threadIdx.x; i < d.count; i += THREADS)
-            to.keys[i] = i < row.keys ? i : -1;
+            shared.to.keys[i] = i < shared.keys_seen ? i : -1;
     } else {
         keep_best<THREADS>(shared, d.count);
     }

@@ -7,14 +7,16 @@ template <typename T>
 struct mma_product : product_shape<2> {
     DEVICE void publish() {}
 
-    DEVICE void start(float (&s)[STEP_COLUMNS / 8][4], const uint32_t (&keys)[DIM / 16][4], uint32_t tile) {
-        clear(s);
-#pragma unroll
-        for (int i = 0; i < DIM / 16; i++)
-            add_scores<T>((float (&)[1][STEP_COLUMNS / 8][4]) s, (const uint32_t (&)[1][4])keys[i], tile, i);
-    }
+    DEVICE void start(step_sums &, const operand &, uint32_t) {}
 
-    DEVICE void wait(float (&)[STEP_COLUMNS / 8][4], const uint32_t (&)[DIM / 16][4]) {}
+    template <int HALF>
+    DEVICE void finish(step_sums &s, const operand &keys, uint32_t tile) {
+        clear(s[HALF]);
+#pragma unroll
+        for (int i = 0; i < SLICES; i++)
+            add_scores<T>((float (&)[1][STEP_COLUMNS / 8][4]) s[HALF], (const uint32_t (&)[1][4])keys[HALF][i],
+                          tile, i);
+    }
 };
 
 template <typename T, bool FP8>

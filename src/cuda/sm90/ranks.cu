@@ -17,25 +17,30 @@ struct wgmma_product : product_shape<sizeof(T)> {
             wgmma<T, STEP_COLUMNS, ADD, false>(s, keys, columns);
     }
 
-    DEVICE void start(float (&s)[STEP_COLUMNS / 8][4], uint32_t (&keys)[SLICES][4], uint32_t tile) {
+    DEVICE void start(step_sums &s, uint32_t (&keys)[2][SLICES][4], uint32_t tile) {
         const smem_descriptor columns(tile);
-        pin(keys);
+        pin(keys[0]), pin(keys[1]);
         wgmma_fence();
-        multiply<false>(s, keys[0], columns.at(0));
 #pragma unroll
-        for (int i = 1; i < SLICES; i++)
-            multiply<true>(s, keys[i], columns.at(i / 4 * STEP_COLUMNS * PANEL_ROW_BYTES + i % 4 * 32));
-        wgmma_commit();
+        for (int half = 0; half < 2; half++) {
+            multiply<false>(s[half], keys[half][0], columns.at(0));
+#pragma unroll
+            for (int i = 1; i < SLICES; i++)
+                multiply<true>(s[half], keys[half][i],
+                               columns.at(i / 4 * STEP_COLUMNS * PANEL_ROW_BYTES + i % 4 * 32));
+            wgmma_commit();
+        }
     }
 
-    DEVICE void wait(float (&s)[STEP_COLUMNS / 8][4], uint32_t (&keys)[SLICES][4]) {
-        wgmma_wait<0>();
-        pin(s), pin(keys);
+    template <int HALF>
+    DEVICE void finish(step_sums &s, uint32_t (&keys)[2][SLICES][4], uint32_t) {
+        wgmma_wait<1 - HALF>();
+        pin(s[HALF]), pin(keys[HALF]);
     }
 };
 
 template <typename T, bool FP8>
-static __global__ void __launch_bounds__(32 * WARPS, FP8 ? 2 : 1)
+static __global__ void __launch_bounds__(32 * WARPS, 1)
     rapt_sm90_ranks_kernel(const __grid_constant__ select_params d) {
     rank_slab<FP8, wgmma_product<T>>(d);
 }
