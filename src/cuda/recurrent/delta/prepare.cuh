@@ -78,14 +78,12 @@ struct preparer {
         const int lane = fresh_lane();
 #pragma unroll
         for (int step = 0; step < F::DIM / 16; step++) {
-            uint32_t k[4], q[4], keys[4];
-            ldmatrix(k, as_left(to.k, lane, step)), ldmatrix(q, as_left(to.q, lane, step)),
-                ldmatrix(keys, as_right(to.k, lane, step));
+            uint32_t k[4], q[4];
+            ldmatrix(k, as_left(to.k, lane, step)), ldmatrix(q, as_left(to.q, lane, step));
 #pragma unroll
-            for (int n = 0; n < 2; n++)
-                mma<T>(sums[0][n], k, keys[2 * n], keys[2 * n + 1]),
-                    mma<T>(sums[1][n], q, keys[2 * n], keys[2 * n + 1]);
-            add_for_tokens<T>(sums[2], q, as_right(to.q, lane, step));
+            for (int n = 0; n < 2; n++) // eight rows of a left operand are a right one
+                mma<T>(sums[0][n], k, k[n], k[n + 2]), mma<T>(sums[1][n], q, k[n], k[n + 2]),
+                    mma<T>(sums[2][n], q, q[n], q[n + 2]);
         }
 #pragma unroll
         for (int i = 0; i < 8; i++) {
