@@ -82,7 +82,7 @@ struct rank_block {
             const bool exists = query < queries && head < p.heads;
             q[i].load(exists ? rapt_at(&p.q, row.sequence, row.token + query, head) : (const char *)absent.row,
                       p.cache.dim);
-            weights[i] = __ldcg(exists ? rapt_float_at(&d.weights, row.sequence, row.token + query, head)
+            weights[i] = __ldca(exists ? rapt_float_at(&d.weights, row.sequence, row.token + query, head)
                                        : (const float *)absent.row);
         }
         meanwhile();
@@ -185,7 +185,7 @@ struct rank_block {
             loading.load(exists ? slot_address(c.k, slot, 0) : (const char *)absent.row, c.dim);
             if constexpr (FP8)
                 scale =
-                    __ldcg(exists && c.k_scales.width ? (const float *)slot_address(c.k_scales.rows, slot, 0)
+                    __ldca(exists && c.k_scales.width ? (const float *)slot_address(c.k_scales.rows, slot, 0)
                                                       : &absent.scale);
             if (layout.lanes_log2) {
 #pragma unroll

@@ -1,10 +1,11 @@
 // Queries and keys on their way from global memory to the tensor cores, through registers.
 #pragma once
 
-#include "cuda/common/copy.cuh"
+#include "cuda/common/warp.cuh"
 #include "plan/route.h"
 
 // Loads read these in place of what is absent. Under a predicate they would be waited for at once.
+// They go through L1, or every block would queue for these lines of L2.
 static __device__ struct {
     uint4 row[RAPT_SELECT_DIM / 8];
     float scale;
@@ -25,7 +26,7 @@ struct row_quad {
             const uint4 *row = (const uint4 *)__shfl_sync(FULL_WARP, (uint64_t)mine, r, 4);
 #pragma unroll
             for (int i = 0; i < VECTORS; i++)
-                x[r][i] = load_vector(row + (has_vector(i, dim) ? 4 * i + lane_id() % 4 : 0), true);
+                x[r][i] = __ldca(row + (has_vector(i, dim) ? 4 * i + lane_id() % 4 : 0));
         }
     }
 
