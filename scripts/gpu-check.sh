@@ -52,7 +52,8 @@ memcheck() {
 racecheck() {
     sanitize racecheck 100 "test_any_case and not plain and not mma" "test_any_case and mma" \
         "split_keys and not plain and not mma" "bad_values and not plain" "any_requests and not plain" \
-        "shared_prefix and not more_sequences" "test_fp8 and not 128k and not plain" "test_bias and not plain"
+        "shared_prefix and not more_sequences" "test_fp8 and not 128k and not plain" "test_bias and not plain" \
+        "any_selection and not plain"
 }
 
 bench() {
