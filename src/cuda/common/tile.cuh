@@ -35,9 +35,10 @@ struct tile_cursor {
     }
 };
 
+// `lane` counts within each group of `width`.
 template <typename Pointer>
-DEVICE Pointer pointer_of_lane(Pointer pointer, int lane) {
-    return (Pointer)__shfl_sync(FULL_WARP, (unsigned long long)pointer, lane);
+DEVICE Pointer pointer_of_lane(Pointer pointer, int lane, int width = 32) {
+    return (Pointer)__shfl_sync(FULL_WARP, (unsigned long long)pointer, lane, width);
 }
 
 // A warp starts copying COUNT rows into the tile, from its row `first`, a multiple of 4. Lane l gives the

@@ -1,7 +1,7 @@
 // Queries and keys on their way from global memory to the tensor cores, through registers.
 #pragma once
 
-#include "cuda/common/warp.cuh"
+#include "cuda/common/tile.cuh"
 #include "plan/route.h"
 
 // Loads read these in place of what is absent. Under a predicate they would be waited for at once.
@@ -23,7 +23,7 @@ struct row_quad {
     METHOD void load(const char *mine, int dim) {
 #pragma unroll
         for (int r = 0; r < 4; r++) {
-            const uint4 *row = (const uint4 *)__shfl_sync(FULL_WARP, (uint64_t)mine, r, 4);
+            const uint4 *row = (const uint4 *)pointer_of_lane(mine, r, 4);
 #pragma unroll
             for (int i = 0; i < VECTORS; i++)
                 x[r][i] = __ldca(row + (has_vector(i, dim) ? 4 * i + lane_id() % 4 : 0));

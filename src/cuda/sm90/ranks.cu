@@ -6,6 +6,7 @@
 template <typename T>
 struct wgmma_product : product_shape<sizeof(T)> {
     static constexpr int SLICES = product_shape<sizeof(T)>::SLICES;
+    using operand = typename product_shape<sizeof(T)>::operand;
 
     DEVICE void publish() { fence_async_proxy(); }
 
@@ -17,7 +18,7 @@ struct wgmma_product : product_shape<sizeof(T)> {
             wgmma<T, STEP_COLUMNS, ADD, false>(s, keys, columns);
     }
 
-    DEVICE void start(step_sums &s, uint32_t (&keys)[2][SLICES][4], uint32_t tile) {
+    DEVICE void start(step_sums &s, operand &keys, uint32_t tile) {
         const smem_descriptor columns(tile);
         pin(keys[0]), pin(keys[1]);
         wgmma_fence();
@@ -33,7 +34,7 @@ struct wgmma_product : product_shape<sizeof(T)> {
     }
 
     template <int HALF>
-    DEVICE void finish(step_sums &s, uint32_t (&keys)[2][SLICES][4], uint32_t) {
+    DEVICE void finish(step_sums &s, operand &keys, uint32_t) {
         wgmma_wait<1 - HALF>();
         pin(s[HALF]), pin(keys[HALF]);
     }
