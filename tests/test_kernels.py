@@ -21,6 +21,7 @@ from select_cases import SCORES, Selection, check_selection
 FP8 = torch.float8_e4m3fn
 WORDS = {
     "__half": torch.float16, "__nv_bfloat16": torch.bfloat16, "__nv_fp8_e4m3": FP8, "true": True, "false": False,
+    "f16": torch.float16, "bf16": torch.bfloat16, "e4m3": FP8,
     **{str(dtype).removeprefix("torch."): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, FP8)},
 }  # fmt: skip
 C_DTYPES = {1: torch.float16, 2: torch.bfloat16, 3: torch.float32}
@@ -223,9 +224,9 @@ def latent_forms(dim, fp8):
         yield {"dim": 576, "dim_v": 512, "latent": True, "groups": (1, 0), "kinds": FEW}
 
 
-def forms(dtype, dim, fp8, scaled=False):
+def forms(dtype, dim, scaled=False):
     """Ways into a kernel of this size. With FP8 its operands are half, whatever the queries are."""
-    plain = {"dim": dim, **typed(torch.bfloat16 if fp8 else dtype, fp8)}
+    plain, fp8 = {"dim": dim, **typed(dtype)}, dtype == FP8
     plain |= {"groups": (dim // 32, 2)} if scaled and dim < 512 else {}
     if dim % 128 and dim > 256:
         return [plain | form for form in latent_forms(dim, fp8)]
@@ -236,9 +237,9 @@ def forms(dtype, dim, fp8, scaled=False):
 
 
 @recipe(r"rapt_decode_kernel<")
-def _decode(dtype, dim, fp8, lean, scaled, trees):
+def _decode(dtype, dim, lean, scaled, trees):
     common = ({} if lean else SHAPED) | ({"family": ":mma"} if dim > 256 else {})
-    fields, *others = (form | common for form in forms(dtype, dim, fp8, scaled))
+    fields, *others = (form | common for form in forms(dtype, dim, scaled))
     if trees and dim > 64:
         yield from placed_trees(**fields)
     if trees and not scaled and dim <= 256:
@@ -259,9 +260,9 @@ def _decode(dtype, dim, fp8, lean, scaled, trees):
 
 
 @recipe(r"rapt_sm90_wide_kernel<")
-def _wide(dtype, dim, fp8, is_sparse):
+def _wide(dtype, dim, is_sparse):
     """It rounds a scaled key to half, and the bounds for hard values are for exact keys."""
-    fields, *others = (form | {"round_scales": True} for form in forms(dtype, dim, fp8, scaled=fp8))
+    fields, *others = (form | {"round_scales": True} for form in forms(dtype, dim, scaled=dtype == FP8))
     if is_sparse:
         for form in (fields, *others, fields | {"dim": 512, "kinds": ("",)}):
             yield from sparse(True, group=70, **form)
@@ -280,20 +281,20 @@ def _wide(dtype, dim, fp8, is_sparse):
 
 
 @recipe(r"rapt_sparse_kernel<")
-def _sparse(dtype, fp8, latent):
+def _sparse(dtype, latent):
     for dim in (576,) if latent else (128, 256, 512):
-        for form in forms(dtype, dim, fp8):
+        for form in forms(dtype, dim):
             if form.get("groups") != (9, 0):
                 yield from sparse(group=19, family=":mma", **form)
     sizes = {"dim": 64, "dim_v": 512, "qv": True} if latent else {"dim": 256, "dim_v": 48, "kv_heads": 2}
-    scaled = {"groups": (1, 2) if latent else (2, 1), "fp8_queries": True} if fp8 else {}
-    yield from sparse(group=3, **sizes, **typed(dtype, fp8), **scaled, **SHAPED)
-    yield from placed_trees(chosen=60, **sizes, **typed(dtype, fp8))
+    scaled = {"groups": (1, 2) if latent else (2, 1), "fp8_queries": True} if dtype == FP8 else {}
+    yield from sparse(group=3, **sizes, **typed(dtype), **scaled, **SHAPED)
+    yield from placed_trees(chosen=60, **sizes, **(typed(torch.float16, True) if dtype == FP8 else typed(dtype)))
 
 
 @recipe(r"rapt_sm90_scores_kernel<")
-def _scores(dtype, fp8, family=""):
-    common = {"dtype": FP8 if fp8 else dtype, "family": family, "fast_accum": dtype == FP8}
+def _scores(dtype, operand=None, family=""):
+    common = {"dtype": dtype, "family": family, "fast_accum": operand == FP8}
     yield from selections((1, 9000), (70, 700), **common)
     # Several passes, each of which starts before the last one's keys are chosen.
     yield from selections((300, 1300), (3, 2600), (260, 260), heads=20, kinds=SCORES[:1], **common)
@@ -331,9 +332,9 @@ RECIPES["rapt_prefix_(search|merge)_kernel"] = lambda: shared(**SHAPED)
 
 
 @recipe(r"rapt_sm90_prefill_kernel<")
-def _hopper(dtype, dim, shaped, fp8, multiplies_fp8):
+def _hopper(dtype, dim, shaped, multiplies_fp8):
     common = {"dim_v": 128 * (dim == 192), **(SHAPED if shaped else {})}
-    fields, *others = (form | common for form in forms(dtype, dim, fp8))
+    fields, *others = (form | common for form in forms(dtype, dim))
     fields |= {"fp8_queries": multiplies_fp8}
     yield from prompts(**fields)
     yield from attention((40, 2500), group=2, **fields | {"page": 3})
@@ -343,7 +344,8 @@ def _hopper(dtype, dim, shaped, fp8, multiplies_fp8):
 
 
 @recipe(r"rapt_sm80_prefill_kernel<")
-def _mma_prefill(dtype, dim, fp8, has_bias):
+def _mma_prefill(cached, dtype, dim, has_bias):
+    fp8 = cached == FP8
     if has_bias:
         yield from biased(dim=dim, **typed(dtype, fp8))
         return

@@ -15,7 +15,7 @@ const char *rapt_last_error(void) {
 const char *rapt_dtype_name(int64_t dtype) {
     static const char *const names[] = {"absent", "float16", "bfloat16",      "float32",
                                         "int32",  "int64",   "float8_e4m3fn", "bool"};
-    return dtype >= 0 && dtype <= RAPT_BOOL ? names[dtype] : "of an unknown type";
+    return dtype >= 0 && dtype < (int64_t)(sizeof names / sizeof *names) ? names[dtype] : "of an unknown type";
 }
 
 const char *rapt_feature_name(uint64_t feature) {

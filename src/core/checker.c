@@ -8,8 +8,6 @@
 
 enum { MAX_STRUCT_BYTES = 1 << 16 };
 
-enum { TYPE_COUNT = RAPT_BOOL + 1 };
-
 bool rapt_refuse(rapt_checker *c, const char *format, ...) {
     if (!c->status) {
         va_list args;
@@ -83,14 +81,18 @@ static void add_sizes(const int64_t *sizes, int64_t count, bool wildcards) {
     rapt_fail_more("]");
 }
 
+void rapt_fail_types(unsigned types) {
+    for (int type = 0; type < RAPT_DTYPES; type++)
+        if (types & RAPT_TYPE(type))
+            rapt_fail_more("%s%s", rapt_dtype_name(type), types >> (type + 1) ? " or " : "");
+}
+
 static rapt_status check_type(const char *name, const rapt_tensor *t, unsigned types) {
-    const bool known = t->dtype >= 0 && t->dtype < TYPE_COUNT;
+    const bool known = t->dtype >= 0 && t->dtype < RAPT_DTYPES;
     if (known && (types & RAPT_TYPE(t->dtype)))
         return RAPT_OK;
     rapt_fail(RAPT_ERROR_TYPE, "%s is %s, expected a tensor of ", name, rapt_dtype_name(t->dtype));
-    for (int type = 0; type < TYPE_COUNT; type++)
-        if (types & RAPT_TYPE(type))
-            rapt_fail_more("%s%s", rapt_dtype_name(type), types >> (type + 1) ? " or " : "");
+    rapt_fail_types(types);
     return RAPT_ERROR_TYPE;
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "core/overlap.h"
+#include "plan/format.h"
 
 #define RAPT_INDEX_TYPES (RAPT_TYPE(RAPT_INT32) | RAPT_TYPE(RAPT_INT64))
 
@@ -43,6 +44,9 @@ typedef struct rapt_checker {
 static inline bool rapt_given(const rapt_tensor *t) {
     return t->dtype != RAPT_ABSENT;
 }
+
+/* Ends the message of a failure with the names of these types. */
+void rapt_fail_types(unsigned types);
 
 /* Each returns whether every check so far has passed. */
 

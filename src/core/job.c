@@ -73,15 +73,15 @@ static rapt_tensor job_scales(const rapt_job_builder *b, const rapt_cache *c, co
 }
 
 void rapt_job_cache(rapt_job_builder *b, const rapt_cache *c, int descale_rows) {
-    b->job.k_scales = job_scales(b, c, &c->k_scales, c->dim);
-    b->job.v_scales = job_scales(b, c, &c->v_scales, c->dim_v);
-    b->job.v_scale_width = c->v_scales.width;
-    b->job.k = rapt_job_rows(b, c->k, c->pages, c->page_size, c->kv_heads, c->dim);
-    b->job.v = rapt_job_rows(b, c->v, c->pages, c->page_size, c->kv_heads, c->dim_v);
-    b->job.k_descale = rapt_job_matrix(b, c->k_descale.data, RAPT_FLOAT32, descale_rows, c->kv_heads,
-                                       c->k_descale.outer, c->k_descale.head);
-    b->job.v_descale = rapt_job_matrix(b, c->v_descale.data, RAPT_FLOAT32, descale_rows, c->kv_heads,
-                                       c->v_descale.outer, c->v_descale.head);
+    b->job.k_scales = job_scales(b, c, &c->k.scales, c->dim);
+    b->job.v_scales = job_scales(b, c, &c->v.scales, c->dim_v);
+    b->job.v_scale_width = c->v.scales.width;
+    b->job.k = rapt_job_rows(b, c->k.rows, c->pages, c->page_size, c->kv_heads, c->dim);
+    b->job.v = rapt_job_rows(b, c->v.rows, c->pages, c->page_size, c->kv_heads, c->dim_v);
+    b->job.k_descale = rapt_job_matrix(b, c->k.descale.data, RAPT_FLOAT32, descale_rows, c->kv_heads,
+                                       c->k.descale.outer, c->k.descale.head);
+    b->job.v_descale = rapt_job_matrix(b, c->v.descale.data, RAPT_FLOAT32, descale_rows, c->kv_heads,
+                                       c->v.descale.outer, c->v.descale.head);
 }
 
 void rapt_job_new_rows(rapt_job_builder *b, const rapt_cache *c, rapt_view k, rapt_view v, int outer,

@@ -1,6 +1,6 @@
 #include "core/operands.h"
 
-#include "plan/divide.h"
+#include "plan/format.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -39,8 +39,8 @@ bool rapt_expect_cache(rapt_checker *c, rapt_named k, rapt_named v, unsigned typ
     const int operands = c->count;
     if (k.tensor->dtype == RAPT_FLOAT32)
         types = RAPT_TYPE(k.tensor->dtype);
-    else if (k.tensor->dtype != RAPT_FLOAT8_E4M3)
-        types &= RAPT_TYPE(k.tensor->dtype) | RAPT_TYPE(RAPT_FLOAT8_E4M3);
+    else if (RAPT_TYPE(k.tensor->dtype) & RAPT_HALF_TYPES)
+        types &= RAPT_TYPE(k.tensor->dtype) | RAPT_QUANTISED_TYPES;
     else
         types &= ~RAPT_TYPE(RAPT_FLOAT32);
     if (!rapt_expect(c, v.name, v.tensor, types, rapt_shape_like(k.tensor, shape.layout, RAPT_ANY),
@@ -55,8 +55,8 @@ bool rapt_expect_cache(rapt_checker *c, rapt_named k, rapt_named v, unsigned typ
         c->operands[operands].partner = k.tensor;
     c->count -= latent; /* K stands for both in the test of overlap */
     const int64_t *sizes = k.tensor->shape + shape.ndim - 3;
-    *cache = (rapt_cache){.k = rapt_vectors_of(k.tensor),
-                          .v = rapt_vectors_of(v.tensor),
+    *cache = (rapt_cache){.k = rapt_kv_of(rapt_vectors_of(k.tensor)),
+                          .v = rapt_kv_of(rapt_vectors_of(v.tensor)),
                           .pages = shape.ndim == 4 ? (int32_t)k.tensor->shape[0] : 1,
                           .page_size = (int32_t)sizes[0],
                           .kv_heads = (int32_t)sizes[1],
@@ -77,16 +77,20 @@ bool rapt_expect_new_rows(rapt_checker *c, const rapt_tensor *k, const rapt_tens
                "v_cache is the first columns of k_cache, expected v to be a view of the first columns of k");
 }
 
-static bool is_for_fp8(rapt_checker *c, rapt_named x, const char *owner, int dtype) {
-    return rapt_given(x.tensor) &&
-           rapt_require(c, dtype == RAPT_FLOAT8_E4M3, "%s is given and %s is %s, expected float8_e4m3fn",
-                        x.name, owner, rapt_dtype_name(dtype));
+/* Whether x is given, for an owner that may have it. */
+static bool is_for_codes(rapt_checker *c, rapt_named x, const char *owner, int dtype) {
+    if (!rapt_given(x.tensor) || c->status)
+        return false;
+    if (!rapt_require(c, RAPT_TYPE(dtype) & RAPT_QUANTISED_TYPES, "%s is given and %s is %s, expected ", x.name,
+                      owner, rapt_dtype_name(dtype)))
+        rapt_fail_types(RAPT_QUANTISED_TYPES);
+    return !c->status;
 }
 
 rapt_view rapt_optional_descale(rapt_checker *c, rapt_named descale, const char *owner, int dtype,
                                 rapt_shape shape) {
     const rapt_tensor *t = descale.tensor;
-    if (!is_for_fp8(c, descale, owner, dtype))
+    if (!is_for_codes(c, descale, owner, dtype))
         return (rapt_view){0};
     const int ndim = shape.ndim = t->ndim == 0 || t->ndim == 1 ? (int)t->ndim : 2;
     for (int i = 0; i < ndim; i++)
@@ -96,10 +100,10 @@ rapt_view rapt_optional_descale(rapt_checker *c, rapt_named descale, const char 
     return rapt_view_of(t, ndim - 2, -1, ndim - 1);
 }
 
-static rapt_scales optional_scales(rapt_checker *c, rapt_named scales, const rapt_view *side, int dim,
-                                   const rapt_tensor *k, unsigned flags) {
+static rapt_scales optional_scales(rapt_checker *c, rapt_named scales, int dtype, int dim, const rapt_tensor *k,
+                                   unsigned flags) {
     const rapt_tensor *t = scales.tensor;
-    if (!is_for_fp8(c, scales, "the cache", side->dtype) ||
+    if (!is_for_codes(c, scales, "the cache", dtype) ||
         !rapt_expect(c, scales.name, t, RAPT_TYPE(RAPT_FLOAT32),
                      rapt_shape_like(k, "the cache's shape with a last axis of groups", RAPT_ANY), flags))
         return (rapt_scales){0};
@@ -125,26 +129,24 @@ void rapt_expect_scales(rapt_checker *c, rapt_given_scales given, rapt_shape des
                         const rapt_tensor *k, unsigned flags, rapt_cache *cache) {
     static const char *const names[2][2] = {{"k_descale", "k_scales"}, {"v_descale", "v_scales"}};
     for (int is_v = 0; is_v < 2; is_v++) {
-        const rapt_view *side = is_v ? &cache->v : &cache->k;
+        rapt_kv *kv = is_v ? &cache->v : &cache->k;
         const rapt_named descale = {names[is_v][0], given.descales[is_v]},
                          scales = {names[is_v][1], given.scales[is_v]};
         rapt_require(c, !rapt_given(descale.tensor) || !rapt_given(scales.tensor),
                      "%s is given with %s, expected one of the two", scales.name, descale.name);
-        *(is_v ? &cache->v_descale : &cache->k_descale) =
-            rapt_optional_descale(c, descale, "the cache", side->dtype, descale_shape);
+        kv->descale = rapt_optional_descale(c, descale, "the cache", kv->rows.dtype, descale_shape);
         const int operands = c->count;
-        *(is_v ? &cache->v_scales : &cache->k_scales) =
-            optional_scales(c, scales, side, is_v ? cache->dim_v : cache->dim, k, flags);
+        kv->scales = optional_scales(c, scales, kv->rows.dtype, is_v ? cache->dim_v : cache->dim, k, flags);
         c->count = is_v && cache->latent ? operands : c->count; /* K's stand for both in the test of overlap */
     }
     if (!cache->latent || c->status)
         return;
     /* Values that are a key's first columns have its scales, unless they are given others to be read with. */
     const bool has_own = rapt_given(given.scales[1])
-                             ? !are_first_scales(&cache->v_scales, &cache->k_scales, cache->dim_v)
-                             : rapt_given(given.descales[1]) && cache->k_scales.width;
+                             ? !are_first_scales(&cache->v.scales, &cache->k.scales, cache->dim_v)
+                             : rapt_given(given.descales[1]) && cache->k.scales.width;
     if (!has_own)
-        cache->v_scales = cache->k_scales;
+        cache->v.scales = cache->k.scales;
     rapt_require(c, !has_own || !(flags & RAPT_WRITTEN), "v_cache is the first columns of k_cache, expected %s",
                  rapt_given(given.scales[1]) ? "v_scales to be absent or the first groups of k_scales"
                                              : "no v_descale with k_scales");

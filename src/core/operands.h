@@ -21,11 +21,11 @@ bool rapt_expect_new_rows(rapt_checker *c, const rapt_tensor *k, const rapt_tens
 /* How a call writes its cache, if k or v is given. */
 unsigned rapt_write_flags(const rapt_tensor *k, const rapt_tensor *v);
 
-/* The scales of `owner`, which must be in FP8. They broadcast to `shape`, which is [rows, Hk]. */
+/* The scales of `owner`, which must be quantised. They broadcast to `shape`, which is [rows, Hk]. */
 rapt_view rapt_optional_descale(rapt_checker *c, rapt_named descale, const char *owner, int dtype,
                                 rapt_shape shape);
 
-/* What a cache in FP8 is multiplied by, for K and then for V. */
+/* What a quantised cache is multiplied by, for K and then for V. */
 typedef struct rapt_given_scales {
     const rapt_tensor *descales[2], *scales[2];
 } rapt_given_scales;

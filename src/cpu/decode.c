@@ -101,8 +101,8 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
     const int rows = rapt_length(item->rows), heads = rapt_length(item->kv_heads), first = item->kv_heads.begin;
     side k, v;
     tile tiles[2];
-    init_side(&k, &p->cache.k, &p->cache.k_scales, p->cache.dim, scratch->k);
-    init_side(&v, &p->cache.v, &p->cache.v_scales, p->cache.dim_v, scratch->v);
+    init_side(&k, &p->cache.k.rows, &p->cache.k.scales, p->cache.dim, scratch->k);
+    init_side(&v, &p->cache.v.rows, &p->cache.v.scales, p->cache.dim_v, scratch->v);
     const int qv_dim = p->qv.dtype ? v.padded_dim : 0;
     float *qv = scratch->q + heads * rows * k.padded_dim, *qv_scores = scratch->weights + RAPT_CPU_ROWS * KEYS;
     float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS] = {0}, keep[RAPT_CPU_ROWS];

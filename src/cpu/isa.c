@@ -36,12 +36,13 @@ rapt_kernel rapt_cpu_append_kernel, rapt_cpu_combine_kernel, rapt_cpu_merge_kern
     rapt_cpu_copy_kernel;
 
 static void list_kernels(rapt_cpu_kernels *kernels, const char *provider, const rapt_simd *simd) {
-    const int types[] = {RAPT_FLOAT16, RAPT_BFLOAT16, RAPT_FLOAT32, RAPT_FLOAT8_E4M3};
-    for (int i = 0; i < 4; i++) {
-        const char *type = rapt_dtype_name(types[i]);
-        rapt_list_kernel(&kernels->prefill[types[i]], provider, "prefill<%s>", type);
+    for (int dtype = 0; dtype < RAPT_DTYPES; dtype++) {
+        if (!(RAPT_TYPE(dtype) & RAPT_CACHE_TYPES))
+            continue;
+        const char *type = rapt_dtype_name(dtype);
+        rapt_list_kernel(&kernels->prefill[dtype], provider, "prefill<%s>", type);
         for (int rows = 1; rows <= RAPT_STREAM_ROWS; rows++)
-            rapt_list_kernel(&kernels->decode[types[i]][rows - 1], provider, "decode<%s, %d>", type, rows);
+            rapt_list_kernel(&kernels->decode[dtype][rows - 1], provider, "decode<%s, %d>", type, rows);
     }
     rapt_list_kernel(&kernels->select_keys, provider, "select_keys");
     rapt_list_kernel(&kernels->delta_step, provider, "delta_step");

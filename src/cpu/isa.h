@@ -4,10 +4,11 @@
 
 #include "base/census.h"
 #include "cpu/simd/simd.h"
+#include "plan/format.h"
 
 /* The bodies of the drivers on one set of vectors, by the cache's type. */
 typedef struct rapt_cpu_kernels {
-    rapt_kernel decode[RAPT_FLOAT8_E4M3 + 1][RAPT_STREAM_ROWS], prefill[RAPT_FLOAT8_E4M3 + 1];
+    rapt_kernel decode[RAPT_DTYPES][RAPT_STREAM_ROWS], prefill[RAPT_DTYPES];
     rapt_kernel lightning_step, lightning_chunked, delta_step, delta_panels, select_keys;
 } rapt_cpu_kernels;
 

@@ -90,7 +90,7 @@ static inline void rapt_cpu_touch_rows(const char *const *k, const char *const *
 }
 
 static inline bool rapt_cpu_is_bfloat(const rapt_attention *p) {
-    return p->cache.k.dtype == RAPT_BFLOAT16 && p->cache.v.dtype == RAPT_BFLOAT16;
+    return p->cache.k.rows.dtype == RAPT_BFLOAT16 && p->cache.v.rows.dtype == RAPT_BFLOAT16;
 }
 
 /* Null unless it takes this problem's prefill. */

@@ -57,11 +57,11 @@ static void locate(const panels *w, tile *t, int key) {
             t->holes += key + j < t->keys.end;
             left = 0;
         } else if (left > 0 && t->found[j] == t->found[j - 1] + 1) {
-            t->k[j] = t->k[j - 1] + p->cache.k.token, t->v[j] = t->v[j - 1] + p->cache.v.token;
+            t->k[j] = t->k[j - 1] + p->cache.k.rows.token, t->v[j] = t->v[j - 1] + p->cache.v.rows.token;
         } else {
             const rapt_host_slot slot = rapt_host_slot_of(p, s, s->k_start + t->found[j]);
-            t->k[j] = rapt_at(&p->cache.k, slot.page, slot.offset, head);
-            t->v[j] = rapt_at(&p->cache.v, slot.page, slot.offset, head);
+            t->k[j] = rapt_at(&p->cache.k.rows, slot.page, slot.offset, head);
+            t->v[j] = rapt_at(&p->cache.v.rows, slot.page, slot.offset, head);
             left = p->cache.page_size - slot.offset;
         }
     }
@@ -75,9 +75,9 @@ static int keys_to_read(const tile *t) {
 }
 
 static void prefetch_key(const rapt_cache *cache, const tile *t, int j) {
-    rapt_prefetch_row(t->k[j], cache->dim * rapt_dtype_bytes(cache->k.dtype));
+    rapt_prefetch_row(t->k[j], rapt_row_bytes(&cache->k, cache->dim));
     if (t->v[j] != t->k[j])
-        rapt_prefetch_row(t->v[j], cache->dim_v * rapt_dtype_bytes(cache->v.dtype));
+        rapt_prefetch_row(t->v[j], rapt_row_bytes(&cache->v, cache->dim_v));
 }
 
 /* The tile's part `index` of `parts`. */
@@ -133,14 +133,14 @@ static void widen_tile(panels *w, const tile *t) {
         if (!w->next && j + NEAR_KEYS < rapt_length(t->keys)) /* Zen drops most of a burst of prefetches */
             prefetch_key(cache, t, j + NEAR_KEYS);
         if (widens_v) {
-            w->simd->widen(v, t->v[j], cache->v.dtype, cache->dim_v);
-            if (cache->v_scales.width && t->found[j] >= 0)
-                scale_row(w, v, cache->dim_v, &cache->v_scales, t->found[j]);
+            w->simd->widen(v, t->v[j], cache->v.rows.dtype, cache->dim_v);
+            if (cache->v.scales.width && t->found[j] >= 0)
+                scale_row(w, v, cache->dim_v, &cache->v.scales, t->found[j]);
             v[cache->dim_v] = 0;
         }
-        w->simd->widen(k, t->k[j], cache->k.dtype, cache->dim);
-        if (cache->k_scales.width && t->found[j] >= 0)
-            scale_row(w, k, cache->dim, &cache->k_scales, t->found[j]);
+        w->simd->widen(k, t->k[j], cache->k.rows.dtype, cache->dim);
+        if (cache->k.scales.width && t->found[j] >= 0)
+            scale_row(w, k, cache->dim, &cache->k.scales, t->found[j]);
     }
 }
 

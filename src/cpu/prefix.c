@@ -112,7 +112,7 @@ bool rapt_cpu_find_prefixes(const rapt_attention *p, const rapt_simd *simd, rapt
                            .lengths = column_of(&groups->length),
                            .mask = {RAPT_MAX_SIZE, RAPT_MAX_SIZE},
                            .softcap = p->softcap};
-    to->cache.k_descale = to->cache.v_descale = (rapt_view){0};
+    to->cache.k.descale = to->cache.v.descale = (rapt_view){0};
     int tokens = 0;
     for (int first = 0, end = 0, count = list_candidates(p, list); first < count; first = end) {
         while (end < count && list[end].page == list[first].page)

@@ -12,12 +12,12 @@ void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const r
     for (int d = 0; d < 2 * p->rotary.pairs; d++)
         to[d] = rapt_query_element(p, rapt_query_rope_position(p, s, i), q, d);
     if (scales)
-        simd->scale(to, (float)(scale * rapt_descale(&p->cache.k_descale, s->index, kv_head)), p->cache.dim);
+        simd->scale(to, (float)(scale * rapt_descale(&p->cache.k.descale, s->index, kv_head)), p->cache.dim);
     if (!p->qv.dtype)
         return;
     simd->widen(to_qv, rapt_at(&p->qv, s->index, s->q_start + i, head), p->qv.dtype, p->cache.dim_v);
     if (scales)
-        simd->scale(to_qv, (float)(scale * rapt_descale(&p->cache.v_descale, s->index, kv_head)),
+        simd->scale(to_qv, (float)(scale * rapt_descale(&p->cache.v.descale, s->index, kv_head)),
                     p->cache.dim_v);
 }
 
@@ -102,7 +102,7 @@ void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cp
     const rapt_row_end closing =
         p->sinks.data || p->lse.data
             ? rapt_finish_row(p, b, head, row_max, row_sum)
-            : (rapt_row_end){rapt_descale(&p->cache.v_descale, b, kv_head) / row_sum, 0};
+            : (rapt_row_end){rapt_descale(&p->cache.v.descale, b, kv_head) / row_sum, 0};
     simd->scale(o, closing.factor, dim);
     if (row_sum == 0)
         memset(out, 0, (size_t)dim * (size_t)rapt_dtype_bytes(p->out.dtype));

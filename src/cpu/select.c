@@ -95,11 +95,10 @@ static void pack_keys(const job *j, const rapt_sequence *s, rapt_range keys, flo
     const rapt_cache *c = &a->cache;
     for (int n = 0, key = keys.begin; n < j->simd->panel && key < keys.end; n++, key++) {
         if (key + NEAR_KEYS < keys.end)
-            rapt_prefetch_row(rapt_cached(a, &c->k, s, key + NEAR_KEYS, 0),
-                              c->dim * rapt_dtype_bytes(c->k.dtype));
-        j->simd->widen(rows + n * j->dim, rapt_cached(a, &c->k, s, key, 0), c->k.dtype, c->dim);
-        rapt_cpu_scale_row(j->simd, rows + n * j->dim, c->dim, &c->k_scales,
-                           rapt_cached_scales(a, &c->k_scales, s, key, 0));
+            rapt_prefetch_row(rapt_cached(a, &c->k.rows, s, key + NEAR_KEYS, 0), rapt_row_bytes(&c->k, c->dim));
+        j->simd->widen(rows + n * j->dim, rapt_cached(a, &c->k.rows, s, key, 0), c->k.rows.dtype, c->dim);
+        rapt_cpu_scale_row(j->simd, rows + n * j->dim, c->dim, &c->k.scales,
+                           rapt_cached_scales(a, &c->k.scales, s, key, 0));
     }
     j->simd->transpose(panel, j->simd->panel, rows, j->dim, j->simd->panel, j->dim);
 }

@@ -113,9 +113,9 @@ static void add_splits(job *j, rapt_cpu_item whole) {
 static rapt_kernel *kernel_for(const job *j, const rapt_sequence *s) {
     const rapt_attention *p = j->p;
     if (is_streamed(p, s))
-        return &j->isa->kernels->decode[p->cache.k.dtype][rows_together(p, s) - 1];
+        return &j->isa->kernels->decode[p->cache.k.rows.dtype][rows_together(p, s) - 1];
     return rapt_cpu_matrix_unit(p, j->isa) ? j->isa->matrix_prefill
-                                           : &j->isa->kernels->prefill[p->cache.k.dtype];
+                                           : &j->isa->kernels->prefill[p->cache.k.rows.dtype];
 }
 
 /* Places after the query's last entry that is not negative are left out. */

@@ -34,7 +34,7 @@ RAPT_SHARED rapt_row_end rapt_finish_row(const rapt_attention *p, int b, int hea
                                          float row_sum) {
     const float sink = rapt_sink(p, head), both = fmaxf(row_max, sink), shrink = expf(row_max - both);
     const float total = row_sum * shrink + expf(sink - both);
-    const rapt_row_end end = {shrink * rapt_descale(&p->cache.v_descale, b, head / p->group) / total,
+    const rapt_row_end end = {shrink * rapt_descale(&p->cache.v.descale, b, head / p->group) / total,
                               both + logf(total)};
     return end;
 }

@@ -1,4 +1,4 @@
-/* Elements whose type is known only at run time. */
+/* Elements of 16 or 32 bits, whose type is known only at run time. format.h has the quantised ones. */
 #ifndef RAPT_PLAN_ELEMENT_H
 #define RAPT_PLAN_ELEMENT_H
 
@@ -38,12 +38,6 @@ RAPT_SHARED float rapt_widen_bfloat(uint16_t bits) {
     return rapt_from_bits((uint32_t)bits << 16);
 }
 
-/* FP8's bits are those of a half with one exponent bit less. */
-RAPT_SHARED float rapt_widen_fp8(uint8_t bits) {
-    return (bits & 0x7f) == 0x7f ? NAN
-                                 : 256 * rapt_widen_half((uint16_t)((bits & 0x80) << 8 | (bits & 0x7f) << 7));
-}
-
 /* The narrowings round to nearest, ties to even. */
 RAPT_SHARED uint16_t rapt_narrow_half(float x) {
 #ifdef __CUDA_ARCH__
@@ -63,19 +57,7 @@ RAPT_SHARED uint16_t rapt_narrow_bfloat(float x) {
     return (uint16_t)((bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
 
-/* Saturates at 448. */
-RAPT_SHARED uint8_t rapt_narrow_fp8(float x) {
-    const uint32_t sign = (rapt_to_bits(x) >> 24) & 0x80, size = rapt_to_bits(x) & 0x7fffffff;
-    if (size >= 0x43e00000)
-        return (uint8_t)(sign | (size > 0x7f800000 ? 0x7f : 0x7e));
-    if (size < 0x3c800000) /* subnormal: the floats next to 2^14 have its spacing, 2^-9 */
-        return (uint8_t)(sign | (rapt_to_bits(fabsf(x) + 0x1p14f) - rapt_to_bits(0x1p14f)));
-    return (uint8_t)(sign | ((size - (120u << 23) + 0x7ffff + ((size >> 20) & 1)) >> 20));
-}
-
 RAPT_SHARED float rapt_load(const void *row, int dtype, int i) {
-    if (dtype == RAPT_FLOAT8_E4M3)
-        return rapt_widen_fp8(((const uint8_t *)row)[i]);
     if (dtype == RAPT_FLOAT32)
         return ((const float *)row)[i];
     const uint16_t bits = ((const uint16_t *)row)[i];
@@ -85,19 +67,8 @@ RAPT_SHARED float rapt_load(const void *row, int dtype, int i) {
 RAPT_SHARED void rapt_store(void *row, int dtype, int i, float x) {
     if (dtype == RAPT_FLOAT32)
         ((float *)row)[i] = x;
-    else if (dtype == RAPT_FLOAT8_E4M3)
-        ((uint8_t *)row)[i] = rapt_narrow_fp8(x);
     else
         ((uint16_t *)row)[i] = dtype == RAPT_BFLOAT16 ? rapt_narrow_bfloat(x) : rapt_narrow_half(x);
-}
-
-/* The scale of a channel, among those of a token and head at `row`. */
-RAPT_SHARED float *rapt_scale_at(const rapt_scales *scales, char *row, int channel) {
-    return (float *)(row + rapt_divide(channel, scales->by_width) * scales->step);
-}
-
-RAPT_SHARED float rapt_scale_of(const rapt_scales *scales, char *row, int channel) {
-    return scales->width ? *rapt_scale_at(scales, row, channel) : 1;
 }
 
 RAPT_SHARED float rapt_descale(const rapt_view *descale, int b, int kv_head) {

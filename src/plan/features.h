@@ -2,14 +2,14 @@
 #ifndef RAPT_PLAN_FEATURES_H
 #define RAPT_PLAN_FEATURES_H
 
-#include "plan/problem.h"
+#include "plan/format.h"
 
 /* The options that `reference`, `cpu` and `cuda` all have. */
 enum {
     RAPT_SOFTMAX_OPTIONS = RAPT_FEATURE_PAGED | RAPT_FEATURE_VARLEN | RAPT_FEATURE_APPEND |
         RAPT_FEATURE_ROTARY | RAPT_FEATURE_BATCH_IDX | RAPT_FEATURE_LEFTPAD | RAPT_FEATURE_CAUSAL |
         RAPT_FEATURE_WINDOW | RAPT_FEATURE_SOFTCAP | RAPT_FEATURE_ALIBI | RAPT_FEATURE_LSE |
-        RAPT_FEATURE_VALUE_SIZE | RAPT_FEATURE_SINKS | RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_CHUNK |
+        RAPT_FEATURE_VALUE_SIZE | RAPT_FEATURE_SINKS | RAPT_QUANTISED_FEATURES | RAPT_FEATURE_CHUNK |
         RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_BATCH_INVARIANT | RAPT_FEATURE_SHARED_PREFIX |
         RAPT_FEATURE_FP8_QUERIES | RAPT_FEATURE_QV | RAPT_FEATURE_TOKEN_SCALES | RAPT_FEATURE_KEY_INDICES,
     /* Those of them that choosing keys has too. */
@@ -32,9 +32,9 @@ static inline uint64_t rapt_with_tree_positions(uint64_t features) {
 }
 
 static inline uint64_t rapt_cache_features(const rapt_cache *c) {
-    return rapt_when(rapt_is_fp8(&c->k) || rapt_is_fp8(&c->v), RAPT_FEATURE_FP8_CACHE) |
-           rapt_when(c->k.dtype != c->v.dtype, RAPT_FEATURE_QV) |
-           rapt_when(c->k_scales.width || c->v_scales.width, RAPT_FEATURE_TOKEN_SCALES);
+    return rapt_format_feature(c->k.rows.dtype) | rapt_format_feature(c->v.rows.dtype) |
+           rapt_when(c->k.rows.dtype != c->v.rows.dtype, RAPT_FEATURE_QV) |
+           rapt_when(c->k.scales.width || c->v.scales.width, RAPT_FEATURE_TOKEN_SCALES);
 }
 
 static inline uint64_t rapt_features_of(const rapt_attention *p) {
@@ -50,8 +50,9 @@ static inline uint64_t rapt_features_of(const rapt_attention *p) {
         rapt_when(p->slopes.data, RAPT_FEATURE_ALIBI) | rapt_when(p->lse.data, RAPT_FEATURE_LSE) |
         rapt_when(p->cache.dim != p->cache.dim_v || (p->cache.latent && p->append), RAPT_FEATURE_VALUE_SIZE) |
         rapt_when(p->sinks.data, RAPT_FEATURE_SINKS) | rapt_cache_features(&p->cache) |
-        rapt_when(rapt_is_fp8(&p->q), RAPT_FEATURE_FP8_QUERIES) | rapt_when(p->qv.dtype, RAPT_FEATURE_QV) |
-        rapt_when(p->mask.chunk, RAPT_FEATURE_CHUNK) | rapt_when(p->tree.width, RAPT_FEATURE_TREE_MASK) |
+        rapt_when(rapt_is_quantised(&p->q), RAPT_FEATURE_FP8_QUERIES) |
+        rapt_when(p->qv.dtype, RAPT_FEATURE_QV) | rapt_when(p->mask.chunk, RAPT_FEATURE_CHUNK) |
+        rapt_when(p->tree.width, RAPT_FEATURE_TREE_MASK) |
         rapt_when(p->shared_prefix, RAPT_FEATURE_SHARED_PREFIX) |
         rapt_when(p->batch_invariant, RAPT_FEATURE_BATCH_INVARIANT) |
         rapt_when(p->chosen.block, RAPT_FEATURE_KEY_INDICES) |

@@ -61,19 +61,32 @@ typedef struct rapt_scales {
     rapt_divisor by_width;
 } rapt_scales;
 
+/* See format.h. */
+typedef struct rapt_format {
+    int32_t bits;  /* of an element */
+    float largest; /* magnitude of a code */
+    bool is_quantised;
+} rapt_format;
+
+/* K or V, and how it is stored. An element reads as its code, times the descale or its group's scale. */
+typedef struct rapt_kv {
+    rapt_view rows;
+    rapt_format format;
+    rapt_view descale;
+    rapt_scales scales;
+} rapt_kv;
+
 /* A dense cache has one page for each sequence, and packed keys are one page that all sequences share. */
 typedef struct rapt_cache {
-    rapt_view k, v;
+    rapt_kv k, v;
     int32_t pages, page_size;
     int32_t kv_heads, dim, dim_v;
     bool latent; /* V is the first columns of K */
-    rapt_view k_descale, v_descale;
-    rapt_scales k_scales, v_scales;
 } rapt_cache;
 
 /* V is the first columns of K, and has K's scales too. */
 RAPT_SHARED bool rapt_keys_hold_values(const rapt_cache *c) {
-    const rapt_scales *k = &c->k_scales, *v = &c->v_scales;
+    const rapt_scales *k = &c->k.scales, *v = &c->v.scales;
     return c->latent && k->rows.data == v->rows.data && k->width == v->width && k->step == v->step &&
            k->rows.outer == v->rows.outer && k->rows.token == v->rows.token && k->rows.head == v->rows.head;
 }
@@ -242,10 +255,6 @@ RAPT_SHARED int rapt_dtype_bytes(int64_t dtype) {
     if (dtype >= RAPT_INT64)
         return dtype == RAPT_INT64 ? 8 : 1;
     return dtype == RAPT_FLOAT16 || dtype == RAPT_BFLOAT16 ? 2 : 4;
-}
-
-RAPT_SHARED bool rapt_is_fp8(const rapt_view *view) {
-    return view->dtype == RAPT_FLOAT8_E4M3;
 }
 
 RAPT_SHARED char *rapt_at(const rapt_view *view, int64_t outer, int64_t token, int64_t head) {

@@ -4,6 +4,7 @@
 #define RAPT_PLAN_ROUTE_H
 
 #include "plan/decode_schedule.h"
+#include "plan/format.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -41,7 +42,8 @@ typedef struct rapt_gpu {
 /* A recurrent request may have more tokens than the quickest kernel takes. */
 #define RAPT_TRAIT_MANY_TOKENS RAPT_TRAIT(8)
 #define RAPT_TRAIT_UNALIGNED_POOL RAPT_TRAIT(9)
-/* Groups that are not whole steps of a product, or K and V of two types, unless that is FP8 in a latent V. */
+/* Groups that are not whole steps of a product, or K and V of two types, unless only a latent V is quantised.
+ */
 #define RAPT_TRAIT_ODD_SCALES RAPT_TRAIT(10)
 /* With chosen keys: groups of channels that are no multiple of 128. */
 #define RAPT_TRAIT_FINE_SCALES RAPT_TRAIT(11)
@@ -118,16 +120,21 @@ enum {
     ((2 + (per_channel)) * RAPT_DELTA_CHUNK * RAPT_PANEL_BYTES(2 * (dim)) +                                    \
      ((per_channel) ? 9 << 10 : 7 << 10) + 128)
 #define RAPT_SEGMENT_BYTES(dim, dim_v) (4 * (dim) * ((dim) + ((dim_v) + 15) / 16 * 16))
-#define RAPT_DECODE_TILE_KEYS(dim, fp8) ((fp8) || (dim) == 64 ? 32 : 16)
-#define RAPT_DECODE_DATA_BYTES(dim, fp8)                                                                       \
-    ((dim) == RAPT_LATENT_DIM ? 128 + ((fp8) ? 1 : 2) * RAPT_LATENT_DIM_V : ((fp8) ? 2 : 4) * (dim))
-#define RAPT_DECODE_KEY_BYTES(dim, fp8, scaled)                                                                \
-    (RAPT_DECODE_DATA_BYTES(dim, fp8) + (scaled) * ((dim) == RAPT_LATENT_DIM ? 4 : 8) * (dim) / RAPT_SCALE_STEP)
-#define RAPT_DECODE_WARP_KEYS(dim, fp8) (RAPT_DECODE_TILE_KEYS(dim, fp8) / ((dim) > 128 ? 2 : 1))
-#define RAPT_SPARSE_KEYS(fp8, latent) ((fp8) || (latent) ? 32 : 16)
-#define RAPT_SPARSE_STAGES(fp8, latent) ((fp8) && (latent) ? 3 : 2)
-#define RAPT_SPARSE_STAGE_BYTES(fp8, latent)                                                                   \
-    (((latent) ? ((fp8) ? 5 : 9) : 8) * 1024 + ((fp8) ? 384 : (latent) ? 256 : 128))
+/* `bits` are those of an element of V. */
+#define RAPT_DECODE_TILE_KEYS(dim, bits) ((bits) < 16 || (dim) == 64 ? 32 : 16)
+#define RAPT_DECODE_DATA_BYTES(dim, bits)                                                                      \
+    ((dim) == RAPT_LATENT_DIM ? 128 + RAPT_LATENT_DIM_V * (bits) / 8 : 2 * (dim) * (bits) / 8)
+#define RAPT_DECODE_KEY_BYTES(dim, bits, scaled)                                                               \
+    (RAPT_DECODE_DATA_BYTES(dim, bits) +                                                                       \
+     (scaled) * ((dim) == RAPT_LATENT_DIM ? 4 : 8) * (dim) / RAPT_SCALE_STEP)
+#define RAPT_DECODE_WARP_KEYS(dim, bits) (RAPT_DECODE_TILE_KEYS(dim, bits) / ((dim) > 128 ? 2 : 1))
+#define RAPT_SPARSE_KEYS(bits, latent) ((bits) < 16 || (latent) ? 32 : 16)
+#define RAPT_SPARSE_STAGES(bits, latent) ((bits) < 16 && (latent) ? 3 : 2)
+#define RAPT_SPARSE_STAGE_BYTES(bits, latent)                                                                  \
+    (RAPT_SPARSE_KEYS(bits, latent) * RAPT_SPARSE_CHANNELS * (bits) / ((latent) ? 8 : 4) + 1024 * (latent) +   \
+     ((bits) < 16 ? 384                                                                                        \
+      : (latent)  ? 256                                                                                        \
+                  : 128))
 #define RAPT_PARTIAL_ROW_BYTES(dim_v) (4 * (dim_v) + 32)
 #define RAPT_NARROW_ROW_BYTES(dim_v) (2 * (dim_v) + 48)
 #define RAPT_PREFIX_ROW_BYTES(dim_v) (2 * (dim_v) + 4)

@@ -2,6 +2,7 @@
 #ifndef RAPT_PLAN_SLOTS_H
 #define RAPT_PLAN_SLOTS_H
 
+#include "plan/format.h"
 #include "plan/sequence.h"
 
 /* Gives a pair's source and destination, and whether it is to be copied. */
@@ -15,13 +16,11 @@ RAPT_SHARED bool rapt_resolve_pair(const rapt_copying *p, int pair, int64_t slot
 }
 
 RAPT_SHARED int rapt_side_bytes(const rapt_cache *c, bool is_v) {
-    return !is_v       ? c->dim * rapt_dtype_bytes(c->k.dtype)
-           : c->latent ? 0
-                       : c->dim_v * rapt_dtype_bytes(c->v.dtype);
+    return !is_v ? rapt_row_bytes(&c->k, c->dim) : c->latent ? 0 : rapt_row_bytes(&c->v, c->dim_v);
 }
 
 RAPT_SHARED char *rapt_slot_row(const rapt_cache *c, bool is_v, int64_t slot, int64_t head) {
-    return rapt_at(is_v ? &c->v : &c->k, slot / c->page_size, slot % c->page_size, head);
+    return rapt_at(is_v ? &c->v.rows : &c->k.rows, slot / c->page_size, slot % c->page_size, head);
 }
 
 #endif

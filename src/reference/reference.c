@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/provider.h"
+#include "plan/format.h"
 #include "plan/host_rows.h"
 
 #include <stdlib.h>
@@ -67,18 +68,20 @@ static void rotate(const rapt_rotary *r, int position, float *x) {
 typedef struct cached_row {
     char *data;
     int dtype;
-    float descale;
+    float largest_code, descale;
     const rapt_scales *scales;
     char *first_scale;
 } cached_row;
 
 /* `row` is that of the descales. */
 static cached_row row_at(const rapt_cache *c, bool is_v, int64_t page, int64_t offset, int h, int row) {
-    const rapt_view *side = is_v ? &c->v : &c->k;
-    const rapt_scales *scales = is_v ? &c->v_scales : &c->k_scales;
-    return (cached_row){rapt_at(side, page, offset, h), side->dtype,
-                        rapt_descale(is_v ? &c->v_descale : &c->k_descale, row, h), scales,
-                        scales->width ? rapt_at(&scales->rows, page, offset, h) : NULL};
+    const rapt_kv *kv = is_v ? &c->v : &c->k;
+    return (cached_row){rapt_at(&kv->rows, page, offset, h),
+                        kv->rows.dtype,
+                        kv->format.largest,
+                        rapt_descale(&kv->descale, row, h),
+                        &kv->scales,
+                        kv->scales.width ? rapt_at(&kv->scales.rows, page, offset, h) : NULL};
 }
 
 static float *scale_in(const cached_row *row, int d) {
@@ -86,7 +89,8 @@ static float *scale_in(const cached_row *row, int d) {
 }
 
 static double element(const cached_row *row, int d) {
-    return (double)rapt_load(row->data, row->dtype, d) * (row->first_scale ? *scale_in(row, d) : row->descale);
+    return (double)rapt_decode(row->data, row->dtype, d) *
+           (row->first_scale ? *scale_in(row, d) : row->descale);
 }
 
 /* A group of zeros has the scale 0. */
@@ -99,20 +103,20 @@ static void put_row(cached_row to, const char *from, int dtype, int dim, const r
                     int position) {
     float x[RAPT_MAX_HEAD_SIZE] = {0};
     for (int d = 0; d < dim; d++)
-        x[d] = rapt_load(from, dtype, d);
+        x[d] = rapt_decode(from, dtype, d);
     if (rotary)
         rotate(rotary, position, x);
     for (int first = 0; to.first_scale && first < dim; first += to.scales->width) {
         float largest = 0;
         for (int d = first; d < first + to.scales->width; d++)
             largest = fmaxf(largest, fabsf(x[d]));
-        *scale_in(&to, first) = largest / 448;
+        *scale_in(&to, first) = largest / to.largest_code;
     }
     const bool quantises = to.dtype != dtype || to.first_scale;
     if (!quantises)
         memcpy(to.data, from, (size_t)rapt_dtype_bytes(dtype) * (size_t)dim);
     for (int d = 0; d < (quantises ? dim : rotary ? 2 * rotary->pairs : 0); d++)
-        rapt_store(to.data, to.dtype, d, quantises ? x[d] / divisor_of(&to, d) : x[d]);
+        rapt_encode(to.data, to.dtype, d, quantises ? x[d] / divisor_of(&to, d) : x[d]);
 }
 
 /* Stores token `t` of `outer` in k and v. */
@@ -136,7 +140,7 @@ static cached_row key_at(const rapt_attention *p, const rapt_sequence *s, bool i
 static double dot(const void *q, int dtype, cached_row row, int dim) {
     double x = 0;
     for (int d = 0; d < dim; d++)
-        x += rapt_load(q, dtype, d) * element(&row, d);
+        x += rapt_decode(q, dtype, d) * element(&row, d);
     return x;
 }
 
@@ -280,8 +284,8 @@ rapt_status rapt_reference_write_cache(const rapt_problem *problem) {
 rapt_status rapt_reference_copy_slots(const rapt_problem *problem) {
     const rapt_copying *p = &problem->copying;
     const rapt_cache *c = &p->cache;
-    const size_t k_bytes = (size_t)c->dim * (size_t)rapt_dtype_bytes(c->k.dtype),
-                 v_bytes = (size_t)c->dim_v * (size_t)rapt_dtype_bytes(c->v.dtype);
+    const size_t k_bytes = (size_t)c->dim * (size_t)rapt_dtype_bytes(c->k.rows.dtype),
+                 v_bytes = (size_t)c->dim_v * (size_t)rapt_dtype_bytes(c->v.rows.dtype);
     char *rows = malloc((size_t)p->pairs * (k_bytes + v_bytes) + 1);
     if (!rows)
         return rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate scratch memory");
@@ -291,8 +295,8 @@ rapt_status rapt_reference_copy_slots(const rapt_problem *problem) {
                 if (rapt_index(&p->slots[0], i, 0) < 0 || rapt_index(&p->slots[1], i, 0) < 0)
                     continue;
                 const int64_t slot = rapt_index(&p->slots[writes], i, 0);
-                char *k = rapt_at(&c->k, slot / c->page_size, slot % c->page_size, h),
-                     *v = rapt_at(&c->v, slot / c->page_size, slot % c->page_size, h),
+                char *k = rapt_at(&c->k.rows, slot / c->page_size, slot % c->page_size, h),
+                     *v = rapt_at(&c->v.rows, slot / c->page_size, slot % c->page_size, h),
                      *kept = rows + (size_t)i * (k_bytes + v_bytes);
                 memcpy(writes ? k : kept, writes ? kept : k, k_bytes);
                 memcpy(writes ? v : kept + k_bytes, writes ? kept + k_bytes : v, v_bytes);

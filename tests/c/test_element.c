@@ -1,14 +1,14 @@
 /* The conversions, on every value and at every midpoint. */
 #include "check.h"
-#include "plan/element.h"
+#include "plan/format.h"
 
 static float widen(int dtype, int bits) {
-    return rapt_load((uint16_t[2]){(uint16_t)bits}, dtype, 0);
+    return rapt_decode((uint16_t[2]){(uint16_t)bits}, dtype, 0);
 }
 
 static int narrow(int dtype, float x) {
     uint16_t row[2] = {0};
-    rapt_store(row, dtype, 0, x);
+    rapt_encode(row, dtype, 0, x);
     return row[0];
 }
 
@@ -29,15 +29,15 @@ static void check_type(int dtype, int fraction_bits, int bias) {
 }
 
 static void check_fp8(void) {
+    enum { FP8 = RAPT_FLOAT8_E4M3 };
     for (int bits = 0; bits < 0x7f; bits++) {
         const float step = ldexpf(1, rapt_max(bits >> 3, 1) - 10),
                     x = (float)(bits % 8 + (bits >= 8 ? 8 : 0)) * step;
-        CHECK(rapt_widen_fp8((uint8_t)bits) == x && rapt_widen_fp8((uint8_t)(bits | 0x80)) == -x);
-        CHECK(rapt_narrow_fp8(x) == bits && rapt_narrow_fp8(-x) == (bits | 0x80));
-        CHECK(rapt_narrow_fp8(x + step / 2) == bits + bits % 2 &&
-              rapt_narrow_fp8(nextafterf(x + step / 2, 0)) == bits);
+        CHECK(widen(FP8, bits) == x && widen(FP8, bits | 0x80) == -x);
+        CHECK(narrow(FP8, x) == bits && narrow(FP8, -x) == (bits | 0x80));
+        CHECK(narrow(FP8, x + step / 2) == bits + bits % 2 && narrow(FP8, nextafterf(x + step / 2, 0)) == bits);
     }
-    CHECK(rapt_narrow_fp8(INFINITY) == 0x7e && isnan(rapt_widen_fp8(rapt_narrow_fp8(NAN))));
+    CHECK(narrow(FP8, INFINITY) == 0x7e && isnan(widen(FP8, narrow(FP8, NAN))));
 }
 
 int main(void) {

@@ -39,8 +39,8 @@ static rapt_attention random_attention(void) {
                         .q = view(dtype),
                         .out = view(dtype),
                         .max_q_len = ONE_OF(0, 1, 1, 4, 7, 64, 3000),
-                        .cache = {view(cached), view(cached), 1000, ONE_OF(1, 16, 528), ONE_OF(1, 2, 8, 11, 40),
-                                  dim, dim_v, dim_v < dim && !rarely()},
+                        .cache = {rapt_kv_of(view(cached)), rapt_kv_of(view(cached)), 1000, ONE_OF(1, 16, 528),
+                                  ONE_OF(1, 2, 8, 11, 40), dim, dim_v, dim_v < dim && !rarely()},
                         .capacity = ONE_OF(0, 100, 2048, 1 << 17, RAPT_MAX_SIZE),
                         .append = rarely(),
                         .rotary.pairs = rarely(),
@@ -58,10 +58,11 @@ static rapt_attention random_attention(void) {
     if (cached == RAPT_FLOAT8_E4M3 && rarely())
         p.q.dtype = cached;
     if (cached == RAPT_FLOAT8_E4M3 && rarely())
-        p.cache.v_scales.width = p.cache.k_scales.width = ONE_OF(32, 128, 24, dim);
+        p.cache.v.scales.width = p.cache.k.scales.width = ONE_OF(32, 128, 24, dim);
     if (rarely()) {
         p.qv = p.q, p.cache.latent = false, p.cache.dim = ONE_OF(64, 64, 32, dim);
-        p.cache.k.dtype = ONE_OF(cached, dtype);
+        const int k_dtype = ONE_OF(cached, dtype);
+        p.cache.k.rows.dtype = k_dtype, p.cache.k.format = rapt_kv_of(p.cache.k.rows).format;
     }
     p.heads = p.group * p.cache.kv_heads;
     p.queries.count = p.max_q_len + (p.queries.offsets.width ? p.batch : 0);
@@ -155,7 +156,7 @@ static void check_softmax(const rapt_gpu *gpu) {
 static void check_select(const rapt_gpu *gpu) {
     rapt_selecting s = {random_attention(), .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED)),
                         .fast_accum = ONE_OF(0, 1)};
-    s.attention.cache.k = s.attention.cache.v = s.attention.q;
+    s.attention.cache.k = s.attention.cache.v = rapt_kv_of(s.attention.q);
     const rapt_route r = rapt_route_select(&s, gpu);
     const rapt_select_tiling *b = &r.tiling;
     const int64_t keys = (int64_t)b->chunks * b->chunk_keys,

@@ -79,8 +79,8 @@ static rapt_attention problem_of(const shape *s) {
     const rapt_view out = {memory, RAPT_MIB, 4096, 1024, s->options & FP32 ? RAPT_FLOAT32 : RAPT_BFLOAT16};
     rapt_view fp8 = out;
     fp8.dtype = RAPT_FLOAT8_E4M3;
-    const rapt_view cached = s->options & FP8 ? fp8 : out;
-    const rapt_scales scales = {.width = s->options & SCALES ? 128 : 0};
+    rapt_kv cached = rapt_kv_of(s->options & FP8 ? fp8 : out);
+    cached.scales = (rapt_scales){.width = s->options & SCALES ? 128 : 0};
     const bool is_latent = s->dim == RAPT_LATENT_DIM;
     return (rapt_attention){.batch = s->batch,
                             .heads = s->heads,
@@ -92,7 +92,7 @@ static rapt_attention problem_of(const shape *s) {
                             .max_q_len = s->queries,
                             .cache = {cached, cached, .pages = 1000, .page_size = 16, .kv_heads = s->kv_heads,
                                       .dim = s->dim, .dim_v = is_latent ? RAPT_LATENT_DIM_V : s->dim,
-                                      .latent = is_latent, .k_scales = scales, .v_scales = scales},
+                                      .latent = is_latent},
                             .table = indices,
                             .capacity = s->keys,
                             .mask = {RAPT_MAX_SIZE, 0},

@@ -12,7 +12,7 @@ rapt_status rapt_copy_slots(const rapt_copy_slots_args *args, const rapt_exec *e
     rapt_copy_slots_args a;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
     if (!rapt_expect_cache(&c, (rapt_named){"k_cache", &a.k_cache}, (rapt_named){"v_cache", &a.v_cache},
-                           RAPT_FLOAT_TYPES | RAPT_TYPE(RAPT_FLOAT8_E4M3),
+                           RAPT_CACHE_TYPES,
                            (rapt_shape){"[pages, page, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}},
                            RAPT_WRITTEN | RAPT_WRITTEN_ALIKE, &p->cache) ||
         !rapt_expect(&c, "sources", &a.sources, RAPT_INDEX_TYPES, (rapt_shape){"[pairs]", 1, {RAPT_ANY}}, 0) ||
@@ -29,7 +29,9 @@ rapt_status rapt_copy_slots(const rapt_copy_slots_args *args, const rapt_exec *e
 
 static rapt_needs needs_of(const rapt_problem *problem) {
     const rapt_cache *c = &problem->copying.cache;
-    const int dtype = !rapt_is_fp8(&c->k) ? c->k.dtype : !rapt_is_fp8(&c->v) ? c->v.dtype : RAPT_BFLOAT16;
+    const int dtype = !c->k.format.is_quantised   ? c->k.rows.dtype
+                      : !c->v.format.is_quantised ? c->v.rows.dtype
+                                                  : RAPT_BFLOAT16;
     return rapt_sized_needs(dtype, c->dim, c->dim_v, c->kv_heads, c->kv_heads,
                             RAPT_FEATURE_COPY_SLOTS | rapt_cache_features(c));
 }

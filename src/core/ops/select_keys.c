@@ -56,8 +56,8 @@ rapt_status rapt_select_keys(const rapt_select_keys_args *args, const rapt_exec 
 static rapt_needs needs_of(const rapt_problem *problem) {
     const rapt_attention *p = &problem->selecting.attention;
     rapt_needs needs =
-        rapt_sized_needs(rapt_is_fp8(&p->q) ? RAPT_BFLOAT16 : p->q.dtype, p->cache.dim, p->cache.dim, p->heads,
-                         1, rapt_selecting_features(&problem->selecting));
+        rapt_sized_needs(rapt_is_quantised(&p->q) ? RAPT_BFLOAT16 : p->q.dtype, p->cache.dim, p->cache.dim,
+                         p->heads, 1, rapt_selecting_features(&problem->selecting));
     needs.page_size = p->table.width ? p->cache.page_size : 0;
     return needs;
 }

@@ -12,7 +12,7 @@ bool rapt_lower_queries(rapt_checker *c, rapt_attention *p, const rapt_tensor *q
     const rapt_shape shape = {offsets ? "[total_q, H, D]" : "[B, Lq, H, D]",
                               offsets ? 3 : 4,
                               {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}};
-    rapt_expect(c, "q", q, RAPT_FLOAT_TYPES | RAPT_TYPE(RAPT_FLOAT8_E4M3), shape, RAPT_VECTORS);
+    rapt_expect(c, "q", q, RAPT_FLOAT_TYPES | RAPT_TYPE(RAPT_QUANTISED_QUERIES), shape, RAPT_VECTORS);
     rapt_expect_head_size(c, "q", q, RAPT_MAX_HEAD_SIZE);
     rapt_expect_row_count(c, "q", q);
     p->batch = offsets ? rapt_expect_offsets(c, "cu_seqlens_q", offsets) : (int32_t)q->shape[0];
@@ -33,7 +33,7 @@ static bool lower_keys(rapt_checker *c, rapt_attention *p, const rapt_tensor *q,
                        rapt_shape shape, const rapt_softmax *softmax, unsigned flags) {
     shape.sizes[shape.ndim - 1] = q->shape[q->ndim - 1];
     const unsigned types =
-        RAPT_TYPE(p->q.dtype) | (p->q.dtype == RAPT_FLOAT32 ? 0 : RAPT_TYPE(RAPT_FLOAT8_E4M3));
+        RAPT_TYPE(p->q.dtype) | (RAPT_TYPE(p->q.dtype) & RAPT_HALF_TYPES ? RAPT_QUANTISED_TYPES : 0);
     if (!rapt_expect_cache(c, k, v, types, shape, flags, &p->cache))
         return false;
     const int kv_heads = p->cache.kv_heads;
@@ -97,7 +97,7 @@ static void lower_append(rapt_checker *c, rapt_attention *p, const rapt_kvcache_
                  rapt_given(&a->k) ? "k" : "v", rapt_given(&a->k) ? "v" : "k");
     rapt_require(c, rapt_given(&a->cache_seqlens) || a->has_cache_seqlen,
                  "k and v are given without cache_seqlens, which says where to append them");
-    const unsigned types = RAPT_TYPE(p->q.dtype) | (rapt_is_fp8(&p->q) ? RAPT_HALF_TYPES : 0);
+    const unsigned types = RAPT_TYPE(p->q.dtype) | (rapt_is_quantised(&p->q) ? RAPT_HALF_TYPES : 0);
     if (!rapt_expect_new_rows(c, &a->k, &a->v, types, shape, &p->cache))
         return;
     p->new_k = rapt_vectors_of(&a->k);
@@ -243,23 +243,24 @@ static rapt_needs needs_of(const rapt_problem *problem) {
 
 static void example(const rapt_needs *n, rapt_problem *problem) {
     const rapt_view rows = {.dtype = (int32_t)n->dtype};
-    const rapt_view cached = {.dtype = n->features & RAPT_FEATURE_FP8_CACHE ? RAPT_FLOAT8_E4M3 : rows.dtype};
-    problem->attention = (rapt_attention){
-        .batch = 1,
-        .heads = (int32_t)n->heads,
-        .group = (int32_t)(n->heads / n->kv_heads),
-        .q = n->features & RAPT_FEATURE_FP8_QUERIES ? cached : rows,
-        .qv = n->features & RAPT_FEATURE_QV ? rows : (rapt_view){0},
-        .out = rows,
-        .queries.count = 1,
-        .max_q_len = 1,
-        .scale = 1,
-        .batch_invariant = (n->features & RAPT_FEATURE_BATCH_INVARIANT) != 0,
-        .bias.rows = n->features & RAPT_FEATURE_BIAS ? rows : (rapt_view){0},
-        .chosen = {.count = 1, .block = (n->features & RAPT_FEATURE_KEY_INDICES) != 0},
-        .cache = {cached, cached, 1, (int32_t)n->page_size, (int32_t)n->kv_heads, (int32_t)n->head_size,
-                  (int32_t)n->value_size,
-                  .v_scales.width = n->features & RAPT_FEATURE_TOKEN_SCALES ? (int32_t)n->value_size : 0}};
+    const rapt_view cached = {.dtype = rapt_type_with(n->features, rows.dtype)};
+    problem->attention =
+        (rapt_attention){.batch = 1,
+                         .heads = (int32_t)n->heads,
+                         .group = (int32_t)(n->heads / n->kv_heads),
+                         .q = n->features & RAPT_FEATURE_FP8_QUERIES ? cached : rows,
+                         .qv = n->features & RAPT_FEATURE_QV ? rows : (rapt_view){0},
+                         .out = rows,
+                         .queries.count = 1,
+                         .max_q_len = 1,
+                         .scale = 1,
+                         .batch_invariant = (n->features & RAPT_FEATURE_BATCH_INVARIANT) != 0,
+                         .bias.rows = n->features & RAPT_FEATURE_BIAS ? rows : (rapt_view){0},
+                         .chosen = {.count = 1, .block = (n->features & RAPT_FEATURE_KEY_INDICES) != 0},
+                         .cache = {rapt_kv_of(cached), rapt_kv_of(cached), 1, (int32_t)n->page_size,
+                                   (int32_t)n->kv_heads, (int32_t)n->head_size, (int32_t)n->value_size}};
+    problem->attention.cache.v.scales.width =
+        n->features & RAPT_FEATURE_TOKEN_SCALES ? (int32_t)n->value_size : 0;
 }
 
 const rapt_operator rapt_softmax_operator = {

@@ -9,7 +9,7 @@
 #include <math.h>
 
 unsigned rapt_query_types(const rapt_attention *p) {
-    return rapt_is_fp8(&p->q) ? RAPT_FLOAT_TYPES : RAPT_TYPE(p->q.dtype);
+    return rapt_is_quantised(&p->q) ? RAPT_FLOAT_TYPES : RAPT_TYPE(p->q.dtype);
 }
 
 static void lower_scores(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {

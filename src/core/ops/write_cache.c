@@ -10,12 +10,12 @@ rapt_status rapt_write_cache(const rapt_write_cache_args *args, const rapt_exec 
     rapt_write_cache_args a;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
     if (!rapt_expect_cache(&c, (rapt_named){"k_cache", &a.k_cache}, (rapt_named){"v_cache", &a.v_cache},
-                           RAPT_FLOAT_TYPES | RAPT_TYPE(RAPT_FLOAT8_E4M3),
+                           RAPT_CACHE_TYPES,
                            (rapt_shape){"[pages, page, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}},
                            rapt_write_flags(&a.k, &a.v) | RAPT_WRITTEN, &p->cache))
         return c.status;
-    const rapt_view *wider = rapt_is_fp8(&p->cache.k) ? &p->cache.v : &p->cache.k;
-    const unsigned types = rapt_is_fp8(wider) ? RAPT_HALF_TYPES : RAPT_TYPE(wider->dtype);
+    const rapt_kv *wider = p->cache.k.format.is_quantised ? &p->cache.v : &p->cache.k;
+    const unsigned types = wider->format.is_quantised ? RAPT_HALF_TYPES : RAPT_TYPE(wider->rows.dtype);
     const rapt_shape rows = {"[tokens, Hk, D]", 3, {RAPT_ANY, p->cache.kv_heads, p->cache.dim}};
     if (!rapt_expect_new_rows(&c, &a.k, &a.v, types, rows, &p->cache) ||
         !rapt_expect(&c, "slots", &a.slots, RAPT_INDEX_TYPES, (rapt_shape){"[tokens]", 1, {a.k.shape[0]}}, 0))
@@ -55,7 +55,7 @@ static void describe(rapt_job_builder *b) {
     rapt_job_cache(b, &p->cache, p->tokens);
     rapt_job_new_rows(b, &p->cache, p->k, p->v, 1, p->tokens);
     b->job.moves = moves;
-    const bool scaled = p->cache.k_descale.outer || p->cache.v_descale.outer;
+    const bool scaled = p->cache.k.descale.outer || p->cache.v.descale.outer;
     for (int t = 0; moves && t < p->tokens; t++) {
         const int64_t slot = rapt_index(&p->slots, t, 0);
         if (slot < 0)

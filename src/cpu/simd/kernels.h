@@ -3,48 +3,14 @@
 #ifndef RAPT_CPU_SIMD_KERNELS_H
 #define RAPT_CPU_SIMD_KERNELS_H
 
-#include "cpu/simd/simd.h"
+#include "cpu/simd/elements.h"
 #include "plan/bias.h"
 
-/* For functions whose integer arguments are constants at every call, so that their arrays are registers. */
-#define SPECIALISED static inline __attribute__((always_inline))
 #define each_lane(i)                                                                                           \
     _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) /* NOLINT(bugprone-macro-parentheses) */
 
 enum { PANEL = 2 * LANES, KEYS = RAPT_STREAM_KEYS, CACHE_LINE = 64 };
 enum { PRODUCT_ROWS = REGISTERS < 32 ? 6 : 8, PASS_ROWS = REGISTERS / 4 };
-
-SPECIALISED vec load(const float *from) {
-    vec x;
-    memcpy(&x, from, sizeof x);
-    return x;
-}
-
-SPECIALISED void store(float *to, vec x) {
-    memcpy(to, &x, sizeof x);
-}
-
-/* rapt_widen_fp8(), on a vector. */
-SPECIALISED vec load_fp8(const int8_t *from) {
-    typedef int8_t bytes __attribute__((vector_size(LANES)));
-    typedef int16_t halves __attribute__((vector_size(2 * LANES)));
-    bytes narrow;
-    uint16_t bits[LANES];
-    memcpy(&narrow, from, sizeof narrow);
-    halves wide = __builtin_convertvector(narrow, halves) * 128 & ~0x4000;
-    wide |= ((wide & 0x3f80) == 0x3f80) & 0x4000;
-    memcpy(bits, &wide, sizeof bits);
-    return load_half(bits) * splat(256);
-}
-
-SPECIALISED vec load_as(int dtype, const void *row, int i) {
-    if (dtype == RAPT_FLOAT8_E4M3)
-        return load_fp8((const int8_t *)row + i);
-    if (dtype == RAPT_FLOAT32)
-        return load((const float *)row + i);
-    const uint16_t *from = (const uint16_t *)row + i;
-    return dtype == RAPT_BFLOAT16 ? load_bfloat(from) : load_half(from);
-}
 
 SPECIALISED vec pick(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
@@ -67,40 +33,6 @@ SPECIALISED vec exp_negative(vec x) {
 /* A maximum that is safe to subtract: a row that has seen no key has -inf. */
 SPECIALISED vec finite_max(vec new_max) {
     return (vec)((ivec)new_max & (new_max != splat(-INFINITY)));
-}
-
-SPECIALISED void widen_as(int dtype, float *to, const void *from, int count) {
-    int i = 0;
-    for (; i + LANES <= count; i += LANES)
-        store(to + i, load_as(dtype, from, i));
-    for (; i < count; i++)
-        to[i] = rapt_load(from, dtype, i);
-}
-
-static void widen(float *to, const void *from, int dtype, int count) {
-    if (dtype == RAPT_FLOAT32)
-        widen_as(RAPT_FLOAT32, to, from, count);
-    else if (dtype == RAPT_BFLOAT16)
-        widen_as(RAPT_BFLOAT16, to, from, count);
-    else if (dtype == RAPT_FLOAT16)
-        widen_as(RAPT_FLOAT16, to, from, count);
-    else
-        widen_as(RAPT_FLOAT8_E4M3, to, from, count);
-}
-
-/* The compiler vectorises these loops. */
-SPECIALISED void narrow_as(int dtype, void *to, const float *from, int count) {
-    for (int i = 0; i < count; i++)
-        rapt_store(to, dtype, i, from[i]);
-}
-
-static void narrow(void *to, const float *from, int dtype, int count) {
-    if (dtype == RAPT_FLOAT32)
-        narrow_as(RAPT_FLOAT32, to, from, count);
-    else if (dtype == RAPT_BFLOAT16)
-        narrow_as(RAPT_BFLOAT16, to, from, count);
-    else
-        narrow_as(RAPT_FLOAT16, to, from, count);
 }
 
 static void scale(float *x, float by, int count) {
@@ -363,16 +295,9 @@ SPECIALISED void score_as(int dtype, float *s, const float *q, int rows, const r
         CALL_FOR_PASS(score_rows, dtype, rows - r, r == 0, s + r * KEYS, q + r * k->dim, k);
 }
 
-static void stream_scores(float *s, const float *q, int rows, const rapt_stream *k) {
-    if (k->dtype == RAPT_FLOAT32)
-        score_as(RAPT_FLOAT32, s, q, rows, k);
-    else if (k->dtype == RAPT_BFLOAT16)
-        score_as(RAPT_BFLOAT16, s, q, rows, k);
-    else if (k->dtype == RAPT_FLOAT16)
-        score_as(RAPT_FLOAT16, s, q, rows, k);
-    else
-        score_as(RAPT_FLOAT8_E4M3, s, q, rows, k);
-}
+static void stream_scores(float *s, const float *q, int rows, const rapt_stream *k){
+#define SCORE_AS(name, DTYPE, ...) CALL_IF(k->dtype, DTYPE, score_as, s, q, rows, k)
+    EACH_CACHE_TYPE(SCORE_AS)}
 
 /* `width` vectors of `rows` outputs, from column d. */
 SPECIALISED void value_block(int dtype, int rows, int width, bool prefetch, float *o, const float *s,
@@ -416,16 +341,9 @@ SPECIALISED void values_as(int dtype, float *o, const float *s, const float *kee
         CALL_FOR_PASS(value_rows, dtype, rows - r, r == 0, o + r * v->dim, s + r * KEYS, keep + r, v);
 }
 
-static void stream_values(float *o, const float *s, const float *keep, int rows, const rapt_stream *v) {
-    if (v->dtype == RAPT_FLOAT32)
-        values_as(RAPT_FLOAT32, o, s, keep, rows, v);
-    else if (v->dtype == RAPT_BFLOAT16)
-        values_as(RAPT_BFLOAT16, o, s, keep, rows, v);
-    else if (v->dtype == RAPT_FLOAT16)
-        values_as(RAPT_FLOAT16, o, s, keep, rows, v);
-    else
-        values_as(RAPT_FLOAT8_E4M3, o, s, keep, rows, v);
-}
+static void stream_values(float *o, const float *s, const float *keep, int rows, const rapt_stream *v){
+#define VALUES_AS(name, DTYPE, ...) CALL_IF(v->dtype, DTYPE, values_as, o, s, keep, rows, v)
+    EACH_CACHE_TYPE(VALUES_AS)}
 
 #include "cpu/simd/delta.h"
 

@@ -17,7 +17,7 @@ attention_params params_of(const rapt_attention &p, workspace *scratch, const la
     a.score_mod =
         p.softcap > 0 || p.slopes.data || p.tree.width || rapt_has_bias(&p) || p.scale < RAPT_MIN_FOLDED_SCALE;
     a.factor = a.score_mod ? RAPT_LOG2_E : (float)(p.scale * RAPT_LOG2_E);
-    a.value_columns = p.cache.dim_v, a.qv_descale = p.cache.v_descale;
+    a.value_columns = p.cache.dim_v, a.qv_descale = p.cache.v.descale;
     a.narrow_quads = site.route.decode.kernel == RAPT_SM90_WIDE ? site.route.decode.dim / 128 * 16 : 0;
     a.partial_row_bytes =
         a.narrow_quads ? RAPT_NARROW_ROW_BYTES(p.cache.dim_v) : RAPT_PARTIAL_ROW_BYTES(p.cache.dim_v);
@@ -28,10 +28,10 @@ attention_params params_of(const rapt_attention &p, workspace *scratch, const la
 static void see_as_qv(attention_params &a, int columns) {
     rapt_attention &p = a.p;
     a.value_columns = a.first_k_channel = rapt_min(p.cache.dim, columns);
-    a.qv_descale = p.cache.k_descale;
+    a.qv_descale = p.cache.k.descale;
     p.qv = p.q;
     p.q.data += a.value_columns * rapt_dtype_bytes(p.q.dtype);
-    p.cache.k.data += a.value_columns * rapt_dtype_bytes(p.cache.k.dtype);
+    p.cache.k.rows.data += rapt_row_bytes(&p.cache.k, a.value_columns);
     p.cache.dim -= a.value_columns;
 }
 

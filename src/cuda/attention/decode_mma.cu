@@ -6,19 +6,17 @@
 #include "cuda/attention/decode_mma/scheduler.cuh"
 #include "cuda/attention/empty_rows.cuh"
 #include "cuda/attention/mask.cuh"
-#include "cuda/cache/fp8_fragments.cuh"
+#include "cuda/cache/dequantise_fragment.cuh"
 #include "cuda/cache/pages.cuh"
 
 // ---- Constants and shared memory ----
 
 constexpr int MAX_STAGES = 3;
 
-// T is the type of the products' operands, which for a cache in FP8 is always half. With SCALED, each token has
-// its own scales. Only with TREES is there the code for `places_trees`.
-template <typename T, int D, bool FP8, bool LEAN, bool SCALED, bool TREES>
-struct form {
-    using operand = T;
-    static constexpr bool IS_FP8 = FP8, IS_LEAN = LEAN, IS_SCALED = SCALED, LATENT = D == RAPT_LATENT_DIM;
+// With SCALED, each token has its own scales. Only with TREES is there the code for `places_trees`.
+template <typename Format, int D, bool LEAN, bool SCALED, bool TREES>
+struct form : Format {
+    static constexpr bool IS_LEAN = LEAN, IS_SCALED = SCALED, LATENT = D == RAPT_LATENT_DIM;
     static constexpr bool PLACES_TREES = TREES;
     static constexpr int DIM = D, DIM_V = LATENT ? RAPT_LATENT_DIM_V : D;
     // No prefill kernel on mma.sync has these forms.
@@ -26,17 +24,19 @@ struct form {
 
     // A row of a tile is a key and then its value, in chunks of 16 bytes; the scales follow the rows. A latent
     // form's scores are q.k + qv.v, and its key has one panel, in either type.
-    static constexpr int ELEMENT_BYTES = FP8 ? 1 : 2, K_CHUNKS = LATENT ? 8 : D * ELEMENT_BYTES / 16;
-    static constexpr int CHUNKS = K_CHUNKS + DIM_V * ELEMENT_BYTES / 16;
-    static constexpr int KEYS = RAPT_DECODE_TILE_KEYS(D, FP8), WARP_KEYS = RAPT_DECODE_WARP_KEYS(D, FP8);
-    static constexpr int KEY_BYTES = RAPT_DECODE_KEY_BYTES(D, FP8, SCALED), Q_BYTES = TILE_BYTES<16, D>;
-    static_assert(RAPT_DECODE_DATA_BYTES(D, FP8) == 16 * CHUNKS && RAPT_PREFIX_STEP % KEYS == 0);
+    static constexpr int K_CHUNKS = LATENT ? 8 : Format::bytes(D) / 16,
+                         CHUNKS = K_CHUNKS + Format::bytes(DIM_V) / 16;
+    static constexpr int KEYS = RAPT_DECODE_TILE_KEYS(D, Format::BITS),
+                         WARP_KEYS = RAPT_DECODE_WARP_KEYS(D, Format::BITS);
+    static constexpr int KEY_BYTES = RAPT_DECODE_KEY_BYTES(D, Format::BITS, SCALED),
+                         Q_BYTES = TILE_BYTES<16, D>;
+    static_assert(RAPT_DECODE_DATA_BYTES(D, Format::BITS) == 16 * CHUNKS && RAPT_PREFIX_STEP % KEYS == 0);
 
     // A wide output is too wide for one warp. Each of two computes all the scores, and half of the columns.
     static constexpr int HALVES = DIM_V > 256 ? 2 : 1, COLUMNS = DIM_V / HALVES;
     static constexpr bool Q_IN_REGISTERS = D <= 128;
     // A group of several warps is bound by a tile's chain of latencies, so it takes two at once.
-    static constexpr bool TAKES_PAIRS = D <= 128 && !FP8 && LEAN;
+    static constexpr bool TAKES_PAIRS = D <= 128 && !Format::IS_QUANTISED && LEAN;
     static constexpr bool IS_CROWDED =
         (SCALED && D > 128) || (TREES && D == 256); // it has no registers to spare
     // What is left lets the combining kernel wait beside this one.
@@ -51,8 +51,8 @@ template <typename F>
 DEVICE decode_params params_in(const decode_params &given) {
     decode_params d = given;
     rapt_attention &p = d.a.p;
-    if constexpr (!F::IS_FP8)
-        p.out.dtype = is_half<typename F::operand> ? RAPT_FLOAT16 : RAPT_BFLOAT16;
+    if constexpr (!F::IS_QUANTISED)
+        p.out.dtype = F::DTYPE;
     if constexpr (!F::PLACES_TREES)
         p.places_trees = false;
     if constexpr (F::IS_LEAN) {
@@ -65,7 +65,7 @@ DEVICE decode_params params_in(const decode_params &given) {
 struct unit_row {
     row_target target;
     score_row scores;
-    float q_scale, qv_scale; // with FP8
+    float q_scale, qv_scale; // with a quantised cache
 };
 static_assert(sizeof(unit_row) == RAPT_DECODE_ROW_BYTES);
 
@@ -93,8 +93,8 @@ DEVICE void prefetch_keys(const attention_params &a, cache_slot slot, int kv_hea
     const rapt_cache &cache = a.p.cache;
     if (slot.offset < 0 || is_bad(a, slot) || lane_id() >= F::WARP_KEYS)
         return;
-    prefetch_row(slot_address(cache.k, slot, kv_head), cache.dim * F::ELEMENT_BYTES);
-    prefetch_row(slot_address(cache.v, slot, kv_head), a.value_columns * F::ELEMENT_BYTES);
+    prefetch_row(slot_address(cache.k, slot, kv_head), F::bytes(cache.dim));
+    prefetch_row(slot_address(cache.v, slot, kv_head), F::bytes(a.value_columns));
 }
 
 // Most sequences' keys start at the head of their own row, so a static split's first page ids need not wait for
@@ -140,7 +140,7 @@ struct split {
     METHOD int steps_ahead() const { return d.stages - 1 - loads_late(); }
     METHOD int key_at(int offset) const { return key_past_hole(e, j.first_key + key_distance<F>(d, offset)); }
 
-    METHOD bool k_is_fp8() const { return F::IS_FP8 && (!F::LATENT || rapt_is_fp8(&d.a.p.cache.k)); }
+    METHOD bool k_has_codes() const { return F::LATENT ? F::has_codes(d.a.p.cache.k) : F::IS_QUANTISED; }
 
     METHOD tile_scales<KEYS> scales_of(uint32_t tile, bool is_v) const {
         float *first = (float *)(memory + (tile - shared_address(memory)) + KEYS * 16 * F::CHUNKS);
@@ -164,8 +164,8 @@ struct split {
                        *my_v = slot_address(cache.v, slot, j.kv_head);
             const uint32_t tile = shared_address(memory) + stage * stage_bytes() + first / KEYS * TILE,
                            rows = tile + first % KEYS * PANEL_ROW_BYTES;
-            const int k_bytes = cache.dim * (k_is_fp8() ? 1 : 2),
-                      v_bytes = d.a.value_columns * F::ELEMENT_BYTES;
+            const int k_bytes = k_has_codes() ? F::bytes(cache.dim) : 2 * cache.dim,
+                      v_bytes = F::bytes(d.a.value_columns);
 #pragma unroll(F::IS_CROWDED ? 1 : WARP_KEYS)
             for (int i = 0; i < WARP_KEYS; i += 4) {
                 const int r = i + lane / 8;
@@ -182,11 +182,11 @@ struct split {
             if constexpr (F::IS_SCALED) {
                 if (lane < WARP_KEYS) {
                     scales_of(tile, false)
-                        .load(first % KEYS + lane, cache.k_scales,
-                              slot_address(cache.k_scales.rows, slot, j.kv_head), cache.dim);
+                        .load(first % KEYS + lane, cache.k.scales,
+                              slot_address(cache.k.scales.rows, slot, j.kv_head), cache.dim);
                     scales_of(tile, true)
-                        .load(first % KEYS + lane, cache.v_scales,
-                              slot_address(cache.v_scales.rows, slot, j.kv_head), d.a.value_columns);
+                        .load(first % KEYS + lane, cache.v.scales,
+                              slot_address(cache.v.scales.rows, slot, j.kv_head), d.a.value_columns);
                 }
             }
         }
@@ -202,7 +202,7 @@ struct split {
 #pragma unroll
         for (int panel = 0; panel < PANELS<COLUMNS>; panel++) {
             const int column = panel * PANEL_COLUMNS + 8 * chunk;
-            if (F::IS_FP8 && rapt_is_fp8(&d.a.p.q))
+            if (F::has_codes(d.a.p.q))
                 cp_async_8(to + panel * 16 * PANEL_ROW_BYTES, from + column, column < dim);
             else
                 cp_async(to + panel * 16 * PANEL_ROW_BYTES, from + 2 * column, column < dim);
@@ -229,25 +229,26 @@ struct split {
         const rapt_attention &p = d.a.p;
         const entry_row row = row_at(r);
         unit_row mine = {target_of(p, d.prefix, e, row), score_row_of(p, row.s, row.query, row.head), 1, 1};
-        if constexpr (F::IS_FP8) {
+        if constexpr (F::IS_QUANTISED) {
             const float q_descale = rapt_descale(&p.q_descale, row.s.index, j.kv_head);
-            mine.q_scale = q_descale * rapt_descale(&p.cache.k_descale, row.s.index, j.kv_head);
+            mine.q_scale = q_descale * rapt_descale(&p.cache.k.descale, row.s.index, j.kv_head);
             mine.qv_scale = F::LATENT ? q_descale * rapt_descale(&d.a.qv_descale, row.s.index, j.kv_head) : 1;
-            mine.target.v_descale = rapt_descale(&p.cache.v_descale, row.s.index, j.kv_head);
+            mine.target.v_descale = rapt_descale(&p.cache.v.descale, row.s.index, j.kv_head);
         }
         unit_rows()[r] = mine;
     }
 
-    METHOD void prepare_fp8_queries() const {
+    METHOD void prepare_queries() const {
         __syncthreads(); // all wait for the queries and the rows
 #pragma unroll 1
         for (int first = 0; first < rapt_min(j.rows - 16 * warp, 16); first += 4) {
             const int r = first + lane_id() / 8;
             const uint32_t tile = shared_address(q_tiles()) + warp * F::Q_BYTES;
             const float scale =
-                k_is_fp8() ? prepare_fp8_query<F::LATENT ? PANEL_COLUMNS : F::DIM>(tile, r, d.a.p.q.dtype) : 1;
+                k_has_codes() ? prepare_query<F, F::LATENT ? PANEL_COLUMNS : F::DIM>(tile, r, d.a.p.q.dtype)
+                              : 1;
             const float qv_scale =
-                F::LATENT ? prepare_fp8_query<F::DIM_V>(tile + 16 * PANEL_ROW_BYTES, r, d.a.p.q.dtype) : 1;
+                F::LATENT ? prepare_query<F, F::DIM_V>(tile + 16 * PANEL_ROW_BYTES, r, d.a.p.q.dtype) : 1;
             if (lane_id() % 8 == 0)
                 unit_rows()[16 * warp + r].q_scale *= scale, unit_rows()[16 * warp + r].qv_scale *= qv_scale;
         }
@@ -280,9 +281,9 @@ struct split {
             ldmatrix(q[0], q_cursor(me).at(0, 2 * step) + first_column * 2 * 16);
     }
 
-    // s += q.k, or with IS_V qv.v, on a tile in FP8.
+    // s += q.k, or with IS_V qv.v, on a tile of codes.
     template <bool IS_V>
-    METHOD void add_fp8_part(float (&s)[KEYS / 8][4], const queries &held, role me, uint32_t tile) const {
+    METHOD void add_quantised_part(float (&s)[KEYS / 8][4], const queries &held, role me, uint32_t tile) const {
         constexpr int N = KEYS / 8, COLUMNS = IS_V ? F::DIM_V : F::LATENT ? PANEL_COLUMNS : F::DIM;
         constexpr int SPAN = F::IS_SCALED && COLUMNS > 128 ? 64 : COLUMNS; // any more would spill
         const int lane = F::IS_CROWDED ? fresh_lane() : lane_id();
@@ -295,8 +296,8 @@ struct split {
                 query_step(low, held, me, 4 * IS_V + column / 16, first);
                 query_step(high, held, me, 4 * IS_V + column / 16 + 1, first);
                 float part[N][4] = {};
-                add_fp8_scores(F::IS_SCALED ? part : s, low[0], high[0], tile,
-                               4 * IS_V + (int)((unsigned)(first + column) / 32), lane);
+                add_dequantised_scores<F>(F::IS_SCALED ? part : s, low[0], high[0], tile,
+                                          4 * IS_V + (int)((unsigned)(first + column) / 32), lane);
 #pragma unroll
                 for (int n = 0; n < N && F::IS_SCALED; n++) {
                     const float2 by = scales_of(tile, IS_V).at(groups >> column / 8 & 15, n);
@@ -308,15 +309,16 @@ struct split {
         }
     }
 
-    METHOD void fp8_scores(float (&s)[1][KEYS / 8][4], const queries &held, role me, uint32_t tile) const {
+    METHOD void quantised_scores(float (&s)[1][KEYS / 8][4], const queries &held, role me,
+                                 uint32_t tile) const {
         const unit_row *own = unit_rows() + 16 * me.row_tile;
         float rest[KEYS / 8][4] = {};
         if constexpr (F::LATENT)
-            add_fp8_part<true>(rest, held, me, tile);
-        if (k_is_fp8())
-            add_fp8_part<false>(s[0], held, me, tile);
+            add_quantised_part<true>(rest, held, me, tile);
+        if (k_has_codes())
+            add_quantised_part<false>(s[0], held, me, tile);
 #pragma unroll
-        for (int step = 0; step < 4 && !k_is_fp8(); step++) {
+        for (int step = 0; step < 4 && !k_has_codes(); step++) {
             uint32_t q[1][4];
             query_step(q, held, me, step);
             d.a.p.q.dtype == RAPT_BFLOAT16 ? add_scores<__nv_bfloat16>(s, q, tile, step)
@@ -332,13 +334,13 @@ struct split {
     }
 
     // With scales, the weights carry them.
-    METHOD void fp8_values(outputs &o, float (&s)[KEYS / 8][4], output_units &units, role me,
-                           uint32_t tile) const {
+    METHOD void quantised_values(outputs &o, float (&s)[KEYS / 8][4], output_units &units, role me,
+                                 uint32_t tile) const {
         const tile_scales<KEYS> scales = scales_of(tile, true);
         if constexpr (F::IS_SCALED)
             units.fit(s, o[0], scales.largest(lane_id()), [&] {
-                const int width = d.a.p.cache.v_scales.width, key = fresh_lane();
-                return largest_used_scale(
+                const int width = d.a.p.cache.v.scales.width, key = fresh_lane();
+                return largest_used_scale<F>(
                     d.a.value_columns, width ? width : F::DIM_V,
                     [&](int group) { return scales.of_key(key, group); },
                     [&](int chunk) {
@@ -346,7 +348,7 @@ struct split {
                     });
             });
         const unsigned groups = F::IS_SCALED ? scales.groups_from(me.half * F::COLUMNS) : 0;
-        add_fp8_values<F::K_CHUNKS, KEYS, F::IS_SCALED>(
+        add_dequantised_values<F, F::K_CHUNKS, KEYS, F::IS_SCALED>(
             o[0], tile + me.half * F::COLUMNS * KEYS, [&](uint32_t (&p)[4], int step, int column) {
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
@@ -367,10 +369,10 @@ struct split {
         const unit_row *own = unit_rows() + 16 * me.row_tile;
         float sums[SUMS][TILES][1][N][4] = {};
         auto &s = sums[0];
-        if constexpr (F::IS_FP8)
-            fp8_scores(s[0], held, me, tile);
+        if constexpr (F::IS_QUANTISED)
+            quantised_scores(s[0], held, me, tile);
 #pragma unroll
-        for (int i = 0; i < F::DIM / 16 && !F::IS_FP8; i++) {
+        for (int i = 0; i < F::DIM / 16 && !F::IS_QUANTISED; i++) {
             const int step =
                 F::LATENT ? (i + PANEL_COLUMNS / 16) % (F::DIM / 16) : i; // in a latent row's order
             uint32_t q[1][4];
@@ -396,10 +398,10 @@ struct split {
             softmax_step(s[0][0], state, d.a.factor, [&](int half, float by) { units.shrink(half, by); });
         else
             softmax_step<true>((float (&)[TILES * N][4]) s, o[0], state, d.a.factor);
-        if constexpr (F::IS_FP8)
-            fp8_values(o, s[0][0], units, me, tile);
+        if constexpr (F::IS_QUANTISED)
+            quantised_values(o, s[0][0], units, me, tile);
 #pragma unroll
-        for (int t = 0; t < TILES && !F::IS_FP8; t++)
+        for (int t = 0; t < TILES && !F::IS_QUANTISED; t++)
             add_values<typename F::operand>(
                 o, s[t], tile + t * TILE + (16 * F::K_CHUNKS + 2 * me.half * F::COLUMNS) * KEYS);
     }
@@ -421,12 +423,12 @@ struct split {
                 continue;
             if (lane_column() == 0)
                 *(float2 *)(memory + staged_sums(warp, row)) = {state.row_max[half], is_poisoned ? NAN : sum};
-            const int first = staged(warp, row, (F::IS_FP8 ? 2 : 1) * lane_column());
+            const int first = staged(warp, row, (F::IS_QUANTISED ? 2 : 1) * lane_column());
             const auto column = [&](int n) { return memory + (first ^ n % 8 * 32) + n / 8 * 256; };
 #pragma unroll
             for (int n = 0; n < F::COLUMNS / 8; n += 2) {
                 const float *even = o[0][n] + 2 * half, *odd = o[0][n + 1] + 2 * half;
-                if constexpr (F::IS_FP8) {
+                if constexpr (F::IS_QUANTISED) {
                     *(float4 *)column(n) = {even[0], odd[0], even[1], odd[1]};
                 } else {
                     *(float2 *)column(n) = {even[0], even[1]};
@@ -523,8 +525,8 @@ struct split {
             for (int phase = 0; phase < 2; phase++) {
                 if (phase == loads_late()) {
                     d.stages == MAX_STAGES ? cp_async_wait<MAX_STAGES - 2>() : cp_async_wait<0>();
-                    if (F::IS_FP8 && step == 0)
-                        prepare_fp8_queries();
+                    if (F::IS_QUANTISED && step == 0)
+                        prepare_queries();
                     __syncthreads(); // all wait for this step's copies and the last step's readers
                 } else {
                     const cache_slot slot = slots.steps[0];
@@ -633,34 +635,31 @@ static __global__ void __maxnreg__(F::REGISTERS)
         fill_empty_rows(d.a, recomputed_uniform(place.sequence), p.batch);
 }
 
-template <typename T, int D>
+template <typename Format, int D>
 struct decode_launcher {
-    template <typename F>
+    template <int DIM, bool LEAN, bool SCALED, bool TREES>
     static cudaError_t run_form(const decode_params &d, const launch_site &site) {
         const rapt_launch &l = site.route.decode;
-        return launch<rapt_decode_kernel<F>>(site, (int64_t)d.schedule.workers * d.schedule.worker_blocks,
-                                             32 * l.warps, l.shared_bytes, d);
+        return launch<rapt_decode_kernel<form<Format, DIM, LEAN, SCALED && Format::IS_QUANTISED, TREES>>>(
+            site, (int64_t)d.schedule.workers * d.schedule.worker_blocks, 32 * l.warps, l.shared_bytes, d);
     }
 
-    // The wide forms have only the most general body, and trees come in fewer sizes, as in the route.
-    template <typename U, bool FP8>
-    static cudaError_t run_body(const decode_params &d, const launch_site &site) {
-        const rapt_kernel_id body = site.route.decode.kernel;
-        if constexpr (D <= RAPT_MAX_PREFILL_DIM) {
-            if (body == RAPT_DECODE_LEAN)
-                return run_form<form<U, D, FP8, true, false, false>>(d, site);
-            if (body == RAPT_DECODE)
-                return run_form<form<U, D, FP8, false, false, false>>(d, site);
-        }
-        constexpr int TREE_D = D <= 128 ? 128 : D == 192 ? 256 : D;
-        return run_form<form<U, TREE_D, FP8, false, (FP8 && D > RAPT_MAX_PREFILL_DIM), true>>(d, site);
-    }
-
-    // So do scales.
+    // The wide forms have only the most general body, and scales and trees come in fewer sizes, as in the
+    // route.
     static cudaError_t run(const decode_params &d, const launch_site &site) {
-        if (site.route.decode.scaled)
-            return run_form<form<__half, D == 192 ? 256 : D, true, false, true, true>>(d, site);
-        return rapt_is_fp8(&d.a.p.cache.v) ? run_body<__half, true>(d, site) : run_body<T, false>(d, site);
+        const rapt_launch &l = site.route.decode;
+        constexpr int COARSE_D = D == 192 ? 256 : D;
+        if constexpr (Format::IS_QUANTISED) {
+            if (l.scaled)
+                return run_form<COARSE_D, false, true, true>(d, site);
+        }
+        if constexpr (D <= RAPT_MAX_PREFILL_DIM) {
+            if (l.kernel == RAPT_DECODE_LEAN)
+                return run_form<D, true, false, false>(d, site);
+            if (l.kernel == RAPT_DECODE)
+                return run_form<D, false, false, false>(d, site);
+        }
+        return run_form<(D < 128 ? 128 : COARSE_D), false, (D > RAPT_MAX_PREFILL_DIM), true>(d, site);
     }
 };
 
@@ -680,9 +679,9 @@ cudaError_t launch_decode(const attention_params &a, const launch_site &site) {
                        rapt_max(s.splits, 1),
                        a.p.append && a.p.batch && a.p.appended.count};
     if (r.decode.scaled) {
-        d.k_scales = scale_layout_of(a.p.cache.k_scales, a.first_k_channel, a.p.cache.dim);
-        d.v_scales = scale_layout_of(a.p.cache.v_scales, 0, a.value_columns);
+        d.k_scales = scale_layout_of(a.p.cache.k.scales, a.first_k_channel, a.p.cache.dim);
+        d.v_scales = scale_layout_of(a.p.cache.v.scales, 0, a.value_columns);
     }
-    return specialise<decode_launcher, 64, 128, 192, 256, 512, RAPT_LATENT_DIM>(a.p.out.dtype, r.decode.dim, d,
-                                                                                site);
+    return specialise<decode_launcher, 64, 128, 192, 256, 512, RAPT_LATENT_DIM>(a.p.cache.v.rows.dtype,
+                                                                                r.decode.dim, d, site);
 }

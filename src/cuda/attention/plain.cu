@@ -11,12 +11,11 @@ struct row_result {
     float o[LANE_COLUMNS] = {}, row_max = -INFINITY, row_sum = 0;
 };
 
-DEVICE float dot(const float *q, const rapt_view &side, const rapt_scales &scales, cache_slot slot, int kv_head,
-                 int dim) {
-    char *row = slot_address(side, slot, kv_head), *own = slot_address(scales.rows, slot, kv_head);
+DEVICE float dot(const float *q, const rapt_kv &kv, cache_slot slot, int kv_head, int dim) {
+    char *row = slot_address(kv, slot, kv_head), *own = slot_address(kv.scales.rows, slot, kv_head);
     float x = 0;
     for (int d = 0; d < dim; d++)
-        x += q[d] * (rapt_load(row, side.dtype, d) * rapt_scale_of(&scales, own, d));
+        x += q[d] * rapt_dequantise(&kv, row, own, d);
     return x;
 }
 
@@ -24,9 +23,9 @@ DEVICE float dot(const float *q, const rapt_view &side, const rapt_scales &scale
 DEVICE float score(const attention_params &a, const float *q, int b, cache_slot slot, int kv_head, float slope,
                    int distance) {
     const rapt_cache &c = a.p.cache;
-    float x = dot(q, c.k, c.k_scales, slot, kv_head, c.dim) * rapt_descale(&c.k_descale, b, kv_head);
+    float x = dot(q, c.k, slot, kv_head, c.dim) * rapt_descale(&c.k.descale, b, kv_head);
     if (a.p.qv.dtype)
-        x += dot(q + c.dim, c.v, c.v_scales, slot, kv_head, c.dim_v) * rapt_descale(&c.v_descale, b, kv_head);
+        x += dot(q + c.dim, c.v, slot, kv_head, c.dim_v) * rapt_descale(&c.v.descale, b, kv_head);
     x *= a.scale * rapt_descale(&a.p.q_descale, b, kv_head);
     if (a.softcap > 0)
         x = a.softcap * tanhf(x / a.softcap);
@@ -50,8 +49,7 @@ DEVICE void add_keys(row_result<LANE_COLUMNS> &r, const rapt_attention &p, float
 #pragma unroll
         for (int i = 0; i < LANE_COLUMNS; i++)
             if (row && 32 * i + lane_id() < p.cache.dim_v)
-                o[i] += weight * rapt_load(row, p.cache.v.dtype, 32 * i + lane_id()) *
-                        rapt_scale_of(&p.cache.v_scales, own, 32 * i + lane_id());
+                o[i] += weight * rapt_dequantise(&p.cache.v, row, own, 32 * i + lane_id());
     }
 #pragma unroll
     for (int i = 0; i < LANE_COLUMNS; i++)
@@ -74,7 +72,7 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
         q[d] = rapt_query_element(&p, rapt_query_rope_position(&p, &s, i),
                                   rapt_at(&p.q, s.index, s.q_start + i, head), d);
     for (int d = lane_id(); p.qv.dtype && d < p.cache.dim_v; d += 32)
-        q[p.cache.dim + d] = rapt_load(rapt_at(&p.qv, s.index, s.q_start + i, head), p.qv.dtype, d);
+        q[p.cache.dim + d] = rapt_decode(rapt_at(&p.qv, s.index, s.q_start + i, head), p.qv.dtype, d);
     __syncwarp(); // and the readers for the writers
     const float slope = p.slopes.data ? *rapt_float_at(&p.slopes, s.index, 0, head) : 0;
     for (int first = places.begin; first < places.end; first += 32) {
@@ -92,7 +90,7 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
                       rapt_q_pos(&p, &s, i) - rapt_k_pos(&p, &s, key)) +
                 bias;
         add_keys(r, p, x, slot_address(p.cache.v, slot, head / p.group),
-                 slot_address(p.cache.v_scales.rows, slot, head / p.group));
+                 slot_address(p.cache.v.scales.rows, slot, head / p.group));
     }
     return r;
 }

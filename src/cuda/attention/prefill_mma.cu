@@ -4,6 +4,7 @@
 #include "cuda/attention/mask.cuh"
 #include "cuda/attention/prefill_mma/bias.cuh"
 #include "cuda/attention/products.cuh"
+#include "cuda/cache/dequantise_tile.cuh"
 #include "cuda/cache/pages.cuh"
 #include "plan/tiles.h"
 
@@ -82,7 +83,8 @@ DEVICE void write_rows(const attention_params &a, const rapt_sequence &s, int kv
         q_tile, first, row_address(a, a.p.out, s, kv_head, tile_row + first + lane_id()), a.p.cache.dim_v);
 }
 
-template <typename T, int D, bool FP8, bool BIASED>
+// Codes are widened to T, the type of the output.
+template <typename F, typename T, int D, bool BIASED>
 static __global__ void __launch_bounds__(32 * WARPS, 2)
     rapt_sm80_prefill_kernel(const __grid_constant__ attention_params a) {
     constexpr int M = WARP_TILES<D, BIASED>;
@@ -132,23 +134,23 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
                                      : key < keys.end && (!p.tree.width ||
                                                           rapt_tree_shows(work.tree_start, work.tree, key))));
     };
-    const auto load = [&](uint32_t to, const rapt_view &side, int dim, cache_slot slot) {
-        gather_rows<KEYS, D, WARP_KEYS, FP8>(to, warp * WARP_KEYS, slot_address(side, slot, kv_head), dim);
+    const auto load = [&](uint32_t to, const rapt_kv &kv, int dim, cache_slot slot) {
+        gather_rows<KEYS, D, WARP_KEYS, F::bytes(1)>(to, warp * WARP_KEYS, slot_address(kv, slot, kv_head),
+                                                     dim);
         cp_async_commit();
     };
     const auto await = [&](uint32_t tile) {
         cp_async_wait<0>();
-        if constexpr (FP8)
-            widen_rows<T, KEYS, D, WARP_KEYS>(tile, warp * WARP_KEYS);
+        widen_gathered<F, T, KEYS, D, WARP_KEYS>(tile, warp * WARP_KEYS);
     };
     int next_key = next_tile(keys.begin);
     cache_slot slot = find(next_key);
     const char *query = row_address(a, p.q, s, kv_head, tile_row + warp_row + lane_id());
-    if (FP8 && rapt_is_fp8(&p.q)) {
-        gather_rows<ROWS<M>, D, 16 * M, true>(q_tile, warp_row, query, p.cache.dim);
+    if (F::has_codes(p.q)) {
+        gather_rows<ROWS<M>, D, 16 * M, F::bytes(1)>(q_tile, warp_row, query, p.cache.dim);
         cp_async_commit();
         cp_async_wait<0>();
-        widen_rows<T, ROWS<M>, D, 16 * M>(q_tile, warp_row);
+        widen_gathered<F, T, ROWS<M>, D, 16 * M>(q_tile, warp_row);
     } else {
         gather_rows<ROWS<M>, D, 16 * M>(q_tile, warp_row, query, p.cache.dim);
     }
@@ -184,14 +186,14 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
         }
 
         const auto descale_scores = [&] {
-            const float descale = rapt_descale(&p.cache.k_descale, s.index, kv_head) *
+            const float descale = rapt_descale(&p.cache.k.descale, s.index, kv_head) *
                                   rapt_descale(&p.q_descale, s.index, kv_head);
 #pragma unroll
             for (int i = 0; i < 2 * M; i++)
                 scale_rows(scores[i / 2], i % 2, descale);
         };
         if constexpr (BIASED) {
-            if constexpr (FP8)
+            if constexpr (F::IS_QUANTISED)
                 descale_scores();
             bias.apply(scores[0], a, key, row_of);
             slot = find(next_key = next_tile(key + KEYS));
@@ -203,7 +205,7 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
             legal &= check_slot(a, s.index, slot);
             load(k_tile, p.cache.k, p.cache.dim, slot);
         }
-        if constexpr (FP8 && !BIASED)
+        if constexpr (F::IS_QUANTISED && !BIASED)
             descale_scores();
         if (!BIASED && (a.score_mod || key < common.begin || key + KEYS > common.end)) {
 #pragma unroll
@@ -220,30 +222,33 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
     cp_async_wait<0>();                             // Q's, if there was no key
     const bool poisoned = __syncthreads_or(!legal); // all learn of any warp's bad page
     write_rows<T, D, BIASED>(a, s, kv_head, tile_row, o, state, poisoned,
-                             FP8 ? rapt_descale(&p.cache.v_descale, s.index, kv_head) : 1, q_tile);
+                             F::IS_QUANTISED ? rapt_descale(&p.cache.v.descale, s.index, kv_head) : 1, q_tile);
 }
 
-template <typename T, int D, bool FP8, bool BIASED>
+template <typename F, int D, bool BIASED>
 static cudaError_t launch_tiles(const attention_params &a, const launch_site &site) {
     constexpr int M = WARP_TILES<D, BIASED>, BYTES = RAPT_SM80_PREFILL_BYTES(D, BIASED);
     static_assert(BYTES == TILE_BYTES<ROWS<M>, D> + 2 * TILE_BYTES<KEYS, D>);
     const int64_t blocks = rapt_tile_count(&a.p.queries, a.p.batch, a.p.group, ROWS<M>) * a.p.cache.kv_heads;
-    return launch<rapt_sm80_prefill_kernel<T, D, FP8, BIASED>>(site, blocks, 32 * WARPS, BYTES, a);
+    if constexpr (F::IS_QUANTISED) {
+        if (a.p.out.dtype == RAPT_BFLOAT16)
+            return launch<rapt_sm80_prefill_kernel<F, __nv_bfloat16, D, BIASED>>(site, blocks, 32 * WARPS,
+                                                                                 BYTES, a);
+    }
+    return launch<rapt_sm80_prefill_kernel<F, typename F::operand, D, BIASED>>(site, blocks, 32 * WARPS, BYTES,
+                                                                               a);
 }
 
-template <typename T, int D>
+template <typename F, int D>
 struct prefill_launcher {
     static cudaError_t run(const attention_params &a, const launch_site &site) {
         constexpr int COARSE_D = D <= 64 ? 64 : D <= 128 ? 128 : 256; // as in the route
-        const bool is_fp8 = rapt_is_fp8(&a.p.cache.k);
-        if (rapt_has_bias(&a.p))
-            return is_fp8 ? launch_tiles<T, COARSE_D, true, true>(a, site)
-                          : launch_tiles<T, COARSE_D, false, true>(a, site);
-        return is_fp8 ? launch_tiles<T, COARSE_D, true, false>(a, site)
-                      : launch_tiles<T, D, false, false>(a, site);
+        return rapt_has_bias(&a.p) ? launch_tiles<F, COARSE_D, true>(a, site)
+                                   : launch_tiles<F, (F::IS_QUANTISED ? COARSE_D : D), false>(a, site);
     }
 };
 
 cudaError_t launch_prefill_mma(const attention_params &a, const launch_site &site) {
-    return specialise<prefill_launcher, 64, 96, 128, 192, 256>(a.p.out.dtype, site.route.prefill.dim, a, site);
+    return specialise<prefill_launcher, 64, 96, 128, 192, 256>(a.p.cache.k.rows.dtype, site.route.prefill.dim,
+                                                               a, site);
 }

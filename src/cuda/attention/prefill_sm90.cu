@@ -9,7 +9,7 @@ template <typename S>
 DEVICE void init_barriers(const hopper_params &h, shared_memory<S> &shared) {
     for (auto &subtiles : shared.q_pipeline)
         subtiles.init(1, WARPGROUP);
-    const int writers = S::IS_FP8 || !h.box_keys ? 4 : 1;
+    const int writers = S::IS_QUANTISED || !h.box_keys ? 4 : 1;
     shared.k_pipeline.init(writers, S::CONSUMER_WARPS);
     shared.v_pipeline.init(writers, S::CONSUMER_WARPS);
     for (int i = 0; i < 2 * S::STAGES; i++)
@@ -45,7 +45,7 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
     const int role = warp_id();
     if (role < 4) {
         setmaxnreg_dec<S::LOADER_REGISTERS>();
-        if (S::IS_FP8 || !h.box_keys) {
+        if (S::IS_QUANTISED || !h.box_keys) {
             gathering_warp<S>{h, shared}.run();
         } else if (role == 0) {
             schedule(h, shared);
@@ -77,15 +77,14 @@ static cudaError_t launch_shape(const attention_params &a, const launch_site &si
     h.headroom = RESCALE_LOG2 / a.factor;
     h.pack_heads = rapt_divisor_of(pack_heads);
     h.subtile_queries = SUBTILE_ROWS / pack_heads;
-    h.box_keys = box_keys_of(p, S::IS_FP8 ? S::KEYS / 4 : S::KEYS);
+    h.box_keys = box_keys_of(p, S::IS_QUANTISED ? S::KEYS / 4 : S::KEYS);
     h.tiling.last_section_items = 2 * site.gpu.usable;
     h.tiling.pack_heads = pack_heads;
     h.tiling.packs = p.heads / pack_heads;
     h.tiling.queries = h.subtile_queries * S::GROUPS;
     h.tiling.keys = S::KEYS;
     h.tiling.key_alignment = p.batch_invariant ? S::KEYS : p.table.width && h.box_keys ? h.box_keys : 1;
-    h.tiling.cached_keys =
-        site.route.cached_bytes / ((p.cache.dim + p.cache.dim_v) * rapt_dtype_bytes(p.cache.k.dtype));
+    h.tiling.cached_keys = site.route.cached_bytes / S::bytes(p.cache.dim + p.cache.dim_v);
     h.tiling.most_splits =
         p.batch_invariant ? 1
                           : rapt_min(site.gpu.usable, (RAPT_PARTIAL_BYTES - taken) /
@@ -98,23 +97,21 @@ static cudaError_t launch_shape(const attention_params &a, const launch_site &si
     return launch<rapt_sm90_prefill_kernel<S>>(site, site.gpu.usable, S::THREADS, BYTES, h);
 }
 
-template <typename T, int D>
+// As in the route, codes come in fewer sizes.
+template <typename Format, int D>
 struct hopper_launcher {
-    template <bool SCORE_MOD>
-    static cudaError_t run_body(const attention_params &a, const launch_site &site) {
-        return rapt_is_fp8(&a.p.cache.k)
-                   ? launch_shape<shape<__half, D == 192 ? 256 : D, SCORE_MOD, true, false>>(a, site)
-                   : launch_shape<shape<T, D, SCORE_MOD, false, false>>(a, site);
-    }
+    static constexpr int DIM = Format::IS_QUANTISED && D == 192 ? 256 : D;
 
     static cudaError_t run(const attention_params &a, const launch_site &site) {
-        if (site.route.prefill.kernel == RAPT_SM90_PREFILL_FP8)
-            return launch_shape<shape<__half, 128, false, true, true>>(a, site);
-        return site.route.prefill.kernel == RAPT_SM90_PREFILL ? run_body<true>(a, site)
-                                                              : run_body<false>(a, site);
+        return site.route.prefill.kernel == RAPT_SM90_PREFILL
+                   ? launch_shape<shape<Format, DIM, true, false>>(a, site)
+                   : launch_shape<shape<Format, DIM, false, false>>(a, site);
     }
 };
 
 cudaError_t launch_prefill_sm90(const attention_params &a, const launch_site &site) {
-    return specialise<hopper_launcher, 64, 128, 192, 256>(a.p.out.dtype, site.route.prefill.dim, a, site);
+    const rapt_launch &l = site.route.prefill;
+    return l.kernel == RAPT_SM90_PREFILL_FP8
+               ? launch_shape<shape<e4m3, 128, false, true>>(a, site)
+               : specialise<hopper_launcher, 64, 128, 192, 256>(a.p.cache.k.rows.dtype, l.dim, a, site);
 }

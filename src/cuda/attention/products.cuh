@@ -24,22 +24,6 @@ DEVICE void add_scores(float (&s)[M][N][4], const uint32_t (&q)[M][4], uint32_t 
     }
 }
 
-// The same for a tile in FP8 and 32 columns, in half. A lane has columns 4 (l % 4) to 4 (l % 4) + 3 of each 16,
-// and the queries must be laid out to match.
-template <int N>
-DEVICE void add_fp8_scores(float (&s)[N][4], const uint32_t (&low)[4], const uint32_t (&high)[4], uint32_t tile,
-                           int step, int lane = lane_id()) {
-    const tile_cursor<8 * N> keys(tile, lane % 8 + lane / 16 * 8, lane / 8 % 2);
-#pragma unroll
-    for (int n = 0; n < N; n += 2) {
-        uint32_t k[4];
-        ldmatrix(k, keys.at(8 * n, 2 * step));
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            mma<__half>(s[n + i / 2], i % 2 ? high : low, widen_fp8(k[i]), widen_fp8(k[i], true));
-    }
-}
-
 // o += p v over keys 16 step to 16 step + 15 of a tile of KEYS.
 template <typename T, int KEYS, int M, int DN>
 DEVICE void add_value_step(float (&o)[M][DN][4], const uint32_t (&p)[M][4], uint32_t v_tile, int step) {

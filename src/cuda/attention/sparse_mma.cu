@@ -7,26 +7,25 @@
 #include "cuda/attention/combine.cuh"
 #include "cuda/attention/empty_rows.cuh"
 #include "cuda/attention/mask.cuh"
-#include "cuda/cache/fp8_fragments.cuh"
+#include "cuda/cache/dequantise_fragment.cuh"
 #include "cuda/cache/query_scaler.cuh"
 
 constexpr int CHANNELS = RAPT_SPARSE_CHANNELS, MAX_WARPS = 4;
 
-// With FP8, T is half. In a LATENT form the scores are qv.v + q.k, and of K, the side, a warp has 8 whole keys.
+// In a LATENT form the scores are qv.v + q.k, and of K, the side, a warp has 8 whole keys.
 // Each warp keeps a tile's keys in an order of its own, in which those come first.
-template <typename T, bool FP8, bool IS_LATENT>
-struct form {
-    using operand = T;
-    static constexpr bool IS_FP8 = FP8, LATENT = IS_LATENT;
-    static constexpr int BYTES = FP8 ? 1 : 2, KEYS = RAPT_SPARSE_KEYS(FP8, LATENT),
-                         STAGES = RAPT_SPARSE_STAGES(FP8, LATENT);
+template <typename Format, bool IS_LATENT>
+struct form : Format {
+    static constexpr bool LATENT = IS_LATENT;
+    static constexpr int KEYS = RAPT_SPARSE_KEYS(Format::BITS, LATENT),
+                         STAGES = RAPT_SPARSE_STAGES(Format::BITS, LATENT);
 
     struct alignas(128) stage {
-        char v[KEYS * CHANNELS * BYTES], k[LATENT ? 8 * PANEL_ROW_BYTES : KEYS * CHANNELS * BYTES];
-        float v_scales[FP8 ? KEYS : 1], k_scales[FP8 ? KEYS : 1];
+        char v[KEYS * Format::bytes(CHANNELS)], k[LATENT ? 8 * PANEL_ROW_BYTES : sizeof v];
+        float v_scales[Format::IS_QUANTISED ? KEYS : 1], k_scales[Format::IS_QUANTISED ? KEYS : 1];
         int keys[KEYS];
     };
-    static_assert(sizeof(stage) == RAPT_SPARSE_STAGE_BYTES(FP8, LATENT));
+    static_assert(sizeof(stage) == RAPT_SPARSE_STAGE_BYTES(Format::BITS, LATENT));
     using warp_scores = float4[KEYS / 8][32];
 };
 
@@ -49,7 +48,7 @@ struct sparse_warp {
     const int query, kv_head, first_head, warp;
 
     uint32_t q[CHANNELS / 16][4], side_q[4][4];
-    float q_scale[2], side_scale[2]; // with FP8, as is the next
+    float q_scale[2], side_scale[2]; // with codes, as is the next
     output_units units;
     float o[1][CHANNELS / 8][4];
     softmax_state state;
@@ -62,22 +61,25 @@ struct sparse_warp {
 
     METHOD int rows() const { return rapt_min((kv_head + 1) * a.p.group - first_head, 16); }
     METHOD int head_of(int half) const { return first_head + rapt_min(lane_row(half), rows() - 1); }
-    METHOD bool side_is_fp8() const { return F::IS_FP8 && rapt_is_fp8(&a.p.cache.k); }
+    METHOD bool side_has_codes() const { return F::has_codes(a.p.cache.k); }
 
-    // For keys in FP8 a lane has four neighbouring columns of each 16.
+    // For quantised keys a lane has four neighbouring columns of each 16.
     template <int STEPS>
     METHOD void load_queries(uint32_t (&x)[STEPS][4], const rapt_view &view, int first, int dim,
-                             bool for_fp8) const {
-        const bool is_fp8 = F::IS_FP8 && rapt_is_fp8(&view);
+                             bool for_codes) const {
+        const bool has_codes = F::has_codes(view);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const char *row = rapt_at(&view, s.index, s.q_start + query, head_of(half));
 #pragma unroll
             for (int i = 0; i < 2 * STEPS; i++) {
-                const int column =
-                    first + i / 2 * 16 + (for_fp8 ? 2 * lane_column() + i % 2 * 2 : lane_column() + i % 2 * 8);
+                const int column = first + i / 2 * 16 +
+                                   (for_codes ? 2 * lane_column() + i % 2 * 2 : lane_column() + i % 2 * 8);
                 uint32_t &pair = x[i / 2][i % 2 * 2 + half] = 0;
-                load_element(pair, row + (is_fp8 ? column : 2 * column), column >= dim ? 0 : is_fp8 ? 2 : 4);
+                load_element(pair, row + (has_codes ? column : 2 * column),
+                             column >= dim ? 0
+                             : has_codes   ? 2
+                                           : 4);
             }
         }
     }
@@ -86,24 +88,24 @@ struct sparse_warp {
     METHOD void load_queries() {
         const rapt_cache &c = a.p.cache;
         load_queries(q, F::LATENT ? a.p.qv : a.p.q, CHANNELS * warp, F::LATENT ? a.value_columns : c.dim,
-                     F::IS_FP8);
+                     F::IS_QUANTISED);
         if constexpr (F::LATENT)
-            load_queries(side_q, a.p.q, 0, c.dim, side_is_fp8());
+            load_queries(side_q, a.p.q, 0, c.dim, side_has_codes());
     }
 
-    // For keys in FP8 they are in half, and scaled.
+    // For quantised keys they are in half, and scaled.
     template <int STEPS>
-    METHOD void convert_queries(uint32_t (&x)[STEPS][4], float (&scale)[2], const rapt_view &view, bool for_fp8,
-                                const rapt_view &descale) const {
-        const bool is_fp8 = F::IS_FP8 && rapt_is_fp8(&view);
+    METHOD void convert_queries(uint32_t (&x)[STEPS][4], float (&scale)[2], const rapt_view &view,
+                                bool for_codes, const rapt_view &descale) const {
+        const bool has_codes = F::has_codes(view);
         scale[0] = scale[1] = 1;
-        if (!for_fp8)
+        if (!for_codes)
             return;
         query_scaler scaler = {view.dtype == RAPT_BFLOAT16};
 #pragma unroll
         for (int i = 0; i < STEPS; i++) {
             for (uint32_t &pair : x[i])
-                pair = is_fp8 ? widen_fp8(pair) : pair;
+                pair = has_codes ? F::widen(pair) : pair;
             scaler.see(x[i]);
         }
         const float both =
@@ -116,10 +118,10 @@ struct sparse_warp {
 
     METHOD void begin() {
         const rapt_cache &c = a.p.cache;
-        convert_queries(q, q_scale, F::LATENT ? a.p.qv : a.p.q, F::IS_FP8,
-                        F::LATENT ? a.qv_descale : c.k_descale);
+        convert_queries(q, q_scale, F::LATENT ? a.p.qv : a.p.q, F::IS_QUANTISED,
+                        F::LATENT ? a.qv_descale : c.k.descale);
         if constexpr (F::LATENT)
-            convert_queries(side_q, side_scale, a.p.q, side_is_fp8(), c.k_descale);
+            convert_queries(side_q, side_scale, a.p.q, side_has_codes(), c.k.descale);
         clear(o[0]);
         state = new_softmax(), units = {};
     }
@@ -132,15 +134,15 @@ struct sparse_warp {
 
     METHOD key_row locate(bool is_v, cache_slot slot) const {
         const rapt_cache &c = a.p.cache;
-        const rapt_scales &scales = is_v ? c.v_scales : c.k_scales;
+        const rapt_scales &scales = is_v ? c.v.scales : c.k.scales;
         const bool is_side = F::LATENT && !is_v;
         const int first = is_side ? 0 : CHANNELS * warp;
-        rapt_view view = is_v ? c.v : c.k;
-        view.data += first * F::BYTES;
+        rapt_view view = is_v ? c.v.rows : c.k.rows;
+        view.data += F::bytes(first);
         slot.offset =
             first < (is_v ? a.value_columns : c.dim) && (!is_side || lane_id() < 8) ? slot.offset : -1;
         key_row row = {slot_address(view, slot, kv_head)};
-        if (F::IS_FP8 && scales.width)
+        if (F::IS_QUANTISED && scales.width)
             row.scale = rapt_scale_at(&scales, slot_address(scales.rows, slot, kv_head),
                                       is_side ? a.first_k_channel : first);
         asm volatile(""
@@ -149,15 +151,15 @@ struct sparse_warp {
     }
 
     METHOD void load_scale(float *to, const rapt_scales &scales, key_row row) const {
-        if (F::IS_FP8 && scales.width)
+        if (F::IS_QUANTISED && scales.width)
             cp_async_4(shared_address(to + lane_id()), row.scale, row.data);
-        else if (F::IS_FP8)
+        else if (F::IS_QUANTISED)
             to[lane_id()] = 1;
     }
 
     METHOD void load_channels(char *to, key_row row, int dim) const {
-        gather_rows<KEYS, CHANNELS * F::BYTES / 2, KEYS>(shared_address(to), 0, row.data,
-                                                         (dim - CHANNELS * warp) * F::BYTES / 2);
+        gather_rows<KEYS, F::bytes(CHANNELS) / 2, KEYS>(shared_address(to), 0, row.data,
+                                                        F::bytes(dim - CHANNELS * warp) / 2);
     }
 
     // Lane l has the warp's key l % KEYS.
@@ -169,11 +171,12 @@ struct sparse_warp {
         if (!__any_sync(FULL_WARP, key >= 0))
             return;
         if constexpr (F::LATENT)
-            gather_rows<8, PANEL_COLUMNS, 8>(shared_address(to.k), 0, k.data, c.dim / (side_is_fp8() ? 2 : 1));
+            gather_rows<8, PANEL_COLUMNS, 8>(shared_address(to.k), 0, k.data,
+                                             c.dim / (side_has_codes() ? 2 : 1));
         else
             load_channels(to.k, k, c.dim);
         load_channels(to.v, v, a.value_columns);
-        load_scale(to.k_scales, c.k_scales, k), load_scale(to.v_scales, c.v_scales, v);
+        load_scale(to.k_scales, c.k.scales, k), load_scale(to.v_scales, c.v.scales, v);
     }
 
     // By a factor for each row, and one for each key.
@@ -196,12 +199,12 @@ struct sparse_warp {
         uint32_t k[2][4];
         float sum[4] = {};
         ldmatrix(k[0], at), ldmatrix(k[1], at ^ 64);
-        if (side_is_fp8()) {
+        if (side_has_codes()) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                mma<__half>(sum, side_q[i], widen_fp8(k[0][i]), widen_fp8(k[0][i], true));
+                mma<__half>(sum, side_q[i], F::widen(k[0][i]), F::widen(k[0][i], true));
             scale_block(sum, side_scale, from.k_scales);
-        } else if (F::IS_FP8 && a.p.q.dtype == RAPT_BFLOAT16) {
+        } else if (F::IS_QUANTISED && a.p.q.dtype == RAPT_BFLOAT16) {
             multiply_side<__nv_bfloat16>(sum, k);
         } else {
             multiply_side<T>(sum, k);
@@ -216,13 +219,13 @@ struct sparse_warp {
         clear(x[0]);
 #pragma unroll
         for (int i = 0; i < CHANNELS / 16; i++) {
-            if constexpr (!F::IS_FP8)
+            if constexpr (!F::IS_QUANTISED)
                 add_scores<T>(x, (const uint32_t (&)[1][4])q[i], tile, i);
             else if (i % 2 == 0)
-                add_fp8_scores(x[0], q[i], q[i + 1], tile, i / 2);
+                add_dequantised_scores<F>(x[0], q[i], q[i + 1], tile, i / 2);
         }
 #pragma unroll
-        for (int n = 0; n < N && F::IS_FP8; n++)
+        for (int n = 0; n < N && F::IS_QUANTISED; n++)
             scale_block(x[0][n], q_scale, (F::LATENT ? from.v_scales : from.k_scales) + 8 * n);
         if constexpr (F::LATENT)
             add_side(x[0], from);
@@ -277,18 +280,18 @@ struct sparse_warp {
     }
 
     METHOD void multiply_values(float (&x)[1][N][4], const stage &from) {
-        if constexpr (F::IS_FP8) {
+        if constexpr (F::IS_QUANTISED) {
             const uint32_t tile = shared_address(from.v);
             const float scale = from.v_scales[lane_id()];
             units.fit(x[0], o[0], scale, [&] {
-                return largest_used_scale(
+                return largest_used_scale<F>(
                     CHANNELS, CHANNELS, [&](int) { return scale; },
                     [&](int chunk) { return load_shared(tile + chunk_offset<KEYS>(fresh_lane(), chunk)); });
             });
 #pragma unroll
             for (int n = 0; n < N; n++)
                 scale_block(x[0][n], {1, 1}, from.v_scales + 8 * n);
-            add_fp8_values<0, KEYS, false>(o[0], tile, [&](uint32_t (&p)[4], int step, int) {
+            add_dequantised_values<F, 0, KEYS, false>(o[0], tile, [&](uint32_t (&p)[4], int step, int) {
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
                     const float *pair = x[0][2 * step + i / 2] + i % 2 * 2;
@@ -312,7 +315,7 @@ struct sparse_warp {
         if (holes || a.score_mod)
             mask(x[0], from);
         float shrink[2];
-        if constexpr (F::IS_FP8) // the units need weights of at most 1
+        if constexpr (F::IS_QUANTISED) // the units need weights of at most 1
             softmax_step(x[0], state, a.factor, [&](int half, float by) { units.shrink(half, by); });
         else if (lazy_softmax_step(x[0], shrink, state, a.factor, d.headroom))
             scale_rows(o[0], 0, shrink[0]), scale_rows(o[0], 1, shrink[1]);
@@ -323,17 +326,17 @@ struct sparse_warp {
     // Into the output, or from that row on into a partial result.
     METHOD void finish(bool is_poisoned, int partial_at) const {
         const int lane = lane_id() % 4,
-                  first = CHANNELS / 4 * warp + (F::IS_FP8 ? lane : lane % 2 * 2 + lane / 2);
+                  first = CHANNELS / 4 * warp + (F::IS_QUANTISED ? lane : lane % 2 * 2 + lane / 2);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const float by = F::IS_FP8 ? units.from_units(half) : 1;
+            const float by = F::IS_QUANTISED ? units.from_units(half) : 1;
             partial<CHANNELS / 16> x = {
                 {}, state.row_max[half], quad_sum(is_poisoned ? NAN : state.row_sum[half])};
 #pragma unroll
             for (int i = 0; i < CHANNELS / 16; i++) {
                 const float *even = o[0][2 * i] + 2 * half, *odd = o[0][2 * i + 1] + 2 * half;
                 x.o[i] = {even[0] * by, odd[0] * by, even[1] * by, odd[1] * by};
-                if constexpr (!F::IS_FP8) {
+                if constexpr (!F::IS_QUANTISED) {
                     x.o[i] = {even[0], even[1], odd[0], odd[1]};
                     exchange(x.o[i].x, x.o[i].z, 1), exchange(x.o[i].y, x.o[i].w, 1);
                 }
@@ -341,7 +344,7 @@ struct sparse_warp {
             if (lane_row(half) >= rows())
                 continue;
             row_target target = target_of(a.p, s.index, s.q_start + query, head_of(half));
-            target.v_descale = F::IS_FP8 ? rapt_descale(&a.p.cache.v_descale, s.index, kv_head) : 1;
+            target.v_descale = F::IS_QUANTISED ? rapt_descale(&a.p.cache.v.descale, s.index, kv_head) : 1;
             if (partial_at < 0)
                 write_quads(a, target, first, 4, x, a.factor);
             else
@@ -414,14 +417,14 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 2)
         fill_empty_rows(a, (int)blockIdx.x, (int)gridDim.x);
 }
 
-template <typename T, bool FP8>
-static cudaError_t launch_form(const sparse_params &d, const launch_site &site) {
-    const rapt_launch &l = site.route.decode;
-    const int blocks = site.route.schedule.workers;
-    return l.dim == RAPT_LATENT_DIM
-               ? launch<rapt_sparse_kernel<form<T, FP8, true>>>(site, blocks, 32 * l.warps, l.shared_bytes, d)
-               : launch<rapt_sparse_kernel<form<T, FP8, false>>>(site, blocks, 32 * l.warps, l.shared_bytes, d);
-}
+template <typename Format, int D>
+struct sparse_launcher {
+    static cudaError_t run(const sparse_params &d, const launch_site &site) {
+        const rapt_launch &l = site.route.decode;
+        return launch<rapt_sparse_kernel<form<Format, D == RAPT_LATENT_DIM>>>(site, site.route.schedule.workers,
+                                                                              32 * l.warps, l.shared_bytes, d);
+    }
+};
 
 cudaError_t launch_sparse(const attention_params &a, const launch_site &site) {
     const rapt_attention &p = a.p;
@@ -431,7 +434,6 @@ cudaError_t launch_sparse(const attention_params &a, const launch_site &site) {
                              site.route.schedule.splits,
                              a.softcap > 0 ? a.scale / a.softcap : 0,
                              HEADROOM_LOG2 / a.factor};
-    return rapt_is_fp8(&p.cache.v)       ? launch_form<__half, true>(d, site)
-           : p.out.dtype == RAPT_FLOAT16 ? launch_form<__half, false>(d, site)
-                                         : launch_form<__nv_bfloat16, false>(d, site);
+    return specialise<sparse_launcher, 512, RAPT_LATENT_DIM>(p.cache.v.rows.dtype, site.route.decode.dim, d,
+                                                             site);
 }

@@ -45,7 +45,7 @@ DEVICE void multiply_values(const wide_params &w, shared_memory<F> &shared, int 
             for (int half = 0; half < 2; half++) {
                 char *out = shared.out[own / 32 * 16 + own % 32 / 4 + 8 * half];
                 const float factor = half ? factors.y : factors.x;
-                store_row<__half, F::IS_FP8 || !is_half<typename F::operand>>(
+                store_row<__half, F::IS_QUANTISED || !is_half<typename F::operand>>(
                     is_split ? RAPT_FLOAT16 : w.a.p.out.dtype, out + group * 2 * WIDTH,
                     out ? w.a.p.cache.dim_v - group * WIDTH : 0, o, half,
                     is_split ? scale_partial(out, group, o, half, factor) : factor, factor == 0);
@@ -126,16 +126,16 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
 }
 
 // In boxes of 8 keys by all the panels that a slot or a side takes.
-static bool describe_side(CUtensorMap *map, const rapt_cache &c, const launch_site &site, const rapt_view &side,
+static bool describe_side(CUtensorMap *map, const rapt_cache &c, const launch_site &site, const rapt_kv &kv,
                           int dim, int columns) {
-    const int bytes = dim * rapt_dtype_bytes(side.dtype),
-              panels = rapt_ceil_div(columns * rapt_dtype_bytes(side.dtype), PANEL_ROW_BYTES);
+    const int bytes = rapt_row_bytes(&kv, dim),
+              panels = rapt_ceil_div(rapt_row_bytes(&kv, columns), PANEL_ROW_BYTES);
     return (bytes < PANEL_ROW_BYTES || bytes % PANEL_ROW_BYTES == 0) &&
-           describe(map, site, side.data, rapt_min(bytes, PANEL_ROW_BYTES) / 2,
-                    {{c.page_size, side.token, 8},
+           describe(map, site, kv.rows.data, rapt_min(bytes, PANEL_ROW_BYTES) / 2,
+                    {{c.page_size, kv.rows.token, 8},
                      {rapt_ceil_div(bytes, PANEL_ROW_BYTES), PANEL_ROW_BYTES, panels},
-                     {c.kv_heads, side.head, 1},
-                     {c.pages, side.outer, 1}});
+                     {c.kv_heads, kv.rows.head, 1},
+                     {c.pages, kv.rows.outer, 1}});
 }
 
 template <typename F>
@@ -164,24 +164,19 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
     return launch<rapt_sm90_wide_kernel<F>>(own, r.wide_blocks, 32 * WARPS, sizeof(shared_memory<F>), w);
 }
 
-template <typename T, int D>
+// As in the route, codes have no narrow form.
+template <typename Format, int D>
 struct wide_launcher {
-    template <bool SPARSE>
-    static cudaError_t run_form(const attention_params &a, const launch_site &site) {
-        if constexpr (D >= 512) {
-            if (rapt_is_fp8(&a.p.cache.v))
-                return launch_form<form<__half, D, true, SPARSE>>(a, site);
-        }
-        return launch_form<form<T, D, false, SPARSE>>(a, site);
-    }
+    static constexpr int DIM = Format::IS_QUANTISED && D < 512 ? RAPT_LATENT_DIM : D;
 
     static cudaError_t run(const attention_params &a, const launch_site &site) {
-        return a.p.chosen.block ? run_form<D == RAPT_LATENT_DIM>(a, site) : run_form<false>(a, site);
+        return a.p.chosen.block ? launch_form<form<Format, DIM, DIM == RAPT_LATENT_DIM>>(a, site)
+                                : launch_form<form<Format, DIM, false>>(a, site);
     }
 };
 
 cudaError_t launch_wide_sm90(const attention_params &a, const launch_site &site) {
     const rapt_route &r = site.route;
     return specialise<wide_launcher, 320, 512, RAPT_LATENT_DIM>(
-        a.p.out.dtype, (r.prefill.kernel ? r.prefill : r.decode).dim, a, site);
+        a.p.cache.v.rows.dtype, (r.prefill.kernel ? r.prefill : r.decode).dim, a, site);
 }

@@ -1,5 +1,6 @@
 // Writing into the cache: the append before attention, and the write by slot number. A thread takes eight
 // elements of a row, and a block some of the rows of one token.
+#include "cuda/cache/formats.cuh"
 #include "cuda/cache/pages.cuh"
 #include "cuda/cache/rope.cuh"
 
@@ -34,9 +35,9 @@ static __host__ __device__ int token_rows(const rapt_cache &c) {
 }
 
 static bool has_vectors(const rapt_cache &c, const rapt_view &k, const rapt_view &v) {
-    return rapt_dtype_bytes(k.dtype) == 2 && (c.dim | c.dim_v | c.k_scales.width | c.v_scales.width) % 8 == 0 &&
-           rapt_is_aligned(&c.k, 8 * rapt_dtype_bytes(c.k.dtype)) &&
-           rapt_is_aligned(&c.v, 8 * rapt_dtype_bytes(c.v.dtype)) && rapt_is_aligned(&k, 16) &&
+    return rapt_dtype_bytes(k.dtype) == 2 && (c.dim | c.dim_v | c.k.scales.width | c.v.scales.width) % 8 == 0 &&
+           rapt_is_aligned(&c.k.rows, rapt_row_bytes(&c.k, 8)) &&
+           rapt_is_aligned(&c.v.rows, rapt_row_bytes(&c.v, 8)) && rapt_is_aligned(&k, 16) &&
            rapt_is_aligned(&v, 16);
 }
 
@@ -61,15 +62,14 @@ DEVICE octet moved_octet(const rapt_row_move &m, int index, uint4 bits) {
 
 // rapt_group_divisor() by vectors. Each of a group's threads reads all of it.
 DEVICE float divisor_of_group(const rapt_row_move &m, int index) {
-    const int octets = m.scales->width / 8, first = rapt_divide(8 * index, m.scales->by_width) * octets;
+    const int octets = m.scaled->scales.width / 8,
+              first = rapt_divide(8 * index, m.scaled->scales.by_width) * octets;
     float largest = 0;
 #pragma unroll 2
     for (int i = first; i < first + octets; i++)
         for (const float x : moved_octet(m, i, ((const uint4 *)m.from)[i]).x)
             largest = fmaxf(largest, fabsf(x));
-    if (index == first)
-        *rapt_scale_at(m.scales, m.to_scales, 8 * index) = rapt_scale_for(largest);
-    return rapt_divisor_for(largest);
+    return rapt_quantise_group(m.scaled, m.to_scales, 8 * index, index == first, largest);
 }
 
 // rapt_move_elements() for eight elements. place(m) fills in where they go, or null; it comes late, so that the
@@ -85,19 +85,17 @@ DEVICE void move_octet(rapt_row_move m, int index, bool vectors, Place place) {
     const uint4 bits = ((const uint4 *)m.from)[index];
     const octet x = moved_octet(m, index, bits);
     place(m);
-    if (m.to && m.to_dtype == RAPT_FLOAT8_E4M3) {
-        const float scale = m.scales ? divisor_of_group(m, index) : m.descale;
-        const auto pair = [&](int i) { return pack_fp8(x.x[i] / scale, x.x[i + 1] / scale); };
-        ((uint2 *)m.to)[index] = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    if (m.to && m.to_dtype != m.from_dtype) {
+        encode_octet(m.to, m.to_dtype, index, x, m.scaled ? divisor_of_group(m, index) : m.descale);
     } else if (m.to) {
         ((uint4 *)m.to)[index] =
             m.rotary && is_rotated(*m.rotary, index) ? narrow_octet(x, m.from_dtype == RAPT_BFLOAT16) : bits;
     }
 }
 
-DEVICE void place_in_cache(rapt_row_move &m, const rapt_view &side, cache_slot slot, int head) {
-    m.to = slot_address(side, slot, head);
-    m.to_scales = m.scales ? slot_address(m.scales->rows, slot, head) : nullptr;
+DEVICE void place_in_cache(rapt_row_move &m, const rapt_kv &kv, cache_slot slot, int head) {
+    m.to = slot_address(kv, slot, head);
+    m.to_scales = m.scaled ? slot_address(m.scaled->scales.rows, slot, head) : nullptr;
 }
 
 // The blocks for the new tokens come first, and then those that rotate the queries.
@@ -156,7 +154,7 @@ cudaError_t launch_append(const attention_params &a, bool rotates_queries, const
                                   rapt_max(p.cache.dim, p.cache.dim_v),
                                   rope_vectors && has_vectors(p.cache, p.new_k, p.new_v), site);
     const row_grid queries = grid_of(rotates_queries * rapt_total_tokens(&p.queries, p.batch), p.heads,
-                                     p.cache.dim, rope_vectors && !rapt_is_fp8(&p.q), site);
+                                     p.cache.dim, rope_vectors && !rapt_is_quantised(&p.q), site);
     const int64_t blocks = (int64_t)keys.blocks + queries.blocks;
     launch_site own = site;
     own.leaves_shared_memory = true;

@@ -47,8 +47,8 @@ cudaError_t rapt_cuda_copy_slots(const rapt_problem &problem, workspace *scratch
     if (!runs || !p.pairs)
         return cudaSuccess;
     const int k_bytes = rapt_side_bytes(&p.cache, false), v_bytes = rapt_side_bytes(&p.cache, true);
-    const bool vectors =
-        (k_bytes | v_bytes) % 16 == 0 && rapt_is_aligned(&p.cache.k, 16) && rapt_is_aligned(&p.cache.v, 16);
+    const bool vectors = (k_bytes | v_bytes) % 16 == 0 && rapt_is_aligned(&p.cache.k.rows, 16) &&
+                         rapt_is_aligned(&p.cache.v.rows, 16);
     const int bytes = vectors ? 16 : 1, most = RAPT_PARTIAL_BYTES / bytes / p.pairs;
     const int64_t all = (int64_t)p.cache.kv_heads * (k_bytes + v_bytes) / bytes;
     cudaError_t error = cudaSuccess;

@@ -49,9 +49,13 @@ DEVICE bool check_slot(const attention_params &a, int sequence, cache_slot &slot
 }
 
 // Null for an empty slot.
-DEVICE char *slot_address(const rapt_view &side, cache_slot slot, int kv_head) {
-    char *at = rapt_at(&side, (unsigned)slot.page, (unsigned)slot.offset, (unsigned)kv_head);
+DEVICE char *slot_address(const rapt_view &rows, cache_slot slot, int kv_head) {
+    char *at = rapt_at(&rows, (unsigned)slot.page, (unsigned)slot.offset, (unsigned)kv_head);
     return (char *)((uint64_t)at & ~(uint64_t)(int64_t)(slot.offset >> 31));
+}
+
+DEVICE char *slot_address(const rapt_kv &kv, cache_slot slot, int kv_head) {
+    return slot_address(kv.rows, slot, kv_head);
 }
 
 // Finds the sequence of the token-th of a batch's `tokens`, counted through all sequences.

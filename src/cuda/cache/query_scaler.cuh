@@ -1,4 +1,4 @@
-// Queries for products in half with a cache in FP8: those in bfloat16 are scaled into its range row by row.
+// Queries for products in half with a quantised cache: those in bfloat16 are scaled into its range row by row.
 #pragma once
 
 #include "cuda/ptx/warp.cuh"

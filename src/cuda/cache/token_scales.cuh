@@ -6,15 +6,12 @@
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
+#include "cuda/cache/formats.cuh"
 
 constexpr float LEAST_SCALE = 1e-30f;
 
-DEVICE bool are_zeros(uint4 fp8) {
-    return !((fp8.x | fp8.y | fp8.z | fp8.w) & 0x7f7f7f7f);
-}
-
 // The largest scale of a token's groups that are not all zeros. chunk_at(i) gives its i-th 16 channels.
-template <typename ScaleOf, typename ChunkAt>
+template <typename F, typename ScaleOf, typename ChunkAt>
 DEVICE float largest_used_scale(int dim, int width, ScaleOf scale_of_group, ChunkAt chunk_at) {
     float largest = 0;
 #pragma unroll 1
@@ -22,7 +19,7 @@ DEVICE float largest_used_scale(int dim, int width, ScaleOf scale_of_group, Chun
         const float scale = fabsf(scale_of_group(group));
 #pragma unroll 1
         for (int at = first; scale > largest && at < rapt_min(first + width, dim); at += 16)
-            if (!are_zeros(chunk_at((int)((unsigned)at / 16))) || scale == INFINITY)
+            if (!F::are_zeros(chunk_at((int)((unsigned)at / 16))) || scale == INFINITY)
                 largest = scale;
     }
     return largest;

@@ -1,8 +1,8 @@
 // Queries and keys on their way from global memory to the tensor cores, through registers.
 #pragma once
 
+#include "cuda/cache/formats.cuh"
 #include "cuda/ptx/tile.cuh"
-#include "plan/route.h"
 
 // Loads read these in place of what is absent. Under a predicate they would be waited for at once.
 // They go through L1, or every block would queue for these lines of L2.
@@ -13,12 +13,12 @@ static __device__ struct {
 
 // A lane's vectors of the rows whose addresses its quad of lanes gives. They are not the channels that mma()
 // expects it to have, which does no harm as long as queries and keys agree.
-template <bool FP8>
+template <typename F>
 struct row_quad {
-    static constexpr int VECTORS = FP8 ? 2 : 4;
+    static constexpr int VECTORS = F::bytes(RAPT_SELECT_DIM) / 64;
     uint4 x[4][VECTORS];
 
-    DEVICE bool has_vector(int i, int dim) { return (4 * i + lane_id() % 4) * (FP8 ? 16 : 8) < dim; }
+    DEVICE bool has_vector(int i, int dim) { return (4 * i + lane_id() % 4) * (128 / F::BITS) < dim; }
 
     METHOD void load(const char *mine, int dim) {
 #pragma unroll
@@ -30,7 +30,7 @@ struct row_quad {
         }
     }
 
-    // As the operands of two products, in slices of 32 bytes. Bit r of `negated` is for a row in FP8.
+    // As the operands of two products, in slices of 32 bytes. Bit r of `negated` is for a row of codes.
     template <int SLICES>
     METHOD void arrange(uint32_t (&a)[2][SLICES][4], int dim, unsigned negated = 0) const {
         constexpr bool WIDENS = SLICES > 2 * VECTORS;
@@ -42,8 +42,8 @@ struct row_quad {
             // (bits ^ sign) & mask, which the compiler would make two instructions
             asm("lop3.b32 %0, %0, %1, %2, (0xf0 ^ 0xcc) & 0xaa;"
                 : "+r"(bits)
-                : "r"((negated >> r & 1) * 0x80808080u), "r"(-(int)has_vector(word / 4, dim)));
-            a[r / 2][pair / 2][pair % 2 * 2 + r % 2] = WIDENS ? widen_fp8(bits, pair % 2) : bits;
+                : "r"((negated >> r & 1) * F::SIGNS), "r"(-(int)has_vector(word / 4, dim)));
+            a[r / 2][pair / 2][pair % 2 * 2 + r % 2] = WIDENS ? F::widen(bits, pair % 2) : bits;
         }
     }
 };

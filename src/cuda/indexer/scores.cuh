@@ -23,7 +23,6 @@ using step_sums = float[2][STEP_COLUMNS / 8][4];
 // the warp's keys times a step's columns. Its publish() comes between the writes of the columns and a barrier.
 template <int OPERAND_BYTES>
 struct product_shape {
-    static constexpr bool IS_FP8 = OPERAND_BYTES == 1;
     static constexpr int SLICES = DIM * OPERAND_BYTES / 32;
     static constexpr int COLUMNS = 2 * RAPT_SELECT_COLUMNS / OPERAND_BYTES,
                          STEP_BYTES = 32 * SLICES * STEP_COLUMNS;
@@ -49,7 +48,7 @@ struct pass_memory {
     float4 weights[2 * RAPT_SELECT_COLUMNS / STEP_COLUMNS][4][4]; // by step, and innermost by lane
 };
 
-template <bool FP8, typename Product>
+template <typename F, typename Product>
 struct score_block {
     static constexpr int SLICES = Product::SLICES, STEP_BYTES = Product::STEP_BYTES;
     using operand = typename Product::operand;
@@ -72,7 +71,7 @@ struct score_block {
         const int warp = warp_id(), first_column = warp % 2 * 32,
                   column = first_column + lane_id() / 4 + lane_id() % 4 * 8, lane = column / 2 % 4,
                   index = column / 8 * 2 + column % 2;
-        row_quad<FP8> q[ROUNDS];
+        row_quad<F> q[ROUNDS];
         float weights[ROUNDS];
 #pragma unroll
         for (int i = 0; i < ROUNDS; i++) {
@@ -149,7 +148,7 @@ struct score_block {
     // Each lane gives the scale of its own key. Bit r of `bad` is for the quad's key r.
     METHOD void score_keys(operand &keys, int key, float scale, unsigned bad) const {
         const bool clears =
-            !FP8 && d.a.p.heads < layout.first_head(layout.head_steps, 0); // FP8 has no infinity
+            !F::IS_QUANTISED && d.a.p.heads < layout.first_head(layout.head_steps, 0); // no code is infinite
 #pragma unroll 1
         for (int step = 0, query = layout.query_of(0, lane_id() % 4), count = steps(); step < count;
              query += layout.step_queries()) {
@@ -171,7 +170,7 @@ struct score_block {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const uint32_t score =
-                    rapt_ordered_score(sums[i] * (FP8 ? __shfl_sync(FULL_WARP, scale, i, 4) : 1));
+                    rapt_ordered_score(sums[i] * (F::IS_QUANTISED ? __shfl_sync(FULL_WARP, scale, i, 4) : 1));
                 scores[i] = bad >> i & 1 ? RAPT_SCORE_FAULT : score;
             }
             if (query < queries && !layout.first_head(0, lane_id()))
@@ -192,7 +191,7 @@ struct score_block {
             return find_slot(d.a, last.table_row, d.first_key + key + ahead, key + ahead < end);
         };
         cache_slot next = find(0), further = find(STRIDE);
-        row_quad<FP8> loading;
+        row_quad<F> loading;
         float scale = 1;
         unsigned bad;
         const auto of_quad = [](bool own) { return __ballot_sync(FULL_WARP, own) >> lane_id() / 4 * 4; };
@@ -202,13 +201,13 @@ struct score_block {
             bad = of_quad(!check_slot(d.a, last.sequence, slot));
             const bool exists = slot.offset >= 0;
             loading.load(exists ? slot_address(c.k, slot, 0) : (const char *)absent.row, c.dim);
-            if constexpr (FP8)
+            if constexpr (F::IS_QUANTISED)
                 scale =
-                    __ldca(exists && c.k_scales.width ? (const float *)slot_address(c.k_scales.rows, slot, 0)
+                    __ldca(exists && c.k.scales.width ? (const float *)slot_address(c.k.scales.rows, slot, 0)
                                                       : &absent.scale);
             if (layout.lanes_log2) {
 #pragma unroll
-                for (int line = 0; line < (FP8 ? 1 : 2); line++)
+                for (int line = 0; line < F::bytes(DIM) / 128; line++)
                     prefetch_line(slot_address(c.k, next, 0) + 128 * line,
                                   next.offset >= 0 && !is_bad(d.a, next) && 64 * line < c.dim);
             }
@@ -218,7 +217,7 @@ struct score_block {
 #pragma unroll 1
         for (int tile = first_tile + warp_id() / 4; tile < end_tile; tile += WARPS / 4, key += STRIDE) {
             operand keys;
-            loading.arrange(keys, c.dim, FP8 ? of_quad(scale < 0) : 0);
+            loading.arrange(keys, c.dim, F::IS_QUANTISED ? of_quad(scale < 0) : 0);
             const float loaded_scale = fabsf(scale);
             const unsigned was_bad = bad;
             load_keys(STRIDE);
@@ -229,7 +228,7 @@ struct score_block {
 
 // The blocks take equal shares of all the tiles of keys that the pass's tiles of queries see. After a call's
 // first launch the kernel ahead is its own top-k, which only the stores of the scores must wait for.
-template <bool FP8, typename Product>
+template <typename F, typename Product>
 DEVICE void score_pass(const select_params &d) {
     const int heads = d.a.p.heads, tile_queries = Product::COLUMNS >> (32 - __clz(rapt_max(heads, 16) - 1));
     extern __shared__ __align__(1024) char columns[];
@@ -267,7 +266,7 @@ DEVICE void score_pass(const select_params &d) {
         const column_layout layout = {lanes_log2, (heads + (16 << lanes_log2) - 1) >> (4 + lanes_log2)};
         const uint32_t address = recomputed_uniform((int)shared_address(columns));
         if (stop > before)
-            score_block<FP8, Product>{d, layout, shared, address, last + 1 - queries, queries}.run(
+            score_block<F, Product>{d, layout, shared, address, last + 1 - queries, queries}.run(
                 rapt_max(at - before, 0), stop - before);
         at = stop;
     }
@@ -279,10 +278,11 @@ static cudaError_t launch_scores(const select_params &d, const launch_site &site
     return launch<KERNEL>(site, site.gpu.usable, 32 * WARPS, site.route.decode.shared_bytes, d);
 }
 
-template <auto FOR_HALF, auto FOR_BFLOAT, auto FOR_FP8>
+// The keys have the queries' type.
+template <auto FOR_HALF, auto FOR_BFLOAT, auto FOR_CODES>
 static cudaError_t launch_scores_by_type(const select_params &d, const launch_site &site) {
     const int dtype = d.a.p.q.dtype;
     return dtype == RAPT_FLOAT16    ? launch_scores<FOR_HALF>(d, site)
            : dtype == RAPT_BFLOAT16 ? launch_scores<FOR_BFLOAT>(d, site)
-                                    : launch_scores<FOR_FP8>(d, site);
+                                    : launch_scores<FOR_CODES>(d, site);
 }

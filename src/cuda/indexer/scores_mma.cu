@@ -19,14 +19,13 @@ struct mma_product : product_shape<2> {
     }
 };
 
-template <typename T, bool FP8>
+template <typename F>
 static __global__ void __launch_bounds__(32 * WARPS, 1)
     rapt_sm80_scores_kernel(const __grid_constant__ select_params d) {
-    score_pass<FP8, mma_product<T>>(d);
+    score_pass<F, mma_product<typename F::operand>>(d);
 }
 
 cudaError_t launch_sm80_scores(const select_params &d, const launch_site &site) {
-    return launch_scores_by_type<rapt_sm80_scores_kernel<__half, false>,
-                                 rapt_sm80_scores_kernel<__nv_bfloat16, false>,
-                                 rapt_sm80_scores_kernel<__half, true>>(d, site);
+    return launch_scores_by_type<rapt_sm80_scores_kernel<f16>, rapt_sm80_scores_kernel<bf16>,
+                                 rapt_sm80_scores_kernel<quantised_queries>>(d, site);
 }

@@ -40,16 +40,15 @@ struct wgmma_product : product_shape<sizeof(T)> {
     }
 };
 
-template <typename T, bool FP8>
+template <typename F, typename T = typename F::operand>
 static __global__ void __launch_bounds__(32 * WARPS, 1)
     rapt_sm90_scores_kernel(const __grid_constant__ select_params d) {
-    score_pass<FP8, wgmma_product<T>>(d);
+    score_pass<F, wgmma_product<T>>(d);
 }
 
 cudaError_t launch_sm90_scores(const select_params &d, const launch_site &site) {
     if (site.route.decode.kernel == RAPT_SM90_FP8_SELECT)
-        return launch_scores<rapt_sm90_scores_kernel<__nv_fp8_e4m3, true>>(d, site);
-    return launch_scores_by_type<rapt_sm90_scores_kernel<__half, false>,
-                                 rapt_sm90_scores_kernel<__nv_bfloat16, false>,
-                                 rapt_sm90_scores_kernel<__half, true>>(d, site);
+        return launch_scores<rapt_sm90_scores_kernel<quantised_queries, __nv_fp8_e4m3>>(d, site);
+    return launch_scores_by_type<rapt_sm90_scores_kernel<f16>, rapt_sm90_scores_kernel<bf16>,
+                                 rapt_sm90_scores_kernel<quantised_queries>>(d, site);
 }

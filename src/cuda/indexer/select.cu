@@ -12,14 +12,13 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS)
         const int key = first % d.keys + lane_id();
         cache_slot slot = find_slot(d.a, row.table_row, d.first_key + key, key < row.keys);
         const bool is_legal = check_slot(d.a, row.sequence, slot);
-        char *k = slot_address(c.k, slot, 0), *scales = slot_address(c.k_scales.rows, slot, 0);
+        char *k = slot_address(c.k, slot, 0), *scales = slot_address(c.k.scales.rows, slot, 0);
         float sum = 0;
         for (int head = 0; k && head < p.heads; head++) {
             const char *q = rapt_at(&p.q, row.sequence, row.token, head);
             float x = 0;
             for (int i = 0; i < c.dim; i++)
-                x += rapt_load(q, c.k.dtype, i) *
-                     (rapt_load(k, c.k.dtype, i) * rapt_scale_of(&c.k_scales, scales, i));
+                x += rapt_decode(q, p.q.dtype, i) * rapt_dequantise(&c.k, k, scales, i);
             sum += *rapt_float_at(&d.weights, row.sequence, row.token, head) * rectified(x);
         }
         d.scores[first + lane_id()] = is_legal ? rapt_ordered_score(sum) : RAPT_SCORE_FAULT;

@@ -42,11 +42,10 @@ DEVICE Pointer pointer_of_lane(Pointer pointer, int lane, int width = 32) {
 }
 
 // A warp starts copying COUNT rows into the tile, from its row `first`, a multiple of 4. Lane l gives the
-// address of row l. A null row, and the columns from `dim` on, become zeros. Rows in FP8 fill half of each
-// chunk. A loader is bound by its count of instructions, so every offset in the loop is a constant.
-template <int ROWS, int D, int COUNT, bool FP8 = false, int GROUP_BYTES = 8 * PANEL_ROW_BYTES>
+// address of row l. A null row, and the columns from `dim` on, become zeros. Elements of one byte fill half of
+// each chunk. A loader is bound by its count of instructions, so every offset in the loop is a constant.
+template <int ROWS, int D, int COUNT, int SIZE = 2, int GROUP_BYTES = 8 * PANEL_ROW_BYTES>
 DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
-    constexpr int SIZE = FP8 ? 1 : 2;
     const int lane = fresh_lane(), chunk = lane % 8;
     const unsigned rows = __ballot_sync(FULL_WARP, mine != nullptr) >> lane / 8;
     const uint32_t even = tile + chunk_offset<ROWS>(first + lane / 8, chunk),
@@ -60,26 +59,9 @@ DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
         const char *from = pointer_of_lane(mine, i + lane / 8) + chunk * 8 * SIZE;
 #pragma unroll
         for (int panel = 0; panel < PANELS<D>; panel++)
-            (FP8 ? cp_async_8
-                 : cp_async_exactly)(to[i / 4 % 2] + i / 8 * GROUP_BYTES + panel * ROWS * PANEL_ROW_BYTES,
-                                     from + panel * PANEL_COLUMNS * SIZE, reads[panel] & 1u << i);
-    }
-}
-
-// Widens in place the chunks of FP8 that this very lane has gathered, once they have landed.
-template <typename T, int ROWS, int D, int COUNT>
-DEVICE void widen_rows(uint32_t tile, int first) {
-    const auto widen = [](uint32_t bytes) {
-        const float2 pair = unpack<__half>(widen_fp8(bytes));
-        return is_half<T> ? widen_fp8(bytes) : pack<T>(pair.x, pair.y);
-    };
-#pragma unroll
-    for (int i = 0; i < COUNT / 4 * PANELS<D>; i++) {
-        const uint32_t at =
-            tile + first * PANEL_ROW_BYTES +
-            chunk_offset<ROWS>(i % (COUNT / 4) * 4 + lane_id() / 8, i / (COUNT / 4) * 8 + lane_id() % 8);
-        const uint4 x = load_shared(at);
-        store_shared(at, uint4{widen(x.x), widen(x.x >> 16), widen(x.y), widen(x.y >> 16)});
+            (SIZE == 1 ? cp_async_8
+                       : cp_async_exactly)(to[i / 4 % 2] + i / 8 * GROUP_BYTES + panel * ROWS * PANEL_ROW_BYTES,
+                                           from + panel * PANEL_COLUMNS * SIZE, reads[panel] & 1u << i);
     }
 }
 

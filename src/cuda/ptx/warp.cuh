@@ -3,7 +3,6 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_fp8.h>
 #include <float.h>
 #include <stdint.h>
 
@@ -107,16 +106,6 @@ DEVICE float2 unpack(uint32_t pair) {
         return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
-// The lower or the upper two bytes, as two halves. Unlike a shift, this way of picking them is free.
-DEVICE uint32_t widen_fp8(uint32_t bytes, bool upper = false) {
-    __nv_fp8x2_storage_t low, high;
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
-    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(upper ? high : low, __NV_E4M3);
-    uint32_t bits;
-    memcpy(&bits, &pair, sizeof bits);
-    return bits;
-}
-
 // Two numbers as a pair, and what its rounding leaves as another.
 template <typename T>
 DEVICE void split_pair(uint32_t &high, uint32_t &low, float first, float second) {
@@ -146,10 +135,6 @@ DEVICE float power_of_two(int exponent) {
 DEVICE int shift_into_half(unsigned largest) {
     constexpr int TOP = 127 + 14;
     return TOP - max((int)largest >> 7, TOP - 126);
-}
-
-DEVICE uint32_t pack_fp8(float low, float high) {
-    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
 // The elements of 16 bytes of a row.

@@ -72,11 +72,11 @@ static __global__ void __launch_bounds__(32 * F::WARPS, 1)
     }
 }
 
-template <typename T, int D>
+template <typename Format, int D>
 struct delta_launcher {
     template <bool CHANNELS>
     static cudaError_t run_form(const recurrent_params &a, const launch_site &site) {
-        using F = chunk_form<T, D, CHANNELS>;
+        using F = chunk_form<typename Format::operand, D, CHANNELS>;
         static_assert(sizeof(stage<F>) <= RAPT_DELTA_STAGE_BYTES(D, CHANNELS) &&
                       sizeof(control) <= RAPT_DELTA_STATIC_BYTES);
         const rapt_launch &l = site.route.prefill;

@@ -101,15 +101,15 @@ struct patch {
         }
     }
 
-    // The same for elements, whose type is never FP8, as the compiler then knows.
+    // The same for elements.
     template <typename Visit>
     METHOD void for_each_element(int slot, Visit visit) {
 #pragma unroll
         for (int i = 0; i < BLOCKS<STATE> * QUAD * QUAD; i++) {
             const int down = row + i / 16 * row_step() + i / QUAD % QUAD, across = column + i % QUAD;
             if (down < p.dim && across < p.dim_v)
-                visit(rapt_state_at(&p.pool, slot, head, down, across),
-                      rapt_min(p.pool.state.dtype, RAPT_FLOAT32), s[i / 16][i / QUAD % QUAD][i % QUAD]);
+                visit(rapt_state_at(&p.pool, slot, head, down, across), p.pool.state.dtype,
+                      s[i / 16][i / QUAD % QUAD][i % QUAD]);
         }
     }
 
@@ -188,8 +188,7 @@ struct patch {
         const int c = row / QUAD; // the first four of the lanes store one each
         const real sum = c == 0 ? sums[0] : c == 1 ? sums[1] : c == 2 ? sums[2] : sums[3];
         if (c < QUAD && column + c < p.dim_v)
-            rapt_store(out, rapt_min(p.out.dtype, RAPT_FLOAT32), column + c,
-                       (float)(sum * norm_factor(sums[QUAD]) * (real)p.scale));
+            rapt_store(out, p.out.dtype, column + c, (float)(sum * norm_factor(sums[QUAD]) * (real)p.scale));
     }
 };
 

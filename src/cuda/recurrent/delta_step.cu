@@ -170,7 +170,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
         for (const auto &of_warp : shared.seen)
             out += (&of_warp[quad].x)[c];
-        rapt_store(rapt_at(&p.out, b, 0, head), rapt_min(p.out.dtype, RAPT_FLOAT32), column + c,
+        rapt_store(rapt_at(&p.out, b, 0, head), p.out.dtype, column + c,
                    is_legal ? out * norm_factor(products.x) * (float)p.scale : NAN);
     }
     // Last, so that the code of a legal request lies in one piece.

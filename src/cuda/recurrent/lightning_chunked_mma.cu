@@ -359,8 +359,10 @@ static __global__ void __launch_bounds__(THREADS, 1)
         help<T, D>(p, g, shared_address(memory), stages, factors);
 }
 
-template <typename T, int D>
+template <typename Format, int D>
 struct chunked_launcher {
+    using T = typename Format::operand;
+
     static cudaError_t run(recurrent_params a, const launch_site &site) {
         const rapt_recurrent &p = a.p;
         const int units = p.heads * rapt_ceil_div(p.dim_v, COLUMNS);

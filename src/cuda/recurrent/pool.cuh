@@ -1,7 +1,7 @@
 // The state pool, for the kernels of any recurrent operator.
 #pragma once
 
-#include "cuda/runtime/launch.cuh"
+#include "cuda/cache/formats.cuh"
 #include "plan/element.h"
 #include "plan/mask.h"
 #include "plan/pool.h"

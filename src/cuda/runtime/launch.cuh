@@ -145,13 +145,3 @@ DEVICE int first_row_of_warp() {
 DEVICE int row_stride() {
     return (int)gridDim.x * ROW_WARPS;
 }
-
-// Calls Launcher<T, D>::run for a 16-bit type and the first of the head sizes that holds `dim`.
-template <template <typename, int> class Launcher, int D, int... LARGER, typename Params>
-static cudaError_t specialise(int dtype, int dim, const Params &a, const launch_site &site) {
-    if constexpr (sizeof...(LARGER) > 0) {
-        if (dim > D)
-            return specialise<Launcher, LARGER...>(dtype, dim, a, site);
-    }
-    return dtype == RAPT_FLOAT16 ? Launcher<__half, D>::run(a, site) : Launcher<__nv_bfloat16, D>::run(a, site);
-}

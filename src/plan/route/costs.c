@@ -65,5 +65,5 @@ double rapt_head_bytes(const rapt_attention *p) {
     const int seen = rapt_min(p->mask.chunk ? p->mask.chunk : RAPT_MAX_SIZE, p->mask.left) +
                      rapt_min(p->max_q_len, p->capacity);
     return (double)rapt_min(p->capacity, seen) *
-           (c->dim * rapt_dtype_bytes(c->k.dtype) + (c->latent ? 0 : c->dim_v) * rapt_dtype_bytes(c->v.dtype));
+           (rapt_row_bytes(&c->k, c->dim) + rapt_row_bytes(&c->v, c->latent ? 0 : c->dim_v));
 }

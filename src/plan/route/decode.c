@@ -37,8 +37,8 @@ static const struct {
 /* Sizes a decode block for units of `rows`, and returns how many fit on a multiprocessor: `most`, or fewer. Of
  * several small blocks, one reads while another changes units. */
 static int size_decode_block(rapt_launch *l, const rapt_attention *p, int rows, int most, const rapt_gpu *gpu) {
-    const bool fp8 = rapt_is_fp8(&p->cache.v);
-    const int warp_bytes = RAPT_DECODE_WARP_KEYS(l->dim, fp8) * RAPT_DECODE_KEY_BYTES(l->dim, fp8, l->scaled);
+    const int bits = p->cache.v.format.bits;
+    const int warp_bytes = RAPT_DECODE_WARP_KEYS(l->dim, bits) * RAPT_DECODE_KEY_BYTES(l->dim, bits, l->scaled);
     const int least_warps = (rows >> RAPT_MMA_ROWS_LOG2) * (l->dim > RAPT_MAX_PREFILL_DIM ? 2 : 1);
     for (size_t i = 0; i < sizeof block_shapes / sizeof *block_shapes; i++) {
         l->warps = block_shapes[i].warps, l->stages = block_shapes[i].stages;
@@ -114,7 +114,8 @@ static choice choose_schedule(const rapt_route *r, const rapt_attention *p, cons
  * multiprocessors. */
 static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
     rapt_decode_schedule *d = &r->schedule;
-    const bool fp8 = rapt_is_fp8(&p->cache.v), is_limited = gpu->usable < gpu->multiprocessors;
+    const int bits = p->cache.v.format.bits;
+    const bool is_limited = gpu->usable < gpu->multiprocessors;
     const int area_rows = r->decode_bytes / RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) / 2;
     const int64_t depth = (int64_t)p->batch * p->cache.kv_heads / gpu->multiprocessors;
     const bool pairs = !p->batch_invariant && !r->side_by_side_percent && !is_limited &&
@@ -132,8 +133,8 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
         if (d->rows_log2 == RAPT_MMA_ROWS_LOG2 || 100 * blocks >= LEAST_BUSY_PERCENT * gpu->multiprocessors)
             break;
     }
-    const int tile_keys = RAPT_DECODE_TILE_KEYS(r->decode.dim, fp8),
-              tile_bytes = tile_keys * RAPT_DECODE_DATA_BYTES(r->decode.dim, fp8);
+    const int tile_keys = RAPT_DECODE_TILE_KEYS(r->decode.dim, bits),
+              tile_bytes = tile_keys * RAPT_DECODE_DATA_BYTES(r->decode.dim, bits);
     d->area_rows = p->batch_invariant ? area_rows / blocks : 1 << d->rows_log2;
     d->segment_step = p->batch_invariant ? SEGMENT_BYTES / tile_bytes : 0;
     d->short_len = r->short_len;

@@ -13,8 +13,8 @@
 #define SCORE_MOD                                                                                              \
     (RAPT_FEATURE_SOFTCAP | RAPT_FEATURE_ALIBI | RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_TREE_POSITIONS |        \
      RAPT_TRAIT_TINY_SCALE)
-#define FP8 (RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_FP8_QUERIES)
-#define GATHERS (FP8 | RAPT_TRAIT_NO_TMA)
+#define QUANTISED (RAPT_QUANTISED_FEATURES | RAPT_FEATURE_FP8_QUERIES)
+#define GATHERS (QUANTISED | RAPT_TRAIT_NO_TMA)
 #define LATENT (RAPT_FEATURE_QV | RAPT_TRAIT_LATENT)
 #define ALIGNED (LEAN | GATHERS | INDIRECT | SCORE_MOD | LATENT | RAPT_FEATURE_TOKEN_SCALES)
 #define SELECTING (RAPT_FEATURE_SELECT_KEYS | RAPT_SELECTING_OPTIONS)
@@ -31,11 +31,11 @@ const rapt_kernel_spec rapt_kernel_table[] = {
     {"decode, trees", RAPT_DECODE_TREES, RAPT_ROLE_DECODE, .features = ALIGNED | RAPT_TRAIT_PLACED_TREE,
      .dims = {128, 256, 512, RAPT_LATENT_DIM}},
     {"hopper, FP8 products", RAPT_SM90_PREFILL_FP8, RAPT_ROLE_FP8_PREFILL, .needs_wgmma = true,
-     .features = LEAN | INDIRECT | FP8, .dims = {128}},
+     .features = LEAN | INDIRECT | RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_FP8_QUERIES, .dims = {128}},
     {"hopper, lean", RAPT_SM90_PREFILL_LEAN, RAPT_ROLE_PREFILL, .needs_wgmma = true,
-     .features = LEAN | INDIRECT | FP8, .dims = {64, 128, 192, 256}},
+     .features = LEAN | INDIRECT | QUANTISED, .dims = {64, 128, 192, 256}},
     {"hopper", RAPT_SM90_PREFILL, RAPT_ROLE_PREFILL, .needs_wgmma = true,
-     .features = LEAN | INDIRECT | FP8 | SCORE_MOD, .dims = {64, 128, 192, 256}},
+     .features = LEAN | INDIRECT | QUANTISED | SCORE_MOD, .dims = {64, 128, 192, 256}},
     {"prefill", RAPT_SM80_PREFILL, RAPT_ROLE_PREFILL, .features = LEAN | GATHERS | INDIRECT | SCORE_MOD,
      .dims = {64, 96, 128, 192, 256}},
     {"wide", RAPT_SM90_WIDE, RAPT_ROLE_WIDE, .needs_wgmma = true, .features = ALIGNED,

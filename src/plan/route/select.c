@@ -28,19 +28,19 @@ static rapt_select_tiling tiling_of(const rapt_selecting *s, const rapt_gpu *gpu
 rapt_route rapt_route_select(const rapt_selecting *s, const rapt_gpu *gpu) {
     const rapt_attention *p = &s->attention;
     const rapt_cache *c = &p->cache;
-    const bool aligned = c->dim * rapt_dtype_bytes(c->k.dtype) % 16 == 0 && rapt_is_aligned(&p->q, 16) &&
-                         rapt_is_aligned(&c->k, 16);
+    const bool aligned = rapt_row_bytes(&c->k, c->dim) % 16 == 0 && rapt_is_aligned(&p->q, 16) &&
+                         rapt_is_aligned(&c->k.rows, 16);
     rapt_route r = {.features =
                         rapt_selecting_features(s) | rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
                         rapt_when(!aligned, RAPT_TRAIT_UNALIGNED) |
                         rapt_when(p->heads > RAPT_SELECT_COLUMNS, RAPT_TRAIT_WIDE) |
-                        rapt_when(c->k_scales.width && c->k_scales.width < c->dim, RAPT_TRAIT_ODD_SCALES),
+                        rapt_when(c->k.scales.width && c->k.scales.width < c->dim, RAPT_TRAIT_ODD_SCALES),
                     .tiling = tiling_of(s, gpu)};
     r.decode = rapt_choose_kernel(RAPT_ROLE_SELECT | RAPT_ROLE_PLAIN, r.features, c->dim, gpu);
     const bool is_tuned = r.decode.kernel != RAPT_SELECT_FALLBACK;
     r.decode.shared_bytes = is_tuned * 2 * RAPT_SELECT_COLUMNS * RAPT_SELECT_DIM;
     r.name = !is_tuned ? "plain" : r.decode.kernel == RAPT_SM90_SELECT ? "select_hopper" : "select";
-    if (r.decode.kernel == RAPT_SM90_SELECT && s->fast_accum && rapt_is_fp8(&p->q))
+    if (r.decode.kernel == RAPT_SM90_SELECT && s->fast_accum && rapt_is_quantised(&p->q))
         r.decode.kernel = RAPT_SM90_FP8_SELECT, r.name = "select_hopper_fp8";
     r.untuned = is_tuned ? NULL
                          : "the tensor cores choose keys for up to 256 heads of up to 128 channels, in 16 bits "

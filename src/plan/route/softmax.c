@@ -31,7 +31,7 @@ static bool is_sm90(const rapt_launch *prefill) {
 static rapt_launch decode_kernel(const rapt_route *r, int dim, const rapt_gpu *gpu) {
     rapt_launch l = rapt_choose_kernel(RAPT_ROLE_DECODE, r->features, dim, gpu);
     l.scaled = r->features & RAPT_FEATURE_TOKEN_SCALES ||
-               (r->features & RAPT_FEATURE_FP8_CACHE && dim > RAPT_MAX_PREFILL_DIM);
+               (r->features & RAPT_QUANTISED_FEATURES && dim > RAPT_MAX_PREFILL_DIM);
     if (l.scaled && l.dim < RAPT_MAX_PREFILL_DIM)
         l.dim = next_power_of_two(l.dim);
     return l;
@@ -40,7 +40,7 @@ static rapt_launch decode_kernel(const rapt_route *r, int dim, const rapt_gpu *g
 static rapt_launch wide_kernel(const rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu) {
     rapt_launch l = rapt_choose_kernel(RAPT_ROLE_WIDE, rapt_prefill_features(r), dim, gpu);
     const int columns = rapt_max(p->qv.dtype ? 0 : p->cache.dim, p->cache.dim_v + RAPT_LATENT_ROPE_DIM);
-    if (r->features & RAPT_TRAIT_LATENT && !(r->features & RAPT_FEATURE_FP8_CACHE) &&
+    if (r->features & RAPT_TRAIT_LATENT && !(r->features & RAPT_QUANTISED_FEATURES) &&
         columns <= NARROW_LATENT_DIM)
         l.dim = NARROW_LATENT_DIM;
     l.shared_bytes = RAPT_SM90_BYTES;
@@ -52,9 +52,10 @@ static rapt_launch prefill_kernel(const rapt_route *r, const rapt_attention *p, 
     const bool multiplies_fp8 = features & RAPT_FEATURE_FP8_QUERIES && dim > RAPT_PANEL_COLUMNS;
     rapt_launch l = rapt_choose_kernel(RAPT_ROLE_PREFILL | (multiplies_fp8 ? RAPT_ROLE_FP8_PREFILL : 0),
                                        features, dim, gpu);
-    /* The sm90 kernel for 192 has values of 128, and FP8 has fewer sizes, for the build's sake. */
+    /* The sm90 kernel for 192 has values of 128, and quantised caches have fewer sizes, for the build's sake.
+     */
     if (l.kernel &&
-        ((is_sm90(&l) && p->cache.dim_v > RAPT_MAX_PREFILL_DIM / 2) || features & RAPT_FEATURE_FP8_CACHE))
+        ((is_sm90(&l) && p->cache.dim_v > RAPT_MAX_PREFILL_DIM / 2) || features & RAPT_QUANTISED_FEATURES))
         l.dim = next_power_of_two(l.dim);
     l.shared_bytes = is_sm90(&l) ? RAPT_SM90_BYTES : RAPT_SM80_PREFILL_BYTES(l.dim, false);
     return l;
@@ -65,7 +66,7 @@ static rapt_launch prefill_kernel(const rapt_route *r, const rapt_attention *p, 
 /* It plans on the device. With more rows than a block holds, two blocks share each copy of the keys. */
 static void schedule_wide(rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
     const int rows = (int)fmin((double)p->max_q_len * p->group, WIDE_MANY_ROW_TILES * RAPT_WIDE_ROWS);
-    const bool multicasts = !(r->features & (RAPT_FEATURE_FP8_CACHE | RAPT_TRAIT_NO_TMA)) &&
+    const bool multicasts = !(r->features & (RAPT_QUANTISED_FEATURES | RAPT_TRAIT_NO_TMA)) &&
                             (!p->table.width || p->cache.page_size % WIDE_BOX_KEYS == 0);
     const int row_tiles = rapt_ceil_div(rows, RAPT_WIDE_ROWS);
     const int size = multicasts && row_tiles % 2 == 0 && row_tiles && gpu->usable > 1 ? 2 : 1;
@@ -82,12 +83,12 @@ static void schedule_wide(rapt_route *r, const rapt_attention *p, const rapt_gpu
                                               .area_rows = area_rows};
 }
 
-/* With one tile of rows, mma.sync nearly keeps up with memory. It starts sooner, and widens FP8 with more
+/* With one tile of rows, mma.sync nearly keeps up with memory. It starts sooner, and widens codes with more
  * warps. */
 static bool prefers_mma(const rapt_attention *p, const rapt_gpu *gpu) {
     const double microseconds = rapt_batch_bytes(p) / rapt_memory_rate(gpu);
     return (int64_t)p->max_q_len * p->group <= 1 << RAPT_MMA_ROWS_LOG2 &&
-           (rapt_is_fp8(&p->cache.v) || microseconds < rapt_costs_of_decode.wide_break_even);
+           (p->cache.v.format.is_quantised || microseconds < rapt_costs_of_decode.wide_break_even);
 }
 
 static bool is_all_wide(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {

@@ -36,10 +36,11 @@ static block_shape size_block(rapt_launch *l, const rapt_attention *p, const rap
                              .resident = 1,
                              .partial_row_bytes = RAPT_NARROW_ROW_BYTES(p->cache.dim_v)};
     }
-    const bool fp8 = rapt_is_fp8(&p->cache.v), latent = l->dim == RAPT_LATENT_DIM;
-    const int keys = RAPT_SPARSE_KEYS(fp8, latent),
+    const int bits = p->cache.v.format.bits;
+    const bool latent = l->dim == RAPT_LATENT_DIM;
+    const int keys = RAPT_SPARSE_KEYS(bits, latent),
               score_bytes = (keys << RAPT_MMA_ROWS_LOG2) * (int)sizeof(float);
-    l->shared_bytes = l->warps * (RAPT_SPARSE_STAGES(fp8, latent) * RAPT_SPARSE_STAGE_BYTES(fp8, latent) +
+    l->shared_bytes = l->warps * (RAPT_SPARSE_STAGES(bits, latent) * RAPT_SPARSE_STAGE_BYTES(bits, latent) +
                                   (l->warps > 1 ? SCORE_BUFFERS * score_bytes : 0));
     const int fitting = gpu->shared_bytes / (l->shared_bytes + RAPT_BLOCK_RESERVE);
     return (block_shape){.rows_log2 = RAPT_MMA_ROWS_LOG2,
@@ -74,7 +75,7 @@ bool rapt_route_sparse(rapt_route *r, const rapt_attention *p, int dim, const ra
                                                             .splits = splits,
                                                             .area_rows = 1 << b.rows_log2};
     /* Two blocks of one query share the widening of its keys. */
-    const bool pairs = is_wide && rapt_is_fp8(&p->cache.v) &&
+    const bool pairs = is_wide && p->cache.v.format.is_quantised &&
                        rapt_ceil_div(p->group, RAPT_WIDE_ROWS) % 2 == 0 && gpu->usable > 1;
     const int size = r->wide_schedule.worker_blocks = pairs ? 2 : 1;
     r->wide_blocks = rapt_max(rapt_min(r->schedule.workers, gpu->usable) / size, 1) * size;

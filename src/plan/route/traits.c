@@ -9,8 +9,8 @@ static bool suits_tma(const rapt_view *view) {
 }
 
 static bool has_groups_of(const rapt_cache *c, int step) {
-    return (c->k_scales.width % step == 0 || c->k_scales.width >= c->dim) &&
-           (c->v_scales.width % step == 0 || c->v_scales.width >= c->dim_v);
+    return (c->k.scales.width % step == 0 || c->k.scales.width >= c->dim) &&
+           (c->v.scales.width % step == 0 || c->v.scales.width >= c->dim_v);
 }
 
 /* Whether the scores can be taken from a tile of V and at most one more panel. */
@@ -23,18 +23,18 @@ static bool has_latent_form(const rapt_attention *p) {
 
 uint64_t rapt_softmax_features(const rapt_attention *p) {
     const rapt_cache *c = &p->cache;
-    const int k_bytes = c->dim * rapt_dtype_bytes(c->k.dtype),
-              v_bytes = c->dim_v * rapt_dtype_bytes(c->v.dtype);
+    const int k_bytes = rapt_row_bytes(&c->k, c->dim), v_bytes = rapt_row_bytes(&c->v, c->dim_v);
     const bool is_latent = has_latent_form(p);
     bool aligned = (k_bytes | v_bytes) % RAPT_VECTOR_BYTES == 0 && rapt_is_aligned(&p->qv, RAPT_VECTOR_BYTES),
          tma = true;
-    const rapt_view *views[] = {&p->q, &p->out, &c->k, &c->v};
+    const rapt_view *views[] = {&p->q, &p->out, &c->k.rows, &c->v.rows};
     for (size_t i = 0; i < sizeof views / sizeof views[0]; i++) {
         aligned = aligned && rapt_is_aligned(views[i], RAPT_VECTOR_BYTES);
         tma = tma && suits_tma(views[i]);
     }
     const bool has_odd_scales =
-        !has_groups_of(c, RAPT_SCALE_STEP) || (c->k.dtype != c->v.dtype && !(is_latent && rapt_is_fp8(&c->v)));
+        !has_groups_of(c, RAPT_SCALE_STEP) ||
+        (c->k.rows.dtype != c->v.rows.dtype && !(is_latent && !c->k.format.is_quantised));
     /* Under batch invariance, a tree's kernel may not depend on whether its neighbours are long. */
     const bool places_trees = p->tree.width && (p->places_trees || (p->batch_invariant && !p->bias.rows.dtype));
     return rapt_features_of(p) | rapt_when(places_trees, RAPT_TRAIT_PLACED_TREE) |
@@ -52,7 +52,7 @@ uint64_t rapt_softmax_features(const rapt_attention *p) {
 
 const char *rapt_plain_reason(uint64_t features, const rapt_gpu *gpu) {
     if (features & RAPT_TRAIT_FLOAT32)
-        return "the tensor cores take 16-bit types and FP8, not float32";
+        return "the tensor cores do not take float32";
     if (features & RAPT_TRAIT_UNALIGNED)
         return "the rows of q, the cache and the output are not all whole, aligned vectors of 16 bytes";
     if (features & RAPT_TRAIT_WIDE)

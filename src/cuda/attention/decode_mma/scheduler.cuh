@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/attention/entry.cuh"
-#include "cuda/cache/fp8_fragments.cuh"
+#include "cuda/cache/dequantise_fragment.cuh"
 
 constexpr int MAX_WARPS = 8;
 

@@ -7,8 +7,8 @@
 
 #include "cuda/attention/mask.cuh"
 #include "cuda/attention/prefill_sm90/epilogue.cuh"
-#include "cuda/attention/products.cuh"
-#include "cuda/cache/fp8_tiles.cuh"
+#include "cuda/cache/dequantise_fragment.cuh"
+#include "cuda/cache/dequantise_tile.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 // Up to this size, rounding the scaled maximum changes a weight by under 2^-15, and one multiply-add gives its
@@ -24,8 +24,8 @@ struct consumer_warp {
     using T = typename S::operand;
     static constexpr int KEYS = S::KEYS, D = S::DIM;
     static constexpr bool SCORE_MOD = S::SCORE_MOD;
-    // With FP8 a row's products are in units of its own, which become part of the exponent's multiply-add.
-    static constexpr bool FOLDS_SCALE = S::IS_FP8 && !SCORE_MOD;
+    // With codes a row's products are in units of its own, which become part of the exponent's multiply-add.
+    static constexpr bool FOLDS_SCALE = S::IS_QUANTISED && !SCORE_MOD;
 
     const hopper_params &h;
     shared_memory<S> &shared;
@@ -35,7 +35,7 @@ struct consumer_warp {
     pipeline_state<S::Q_STAGES> q_at;
     pipeline_state<S::STAGES> k_at, v_at;
 
-    uint32_t q[!S::Q_IN_REGISTERS ? 1 : S::MULTIPLIES_FP8 ? D / 32 : D / 16][4];
+    uint32_t q[!S::Q_IN_REGISTERS ? 1 : S::MULTIPLIES_CODES ? D / 32 : D / 16][4];
     float row_scale[2], gain[2]; // from a product to its score, and to its exponent
     float s[KEYS / 8][4];
     uint32_t p[KEYS / 16][4];
@@ -76,10 +76,11 @@ struct consumer_warp {
 
     METHOD uint32_t q_subtile() const { return shared_address(shared.q[q_at.index][group()]); }
 
-    // Of the warp's rows and 16 columns, or 32 that stay in FP8.
+    // Of the warp's rows and 16 columns, or 32 that stay codes.
     METHOD void load_fragment(uint32_t (&x)[4], int index) const {
-        const int thread = S::IS_FP8 ? thread_id() : 32 * warp + lane_id(), first_row = thread / 32 % 4 * 16;
-        const bool widens = S::IS_FP8 && !S::MULTIPLIES_FP8 && rapt_is_fp8(&h.a.p.q);
+        const int thread = S::IS_QUANTISED ? thread_id() : 32 * warp + lane_id(),
+                  first_row = thread / 32 % 4 * 16;
+        const bool widens = !S::MULTIPLIES_CODES && S::has_codes(h.a.p.q);
         if (!widens)
             ldmatrix(x, tile_cursor<SUBTILE_ROWS>(q_subtile(), first_row + thread % 16, thread / 16 % 2)
                             .at(0, 2 * index));
@@ -88,10 +89,10 @@ struct consumer_warp {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             if (widens)
-                x[i] = widen_fp8(load_shared_pair_of_bytes(pair + i % 2 * 8 * PANEL_ROW_BYTES + i / 2 * 8));
+                x[i] = S::widen(load_shared_pair_of_bytes(pair + i % 2 * 8 * PANEL_ROW_BYTES + i / 2 * 8));
     }
 
-    // In shared memory the last columns go first, so that FP8 can grow in place.
+    // In shared memory the last columns go first, so that codes can grow in place.
     METHOD void make_queries_half(const job &j) {
         query_scaler scaler = {h.a.p.q.dtype == RAPT_BFLOAT16};
 #pragma unroll(S::Q_IN_REGISTERS ? D / 16 : 2)
@@ -121,10 +122,10 @@ struct consumer_warp {
 
     // A negative descale goes into the queries' signs. One of 0 makes every weight 1, as does the least
     // positive one.
-    METHOD void sign_fp8_queries(const job &j) {
+    METHOD void sign_queries(const job &j) {
 #pragma unroll
         for (int i = 0; i < D / 8; i++)
-            q[i / 4][i % 4] ^= j.score_descale < 0 ? 0x80808080u : 0;
+            q[i / 4][i % 4] ^= j.score_descale < 0 ? S::SIGNS : 0;
         row_scale[0] = __int_as_float(recomputed_uniform(
             __float_as_int(fabsf(j.score_descale) < FLT_MIN ? FLT_MIN : fabsf(j.score_descale))));
     }
@@ -135,9 +136,9 @@ struct consumer_warp {
 #pragma unroll
         for (int i = 0; i < (int)(sizeof q / sizeof *q) && S::Q_IN_REGISTERS; i++)
             load_fragment(q[i], i);
-        if constexpr (S::MULTIPLIES_FP8)
-            sign_fp8_queries(j);
-        else if constexpr (S::IS_FP8)
+        if constexpr (S::MULTIPLIES_CODES)
+            sign_queries(j);
+        else if constexpr (S::IS_QUANTISED)
             make_queries_half(j);
     }
 
@@ -147,14 +148,14 @@ struct consumer_warp {
     template <int I = 0>
     METHOD void multiply_keys(smem_descriptor queries, smem_descriptor keys) {
         constexpr int PANEL = I / 4, WITHIN = I % 4 * 32;
-        if constexpr (S::MULTIPLIES_FP8)
+        if constexpr (S::MULTIPLIES_CODES)
             wgmma_fp8<128, (I > 0)>(s, q[I], keys.at(WITHIN));
         else if constexpr (S::Q_IN_REGISTERS)
             wgmma<T, KEYS, (I > 0), false>(s, q[I], keys.at(PANEL * panel_bytes() + WITHIN));
         else
             wgmma<T, KEYS, (I > 0)>(s, queries.at(PANEL * SUBTILE_ROWS * PANEL_ROW_BYTES + WITHIN),
                                     keys.at(PANEL * panel_bytes() + WITHIN));
-        if constexpr (I + 1 < D / (S::MULTIPLIES_FP8 ? 32 : 16))
+        if constexpr (I + 1 < D / (S::MULTIPLIES_CODES ? 32 : 16))
             multiply_keys<I + 1>(queries, keys);
     }
 
@@ -195,7 +196,7 @@ struct consumer_warp {
     METHOD void await_scores() {
         wgmma_wait<PENDING>();
         pin(s);
-        if constexpr (!S::MULTIPLIES_FP8)
+        if constexpr (!S::MULTIPLIES_CODES)
             k_at.release_once(shared.k_pipeline);
     }
 
@@ -209,7 +210,7 @@ struct consumer_warp {
     }
 
     METHOD void mask(const job &j, int first_key) {
-        if constexpr (S::IS_FP8 && SCORE_MOD)
+        if constexpr (S::IS_QUANTISED && SCORE_MOD)
             scale_rows(s, 0, row_scale[0]), scale_rows(s, 1, row_scale[1]);
         mask_scores(s, h.a, SCORE_MOD, j.item.common, j.item.keys.end, first_key, [&](int half) {
             const subtile_row row = row_of(h, j, recomputed_uniform(warp), half);
@@ -218,7 +219,7 @@ struct consumer_warp {
     }
 
     METHOD float scaled(float product, int half) const {
-        return FOLDS_SCALE ? __fmul_rn(product, row_scale[S::MULTIPLIES_FP8 ? 0 : half]) : product;
+        return FOLDS_SCALE ? __fmul_rn(product, row_scale[S::MULTIPLIES_CODES ? 0 : half]) : product;
     }
 
     // For products in FP8, whose tile of K is kept until here.
@@ -234,11 +235,11 @@ struct consumer_warp {
 #pragma unroll
             for (int i = 0; i < D / 32; i++) {
                 const uint32_t *x = q[i];
-                const uint32_t low[4] = {widen_fp8(x[0]), widen_fp8(x[1]), widen_fp8(x[0], true),
-                                         widen_fp8(x[1], true)};
-                const uint32_t high[4] = {widen_fp8(x[2]), widen_fp8(x[3]), widen_fp8(x[2], true),
-                                          widen_fp8(x[3], true)};
-                add_fp8_scores(s, low, high, shared_address(shared.stages[k_at.index].k), i);
+                const uint32_t low[4] = {S::widen(x[0]), S::widen(x[1]), S::widen(x[0], true),
+                                         S::widen(x[1], true)};
+                const uint32_t high[4] = {S::widen(x[2]), S::widen(x[3]), S::widen(x[2], true),
+                                          S::widen(x[3], true)};
+                add_dequantised_scores<S>(s, low, high, shared_address(shared.stages[k_at.index].k), i);
             }
             mask(j, j.item.first_key + tile * KEYS);
         }
@@ -258,7 +259,7 @@ struct consumer_warp {
             state.row_max[half] = moves ? new_max : state.row_max[half];
             state.row_sum[half] *= shrink[half];
             offset[half] = rapt_finite_max(state.row_max[half]) * factor;
-            large[half] = fabsf(offset[half]) > (S::MULTIPLIES_FP8 ? MAX_FP8_SCORE : MAX_FOLDED_SCORE);
+            large[half] = fabsf(offset[half]) > (S::MULTIPLIES_CODES ? MAX_FP8_SCORE : MAX_FOLDED_SCORE);
             offset[half] -= S::WEIGHT_LOG2;
             gain[half] = scaled(factor, half) < FLT_MIN ? FLT_MIN : scaled(factor, half);
         }
@@ -326,7 +327,7 @@ struct consumer_warp {
         if (S::Q_IN_REGISTERS || j.item.tiles == 1)
             release_queries();
         mask(j, j.item.first_key);
-        if constexpr (S::MULTIPLIES_FP8)
+        if constexpr (S::MULTIPLIES_CODES)
             recompute_large_scores(j, 0, true);
         update_max(unused);
         exponentiate();
@@ -346,7 +347,8 @@ struct consumer_warp {
         const int tiles = recomputed_uniform(j.item.tiles);
         const rapt_range held = {recomputed_uniform(j.whole_tiles.begin),
                                  recomputed_uniform(j.whole_tiles.end)};
-        const rapt_range &whole = S::MULTIPLIES_FP8 ? j.whole_tiles : held; // that form has no registers for it
+        const rapt_range &whole =
+            S::MULTIPLIES_CODES ? j.whole_tiles : held; // that form has no registers for it
 #pragma unroll 1
         for (int t = 1; t < tiles; t++) {
             float shrink[2];
@@ -360,7 +362,7 @@ struct consumer_warp {
             if (is_masked)
                 mask(j, j.item.first_key + t * KEYS);
             const bool moved = SCORE_MOD || !is_settled || exceeds_max();
-            if constexpr (S::MULTIPLIES_FP8)
+            if constexpr (S::MULTIPLIES_CODES)
                 recompute_large_scores(j, t, moved);
             if (moved)
                 update_max(shrink);

@@ -37,10 +37,11 @@ DEVICE void write_output(const hopper_params &h, const job &j, int warp, const f
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const subtile_row row = row_of(h, j, warp, half);
-        store_row<typename S::operand, S::IS_FP8>(
+        store_row<typename S::operand, S::IS_QUANTISED>(
             h.a.p.out.dtype, rapt_at(&h.a.p.out, j.s.index, j.s.q_start + row.query, row.head),
             row.exists ? h.a.p.cache.dim_v : 0, o, half,
-            __fdividef(1, sum[half]) * (S::IS_FP8 ? j.v_descale / (1 << S::WEIGHT_LOG2) : 1), sum[half] == 0);
+            __fdividef(1, sum[half]) * (S::IS_QUANTISED ? j.v_descale / (1 << S::WEIGHT_LOG2) : 1),
+            sum[half] == 0);
     }
 }
 

@@ -1,10 +1,10 @@
-// Loading that takes work: pages that are not a multiple of 8 keys, and FP8 that must be widened. All four
+// Loading that takes work: pages that are not a multiple of 8 keys, and codes that must be widened. All four
 // warps take a quarter of each tile. The first two keep their own jobs beside.
 #pragma once
 
 #include "cuda/attention/prefill_sm90/loaders.cuh"
 #include "cuda/attention/prefill_sm90/scheduler.cuh"
-#include "cuda/cache/fp8_tiles.cuh"
+#include "cuda/cache/dequantise_tile.cuh"
 
 template <typename S>
 struct gathering_warp {
@@ -15,7 +15,7 @@ struct gathering_warp {
     // ids either.
     static constexpr bool HAS_REGISTERS = S::LOADER_REGISTERS > 40 && !S::SCORE_MOD;
     template <bool IS_V>
-    static constexpr bool WIDENS = S::IS_FP8 && (IS_V || !S::MULTIPLIES_FP8);
+    static constexpr bool WIDENS = S::IS_QUANTISED && (IS_V || !S::MULTIPLIES_CODES);
 
     const hopper_params &h;
     shared_memory<S> &shared;
@@ -49,17 +49,17 @@ struct gathering_warp {
             mbarrier_wait(&shared.landed[IS_V][stage.index], stage.lap);
             const int thread = thread_id(), row = thread / 32 * COUNT + thread % 32;
             if (WIDENS<IS_V> && thread % 32 < COUNT)
-                widen_row<S::DIM, S::SCORE_MOD ? 0 : 2>(tile<IS_V>(stage.index) + chunk_offset<S::KEYS>(row, 0),
-                                                        PANEL_BYTES);
+                widen_row<S, S::DIM, S::SCORE_MOD ? 0 : 2>(
+                    tile<IS_V>(stage.index) + chunk_offset<S::KEYS>(row, 0), PANEL_BYTES);
             fence_async_proxy();
             publish(&stages<IS_V>().full[stage.index]);
         }
     }
 
-    // FP8 moves as 16-bit elements, and by TMA where all the warp's keys are there.
+    // Codes move as 16-bit elements, and by TMA where all the warp's keys are there.
     template <bool IS_V>
     METHOD void load(int kv_head, cache_slot slot, bool is_whole) const {
-        constexpr int COLUMNS = (IS_V ? S::DV : S::DIM) / (S::IS_FP8 ? 2 : 1);
+        constexpr int COLUMNS = S::bytes(IS_V ? S::DV : S::DIM) / 2;
         const rapt_cache &c = h.a.p.cache;
         const uint32_t to = tile<IS_V>(at().index) + (WIDENS<IS_V> ? LANDING_PANEL<S::DIM> * PANEL_BYTES : 0);
         uint64_t *landed =
@@ -82,7 +82,7 @@ struct gathering_warp {
         } else {
             gather_rows<S::KEYS, COLUMNS, COUNT>(to, thread_id() / 32 * COUNT,
                                                  slot_address(IS_V ? c.v : c.k, slot, kv_head),
-                                                 (IS_V ? c.dim_v : c.dim) / (S::IS_FP8 ? 2 : 1));
+                                                 S::bytes(IS_V ? c.dim_v : c.dim) / 2);
             cp_async_mbarrier_arrive(landed);
         }
         publish(landed);
@@ -114,7 +114,7 @@ struct gathering_warp {
             check_page(h.a, j, slot, true);
             const int lane = fresh_lane();
             const int misplaced = h.a.p.table.width ? (slot.offset ^ lane) & (h.box_keys - 1) : 0;
-            const bool is_whole = S::IS_FP8 && h.box_keys &&
+            const bool is_whole = S::IS_QUANTISED && h.box_keys &&
                                   __all_sync(FULL_WARP, (lane >= COUNT) | ((slot.offset >= 0) & !misplaced));
             load<false>(kv_head, slot, is_whole);
             next = find(t + 1);

@@ -1,47 +1,48 @@
 // What the roles of the Hopper kernel share: its constants, its arguments and its shared memory.
 #pragma once
 
+#include "cuda/cache/formats.cuh"
 #include "cuda/ptx/pipeline.cuh"
 #include "cuda/ptx/tile.cuh"
-#include "cuda/runtime/launch.cuh"
 #include "plan/tile_scheduler.h"
 
 constexpr int SUBTILE_ROWS = 64; // the query rows of one consumer warpgroup
 constexpr int ITEM_SLOTS = 4;    // a consumer holds two items at a change, and the loaders run ahead
 
-// With a cache in FP8, T is half. With FP8_SCORES the queries are in FP8 too, and only V is widened.
-template <typename T, int D, bool MODIFIES, bool FP8, bool FP8_SCORES>
-struct shape {
-    using operand = T;
-    static constexpr bool SCORE_MOD = MODIFIES, IS_FP8 = FP8, MULTIPLIES_FP8 = FP8_SCORES;
+// With ON_CODES the queries are in the cache's format too, the scores are products of codes, and only V is
+// widened.
+template <typename Format, int D, bool MODIFIES, bool ON_CODES>
+struct shape : Format {
+    using Format::IS_QUANTISED;
+    static constexpr bool SCORE_MOD = MODIFIES, MULTIPLIES_CODES = ON_CODES;
     static constexpr int DIM = D, DV = D == 192 ? 128 : D;
     // Small heads are bound by the exponentials, and a third warpgroup keeps that unit busy.
-    static constexpr int GROUPS = D == 64 && !FP8 ? 3 : 2;
+    static constexpr int GROUPS = D == 64 && !IS_QUANTISED ? 3 : 2;
     // Two warpgroups fall into alternation by themselves; three must be made to take turns.
     static constexpr bool PING_PONG = GROUPS > 2;
-    static constexpr int KEYS = D < 256 ? 128 : FP8 ? 64 : 80;
+    static constexpr int KEYS = D < 256 ? 128 : IS_QUANTISED ? 64 : 80;
     // Q in registers takes a third off the first product's reads of shared memory.
     static constexpr bool Q_IN_REGISTERS = D == 128;
     // D = 64 has one panel, and D = 256 has time for the copies but no registers for a second layout.
-    static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128 && !FP8;
+    static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128 && !IS_QUANTISED;
     static constexpr int Q_STAGES = D == 64 ? 2 : 1;
     static constexpr int STAGES = D > 128 ? 2 : 3; // of K, and of V
-    static constexpr int LOADER_REGISTERS = GROUPS > 2                                       ? 32
-                                            : !FP8_SCORES && (D == 64 || (!MODIFIES && FP8)) ? 56
-                                                                                             : 40;
+    static constexpr int LOADER_REGISTERS = GROUPS > 2                                              ? 32
+                                            : !ON_CODES && (D == 64 || (!MODIFIES && IS_QUANTISED)) ? 56
+                                                                                                    : 40;
     static constexpr int CONSUMER_REGISTERS = GROUPS > 2 ? 160 : (504 - LOADER_REGISTERS) / 2;
 
-    // With FP8 the weights are half even under bfloat16. They are raised by this, so that small ones keep their
-    // bits.
-    static constexpr int WEIGHT_LOG2 = FP8 ? 7 : 0;
+    // With codes the weights are half even under bfloat16. They are raised by this, so that small ones keep
+    // their bits.
+    static constexpr int WEIGHT_LOG2 = IS_QUANTISED ? 7 : 0;
 
     // wgmma needs a fence after copies without TMA. With a stage to spare the loaders wait for theirs, and make
     // it.
-    static constexpr bool LOADERS_FENCE = FP8 || STAGES > 2;
+    static constexpr bool LOADERS_FENCE = IS_QUANTISED || STAGES > 2;
 
     static constexpr int CONSUMER_WARPS = 4 * GROUPS, THREADS = WARPGROUP * (1 + GROUPS);
     static constexpr int SUBTILE_BYTES = TILE_BYTES<SUBTILE_ROWS, D>;
-    static constexpr int K_BYTES = TILE_BYTES < KEYS, FP8_SCORES ? D / 2 : D >, V_BYTES = TILE_BYTES<KEYS, DV>;
+    static constexpr int K_BYTES = TILE_BYTES < KEYS, ON_CODES ? D / 2 : D >, V_BYTES = TILE_BYTES<KEYS, DV>;
 };
 
 // A row's reference maximum moves only when a weight would pass 2 to this power, so the output is seldom

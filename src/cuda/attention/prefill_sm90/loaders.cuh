@@ -24,7 +24,7 @@ DEVICE void for_each_job(shared_memory<S> &shared, Load load) {
 template <typename S>
 DEVICE void load_queries(const hopper_params &h, shared_memory<S> &shared, const job &j,
                          pipeline_state<S::Q_STAGES> at) {
-    const int panels = S::IS_FP8 && rapt_is_fp8(&h.a.p.q) ? PANELS<S::DIM / 2> : PANELS<S::DIM>;
+    const int panels = S::has_codes(h.a.p.q) ? PANELS<S::bytes(S::DIM) / 2> : PANELS<S::DIM>;
 #pragma unroll 1
     for (int group = 0; group < S::GROUPS; group++) {
         at.wait_until_empty(shared.q_pipeline[group]);

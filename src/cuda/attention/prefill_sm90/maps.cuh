@@ -48,15 +48,15 @@ static bool describe_keys(hopper_params &h, const launch_site &site) {
     const rapt_cache &cache = h.a.p.cache;
     h.whole_rows = S::MAY_COPY_WHOLE_ROWS && h.box_keys && h.box_keys < S::KEYS && cache.dim == S::DIM &&
                    cache.dim_v == S::DIM &&
-                   describe_whole_rows(&h.k, &h.k_steps, h, site, cache.k, PANELS<S::DIM>) &&
-                   describe_whole_rows(&h.v, &h.v_steps, h, site, cache.v, PANELS<S::DIM>);
+                   describe_whole_rows(&h.k, &h.k_steps, h, site, cache.k.rows, PANELS<S::DIM>) &&
+                   describe_whole_rows(&h.v, &h.v_steps, h, site, cache.v.rows, PANELS<S::DIM>);
     h.group_bytes = 8 * PANEL_ROW_BYTES * (h.whole_rows ? PANELS<S::DIM> : 1);
     h.panel_bytes = PANEL_ROW_BYTES * (h.whole_rows ? 8 : S::KEYS);
-    const auto by_panels = [&](CUtensorMap *map, const rapt_view &side, int dim) {
-        return describe(map, site, side.data, dim * rapt_dtype_bytes(side.dtype) / 2,
-                        {{cache.page_size, side.token, h.box_keys},
-                         {cache.kv_heads, side.head, 1},
-                         {cache.pages, side.outer, 1}});
+    const auto by_panels = [&](CUtensorMap *map, const rapt_kv &kv, int dim) {
+        return describe(map, site, kv.rows.data, rapt_row_bytes(&kv, dim) / 2,
+                        {{cache.page_size, kv.rows.token, h.box_keys},
+                         {cache.kv_heads, kv.rows.head, 1},
+                         {cache.pages, kv.rows.outer, 1}});
     };
     return h.whole_rows || !h.box_keys ||
            (by_panels(&h.k, cache.k, cache.dim) && by_panels(&h.v, cache.v, cache.dim_v));

@@ -95,11 +95,11 @@ DEVICE bool hand_out(const hopper_params &h, shared_memory<S> &shared, pipeline_
         if (lane_id() == 0)
             j.tree = tree;
     }
-    if (S::IS_FP8 && exists && lane_id() == 0) {
+    if (S::IS_QUANTISED && exists && lane_id() == 0) {
         const rapt_attention &p = h.a.p;
         j.score_descale = rapt_descale(&p.q_descale, j.s.index, j.item.kv_head) *
-                          rapt_descale(&p.cache.k_descale, j.s.index, j.item.kv_head);
-        j.v_descale = rapt_descale(&p.cache.v_descale, j.s.index, j.item.kv_head);
+                          rapt_descale(&p.cache.k.descale, j.s.index, j.item.kv_head);
+        j.v_descale = rapt_descale(&p.cache.v.descale, j.s.index, j.item.kv_head);
     }
     if (lane_id() == 0) {
         j.splits = exists ? window.splits[owner] : 0;

@@ -3,6 +3,7 @@
 
 #include "cuda/attention/chosen.cuh"
 #include "cuda/attention/entry.cuh"
+#include "cuda/cache/formats.cuh"
 #include "cuda/ptx/pipeline.cuh"
 #include "cuda/ptx/tile.cuh"
 
@@ -15,10 +16,9 @@ constexpr int PANEL_BYTES = 8 * PANEL_ROW_BYTES, SIDE_BYTES = 8 * PANEL_BYTES;
 
 // In a LATENT form the scores are qv.v + q.k: V's tile serves both products, and K has one panel, at its side.
 // In a SPARSE one a job has one query, and its tiles are of places.
-template <typename T, int D, bool FP8, bool IS_SPARSE>
-struct form {
-    using operand = T;
-    static constexpr bool IS_FP8 = FP8, SPARSE = IS_SPARSE, LATENT = D % 128 != 0;
+template <typename Format, int D, bool IS_SPARSE>
+struct form : Format {
+    static constexpr bool SPARSE = IS_SPARSE, LATENT = D % 128 != 0;
     // A tile of 512 columns comes in two parts, each in a slot of its own. The queries' first part is in
     // registers.
     static constexpr int COLUMNS = D / 128 * 128, PARTS = COLUMNS / 256, PART_COLUMNS = 256;
@@ -120,12 +120,12 @@ struct shared_memory {
     pipeline<WEIGHT_STAGES> weight_pipeline;
     pipeline<JOB_SLOTS> job_pipeline;
     uint64_t late_weights[WEIGHT_STAGES]; // the second warpgroup of values waits for this in place of `full`
-    uint64_t landed[4];                   // a loader warp waits for its own copies of FP8
+    uint64_t landed[4];                   // a loader warp waits for its own copies of codes
 
     handover handovers[WEIGHT_STAGES];
     char *out[ROWS]; // after a job's last tile; or null. Two such handovers never follow each other
-    // With FP8, for each row's scores: from the main product's units to the side's, and from those to the true
-    // ones.
+    // With codes, for each row's scores: from the main product's units to the side's, and from those to the
+    // true ones.
     float2 row_scales[ROWS];
     key_units side_units[F::SIDES];
     key_units units[F::LATENT ? F::SIDES : F::SLOTS]; // by a tile's side, or else its first slot

@@ -2,22 +2,24 @@
 #pragma once
 
 #include "cuda/attention/wide_sm90/scheduler.cuh"
-#include "cuda/cache/fp8_tiles.cuh"
+#include "cuda/cache/dequantise_tile.cuh"
 #include "cuda/cache/pages.cuh"
 #include "cuda/cache/token_scales.cuh"
 
-// A token's largest scale becomes at most this, which leaves 448 times it within half's range. A scale that is
-// BENIGN_SPREAD times smaller still loses no bits.
-constexpr float TOP_FACTOR = 128, BENIGN_SPREAD = 256;
+// A token's largest scale becomes at most its format's MAX_FACTOR. One that is so many times smaller still
+// loses no bits.
+constexpr float BENIGN_SPREAD = 256;
 
 // In which a token with this largest scale is widened.
+template <typename F>
 DEVICE float unit_for(float largest) {
-    return key_units::round_up(fminf(fmaxf(largest, LEAST_SCALE), FLT_MAX) / TOP_FACTOR);
+    return key_units::round_up(fminf(fmaxf(largest, LEAST_SCALE), FLT_MAX) / F::MAX_FACTOR);
 }
 
 // Only a group of zeros has a scale that is too large for its token's unit.
+template <typename F>
 DEVICE float factor_for(float scale, float inverse_unit) {
-    return scale * (fabsf(scale * inverse_unit) > TOP_FACTOR ? 0 : inverse_unit);
+    return scale * (fabsf(scale * inverse_unit) > F::MAX_FACTOR ? 0 : inverse_unit);
 }
 
 template <typename F>
@@ -40,21 +42,22 @@ struct loader_warp {
     }
 
     // Lane l gives the address of row l % 16, or null. The rest of a row has `bytes`.
-    template <int COLUMNS, bool FP8>
+    template <typename Format, int COLUMNS>
     METHOD void gather(const char *row, int bytes) const {
-        const uint32_t to = rows_in<COLUMNS>(at.index) + (FP8 ? LANDING_PANEL<COLUMNS> * PANEL_BYTES : 0);
-        gather_rows<8, COLUMNS / (FP8 ? 2 : 1), 16, false, TILE_BYTES<8, COLUMNS>>(to, 0, row, bytes / 2);
+        const uint32_t to =
+            rows_in<COLUMNS>(at.index) + Format::IS_QUANTISED * LANDING_PANEL<COLUMNS> * PANEL_BYTES;
+        gather_rows<8, Format::bytes(COLUMNS) / 2, 16, 2, TILE_BYTES<8, COLUMNS>>(to, 0, row, bytes / 2);
     }
 
-    template <bool FP8>
+    template <typename Format>
     METHOD void gather_part(const char *row, int dim, int part) const {
-        constexpr int SIZE = FP8 ? 1 : 2, BYTES = SIZE * F::PART_COLUMNS;
-        gather<F::PART_COLUMNS, FP8>(row ? row + part * BYTES : nullptr, SIZE * dim - part * BYTES);
+        constexpr int BYTES = Format::bytes(F::PART_COLUMNS);
+        gather<Format, F::PART_COLUMNS>(row ? row + part * BYTES : nullptr, Format::bytes(dim) - part * BYTES);
     }
 
-    // The barrier of a slot's copies. For FP8 that is the warp's own.
-    METHOD uint64_t *landed(bool is_fp8) const {
-        return is_fp8 ? &shared.landed[warp] : &shared.slot_pipeline.full[at.index];
+    // The barrier of a slot's copies. For codes that is the warp's own.
+    METHOD uint64_t *landed(bool has_codes) const {
+        return has_codes ? &shared.landed[warp] : &shared.slot_pipeline.full[at.index];
     }
 
     // Some channels of a token's row, and their scales.
@@ -78,9 +81,9 @@ struct loader_warp {
 
     METHOD token_preview preview(int kv_head, cache_slot slot, bool is_v) const {
         const rapt_cache &c = w.a.p.cache;
-        const rapt_scales &scales = is_v ? c.v_scales : c.k_scales;
+        const rapt_scales &scales = is_v ? c.v.scales : c.k.scales;
         token_preview x = {};
-        if (!F::IS_FP8 || !scales.width)
+        if (!F::IS_QUANTISED || !scales.width)
             return x;
         char *row = rapt_at(&scales.rows, slot.page, slot.offset, kv_head);
 #pragma unroll
@@ -89,7 +92,7 @@ struct loader_warp {
             load_element(x.scales[i], rapt_scale_at(&scales, row, column),
                          slot.offset >= 0 && column < (is_v ? w.a.value_columns : c.dim) ? 4 : 0);
         }
-        load_element(x.elements, rapt_at(is_v ? &c.v : &c.k, slot.page, slot.offset, kv_head),
+        load_element(x.elements, rapt_at(is_v ? &c.v.rows : &c.k.rows, slot.page, slot.offset, kv_head),
                      slot.offset >= 0 ? 4 : 0);
         return x;
     }
@@ -109,29 +112,29 @@ struct loader_warp {
             see(own.of_step(step));
         most = fmaxf(most, __shfl_xor_sync(FULL_WARP, most, 16));
         least = fminf(least, __shfl_xor_sync(FULL_WARP, least, 16));
-        if (most > 0 && (are_zeros({x.elements}) || most > BENIGN_SPREAD * least))
-            most = largest_used_scale(
+        if (most > 0 && (F::are_zeros({x.elements}) || most > BENIGN_SPREAD * least))
+            most = largest_used_scale<F>(
                 dim, own.scales.width,
                 [&](int group) { return *(const float *)(own.row + group * own.scales.step); },
                 [&](int chunk) { return ((const uint4 *)data())[chunk]; });
-        return unit_for(most);
+        return unit_for<F>(most);
     }
 
     // In a cluster of the sparse form, each block gathers and widens one part of the keys, for both.
-    METHOD bool shares_keys() const { return F::SPARSE && F::IS_FP8 && w.schedule.worker_blocks > 1; }
+    METHOD bool shares_keys() const { return F::SPARSE && F::IS_QUANTISED && w.schedule.worker_blocks > 1; }
 
     template <int LANES>
     METHOD static void widen_part(uint32_t row, const scaled_row &own, const token_preview &x, bool has_scales,
                                   float unit) {
         const float by = key_units::inverse(unit);
         if (!has_scales)
-            widen_row<F::PART_COLUMNS, 1, LANES>(row, PANEL_BYTES);
+            widen_row<F, F::PART_COLUMNS, 1, LANES>(row, PANEL_BYTES);
         else if (own.scales.width % SPAN)
-            widen_row<F::PART_COLUMNS, RAPT_SCALE_STEP, LANES>(
-                row, PANEL_BYTES, [&](int at) { return factor_for(own.of_step(at / RAPT_SCALE_STEP), by); });
+            widen_row<F, F::PART_COLUMNS, RAPT_SCALE_STEP, LANES>(
+                row, PANEL_BYTES, [&](int at) { return factor_for<F>(own.of_step(at / RAPT_SCALE_STEP), by); });
         else
-            widen_row<F::PART_COLUMNS, SPAN, LANES>(row, PANEL_BYTES, [&](int at) {
-                return factor_for(__uint_as_float(at ? x.scales[1] : x.scales[0]), by);
+            widen_row<F, F::PART_COLUMNS, SPAN, LANES>(row, PANEL_BYTES, [&](int at) {
+                return factor_for<F>(__uint_as_float(at ? x.scales[1] : x.scales[0]), by);
             });
         fence_async_proxy();
     }
@@ -148,20 +151,20 @@ struct loader_warp {
 
     // Widens the tile that begins at slot `first`, and its side, and hands them over. A lane takes one part of
     // a row, or half of it if the blocks share.
-    METHOD void finish_fp8(int first, const job &j, cache_slot slot, token_preview early, bool is_v,
+    METHOD void dequantise(int first, const job &j, cache_slot slot, token_preview early, bool is_v,
                            bool is_cache) {
         const rapt_cache &c = w.a.p.cache;
-        const rapt_scales &scales = is_v ? c.v_scales : c.k_scales;
+        const rapt_scales &scales = is_v ? c.v.scales : c.k.scales;
         const int part = thread_id() / 16 % 2, second = next_in_ring<F::SLOTS>(first);
         const auto own_row = [&](uint32_t rows, int group_bytes) {
             return rows + thread_id() / 8 % 2 * group_bytes + chunk_offset<8>(thread_id() % 8, 0);
         };
         const int key = 16 * warp + thread_id() % 16, dim = is_v ? w.a.value_columns : c.dim;
-        const bool has_scales = is_cache && scales.width, widens_side = F::LATENT && rapt_is_fp8(&c.k),
-                   scales_side = widens_side && is_cache && c.k_scales.width;
+        const bool has_scales = is_cache && scales.width, widens_side = F::LATENT && c.k.format.is_quantised,
+                   scales_side = widens_side && is_cache && c.k.scales.width;
         float side_factor = 1, unit = 1;
         if (scales_side)
-            side_factor = scaled_row{c.k_scales, slot_address(c.k_scales.rows, slot, j.kv_head),
+            side_factor = scaled_row{c.k.scales, slot_address(c.k.scales.rows, slot, j.kv_head),
                                      w.a.first_k_channel, c.dim}
                               .of_step(part);
         const auto scales_of = [&, row = slot_address(scales.rows, slot, j.kv_head)](int index) {
@@ -176,21 +179,21 @@ struct loader_warp {
         mbarrier_wait(&shared.landed[warp], landings++ % 2);
         if (widens_side) {
             const uint32_t row = own_row(rows_in<PANEL_COLUMNS>(0), PANEL_BYTES);
-            const uint4 x[2] = {load_fp8_vector<PANEL_COLUMNS>(row, 0, 2 * part),
-                                load_fp8_vector<PANEL_COLUMNS>(row, 0, 2 * part + 1)};
+            const uint4 x[2] = {load_codes<PANEL_COLUMNS>(row, 0, 2 * part),
+                                load_codes<PANEL_COLUMNS>(row, 0, 2 * part + 1)};
             __syncwarp(); // the stores wait for the other part's loads
             if (scales_side) {
                 // The other columns' scores are divided by the side's unit, and must not overflow.
-                const float used = fmaxf(are_zeros(x[0]) && are_zeros(x[1]) ? 0 : fabsf(side_factor),
+                const float used = fmaxf(F::are_zeros(x[0]) && F::are_zeros(x[1]) ? 0 : fabsf(side_factor),
                                          unit * 0x1p-40f),
-                            side_unit = unit_for(fmaxf(used, __shfl_xor_sync(FULL_WARP, used, 16)));
-                side_factor = factor_for(side_factor, key_units::inverse(side_unit));
+                            side_unit = unit_for<F>(fmaxf(used, __shfl_xor_sync(FULL_WARP, used, 16)));
+                side_factor = factor_for<F>(side_factor, key_units::inverse(side_unit));
                 if (!part)
                     shared.side_units[side].set(key, side_unit);
             }
 #pragma unroll
             for (int i = 0; i < 2; i++)
-                store_widened<true>(row, 0, 2 * part + i, x[i], side_factor);
+                store_widened<F, true>(row, 0, 2 * part + i, x[i], side_factor);
         }
         const auto row_in_part = [&](int index) {
             return own_row(rows_in<F::PART_COLUMNS>(index ? second : first), F::GROUP_BYTES);
@@ -207,18 +210,18 @@ struct loader_warp {
         warp_arrives(w, &shared.slot_pipeline.full[first]), warp_arrives(w, &shared.slot_pipeline.full[second]);
     }
 
-    // Fills a tile's slots: load(part) starts the copies, of the side too, and says whether it gathered. What
-    // is in FP8 is then still to be finished.
+    // Fills a tile's slots: load(part) starts the copies, of the side too, and says whether it gathered. Codes
+    // are then still to be finished.
     template <typename Load>
-    METHOD void fill(bool is_fp8, Load load) {
+    METHOD void fill(bool has_codes, Load load) {
         side = F::LATENT ? next_in_ring<F::SIDES>(side) : 0;
 #pragma unroll 1
         for (int part = 0; part < F::PARTS; part++, at.advance()) {
             at.wait_until_empty(shared.slot_pipeline);
             if (load(part))
-                cp_async_mbarrier_arrive(landed(is_fp8));
-            if (!is_fp8 || part)
-                warp_arrives(w, landed(is_fp8));
+                cp_async_mbarrier_arrive(landed(has_codes));
+            if (!has_codes || part)
+                warp_arrives(w, landed(has_codes));
         }
     }
 
@@ -236,30 +239,31 @@ struct loader_warp {
         const rapt_attention &p = w.a.p;
         const int index = 16 * warp + fresh_lane() % 16, first = at.index;
         const entry_row row = row_of(w, j, index);
-        const bool exists = index < j.rows && row.query < row.s.q_len, is_fp8 = F::IS_FP8 && rapt_is_fp8(&p.q);
+        const bool exists = index < j.rows && row.query < row.s.q_len, has_codes = F::has_codes(p.q);
         const char *q = exists ? row_in(p.q, row) : nullptr, *main = !F::LATENT ? q
                                                                      : exists   ? row_in(p.qv, row)
                                                                                 : nullptr;
         const int dim = F::LATENT ? w.a.value_columns : p.cache.dim;
-        fill(is_fp8, [&](int part) {
-            is_fp8 ? gather_part<F::IS_FP8>(main, dim, part) : gather_part<false>(main, dim, part);
+        fill(has_codes, [&](int part) {
+            has_codes ? gather_part<F>(main, dim, part) : gather_part<f16>(main, dim, part);
             if (F::LATENT && part == 0)
-                gather<PANEL_COLUMNS, false>(q, p.cache.dim * (is_fp8 ? 1 : 2));
+                gather<f16, PANEL_COLUMNS>(q, has_codes ? F::bytes(p.cache.dim) : 2 * p.cache.dim);
             return true;
         });
-        if constexpr (F::IS_FP8) {
-            if (is_fp8)
-                finish_fp8(first, j, {}, {}, false, false);
+        if constexpr (F::IS_QUANTISED) {
+            if (has_codes)
+                dequantise(first, j, {}, {}, false, false);
         }
     }
 
     // In a cluster each block asks for 8 of the warp's keys, for both. Lanes `first` and `first + 1` know where
     // they are.
     METHOD void tma_load_keys(int kv_head, cache_slot boxes, int first, bool is_v, int part) const {
-        constexpr int BOX_PANELS = PANELS<F::PART_COLUMNS / (F::IS_FP8 ? 2 : 1)>,
-                      LANDING = F::IS_FP8 ? LANDING_PANEL<F::PART_COLUMNS> * PANEL_BYTES : 0;
-        const bool has_side = F::LATENT && part == 0, multicasts = !F::IS_FP8 && w.schedule.worker_blocks > 1;
-        uint64_t *barrier = landed(F::IS_FP8);
+        constexpr int BOX_PANELS = PANELS<F::bytes(F::PART_COLUMNS) / 2>,
+                      LANDING = F::IS_QUANTISED ? LANDING_PANEL<F::PART_COLUMNS> * PANEL_BYTES : 0;
+        const bool has_side = F::LATENT && part == 0,
+                   multicasts = !F::IS_QUANTISED && w.schedule.worker_blocks > 1;
+        uint64_t *barrier = landed(F::IS_QUANTISED);
         if (elect_one())
             mbarrier_expect_tx(barrier, 2 * (BOX_PANELS + has_side) * PANEL_BYTES);
 #pragma unroll
@@ -279,24 +283,24 @@ struct loader_warp {
     METHOD void gather_keys(int kv_head, cache_slot slot, bool is_v, int part) const {
         const rapt_cache &c = w.a.p.cache;
         if (!shares_keys() || part == rank_in_cluster(w))
-            gather_part<F::IS_FP8>(slot_address(is_v ? c.v : c.k, slot, kv_head),
-                                   is_v ? w.a.value_columns : c.dim, part);
+            gather_part<F>(slot_address(is_v ? c.v : c.k, slot, kv_head), is_v ? w.a.value_columns : c.dim,
+                           part);
         if (F::LATENT && part == 0)
-            gather<PANEL_COLUMNS, false>(slot_address(c.k, slot, kv_head), c.dim * rapt_dtype_bytes(c.k.dtype));
+            gather<f16, PANEL_COLUMNS>(slot_address(c.k, slot, kv_head), rapt_row_bytes(&c.k, c.dim));
     }
 
     // Into L2.
     METHOD void prefetch(const job &j, cache_slot slot) const {
         const rapt_cache &c = w.a.p.cache;
         const bool is_v = thread_id() & 16;
-        const rapt_scales &scales = is_v ? c.v_scales : c.k_scales;
+        const rapt_scales &scales = is_v ? c.v.scales : c.k.scales;
         const bool exists = (slot.offset >= 0) & !is_bad(w.a, slot);
         const char *row = slot_address(is_v ? c.v : c.k, slot, j.kv_head);
-        const int bytes = is_v ? w.a.value_columns * (F::IS_FP8 ? 1 : 2) : c.dim * rapt_dtype_bytes(c.k.dtype);
+        const int bytes = is_v ? F::bytes(w.a.value_columns) : rapt_row_bytes(&c.k, c.dim);
 #pragma unroll
-        for (int byte = 0; byte < F::COLUMNS * (F::IS_FP8 ? 1 : 2); byte += 128)
+        for (int byte = 0; byte < F::bytes(F::COLUMNS); byte += 128)
             prefetch_line(row + byte, exists & (byte < bytes));
-        if constexpr (F::IS_FP8)
+        if constexpr (F::IS_QUANTISED)
             prefetch_line(slot_address(scales.rows, slot, j.kv_head), exists & (scales.width != 0));
     }
 
@@ -343,15 +347,15 @@ struct loader_warp {
             if (!check_slot(a, j.e.s.index, slot))
                 j.poisoned = 1;
             const token_preview early = preview(j.kv_head, slot, true);
-            fill(F::IS_FP8, [&](int part) {
+            fill(F::IS_QUANTISED, [&](int part) {
                 const unsigned holes = __ballot_sync(FULL_WARP, slot.offset < 0);
                 if (part == 0 && elect_one())
                     shared.holes[first][warp] = (uint16_t)holes;
                 return gather_keys(j.kv_head, slot, true, part), true;
             });
-            if constexpr (F::IS_FP8) {
+            if constexpr (F::IS_QUANTISED) {
                 prefetch(j, next);
-                finish_fp8(first, j, slot, early, true, true);
+                dequantise(first, j, slot, early, true, true);
             }
         }
     }
@@ -370,7 +374,7 @@ struct loader_warp {
             }
             const bool is_whole = whole % 4 == 3;
             cache_slot slot = {};
-            if (F::IS_FP8 || !is_whole) {
+            if (F::IS_QUANTISED || !is_whole) {
                 slot = find(j, tile);
                 if (!check_slot(w.a, j.e.s.index, slot))
                     j.poisoned = 1;
@@ -380,16 +384,18 @@ struct loader_warp {
                 const int first = at.index;
                 const token_preview early = preview(kv_head, slot, is_v);
                 if (is_whole)
-                    fill(F::IS_FP8, [&](int part) {
+                    fill(F::IS_QUANTISED, [&](int part) {
                         return tma_load_keys(kv_head, boxes, tile % 16 * 2, is_v, part), false;
                     });
                 else
-                    fill(F::IS_FP8, [&](int part) { return gather_keys(kv_head, slot, is_v, part), true; });
-                if constexpr (F::IS_FP8) {
-                    // FP8 holds its slots from its copy to its last product, so the copy should come from L2.
+                    fill(F::IS_QUANTISED,
+                         [&](int part) { return gather_keys(kv_head, slot, is_v, part), true; });
+                if constexpr (F::IS_QUANTISED) {
+                    // Codes hold their slots from their copy to their last product, so the copy should come
+                    // from L2.
                     if (is_v == F::LATENT)
                         prefetch(j, find(j, tile + 1));
-                    finish_fp8(first, j, slot, early, is_v, true);
+                    dequantise(first, j, slot, early, is_v, true);
                 }
             }
         }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/wide_sm90/layout.cuh"
-#include "cuda/cache/fp8_tiles.cuh"
+#include "cuda/cache/dequantise_tile.cuh"
 #include "cuda/cache/token_scales.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -19,7 +19,7 @@ struct score_warp {
     uint32_t q[F::PART_COLUMNS / 16][4];
     float s[KEYS / 8][4];
     softmax_state state;
-    output_units units; // with FP8
+    output_units units; // with codes
 
     // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): each job sets the registers
     __device__ score_warp(const wide_params &params, shared_memory<F> &memory) : w(params), shared(memory) {}
@@ -60,17 +60,17 @@ struct score_warp {
 
     METHOD void take_queries(const job &j) {
         const rapt_attention &p = w.a.p;
-        const bool converts_side = F::IS_FP8 && F::LATENT && rapt_is_fp8(&p.cache.k);
+        const bool converts_side = F::LATENT && F::has_codes(p.cache.k);
         query_scaler scaler = {p.q.dtype == RAPT_BFLOAT16}, side_scaler = scaler;
         float main_scale[2], side_scale[2];
 #pragma unroll
-        for (int half = 0; half < 2 && F::IS_FP8; half++) {
-            side_scale[half] = descale_of(j, p.cache.k_descale, half);
+        for (int half = 0; half < 2 && F::IS_QUANTISED; half++) {
+            side_scale[half] = descale_of(j, p.cache.k.descale, half);
             main_scale[half] = F::LATENT ? descale_of(j, w.a.qv_descale, half) : side_scale[half];
         }
         const char *first = shared.slots[at.index], *second = shared.slots[next_in_ring<F::SLOTS>(at.index)];
         wait_for_tile();
-        if constexpr (F::IS_FP8) {
+        if constexpr (F::IS_QUANTISED) {
             const auto see = [&](const uint32_t (&x)[4], uint32_t) { scaler.see(x); };
             for_each_fragment<F::PART_COLUMNS>(first, see), for_each_fragment<F::PART_COLUMNS>(second, see);
             if (converts_side)
@@ -87,8 +87,8 @@ struct score_warp {
         if constexpr (F::LATENT)
             keep_queries<PANEL_COLUMNS>(shared.sides[side], shared.side_queries(), side_scaler, converts_side);
         if constexpr (F::PARTS > 1)
-            keep_queries<F::PART_COLUMNS>(second, shared.kept_queries(), scaler, F::IS_FP8);
-        if constexpr (F::IS_FP8)
+            keep_queries<F::PART_COLUMNS>(second, shared.kept_queries(), scaler, F::IS_QUANTISED);
+        if constexpr (F::IS_QUANTISED)
             keep_queries<F::PART_COLUMNS>(first, shared_address(first), scaler, true);
         fence_async_proxy();
         bar_sync(1, WARPGROUP); // the first product waits for every warp's rows
@@ -137,12 +137,12 @@ struct score_warp {
     METHOD void start_product() {
         const int slot = PART ? next_in_ring<F::SLOTS>(at.index) : at.index;
         wait_for_part(PART);
-        if (!F::IS_FP8)
+        if (!F::IS_QUANTISED)
             fence_async_proxy(); // the loaders do not wait for their rows to land, so they cannot do this
         wgmma_fence();
         start_part<PART>(smem_descriptor(shared.kept_queries(), F::GROUP_BYTES),
                          smem_descriptor(shared_address(shared.slots[slot]), F::GROUP_BYTES));
-        constexpr bool HAS_SIDE = F::LATENT && !F::IS_FP8 && PART == F::PARTS - 1;
+        constexpr bool HAS_SIDE = F::LATENT && !F::IS_QUANTISED && PART == F::PARTS - 1;
         if constexpr (HAS_SIDE && !F::SPARSE)
             start_side<T>();
         wgmma_commit();
@@ -190,21 +190,21 @@ struct score_warp {
         wgmma_wait<0>();
         pin(s);
         const rapt_cache &c = w.a.p.cache;
-        if constexpr (F::IS_FP8) {
+        if constexpr (F::IS_QUANTISED) {
             scale_scores(shared.row_scales[row_index(0)].x, shared.row_scales[row_index(1)].x);
-            if ((F::LATENT ? c.v_scales : c.k_scales).width)
+            if ((F::LATENT ? c.v.scales : c.k.scales).width)
                 units_of_keys().apply(s);
         }
-        if constexpr (F::IS_FP8 && F::LATENT) {
-            if (c.k_scales.width)
+        if constexpr (F::IS_QUANTISED && F::LATENT) {
+            if (c.k.scales.width)
                 shared.side_units[side].template apply<true>(s);
-            if (c.k.dtype == RAPT_BFLOAT16)
+            if (c.k.rows.dtype == RAPT_BFLOAT16)
                 add_side<__nv_bfloat16>();
             else
                 add_side<__half>();
-            if (rapt_is_fp8(&c.k))
+            if (c.k.format.is_quantised)
                 scale_scores(shared.row_scales[row_index(0)].y, shared.row_scales[row_index(1)].y);
-            if (c.k_scales.width)
+            if (c.k.scales.width)
                 shared.side_units[side].apply(s);
         }
         if constexpr (!F::LATENT)
@@ -213,7 +213,7 @@ struct score_warp {
 
     // Multiplies the weights by their values' units, in those of the output.
     METHOD void scale_weights(float (&shrink)[2]) {
-        if (w.a.p.cache.v_scales.width)
+        if (w.a.p.cache.v.scales.width)
             units_of_keys().apply(s);
         const float largest[2] = {lane_max_weight(s, 0), lane_max_weight(s, 1)};
 #pragma unroll
@@ -260,7 +260,7 @@ struct score_warp {
             bar_sync(1, WARPGROUP); // the weights wait until no warp's product reads the side
         else
             wait_for_tile(); // for the other warpgroups, which do not
-        if constexpr (F::IS_FP8)
+        if constexpr (F::IS_QUANTISED)
             scale_weights(shrink);
         const int weights = F::LATENT ? side : weights_at.index;
         const tile_cursor<8> to = cursor_in(shared_address(shared.sides[weights]), PANEL_BYTES);
@@ -297,9 +297,9 @@ struct score_warp {
             if (target.lse && exists)
                 *target.lse = lse;
         }
-        const float descale = F::IS_FP8 ? rapt_descale(&w.a.p.cache.v_descale, row.s.index, j.kv_head) *
-                                              (half ? units.from_units(1) : units.from_units(0))
-                                        : 1;
+        const float descale = F::IS_QUANTISED ? rapt_descale(&w.a.p.cache.v.descale, row.s.index, j.kv_head) *
+                                                    (half ? units.from_units(1) : units.from_units(0))
+                                              : 1;
         weights_at.wait_until_empty(shared.weight_pipeline);
         if (lane_id() % 4 < 2)
             shared.out[index] = exists ? target.out : nullptr,

@@ -1,4 +1,4 @@
-// The two products on a tile in FP8, which is widened to half in registers. ldmatrix takes its bytes in
+// The two products on a tile of codes, which are dequantised in registers. ldmatrix takes their bytes in
 // pairs, so a lane gets other elements than mma() expects: the queries' columns are permuted to match, and so
 // are the output's.
 #pragma once
@@ -61,10 +61,10 @@ struct tile_scales {
     }
 };
 
-// By eight lanes: makes a row of a tile of 16 queries ready, in place. Queries in FP8 fill half of each chunk.
-// Returns by what its scores are to be multiplied.
-template <int D>
-DEVICE float prepare_fp8_query(uint32_t tile, int row, int dtype) {
+// By eight lanes: makes a row of a tile of 16 queries ready, in place. Quantised queries fill half of each
+// chunk. Returns by what its scores are to be multiplied.
+template <typename F, int D>
+DEVICE float prepare_query(uint32_t tile, int row, int dtype) {
     const auto index = [](int i) { return 8 * i + lane_id() % 8; };
     const bool is_bfloat = dtype == RAPT_BFLOAT16;
     uint4 chunks[PANELS<D>];
@@ -74,8 +74,8 @@ DEVICE float prepare_fp8_query(uint32_t tile, int row, int dtype) {
         const uint4 x = chunks[i] = load_shared(tile + chunk_offset<16>(row, index(i)));
         for (const unsigned pair : {x.x, x.y, x.z, x.w})
             largest = max(largest, max(pair & 0x7fff, pair >> 16 & 0x7fff));
-        if (dtype == RAPT_FLOAT8_E4M3)
-            chunks[i] = {widen_fp8(x.x), widen_fp8(x.x, true), widen_fp8(x.y), widen_fp8(x.y, true)};
+        if (dtype == F::DTYPE)
+            chunks[i] = {F::widen(x.x), F::widen(x.x, true), F::widen(x.y), F::widen(x.y, true)};
     }
 #pragma unroll
     for (int distance = 1; distance < 8; distance *= 2)
@@ -94,10 +94,26 @@ DEVICE float prepare_fp8_query(uint32_t tile, int row, int dtype) {
     return power_of_two(-shift);
 }
 
+// add_scores() for 32 columns. A lane has columns 4 (l % 4) to 4 (l % 4) + 3 of each 16,
+// and the queries must be laid out to match.
+template <typename F, int N>
+DEVICE void add_dequantised_scores(float (&s)[N][4], const uint32_t (&low)[4], const uint32_t (&high)[4],
+                                   uint32_t tile, int step, int lane = lane_id()) {
+    const tile_cursor<8 * N> keys(tile, lane % 8 + lane / 16 * 8, lane / 8 % 2);
+#pragma unroll
+    for (int n = 0; n < N; n += 2) {
+        uint32_t k[4];
+        ldmatrix(k, keys.at(8 * n, 2 * step));
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            mma<__half>(s[n + i / 2], i % 2 ? high : low, F::widen(k[i]), F::widen(k[i], true));
+    }
+}
+
 // Of each 16 columns, o[n] gets the even ones and o[n + 1] the odd ones. weigh(p, step, column) packs the
 // weights of 16 keys for the 32 columns from that one on; with SCALED they differ from one 32 to the next.
-template <int FIRST_CHUNK, int KEYS, bool SCALED, int DN, typename Weigh>
-DEVICE void add_fp8_values(float (&o)[DN][4], uint32_t tile, Weigh weigh) {
+template <typename F, int FIRST_CHUNK, int KEYS, bool SCALED, int DN, typename Weigh>
+DEVICE void add_dequantised_values(float (&o)[DN][4], uint32_t tile, Weigh weigh) {
     const int lane = SCALED ? fresh_lane() : lane_id();
     const tile_cursor<KEYS> values(tile, lane % 16, lane / 16);
 #pragma unroll
@@ -113,8 +129,8 @@ DEVICE void add_fp8_values(float (&o)[DN][4], uint32_t tile, Weigh weigh) {
             for (int i = 0; i < 2; i++) {
                 const uint32_t upper = __byte_perm(v[2 * i], 0, 0x3120),
                                lower = __byte_perm(v[2 * i + 1], 0, 0x3120);
-                mma<__half>(o[2 * (chunk + i)], p, widen_fp8(upper), widen_fp8(lower));
-                mma<__half>(o[2 * (chunk + i) + 1], p, widen_fp8(upper, true), widen_fp8(lower, true));
+                mma<__half>(o[2 * (chunk + i)], p, F::widen(upper), F::widen(lower));
+                mma<__half>(o[2 * (chunk + i) + 1], p, F::widen(upper, true), F::widen(lower, true));
             }
         }
     }
