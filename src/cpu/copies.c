@@ -64,7 +64,7 @@ typedef struct copy_job {
 /* A task is one head of K or of V. */
 static void copy_head(const void *data, int64_t task, int worker) {
     const copy_job *j = data;
-    const size_t bytes = (size_t)rapt_side_bytes(&j->p->cache, task % 2);
+    const size_t bytes = (size_t)rapt_kv_bytes(&j->p->cache, task % 2);
     int64_t slots[2];
     rapt_fault unused = {0};
     for (int writes = 0; writes < 2 && bytes; writes++) {
@@ -81,7 +81,7 @@ static void copy_head(const void *data, int64_t task, int worker) {
 rapt_status rapt_cpu_copy_slots(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {
     const rapt_copying *p = &problem->copying;
     const int workers = rapt_min(rapt_worker_count(exec), 2 * p->cache.kv_heads),
-              bytes = rapt_max(rapt_side_bytes(&p->cache, false), rapt_side_bytes(&p->cache, true));
+              bytes = rapt_max(rapt_kv_bytes(&p->cache, false), rapt_kv_bytes(&p->cache, true));
     (void)isa;
     if (!p->pairs || !workers || !bytes)
         return RAPT_OK;

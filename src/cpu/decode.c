@@ -11,7 +11,7 @@
 enum { KEYS = RAPT_STREAM_KEYS };
 
 /* K or V. */
-typedef struct side {
+typedef struct kv_reader {
     const rapt_view *view;
     int dim, padded_dim;
     const rapt_scales *scales;
@@ -19,7 +19,7 @@ typedef struct side {
     char *tile_scales[KEYS];   /* this tile's, if there are any */
     const char *tile[2][KEYS]; /* this tile's tokens and the next one's, at the item's first head */
     const char *ahead[RAPT_CPU_STREAM_HEADS * KEYS];
-} side;
+} kv_reader;
 
 /* Bit j of `read` says that the j-th of `keys` is to be read. */
 typedef struct tile {
@@ -27,12 +27,12 @@ typedef struct tile {
     uint32_t read;
 } tile;
 
-static void locate(const rapt_attention *p, const rapt_cpu_item *item, tile *t, side *k, side *v, int which,
-                   int place) {
+static void locate(const rapt_attention *p, const rapt_cpu_item *item, tile *t, kv_reader *k, kv_reader *v,
+                   int which, int index) {
     const rapt_sequence *s = &item->sequence;
     t->read = 0;
     for (int j = 0, left = 0; j < KEYS; j++, left--) { /* the page has `left` keys from this one on */
-        const int key = t->keys[j] = rapt_cpu_key(p, item, place + j);
+        const int key = t->keys[j] = rapt_cpu_key(p, item, index + j);
         t->read |= (uint32_t)(key >= 0) << j;
         if (key < 0) {
             k->tile[which][j] = k->view->data, v->tile[which][j] = v->view->data;
@@ -50,7 +50,7 @@ static void locate(const rapt_attention *p, const rapt_cpu_item *item, tile *t, 
     rapt_cpu_touch_rows(k->tile[which], v->tile[which], KEYS);
 }
 
-static void order_prefetches(side *x, int which, int heads) {
+static void order_prefetches(kv_reader *x, int which, int heads) {
     const bool head_major = llabs(x->view->head) > llabs(x->view->token);
     const int per_key = head_major ? 1 : heads, per_head = head_major ? KEYS : 1;
     for (int j = 0; j < KEYS; j++)
@@ -58,7 +58,7 @@ static void order_prefetches(side *x, int which, int heads) {
             x->ahead[j * per_key + h * per_head] = x->tile[which][j] + h * x->view->head;
 }
 
-static void locate_scales(const rapt_attention *p, const rapt_cpu_item *item, side *x, const tile *t) {
+static void locate_scales(const rapt_attention *p, const rapt_cpu_item *item, kv_reader *x, const tile *t) {
     const rapt_sequence *s = &item->sequence;
     for (int j = 0; x->scales->width && j < KEYS; j++)
         x->tile_scales[j] =
@@ -67,7 +67,7 @@ static void locate_scales(const rapt_attention *p, const rapt_cpu_item *item, si
 }
 
 /* One head of the tile. Rows that are not to be read are zeros. */
-static void open_stream(const rapt_simd *simd, const side *x, const side *other, int which, int h,
+static void open_stream(const rapt_simd *simd, const kv_reader *x, const kv_reader *other, int which, int h,
                         uint32_t read, rapt_stream *stream) {
     const bool padded = x->dim != x->padded_dim || x->scales->width;
     stream->ahead = other->ahead + h * KEYS;
@@ -86,7 +86,7 @@ static void open_stream(const rapt_simd *simd, const side *x, const side *other,
     }
 }
 
-static void init_side(side *x, const rapt_view *view, const rapt_scales *scales, int dim, float *spare) {
+static void init_reader(kv_reader *x, const rapt_view *view, const rapt_scales *scales, int dim, float *spare) {
     x->scales = scales;
     x->view = view;
     x->dim = dim;
@@ -99,10 +99,10 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
     const rapt_simd *simd = isa->simd;
     const rapt_sequence *s = &item->sequence;
     const int rows = rapt_length(item->rows), heads = rapt_length(item->kv_heads), first = item->kv_heads.begin;
-    side k, v;
+    kv_reader k, v;
     tile tiles[2];
-    init_side(&k, &p->cache.k.rows, &p->cache.k.scales, p->cache.dim, scratch->k);
-    init_side(&v, &p->cache.v.rows, &p->cache.v.scales, p->cache.dim_v, scratch->v);
+    init_reader(&k, &p->cache.k.rows, &p->cache.k.scales, p->cache.dim, scratch->k);
+    init_reader(&v, &p->cache.v.rows, &p->cache.v.scales, p->cache.dim_v, scratch->v);
     const int qv_dim = p->qv.dtype ? v.padded_dim : 0;
     float *qv = scratch->q + heads * rows * k.padded_dim, *qv_scores = scratch->weights + RAPT_CPU_ROWS * KEYS;
     float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS] = {0}, keep[RAPT_CPU_ROWS];

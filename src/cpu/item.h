@@ -28,7 +28,7 @@ typedef struct rapt_cpu_prefix {
 } rapt_cpu_prefix;
 
 /* The rows of a KV head are its sequence's queries with the group's heads innermost: row r is query r / group.
- * In sparse attention an item has one query, and its `keys` are places. */
+ * In sparse attention an item has one query, and its `keys` are indices. */
 typedef struct rapt_cpu_item {
     rapt_sequence sequence;
     rapt_range kv_heads, rows, keys;
@@ -67,13 +67,13 @@ static inline int rapt_length(rapt_range range) {
     return range.end - range.begin;
 }
 
-/* The key at a place of the item, or -1 if it is not to be read. */
-static inline int rapt_cpu_key(const rapt_attention *p, const rapt_cpu_item *item, int place) {
-    if (place >= item->keys.end)
+/* The key at an index of the item, or -1 if it is not to be read. */
+static inline int rapt_cpu_key(const rapt_attention *p, const rapt_cpu_item *item, int index) {
+    if (index >= item->keys.end)
         return -1;
     const int key = p->chosen.block
-                        ? rapt_chosen_key(p, &item->choice, rapt_entry_at(p, &item->choice, place), place)
-                    : rapt_tree_shows(item->tree_start, item->tree, place) ? place
+                        ? rapt_chosen_key(p, &item->choice, rapt_entry_at(p, &item->choice, index), index)
+                    : rapt_tree_shows(item->tree_start, item->tree, index) ? index
                                                                            : -1;
     if (!rapt_has_bias(p) || key < 0)
         return key;

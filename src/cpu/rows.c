@@ -48,9 +48,9 @@ bool rapt_cpu_bias_hides(const rapt_attention *p, const rapt_sequence *s, int kv
     return last != NULL;
 }
 
-void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range places,
+void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range indices,
                    const int *keys, float *scores, int stride) {
-    const int i = row / p->group, head = kv_head * p->group + row % p->group, count = rapt_length(places);
+    const int i = row / p->group, head = kv_head * p->group + row % p->group, count = rapt_length(indices);
     if (p->slopes.data) {
         const float slope = *rapt_float_at(&p->slopes, s->index, 0, head);
         const int q_pos = rapt_q_pos(p, s, i);
@@ -64,14 +64,14 @@ void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head,
         return;
     }
     const rapt_range seen = rapt_visible(p, s, i, i);
-    for (int j = 0; j < rapt_min(seen.begin - places.begin, count); j++)
+    for (int j = 0; j < rapt_min(seen.begin - indices.begin, count); j++)
         scores[j * stride] = -INFINITY;
-    for (int j = rapt_max(seen.end - places.begin, 0); j < count; j++)
+    for (int j = rapt_max(seen.end - indices.begin, 0); j < count; j++)
         scores[j * stride] = -INFINITY;
     const int tree_start = rapt_tree_start(p, s);
-    const uint64_t tree = places.end > tree_start ? rapt_tree_bits(p, s, i, i) : 0;
-    for (int j = rapt_max(tree_start - places.begin, 0); j < count; j++)
-        if (!rapt_tree_shows(tree_start, tree, places.begin + j))
+    const uint64_t tree = indices.end > tree_start ? rapt_tree_bits(p, s, i, i) : 0;
+    for (int j = rapt_max(tree_start - indices.begin, 0); j < count; j++)
+        if (!rapt_tree_shows(tree_start, tree, indices.begin + j))
             scores[j * stride] = -INFINITY;
 }
 

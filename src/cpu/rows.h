@@ -12,9 +12,9 @@ void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const r
 /* Multiplies a widened row of the cache by its own scales, unless `row` is null. */
 void rapt_cpu_scale_row(const rapt_simd *simd, float *x, int dim, const rapt_scales *scales, char *row);
 
-/* Applies ALiBi and the mask to the scores at some places, which are `stride` floats apart. `keys`
+/* Applies ALiBi and the mask to the scores at some indices, which are `stride` floats apart. `keys`
  * has what rapt_cpu_key() gives for each. */
-void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range places,
+void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head, int row, rapt_range indices,
                    const int *keys, float *scores, int stride);
 
 /* The same for the bias. */

@@ -118,13 +118,13 @@ static rapt_kernel *kernel_for(const job *j, const rapt_sequence *s) {
                                            : &j->isa->kernels->prefill[p->cache.k.rows.dtype];
 }
 
-/* Places after the query's last entry that is not negative are left out. */
+/* Indices after the query's last entry that is not negative are left out. */
 static void choose_keys(const rapt_attention *p, rapt_cpu_item *item) {
     item->keys = (rapt_range){0, 0};
     if (!item->sequence.k_len || !p->chosen.count)
         return;
     item->choice = rapt_choice_of(p, &item->sequence, item->rows.begin / p->group, item->kv_heads.begin);
-    item->keys.end = rapt_places(p, &item->choice);
+    item->keys.end = rapt_chosen_count(p, &item->choice);
     while (item->keys.end && rapt_entry_at(p, &item->choice, item->keys.end - 1) < 0)
         item->keys.end -= item->choice.block;
 }

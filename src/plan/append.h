@@ -67,6 +67,17 @@ RAPT_SHARED rapt_row_move rapt_move_to_cache(const rapt_cache *cache, bool is_v,
     return move;
 }
 
+/* A query goes to its own row of the output. */
+RAPT_SHARED rapt_row_move rapt_move_query(const rapt_attention *p, int b, int token, int head) {
+    const rapt_row_move move = {rapt_at(&p->out, b, token, head),
+                                rapt_at(&p->q, b, token, head),
+                                p->q.dtype,
+                                p->q.dtype,
+                                p->cache.dim,
+                                1};
+    return move;
+}
+
 RAPT_SHARED float rapt_moved_element(const rapt_row_move *m, int i) {
     return rapt_rope(m->rotary, m->position, m->from, m->from_dtype, i);
 }

@@ -24,14 +24,14 @@ static inline rapt_host_slot rapt_host_slot_of(const rapt_attention *p, const ra
                             position % p->cache.page_size};
 }
 
-/* Its address in `side`, the cache's k or v. */
-static inline char *rapt_cached(const rapt_attention *p, const rapt_view *side, const rapt_sequence *s,
+/* Its address in `rows`, the cache's k or v. */
+static inline char *rapt_cached(const rapt_attention *p, const rapt_view *rows, const rapt_sequence *s,
                                 int position, int kv_head) {
     const rapt_host_slot slot = rapt_host_slot_of(p, s, position);
-    return rapt_at(side, slot.page, slot.offset, kv_head);
+    return rapt_at(rows, slot.page, slot.offset, kv_head);
 }
 
-/* The scales of that token and head, or null if the side has none. */
+/* The scales of that token and head, or null if the rows has none. */
 static inline char *rapt_cached_scales(const rapt_attention *p, const rapt_scales *scales,
                                        const rapt_sequence *s, int position, int kv_head) {
     return scales->width ? rapt_cached(p, &scales->rows, s, position, kv_head) : NULL;

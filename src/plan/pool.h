@@ -74,6 +74,18 @@ RAPT_SHARED bool rapt_slots_are_apart(const rapt_recurrent *p, const rapt_reques
            rapt_shared_slot(fault, other, destination, r->index, false);
 }
 
+/* One of the requests first, first + step, ... that shares a written slot with r; or r itself. */
+RAPT_SHARED int rapt_find_clash(const rapt_recurrent *p, const rapt_request *r, int first, int step) {
+    rapt_fault unused;
+    int clash = r->index;
+#ifdef __CUDA_ARCH__
+#pragma unroll 2
+#endif
+    for (int other = first; other < p->batch; other += step)
+        clash = rapt_slots_are_apart(p, r, other, &unused) ? clash : other;
+    return clash;
+}
+
 /* False for a slope that is negative or NaN; the fault's value is then its bits. */
 RAPT_SHARED bool rapt_read_slope(const rapt_recurrent *p, int head, float *slope, rapt_fault *fault) {
     const float given = *rapt_float_at(&p->slopes, 0, 0, head);
@@ -84,6 +96,15 @@ RAPT_SHARED bool rapt_read_slope(const rapt_recurrent *p, int head, float *slope
     fault->sequence = head;
     fault->value = fault->low = fault->high = rapt_to_bits(given);
     return false;
+}
+
+/* All of the above, for one head of a request and one other request. */
+RAPT_SHARED bool rapt_request_is_sound(const rapt_recurrent *p, int b, int head, int other, rapt_fault *fault) {
+    rapt_request r;
+    float slope;
+    return rapt_resolve_request(p, b, &r, fault) &&
+           (!p->slopes.data || rapt_read_slope(p, head, &slope, fault)) &&
+           rapt_slots_are_apart(p, &r, other, fault);
 }
 
 #endif

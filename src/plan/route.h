@@ -3,8 +3,8 @@
 #ifndef RAPT_PLAN_ROUTE_H
 #define RAPT_PLAN_ROUTE_H
 
-#include "plan/decode_schedule.h"
 #include "plan/format.h"
+#include "plan/schedule/work_tiles.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -90,7 +90,8 @@ enum {
     RAPT_LATENT_DIM_V = 512,
     RAPT_LATENT_ROPE_DIM = RAPT_LATENT_DIM - RAPT_LATENT_DIM_V,
     RAPT_WIDE_ROWS = 64, /* of a block of the wide kernel */
-    RAPT_WIDE_KEYS = 64,
+    RAPT_WIDE_KEYS_LOG2 = 6,
+    RAPT_WIDE_KEYS = 1 << RAPT_WIDE_KEYS_LOG2,
     RAPT_SCALE_STEP = 32,         /* channels that share a scale, at least */
     RAPT_MAX_BLOCKS = 256,        /* of the sm90 prefill kernel */
     RAPT_MAX_DECODE_BLOCKS = 512, /* that leave partial results */
@@ -101,9 +102,14 @@ enum {
     RAPT_LEAST_SHARED_BYTES = 99 * RAPT_KIB, /* of any GPU */
     RAPT_SPARSE_CHANNELS = 128,              /* of a warp */
     RAPT_SELECT_DIM = 128,
-    RAPT_SELECT_COLUMNS = 256, /* queries times heads, of a block; twice that for products in FP8 */
-    RAPT_SELECT_ROWS = 256,    /* of a pass */
-    RAPT_TOP_K_SCORES = 32768, /* that a block holds */
+    RAPT_SELECT_COLUMNS = 256,      /* queries times heads, of a block; twice that for products in FP8 */
+    RAPT_SELECT_ROWS = 256,         /* of a pass */
+    RAPT_TOP_K_SCORES = 32768,      /* that a block holds */
+    RAPT_QUAD = 4,                  /* elements of a state that are moved at once */
+    RAPT_LIGHTNING_COLUMNS = 32,    /* of a block that takes a few tokens */
+    RAPT_LIGHTNING_CHUNK = 64,      /* tokens, and columns of a block */
+    RAPT_LIGHTNING_STEP_BLOCKS = 2, /* on a multiprocessor */
+    RAPT_DELTA_THREADS = 128,       /* of a block that takes a few tokens */
     RAPT_DELTA_STEP_THREADS = 256,
     RAPT_DELTA_STEP_ROWS = 8, /* of each thread, or twice as many */
     RAPT_DELTA_CHUNK = 16,
@@ -119,6 +125,7 @@ enum {
 #define RAPT_DELTA_STAGE_BYTES(dim, per_channel)                                                               \
     ((2 + (per_channel)) * RAPT_DELTA_CHUNK * RAPT_PANEL_BYTES(2 * (dim)) +                                    \
      ((per_channel) ? 9 << 10 : 7 << 10) + 128)
+#define RAPT_DELTA_LANE_QUADS(general) ((general) ? 2 : 4) /* of rows */
 #define RAPT_SEGMENT_BYTES(dim, dim_v) (4 * (dim) * ((dim) + ((dim_v) + 15) / 16 * 16))
 /* `bits` are those of an element of V. */
 #define RAPT_DECODE_TILE_KEYS(dim, bits) ((bits) < 16 || (dim) == 64 ? 32 : 16)
@@ -167,6 +174,25 @@ typedef struct rapt_select_tiling {
     bool pairs_blocks; /* blocks of half the size find the best, two on a multiprocessor */
 } rapt_select_tiling;
 
+/* A recurrent kernel that goes token by token has a block for each tile of columns of each head's state. */
+typedef struct rapt_state_tiling {
+    int32_t
+        lanes_log2; /* that share a row of the state, or in the delta rule's kernel for few tokens a column */
+    int32_t columns, tiles;
+    rapt_divisor by_tiles, by_heads, by_group;
+} rapt_state_tiling;
+
+static inline rapt_state_tiling rapt_state_tiling_of(const rapt_recurrent *p, int lanes_log2, int columns) {
+    const int tiles = rapt_ceil_div(p->dim_v, columns);
+    const rapt_state_tiling t = {lanes_log2,
+                                 columns,
+                                 tiles,
+                                 rapt_divisor_of(tiles),
+                                 rapt_divisor_of(rapt_max(p->heads, 1)),
+                                 rapt_divisor_of(rapt_max(p->group, 1))};
+    return t;
+}
+
 /* The lengths are on the device, so a batch that may be mixed gets two kernels. Sequences with up to
  * `short_len` tokens are the first one's, and each skips the other's. */
 typedef struct rapt_route {
@@ -184,7 +210,8 @@ typedef struct rapt_route {
     int32_t cached_bytes;         /* of K and V, that prefill may count on L2 to hold */
     /* The workspace has decode's partial results, the results over shared prefixes, and prefill's. */
     int32_t decode_bytes, prefix_bytes;
-    int32_t segment_tokens; /* the delta rule cuts longer requests into segments of this many */
+    int32_t segment_tokens; /* a chunked kernel cuts longer requests into segments of this many */
+    rapt_state_tiling state_tiling;
     rapt_select_tiling tiling;
 } rapt_route;
 

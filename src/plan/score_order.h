@@ -4,7 +4,7 @@
 
 #include "plan/element.h"
 
-#define RAPT_SCORE_NONE 0u           /* of a place without a key */
+#define RAPT_SCORE_NONE 0u           /* where there is no key */
 #define RAPT_SCORE_FAULT 0xffffffffu /* of a key in a bad page */
 
 RAPT_SHARED uint32_t rapt_ordered_score(float score) {

@@ -126,4 +126,29 @@ RAPT_SHARED int rapt_owner_of(const rapt_indices *offsets, int batch, int token)
     return low;
 }
 
+typedef struct rapt_token_owner {
+    int32_t sequence, token; /* the token's index in its tensor */
+} rapt_token_owner;
+
+/* Of the token-th of a batch's `tokens`, counted through all sequences. */
+RAPT_SHARED rapt_token_owner rapt_find_owner(const rapt_tokens *tokens, int batch, int token) {
+    rapt_token_owner owner = {0, token};
+    if (tokens->offsets.width)
+        owner.sequence = rapt_owner_of(&tokens->offsets, batch, token);
+    else
+        owner.sequence = token / tokens->count, owner.token = token % tokens->count;
+    return owner;
+}
+
+/* The query that is the index-th of a batch's tokens. False if it has no sequence, or one without keys. */
+RAPT_SHARED bool rapt_find_query(const rapt_attention *p, int index, rapt_sequence *s, int *query) {
+    if (!p->batch)
+        return false;
+    const rapt_token_owner owner = rapt_find_owner(&p->queries, p->batch, index);
+    rapt_fault unused;
+    rapt_resolve(p, owner.sequence, s, &unused);
+    *query = owner.token - s->q_start;
+    return s->k_len && *query >= 0 && *query < s->q_len;
+}
+
 #endif

@@ -15,12 +15,20 @@ RAPT_SHARED bool rapt_resolve_pair(const rapt_copying *p, int pair, int64_t slot
            slots[1] >= 0;
 }
 
-RAPT_SHARED int rapt_side_bytes(const rapt_cache *c, bool is_v) {
+RAPT_SHARED int rapt_kv_bytes(const rapt_cache *c, bool is_v) {
     return !is_v ? rapt_row_bytes(&c->k, c->dim) : c->latent ? 0 : rapt_row_bytes(&c->v, c->dim_v);
 }
 
 RAPT_SHARED char *rapt_slot_row(const rapt_cache *c, bool is_v, int64_t slot, int64_t head) {
     return rapt_at(is_v ? &c->v.rows : &c->k.rows, slot / c->page_size, slot % c->page_size, head);
+}
+
+/* A slot's bytes go by head, with K's before V's. */
+RAPT_SHARED char *rapt_slot_byte(const rapt_cache *c, int64_t slot, int64_t byte) {
+    const int k_bytes = rapt_kv_bytes(c, false), head_bytes = k_bytes + rapt_kv_bytes(c, true);
+    const int in_head = (int)(byte % head_bytes);
+    const bool is_v = in_head >= k_bytes;
+    return rapt_slot_row(c, is_v, slot, byte / head_bytes) + (in_head - is_v * k_bytes);
 }
 
 #endif

@@ -38,8 +38,8 @@ static bool seen_pages_exist(const rapt_attention *p, const rapt_sequence *s, ra
 static bool choice_is_legal(const rapt_attention *p, const rapt_sequence *s, int i, int kv_head,
                             bool checks_pages, rapt_fault *fault) {
     const rapt_choice c = rapt_choice_of(p, s, i, kv_head);
-    for (int place = 0; place < rapt_places(p, &c); place += c.block) {
-        const int64_t entry = rapt_entry_at(p, &c, place);
+    for (int index = 0; index < rapt_chosen_count(p, &c); index += c.block) {
+        const int64_t entry = rapt_entry_at(p, &c, index);
         if (!rapt_entry_is_legal(&c, entry, fault))
             return false;
         if (entry < 0 || !checks_pages)

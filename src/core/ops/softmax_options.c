@@ -103,7 +103,7 @@ static void lower_chosen(rapt_checker *c, rapt_attention *p, const rapt_tensor *
     if (!rapt_require(c, block > 0 && block <= most, "key_block is %" PRId64 ", expected 1 to %" PRId64, block,
                       most))
         return;
-    /* A longer block names the same keys, and plan/chosen.h cuts it to the same places. */
+    /* A longer block names the same keys, and plan/chosen.h cuts it to the same indices. */
     const int32_t held = rapt_min((int)block, 1 << rapt_ceil_log2(p->capacity));
     const rapt_view entries = rapt_vectors_of(t);
     p->chosen = (rapt_chosen){

@@ -15,22 +15,15 @@ static __global__ void __maxnreg__(88)
     pdl_wait();
 #pragma unroll 1
     for (int i = (int)blockIdx.x; i < records; i += (int)gridDim.x) {
-        const split_record record = ((const split_record *)a.scratch->metadata)[i];
+        const rapt_split_record record = split_records(a)[i];
         if (record.items.end)
-            combine_unit<NARROW>(a, record);
+            combine_work_tile<NARROW>(a, record);
     }
 }
 
 cudaError_t launch_combine(const attention_params &a, const launch_site &site) {
-    const rapt_decode_schedule &s = a.narrow_quads ? site.route.wide_schedule : site.route.schedule;
-    const int records =
-                  a.narrow_quads ? 2 * site.route.wide_blocks : block_records(s) * s.workers * s.worker_blocks,
-              fillers = rapt_min(records, site.gpu.usable);
-    const int rows =
-        rapt_min(site.route.prefix_bytes ? INT32_MAX : rapt_min(a.p.max_q_len, s.short_len) * a.p.group,
-                 1 << s.rows_log2);
-    // Enough for one pass over a block's items, with two splits for each thread.
-    const int threads = rapt_min(rapt_round_up(rows * a.p.cache.dim_v / 16 + 1, 32), 384);
+    const auto [records, threads] = rapt_combining_of(&a, &site.route);
+    const int fillers = rapt_min(records, site.gpu.usable);
     launch_site own = site;
     // With a limit it would wait on the multiprocessors that are to stay free.
     own.starts_early = site.gpu.usable == site.gpu.multiprocessors;

@@ -1,5 +1,5 @@
-// Combining splits for the decode kernels, and writing the finished rows. The arithmetic is spelled out,
-// because batch invariance needs the same bits wherever it runs.
+// A split's partial result, its merge with others, and writing the finished rows, for every kernel. The
+// arithmetic is spelled out, because batch invariance needs the same bits wherever it runs.
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
@@ -11,21 +11,42 @@ struct partial {
     float row_max, row_sum;
 };
 
-DEVICE void add_weighted(float4 &to, float weight, float4 x) {
-    to = {fmaf(weight, x.x, to.x), fmaf(weight, x.y, to.y), fmaf(weight, x.z, to.z), fmaf(weight, x.w, to.w)};
-}
-
 // `to` has the maximum of both.
-DEVICE void add_split(partial<2> &to, const partial<2> &x, float factor) {
+template <int QUADS>
+DEVICE void add_split(partial<QUADS> &to, const partial<QUADS> &x, float factor) {
     const float weight = rapt_split_weight(x.row_max, to.row_max, factor);
-    add_weighted(to.o[0], weight, x.o[0]), add_weighted(to.o[1], weight, x.o[1]);
+#pragma unroll
+    for (int i = 0; i < QUADS; i++)
+        add_weighted(to.o[i], weight, x.o[i]);
     to.row_sum = fmaf(weight, x.row_sum, to.row_sum);
 }
 
-DEVICE partial<2> rescaled(const partial<2> &x, float row_max, float factor) {
-    partial<2> result = {{}, row_max, 0};
+template <int QUADS>
+DEVICE partial<QUADS> rescaled(const partial<QUADS> &x, float row_max, float factor) {
+    partial<QUADS> result = {{}, row_max, 0};
     add_split(result, x, factor);
     return result;
+}
+
+// By a warp: one of the lane's rows of accumulators, as every fourth quad from first_quad() on. They are
+// INTERLEAVED if add_dequantised_values() has made them.
+template <bool INTERLEAVED, int N>
+DEVICE partial<N / 2> partial_of(const float (&o)[N][4], int half, float row_max, float row_sum) {
+    partial<N / 2> x = {{}, row_max, row_sum};
+#pragma unroll
+    for (int i = 0; i < N / 2; i++) {
+        const float *even = o[2 * i] + 2 * half, *odd = o[2 * i + 1] + 2 * half;
+        x.o[i] =
+            INTERLEAVED ? float4{even[0], odd[0], even[1], odd[1]} : float4{even[0], even[1], odd[0], odd[1]};
+        if constexpr (!INTERLEAVED)
+            exchange(x.o[i].x, x.o[i].z, 1), exchange(x.o[i].y, x.o[i].w, 1);
+    }
+    return x;
+}
+
+DEVICE int first_quad(bool interleaved) {
+    const int lane = fresh_lane() % 4;
+    return interleaved ? lane : lane % 2 * 2 + lane / 2;
 }
 
 // Over the lanes that differ only in the bits from `first` up to `end`.
@@ -42,11 +63,11 @@ DEVICE void add_lane(float &x, int distance) {
 // Splits first, first + step, ... below `count`, with BATCH of their loads under way at once. The last split is
 // loaded in place of those past it, which saves branches.
 template <int BATCH, typename Load>
-DEVICE partial<2> combine(int first, int step, int count, float factor, Load load) {
-    partial<2> total = {{}, -INFINITY, 0};
+DEVICE auto combine(int first, int step, int count, float factor, Load load) {
+    decltype(load(0)) total = {{}, -INFINITY, 0};
 #pragma unroll 1
     for (bool is_first = true; first < count; first += BATCH * step, is_first = false) {
-        partial<2> x[BATCH];
+        decltype(total) x[BATCH];
         float row_max = total.row_max;
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
@@ -82,7 +103,7 @@ template <int QUADS>
 DEVICE void write_quads(const attention_params &a, const row_target &to, int first, int step, partial<QUADS> x,
                         float factor) {
     if (to.lse || a.p.sinks.data) {
-        const float lse = finish_row(a, factor, x.row_max, x.row_sum, [&] { return to.sink; });
+        const float lse = finish_row(a, factor, x.row_max, x.row_sum, to.sink);
         if (to.lse && first == 0)
             *to.lse = lse;
     }
@@ -135,39 +156,56 @@ DEVICE void write_partial(const attention_params &a, int index, const row_target
         *row = {{x.row_max, x.row_sum}, target};
 }
 
-// Two quads of a partial result's row.
-template <bool NARROW>
-DEVICE partial<2> load_partial(const attention_params &a, const partial_head *row, int first, int second) {
-    const float2 head = row->max_and_sum;
-    if constexpr (!NARROW)
-        return {{((const float4 *)(row + 1))[first], ((const float4 *)(row + 1))[second]}, head.x, head.y};
-    const narrow_head *narrow = (const narrow_head *)row;
-    const uint2 low = ((const uint2 *)(narrow + 1))[first], high = ((const uint2 *)(narrow + 1))[second];
-    const float by[2] = {narrow->scales[first >= a.narrow_quads], narrow->scales[second >= a.narrow_quads]};
-    octet o = widen_octet({low.x, low.y, high.x, high.y}, false);
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        o.x[i] *= by[i / 4] * head.y;
-    return {{{o.x[0], o.x[1], o.x[2], o.x[3]}, {o.x[4], o.x[5], o.x[6], o.x[7]}}, head.x, head.y};
+// Eight columns in 16 bits, which have been divided by their sum.
+DEVICE partial<2> widen_partial(uint4 bits, bool is_bfloat, float2 by, float row_max, float row_sum) {
+    const octet o = widen_octet(bits, is_bfloat);
+    return {{{o.x[0] * by.x, o.x[1] * by.x, o.x[2] * by.x, o.x[3] * by.x},
+             {o.x[4] * by.y, o.x[5] * by.y, o.x[6] * by.y, o.x[7] * by.y}},
+            row_max,
+            row_sum};
 }
 
-// What a decode block tells the combining kernel of each unit that it shares with others. An item is a quad in
-// each half of a row. The block's share of them is that which it had of the splits, so however many there are,
-// it reads about as much as it wrote.
-struct alignas(16) split_record {
-    rapt_splits splits;
-    rapt_range items; // they end at 0 if there is no such unit
-};
+// The reverse of write_partial(). Past the row's end it gives the last quad.
+template <int QUADS, bool NARROW>
+DEVICE partial<QUADS> load_partial(const attention_params &a, int index, int first, int step) {
+    const partial_head *row = partial_row(a, index);
+    partial<QUADS> x = {{}, row->max_and_sum.x, row->max_and_sum.y};
+    if constexpr (NARROW) {
+        const narrow_head *narrow = (const narrow_head *)row;
+        const uint2 low = ((const uint2 *)(narrow + 1))[first],
+                    high = ((const uint2 *)(narrow + 1))[first + step];
+        const auto scale = [&](int quad) { return narrow->scales[quad >= a.narrow_quads] * x.row_sum; };
+        return widen_partial({low.x, low.y, high.x, high.y}, false, {scale(first), scale(first + step)},
+                             x.row_max, x.row_sum);
+    } else {
+#pragma unroll
+        for (int i = 0; i < QUADS; i++)
+            x.o[i] = ((const float4 *)(row + 1))[rapt_min(first + i * step, (a.p.cache.dim_v >> 2) - 1)];
+        return x;
+    }
+}
 
-constexpr int SPLIT_RECORDS_BYTES = 2 * RAPT_MAX_DECODE_BLOCKS * sizeof(split_record);
+// Merges the index-th eight columns of two finished rows, such as those over a prefix and over the keys after
+// it.
+DEVICE void merge_finished(const attention_params &a, const row_target (&from)[2], const row_target &to,
+                           int index) {
+    const partial<2> x = combine<2>(0, 1, 2, RAPT_LOG2_E, [&](int i) {
+        const row_target &row = i ? from[1] : from[0];
+        return widen_partial(__ldcg((const uint4 *)row.out + index), a.p.out.dtype == RAPT_BFLOAT16, {1, 1},
+                             __ldcg(row.lse), 1);
+    });
+    write_quads(a, to, 2 * index, 1, x, RAPT_LOG2_E);
+}
 
-DEVICE split_record record_of(const rapt_splits &s, unsigned items) {
-    return {s, {(int)(items * s.begin / s.count), (int)(items * s.end / s.count)}};
+constexpr int SPLIT_RECORDS_BYTES = 2 * RAPT_MAX_DECODE_BLOCKS * sizeof(rapt_split_record);
+
+DEVICE rapt_split_record *split_records(const attention_params &a) {
+    return (rapt_split_record *)a.scratch->metadata;
 }
 
 // By a block, from the workspace. Where there are many splits, several lanes share an item.
 template <bool NARROW = false>
-DEVICE void combine_unit(const attention_params &a, const split_record &record) {
+DEVICE void combine_work_tile(const attention_params &a, const rapt_split_record &record) {
     constexpr int BATCH = 4;
     const rapt_splits &s = record.splits;
     const int lanes_log2 = rapt_min(32 - __clz((unsigned)(s.count - 1) / BATCH), 5),
@@ -181,7 +219,7 @@ DEVICE void combine_unit(const attention_params &a, const split_record &record) 
         const int r = rapt_divide(item, a.octets), quad = item - r * half;
         const row_target target = partial_row(a, s.first_row + r)->target;
         partial<2> x = combine<BATCH>(lane, 1 << lanes_log2, s.count, a.factor, [&](int split) {
-            return load_partial<NARROW>(a, partial_row(a, rapt_split_row(&s, split) + r), quad, quad + half);
+            return load_partial<2, NARROW>(a, rapt_split_row(&s, split) + r, quad, half);
         });
         if (lanes_log2)
             x = rescaled(x, max_of_lanes(x.row_max, warp_items, 32), a.factor);
@@ -195,9 +233,4 @@ DEVICE void combine_unit(const attention_params &a, const split_record &record) 
         if (wanted < record.items.end && !lane)
             write_quads(a, target, quad, half, x, a.factor);
     }
-}
-
-// A static schedule's blocks have one unit.
-static inline int block_records(const rapt_decode_schedule &s) {
-    return s.splits ? s.splits > 1 : 2;
 }

@@ -1,8 +1,8 @@
 // Attention for sequences with few queries, where the time is that of reading K and V, and a chain of latencies
-// in front. docs/internals/decode.md has the reasons, and plan/decode_schedule.h the words.
+// in front. docs/internals/decode.md has the reasons, and plan/schedule/ the words.
 //
 // A block takes its splits one after another. In each step all its warps copy some tiles of keys into a ring of
-// stages, and share out an earlier step's: by rows if the unit has more than 16, and otherwise by tiles.
+// stages, and share out an earlier step's: by rows if the work tile has more than 16, and otherwise by tiles.
 #include "cuda/attention/decode_mma/scheduler.cuh"
 #include "cuda/attention/empty_rows.cuh"
 #include "cuda/attention/mask.cuh"
@@ -62,12 +62,12 @@ DEVICE decode_params params_in(const decode_params &given) {
     return d;
 }
 
-struct unit_row {
+struct tile_row {
     row_target target;
-    score_row scores;
+    rapt_score_row scores;
     float q_scale, qv_scale; // with a quantised cache
 };
-static_assert(sizeof(unit_row) == RAPT_DECODE_ROW_BYTES);
+static_assert(sizeof(tile_row) == RAPT_DECODE_ROW_BYTES);
 
 // ---- One split ----
 
@@ -100,21 +100,21 @@ DEVICE void prefetch_keys(const attention_params &a, cache_slot slot, int kv_hea
 // Most sequences' keys start at the head of their own row, so a static split's first page ids need not wait for
 // the length. While the scheduler works, the other warps ask L2 for those keys.
 template <typename F>
-DEVICE void guess_slots(const decode_params &d, static_place place, slots_ahead &slots) {
+DEVICE void guess_slots(const decode_params &d, rapt_static_block own, slots_ahead &slots) {
     const rapt_attention &p = d.a.p;
     const auto key_of = [&](int step) {
-        return place.split * F::KEYS + key_distance<F>(d, offset_of_lane<F>(step));
+        return own.split * F::KEYS + key_distance<F>(d, offset_of_lane<F>(step));
     };
     int length = p.length, unused = 0;
-    load_words(length, unused, p.lengths.data + place.sequence * p.lengths.row, rapt_min(p.lengths.width, 4));
+    load_words(length, unused, p.lengths.data + own.sequence * p.lengths.row, rapt_min(p.lengths.width, 4));
 #pragma unroll
     for (int step = 0; step < MAX_STAGES; step++)
         slots.steps[step] =
-            find_slot(d.a, place.sequence, key_of(step), key_of(step) < p.capacity && place.sequence < p.rows);
+            find_slot(d.a, own.sequence, key_of(step), key_of(step) < p.capacity && own.sequence < p.rows);
     if (threadIdx.x + 32 >= blockDim.x)
         return;
-    if (key_of(0) < length && length <= p.mask.left && place.unit < p.cache.kv_heads)
-        prefetch_keys<F>(d.a, slots.steps[0], place.unit);
+    if (key_of(0) < length && length <= p.mask.left && own.work_tile < p.cache.kv_heads)
+        prefetch_keys<F>(d.a, slots.steps[0], own.work_tile);
 }
 
 template <typename F>
@@ -122,23 +122,25 @@ struct split {
     static constexpr int KEYS = F::KEYS, WARP_KEYS = F::WARP_KEYS, TILE = KEYS * F::KEY_BYTES;
 
     const decode_params &d;
-    const job &j;
-    const entry &e; // the job's
-    char *memory;   // the ring, the tiles of 16 queries, and the rows
-    uint64_t tree;  // of all the sequence's queries
+    const rapt_decode_job &j;
+    const rapt_entry &e; // the job's
+    char *memory;        // the ring, the tiles of 16 queries, and the rows
+    uint64_t tree;       // of all the sequence's queries
     int warp;
 
     METHOD int step_keys() const { return (int)blockDim.x / 32 * WARP_KEYS; }
     METHOD int stage_bytes() const { return step_keys() * F::KEY_BYTES; }
     METHOD char *q_tiles() const { return memory + d.stages * stage_bytes(); }
-    METHOD unit_row *unit_rows() const {
-        return (unit_row *)(q_tiles() + (F::Q_BYTES << d.schedule.rows_log2 >> 4));
+    METHOD tile_row *tile_rows() const {
+        return (tile_row *)(q_tiles() + (F::Q_BYTES << d.schedule.rows_log2 >> 4));
     }
     // Starting copies holds a warp up for about as long as they take. So half of a block's warps do it after
     // their products, which is a step later, while the others do it before.
     METHOD bool loads_late() const { return F::IS_LEAN && warp < d.late_warps; }
     METHOD int steps_ahead() const { return d.stages - 1 - loads_late(); }
-    METHOD int key_at(int offset) const { return key_past_hole(e, j.first_key + key_distance<F>(d, offset)); }
+    METHOD int key_at(int offset) const {
+        return rapt_key_past_hole(&e, j.first_key + key_distance<F>(d, offset));
+    }
 
     METHOD bool k_has_codes() const { return F::LATENT ? F::has_codes(d.a.p.cache.k) : F::IS_QUANTISED; }
 
@@ -150,7 +152,8 @@ struct split {
     // Starts the load of this lane's page id for a step.
     METHOD cache_slot find(int step) const {
         const int offset = offset_of_lane<F>(step), key = key_at(offset);
-        return find_slot(d.a, e.s.row, e.s.k_start + key, offset < j.keys && is_read(d.a.p, e, tree, key));
+        return find_slot(d.a, e.s.row, e.s.k_start + key,
+                         offset < j.keys && rapt_is_read(&d.a.p, &e, tree, key));
     }
 
     // Starts this warp's copies of a step. What is not read becomes zeros.
@@ -192,8 +195,8 @@ struct split {
         }
     }
 
-    METHOD entry_row row_at(int r) const {
-        return row_of_entry(d.a, d.prefix.plan, e, j.kv_head, j.first_row + rapt_min(r, j.rows - 1));
+    METHOD rapt_entry_row row_at(int r) const {
+        return rapt_row_of_entry(&d.a, d.prefix.plan, &e, j.kv_head, j.first_row + rapt_min(r, j.rows - 1));
     }
 
     template <int COLUMNS>
@@ -209,33 +212,34 @@ struct split {
         }
     }
 
-    // Eight lanes for each row. Those past the unit's last get queries of zeros.
+    // Eight lanes for each row. Those past the work tile's last get queries of zeros.
     METHOD void load_queries() const {
         const rapt_attention &p = d.a.p;
 #pragma unroll 1
         for (int r = (int)(threadIdx.x / 8); r < ((j.rows + 15) & ~15); r += (int)(blockDim.x / 8)) {
-            const entry_row row = row_at(r);
+            const rapt_entry_row row = row_at(r);
             const bool exists = r < j.rows && row.query < row.s.q_len;
             const uint32_t to =
                 shared_address(q_tiles()) + (r >> 4) * F::Q_BYTES + chunk_offset<16>(r & 15, lane_id() % 8);
-            load_query<F::LATENT ? PANEL_COLUMNS : F::DIM>(to, row_in(p.q, row), exists ? p.cache.dim : 0);
+            load_query<F::LATENT ? PANEL_COLUMNS : F::DIM>(to, rapt_row_in(&p.q, row),
+                                                           exists ? p.cache.dim : 0);
             if constexpr (F::LATENT)
-                load_query<F::DIM_V>(to + 16 * PANEL_ROW_BYTES, row_in(p.qv, row),
+                load_query<F::DIM_V>(to + 16 * PANEL_ROW_BYTES, rapt_row_in(&p.qv, row),
                                      exists ? d.a.value_columns : 0);
         }
     }
 
     METHOD void describe_row(int r) const {
         const rapt_attention &p = d.a.p;
-        const entry_row row = row_at(r);
-        unit_row mine = {target_of(p, d.prefix, e, row), score_row_of(p, row.s, row.query, row.head), 1, 1};
+        const rapt_entry_row row = row_at(r);
+        tile_row mine = {d.prefix.target(p, e, row), rapt_score_row_of(&p, &row.s, row.query, row.head), 1, 1};
         if constexpr (F::IS_QUANTISED) {
             const float q_descale = rapt_descale(&p.q_descale, row.s.index, j.kv_head);
             mine.q_scale = q_descale * rapt_descale(&p.cache.k.descale, row.s.index, j.kv_head);
             mine.qv_scale = F::LATENT ? q_descale * rapt_descale(&d.a.qv_descale, row.s.index, j.kv_head) : 1;
             mine.target.v_descale = rapt_descale(&p.cache.v.descale, row.s.index, j.kv_head);
         }
-        unit_rows()[r] = mine;
+        tile_rows()[r] = mine;
     }
 
     METHOD void prepare_queries() const {
@@ -250,11 +254,11 @@ struct split {
             const float qv_scale =
                 F::LATENT ? prepare_query<F, F::DIM_V>(tile + 16 * PANEL_ROW_BYTES, r, d.a.p.q.dtype) : 1;
             if (lane_id() % 8 == 0)
-                unit_rows()[16 * warp + r].q_scale *= scale, unit_rows()[16 * warp + r].qv_scale *= qv_scale;
+                tile_rows()[16 * warp + r].q_scale *= scale, tile_rows()[16 * warp + r].qv_scale *= qv_scale;
         }
     }
 
-    // A group of warps has all the unit's rows and columns. The warp groups take a step's tiles in turn.
+    // A group of warps has all the work tile's rows and columns. The warp groups take a step's tiles in turn.
     struct role {
         int warp_group_log2, warp_groups, warp_group, row_tile, half;
     };
@@ -311,7 +315,7 @@ struct split {
 
     METHOD void quantised_scores(float (&s)[1][KEYS / 8][4], const queries &held, role me,
                                  uint32_t tile) const {
-        const unit_row *own = unit_rows() + 16 * me.row_tile;
+        const tile_row *own = tile_rows() + 16 * me.row_tile;
         float rest[KEYS / 8][4] = {};
         if constexpr (F::LATENT)
             add_quantised_part<true>(rest, held, me, tile);
@@ -362,11 +366,11 @@ struct split {
 
     // The tiles from `tile` on, which are at `offset` in the split.
     template <int TILES>
-    METHOD void compute(outputs &o, softmax_state &state, output_units &units, const queries &held, role me,
+    METHOD void compute(outputs &o, online_softmax &state, output_units &units, const queries &held, role me,
                         uint32_t tile, int offset) const {
         // With one small tile, two sums halve the chain of dependent products.
         constexpr int N = KEYS / 8, SUMS = TILES * KEYS == 16 ? 2 : 1;
-        const unit_row *own = unit_rows() + 16 * me.row_tile;
+        const tile_row *own = tile_rows() + 16 * me.row_tile;
         float sums[SUMS][TILES][1][N][4] = {};
         auto &s = sums[0];
         if constexpr (F::IS_QUANTISED)
@@ -395,9 +399,9 @@ struct split {
         for (int t = 0; t < TILES && rapt_places_trees(&d.a.p); t++)
             place_tree_keys(s[t][0], d.a, e.s, keys[t], row_of);
         if constexpr (F::IS_SCALED)
-            softmax_step(s[0][0], state, d.a.factor, [&](int half, float by) { units.shrink(half, by); });
+            state.step(s[0][0], {d.a.factor, 0}, [&](int half, float by) { units.shrink(half, by); });
         else
-            softmax_step<true>((float (&)[TILES * N][4]) s, o[0], state, d.a.factor);
+            state.step((float (&)[TILES * N][4]) s, {d.a.factor, 0}, o[0]);
         if constexpr (F::IS_QUANTISED)
             quantised_values(o, s[0][0], units, me, tile);
 #pragma unroll
@@ -414,7 +418,7 @@ struct split {
         return d.stages * stage_bytes() + 8 * (16 * of_warp + row);
     }
 
-    METHOD void stage_output(const outputs &o, const softmax_state &state, role me, bool is_poisoned) const {
+    METHOD void stage_output(const outputs &o, const online_softmax &state, role me, bool is_poisoned) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int row = lane_row(half);
@@ -451,7 +455,7 @@ struct split {
                 lane < warp_groups
                     ? *(float2 *)(memory + staged_sums((lane << me.warp_group_log2) + from, r % 16))
                     : float2{-INFINITY, 0};
-            const row_target target = unit_rows()[r].target;
+            const row_target target = tile_rows()[r].target;
             partial<QUADS> x = {{}, max_of_lanes(own.x, 1, 8)};
             const float weight = rapt_split_weight(own.x, x.row_max, d.a.factor),
                         sum = __fmul_rn(weight, own.y);
@@ -511,10 +515,10 @@ struct split {
             describe_row((int)threadIdx.x);
     }
 
-    METHOD void run(slots_ahead &slots, const destination &to) const {
+    METHOD void run(slots_ahead &slots, const rapt_destination &to) const {
         const role me = role_of_warp();
         const bool has_rows = 16 * me.row_tile < j.rows;
-        softmax_state state = new_softmax();
+        online_softmax state = online_softmax::empty();
         output_units units = {};
         queries q;
         outputs o;
@@ -577,7 +581,8 @@ static __global__ void __maxnreg__(F::REGISTERS)
     const decode_params d = params_in<F>(given);
     const rapt_attention &p = d.a.p;
     const int warp = warp_id();
-    const static_place place = static_place_of(d);
+    const rapt_static_block own = static_block_of(d);
+    const rapt_block block = block_of(d, F::KEYS);
     bool has_waited = !d.follows_append;
     slots_ahead slots = {};
     if (has_waited)
@@ -587,13 +592,13 @@ static __global__ void __maxnreg__(F::REGISTERS)
     if (!d.schedule.splits) {
         prefetch_table(p, (int)blockIdx.x, (int)threadIdx.x);
         if (threadIdx.x == 0) // an empty job, in which the scheduler finds the first
-            c.jobs[0].keys = 0, c.jobs[0].ends_run = false;
-        find_run<F>(d, c.at, memory);
+            c.jobs[0].keys = 0, c.jobs[0].is_last = false;
+        find_share(d, block, c.at, memory);
     } else {
         if constexpr (!F::IS_CROWDED)
-            guess_slots<F>(d, place, slots);
+            guess_slots<F>(d, own, slots);
         if (is_scheduler()) {
-            c.at.shared_units = 0, c.jobs[0] = static_job<F>(d, place);
+            c.at.records = 0, c.jobs[0] = rapt_static_job(&block, own, d.by_splits, F::TAKES_PROMPTS);
         } else if (warp == 0) {
             const rapt_range owned = rapt_owned_tokens(&p.queries, p.batch);
             c.has_padding = owned.end - owned.begin < p.queries.count;
@@ -605,34 +610,34 @@ static __global__ void __maxnreg__(F::REGISTERS)
         __syncthreads();   // all wait for the job, and the writers of shared memory for the last job's readers
         if (F::IS_CROWDED) // so that none live on from the last job
             slots = {};
-        const job &j = c.jobs[parity];
+        const rapt_decode_job &j = c.jobs[parity];
         const split<F> s = {d, j, j.e, memory, p.tree.width && j.keys ? tree_of_sequence(p, j.e.s) : 0, warp};
         if (j.keys)
             s.start(slots, has_waited);
         if (is_scheduler()) { // while the first keys are on their way
             if (j.keys)
-                c.to = place_result<F>(d, c.at, j);
-            if (!j.ends_run)
-                next_job<F>(d, c.at, j, c.jobs[parity ^ 1]);
+                c.to = rapt_destination_of(&block, &c.at, &j, static_block_of(d).split);
+            if (!j.is_last)
+                rapt_next_decode_job(&block, &c.at, &j, &c.jobs[parity ^ 1]);
         }
         if (j.keys)
             s.run(slots, c.to);
         if (d.schedule.segment_step && j.keys && j.ends_segments) {
             __syncthreads(); // all wait for the last segment's partial result
-            combine_unit(d.a, c.to.record);
+            combine_work_tile(d.a, c.to.record);
         }
-        if (j.ends_run)
+        if (j.is_last)
             break;
     }
 
     if (!has_waited)
         pdl_wait_and_launch_dependents();
 #pragma unroll 1
-    for (int i = is_scheduler() ? c.at.shared_units : 2; i < d.block_records; i++)
-        records_of_block(d)[i].items.end = 0;
+    for (int i = is_scheduler() ? c.at.records : 2; i < d.block_records; i++)
+        block.records[i].items.end = 0;
     // Without a combining kernel, this falls to each sequence's first block.
-    if (warp == 0 && d.a.fills_empty_rows && !place.unit && (c.has_padding || !c.jobs[0].keys))
-        fill_empty_rows(d.a, recomputed_uniform(place.sequence), p.batch);
+    if (warp == 0 && d.a.fills_empty_rows && !own.work_tile && (c.has_padding || !c.jobs[0].keys))
+        fill_empty_rows(d.a, recomputed_uniform(own.sequence), p.batch);
 }
 
 template <typename Format, int D>
@@ -674,13 +679,13 @@ cudaError_t launch_decode(const attention_params &a, const launch_site &site) {
                        prefix_memory_of(a, r),
                        r.decode.stages,
                        r.side_by_side_percent,
-                       block_records(s),
+                       rapt_block_records(&s),
                        r.decode.stages == MAX_STAGES && r.decode.warps >= 4 ? r.decode.warps / 2 : 0,
                        rapt_max(s.splits, 1),
                        a.p.append && a.p.batch && a.p.appended.count};
     if (r.decode.scaled) {
-        d.k_scales = scale_layout_of(a.p.cache.k.scales, a.first_k_channel, a.p.cache.dim);
-        d.v_scales = scale_layout_of(a.p.cache.v.scales, 0, a.value_columns);
+        d.k_scales = rapt_scale_layout_of(&a.p.cache.k.scales, a.first_k_channel, a.p.cache.dim);
+        d.v_scales = rapt_scale_layout_of(&a.p.cache.v.scales, 0, a.value_columns);
     }
     return specialise<decode_launcher, 64, 128, 192, 256, 512, RAPT_LATENT_DIM>(a.p.cache.v.rows.dtype,
                                                                                 r.decode.dim, d, site);

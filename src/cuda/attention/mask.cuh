@@ -4,28 +4,6 @@
 #include "cuda/attention/softmax.cuh"
 #include "plan/bias.h"
 
-// Row r of a KV head is query r / group and head r % group of the group.
-struct query_row {
-    int query, head;
-};
-
-DEVICE query_row query_of_row(const attention_params &a, int kv_head, int row) {
-    const int query = rapt_divide(row, a.group);
-    return {query, (kv_head - query) * a.p.group + row};
-}
-
-struct score_row {
-    int sequence, head, q_pos;
-    int token; // along q's token axis; negative past the sequence's last query, and where it is too long for a
-               // tree
-    int tree_start;
-};
-
-DEVICE score_row score_row_of(const rapt_attention &p, const rapt_sequence &s, int query, int head) {
-    const bool has_bits = query < s.q_len && (!rapt_places_trees(&p) || s.q_len <= RAPT_MAX_TREE_SIZE);
-    return {s.index, head, rapt_q_pos(&p, &s, query), has_bits ? s.q_start + query : -1, s.k_len - s.q_len};
-}
-
 // `inner` is the scale over the cap.
 template <int N>
 DEVICE void cap_scores(float (&s)[N][4], int half, float cap, float inner) {
@@ -72,7 +50,8 @@ DEVICE void mask_from(float (&s)[N][4], int half, int end) {
 }
 
 template <int N>
-DEVICE void mask_by_tree(float (&s)[N][4], int half, const rapt_indices &tree, score_row row, int first_key) {
+DEVICE void mask_by_tree(float (&s)[N][4], int half, const rapt_indices &tree, rapt_score_row row,
+                         int first_key) {
     const int start = row.tree_start - first_key - lane_column();
     if (start >= 8 * N || row.token < 0)
         return;
@@ -115,7 +94,7 @@ DEVICE void place_tree_keys(float (&s)[N][4], const attention_params &a, const r
         const int key = first_key + lane_column() + at / 4 * 8 + at % 2;
         if (key < start || key >= sequence.k_len)
             continue;
-        const score_row row = row_of(at % 4 / 2);
+        const rapt_score_row row = row_of(at % 4 / 2);
         const int k_pos = rapt_tree_position(&a.p, &sequence, key - start);
         add_bias_at(s, at,
                     rapt_is_in_window(a.p.mask, row.q_pos, k_pos)
@@ -134,8 +113,8 @@ DEVICE uint64_t tree_of_sequence(const rapt_attention &p, const rapt_sequence &s
     return or_of_lanes(rapt_tree_bits(&p, &s, 2 * lane_id(), rapt_min(2 * lane_id() + 1, s.q_len - 1)));
 }
 
-// By a warp, for its 16 rows; row_of(half) gives a score_row. Most tiles lie inside the keys that are `common`
-// to all the rows, and need no mask.
+// By a warp, for its 16 rows; row_of(half) gives a rapt_score_row. Most tiles lie inside the keys that are
+// `common` to all the rows, and need no mask.
 template <int N, typename RowOf>
 DEVICE void mask_scores(float (&s)[N][4], const attention_params &a, bool score_mod, const rapt_range &common,
                         const int &end_key, int first_key, RowOf row_of) {
@@ -145,7 +124,7 @@ DEVICE void mask_scores(float (&s)[N][4], const attention_params &a, bool score_
     if (score_mod) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const score_row row = row_of(half);
+            const rapt_score_row row = row_of(half);
             modify_scores(s, half, a, row.sequence, row.head, row.q_pos - first_key);
         }
         // The tree comes last: softcap would make a hidden score finite.
@@ -157,7 +136,7 @@ DEVICE void mask_scores(float (&s)[N][4], const attention_params &a, bool score_
     rapt_range keys[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const score_row row = row_of(half);
+        const rapt_score_row row = row_of(half);
         keys[half] = rapt_reach(&a.p, row.token >= 0, row.tree_start, end_key, row.q_pos, row.q_pos);
     }
     if (__any_sync(FULL_WARP, before)) {

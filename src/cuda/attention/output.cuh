@@ -8,8 +8,8 @@
 template <typename T, bool EITHER_TYPE, int N>
 DEVICE void store_row(int dtype, char *row, int columns, const float (&o)[N][4], int half, float by,
                       bool is_empty) {
-    uint4 *to = (uint4 *)row + lane_id() % 4;
-    const int chunks = columns / 8 - lane_id() % 4;
+    const int lane = fresh_lane() % 4, chunks = columns / 8 - lane;
+    uint4 *to = (uint4 *)row + lane;
 #pragma unroll
     for (int n = 0; n < N; n += 4) {
         uint32_t x[4];
@@ -20,10 +20,8 @@ DEVICE void store_row(int dtype, char *row, int columns, const float (&o)[N][4],
                    : EITHER_TYPE && dtype == RAPT_BFLOAT16 ? pack<__nv_bfloat16>(low, high)
                                                            : pack<T>(low, high);
         }
-        exchange(x[0], x[1], 1);
-        exchange(x[2], x[3], 1);
-        exchange(x[0], x[2], 2);
-        exchange(x[1], x[3], 2);
+        exchange(x[0], x[1], 1, lane), exchange(x[2], x[3], 1, lane);
+        exchange(x[0], x[2], 2, lane), exchange(x[1], x[3], 2, lane);
         if (n < chunks)
             __stwb(to + n, make_uint4(x[0], x[1], x[2], x[3]));
     }

@@ -66,7 +66,7 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
     if (!s.k_len)
         return r;
     const rapt_choice c = rapt_choice_of(&p, &s, i, head / p.group);
-    const rapt_range places = p.chosen.block ? rapt_range{0, rapt_places(&p, &c)} : c.seen;
+    const rapt_range indices = p.chosen.block ? rapt_range{0, rapt_chosen_count(&p, &c)} : c.seen;
     __syncwarp(); // the writers of q wait for the readers of the last row's
     for (int d = lane_id(); d < p.cache.dim; d += 32)
         q[d] = rapt_query_element(&p, rapt_query_rope_position(&p, &s, i),
@@ -75,12 +75,12 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
         q[p.cache.dim + d] = rapt_decode(rapt_at(&p.qv, s.index, s.q_start + i, head), p.qv.dtype, d);
     __syncwarp(); // and the readers for the writers
     const float slope = p.slopes.data ? *rapt_float_at(&p.slopes, s.index, 0, head) : 0;
-    for (int first = places.begin; first < places.end; first += 32) {
-        const int place = first + lane_id();
+    for (int first = indices.begin; first < indices.end; first += 32) {
+        const int index = first + lane_id();
         float x = -INFINITY;
-        int key = place < places.end && rapt_tree_shows(c.tree_start, c.tree, place) ? place : -1;
+        int key = index < indices.end && rapt_tree_shows(c.tree_start, c.tree, index) ? index : -1;
         if (p.chosen.block)
-            key = check_entry(a, s.index, c, find_entry(p, c, place, true), place, [&] { x = NAN; });
+            key = check_entry(a, s.index, c, find_entry(p, c, index, true), index, [&] { x = NAN; });
         const float bias =
             rapt_has_bias(&p) && key >= 0 ? rapt_bias_at(&p, rapt_bias_row(&p, &s, i, head), key) : 0;
         cache_slot slot = find_slot(a, s.row, s.k_start + key, key >= 0 && bias != -INFINITY);
@@ -109,7 +109,7 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS, 4)
 
     for (int row = first_row_of_warp(); row < rapt_total_tokens(&p.queries, p.batch) * p.heads;
          row += row_stride()) {
-        const token_owner owner = owner_of(p.queries, p.batch, row / p.heads);
+        const rapt_token_owner owner = rapt_find_owner(&p.queries, p.batch, row / p.heads);
         const int head = row % p.heads;
         row_result<LANE_COLUMNS> r;
         if (p.batch) {

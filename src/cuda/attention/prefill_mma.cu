@@ -1,12 +1,11 @@
 // Attention for sequences with many queries, with mma.sync: a block takes one tile of a KV head's rows through
 // the keys that they see. K and V have one buffer each, and each is refilled while the other is in use.
 #include "cuda/attention/empty_rows.cuh"
-#include "cuda/attention/mask.cuh"
 #include "cuda/attention/prefill_mma/bias.cuh"
 #include "cuda/attention/products.cuh"
 #include "cuda/cache/dequantise_tile.cuh"
 #include "cuda/cache/pages.cuh"
-#include "plan/tiles.h"
+#include "plan/schedule/row_tiles.h"
 
 constexpr int WARPS = 4, KEYS = 64, WARP_KEYS = KEYS / WARPS;
 
@@ -17,57 +16,25 @@ constexpr int WARP_TILES = D <= 128 && !BIASED ? 2 : 1;
 template <int M>
 constexpr int ROWS = 16 * M * WARPS;
 
-struct tile_work {
-    rapt_sequence s;
-    int kv_head, first_row;
-    rapt_range keys, common; // that any of its rows sees, and that all do
-    int tree_start;
-    uint64_t tree; // of all the sequence's queries
-    bool exists;
-};
-
-// Last tiles first: under a causal mask they take the longest.
-DEVICE tile_work find_work(const attention_params &a, int rows) {
-    const rapt_attention &p = a.p;
-    const int tile = (int)(gridDim.x - 1 - blockIdx.x) / p.cache.kv_heads,
-              b = rapt_tile_owner(&p.queries, p.batch, p.group, tile, rows);
-    tile_work w = {};
-    rapt_fault unused;
-    rapt_resolve(&p, b, &w.s, &unused);
-    const int64_t first_row = (tile - rapt_first_tile(&p.queries, p.group, b, rows)) * rows;
-    w.exists = w.s.k_len && w.s.q_len > a.short_len && first_row >= 0 && first_row < w.s.q_len * p.group;
-    if (!w.exists)
-        return w;
-    w.kv_head = (int)blockIdx.x % p.cache.kv_heads;
-    w.first_row = (int)first_row;
-    const int first = rapt_divide(w.first_row, a.group);
-    const int last = rapt_min(rapt_divide(w.first_row + rows - 1, a.group), w.s.q_len - 1);
-    w.keys = rapt_visible(&p, &w.s, first, last);
-    w.common = rapt_common_keys(&p, &w.s, first, last);
-    w.tree_start = rapt_tree_start(&p, &w.s);
-    w.tree = rapt_tree_bits(&p, &w.s, 0, w.s.q_len - 1);
-    return w;
-}
-
 // Null past the sequence's last row.
 DEVICE char *row_address(const attention_params &a, const rapt_view &view, const rapt_sequence &s, int kv_head,
                          int r) {
-    const query_row row = query_of_row(a, kv_head, r);
+    const rapt_query_row row = rapt_query_of_row(&a, kv_head, r);
     return row.query < s.q_len ? rapt_at(&view, s.index, s.q_start + row.query, row.head) : nullptr;
 }
 
 // Through the warp's own rows of Q's tile, so that global memory gets whole rows.
 template <typename T, int D, bool BIASED, int M>
 DEVICE void write_rows(const attention_params &a, const rapt_sequence &s, int kv_head, int tile_row,
-                       const float (&o)[M][D / 8][4], const softmax_state (&state)[M], bool poisoned,
+                       const float (&o)[M][D / 8][4], const online_softmax (&state)[M], bool poisoned,
                        float descale, uint32_t q_tile) {
     const int first = 16 * M * warp_id();
 #pragma unroll
     for (int i = 0; i < 2 * M; i++) {
         const int m = i / 2, half = i % 2, r = first + 16 * m + lane_row(half);
         float sum = poisoned ? NAN : quad_sum(state[m].row_sum[half]);
-        const float row_lse =
-            finish_row(a, query_of_row(a, kv_head, tile_row + r).head, state[m].row_max[half], sum);
+        const float sink = rapt_sink(&a.p, rapt_query_of_row(&a, kv_head, tile_row + r).head);
+        const float row_lse = finish_row(a, a.factor, state[m].row_max[half], sum, sink);
 #pragma unroll
         for (int n = 0; n < D / 8; n++)
             store_shared(q_tile + chunk_offset<ROWS<M>>(r, n) + 2 * lane_column(),
@@ -98,9 +65,9 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
     if (warp == 0)
         fill_empty_rows(a, (int)blockIdx.x, (int)gridDim.x);
 
-    __shared__ tile_work work; // the loop has no registers to spare for it
+    __shared__ rapt_row_tile work; // the loop has no registers to spare for it
     if (threadIdx.x == 32)
-        work = find_work(a, ROWS<M>);
+        work = rapt_row_tile_of(&a, ROWS<M>, (int)blockIdx.x, (int)gridDim.x);
     __syncthreads(); // all wait for the work
     if (!work.exists)
         return;
@@ -109,15 +76,15 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
     const int &kv_head = work.kv_head, &tile_row = work.first_row;
 
     const auto row_in_tile = [&](int m, int half) {
-        const query_row row =
-            query_of_row(a, kv_head, recomputed(tile_row + warp_row + 16 * m) + lane_row(half));
-        return score_row_of(p, s, row.query, row.head);
+        const rapt_query_row row =
+            rapt_query_of_row(&a, kv_head, recomputed(tile_row + warp_row + 16 * m) + lane_row(half));
+        return rapt_score_row_of(&p, &s, row.query, row.head);
     };
     const auto row_of = [&](int half) { return row_in_tile(0, half); };
     bias_tile<WARPS, KEYS> bias = {};
 #pragma unroll
     for (int half = 0; half < 2 && BIASED; half++) {
-        const query_row row = query_of_row(a, kv_head, tile_row + warp_row + lane_row(half));
+        const rapt_query_row row = rapt_query_of_row(&a, kv_head, tile_row + warp_row + lane_row(half));
         bias.rows[half] = row.query < s.q_len ? rapt_bias_row(&p, &s, row.query, row.head) : nullptr;
     }
     const auto next_tile = [&](int key) {
@@ -158,10 +125,10 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
     load(k_tile, p.cache.k, p.cache.dim, slot);
 
     float o[M][D / 8][4];
-    softmax_state state[M];
+    online_softmax state[M];
 #pragma unroll
     for (int m = 0; m < M; m++)
-        clear(o[m]), state[m] = new_softmax();
+        clear(o[m]), state[m] = online_softmax::empty();
     const tile_cursor<ROWS<M>> q_cursor(q_tile, warp_row + lane_id() % 16, lane_id() / 16);
 
 #pragma unroll 1
@@ -215,7 +182,7 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
         }
 #pragma unroll
         for (int m = 0; m < M; m++)
-            softmax_step(scores[m], o[m], state[m], a.factor);
+            state[m].step(scores[m], {a.factor, 0}, o[m]);
         add_values<T>(o, scores, v_tile);
     }
 

@@ -66,30 +66,12 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
 
 template <typename S>
 static cudaError_t launch_shape(const attention_params &a, const launch_site &site) {
-    const rapt_attention &p = a.p;
-    // Under batch invariance, tiles lie on a fixed grid of keys and no item is split.
-    const int pack_heads =
-        rapt_pack_heads(p.group, p.batch_invariant ? RAPT_MAX_SIZE : p.max_q_len, SUBTILE_ROWS, S::GROUPS);
     hopper_params h = {};
-    const int taken = site.route.decode_bytes + site.route.prefix_bytes;
     h.a = a;
-    h.partials = a.scratch->partials + taken;
     h.headroom = RESCALE_LOG2 / a.factor;
-    h.pack_heads = rapt_divisor_of(pack_heads);
-    h.subtile_queries = SUBTILE_ROWS / pack_heads;
-    h.box_keys = box_keys_of(p, S::IS_QUANTISED ? S::KEYS / 4 : S::KEYS);
-    h.tiling.last_section_items = 2 * site.gpu.usable;
-    h.tiling.pack_heads = pack_heads;
-    h.tiling.packs = p.heads / pack_heads;
-    h.tiling.queries = h.subtile_queries * S::GROUPS;
-    h.tiling.keys = S::KEYS;
-    h.tiling.key_alignment = p.batch_invariant ? S::KEYS : p.table.width && h.box_keys ? h.box_keys : 1;
-    h.tiling.cached_keys = site.route.cached_bytes / S::bytes(p.cache.dim + p.cache.dim_v);
-    h.tiling.most_splits =
-        p.batch_invariant ? 1
-                          : rapt_min(site.gpu.usable, (RAPT_PARTIAL_BYTES - taken) /
-                                                          (S::CONSUMER_WARPS * (int)sizeof(warp_partial<S>)));
-
+    h.box_keys = rapt_box_keys(&a.p, S::IS_QUANTISED ? S::KEYS / 4 : S::KEYS);
+    h.tiling = rapt_tiling_of(&a, &site.route, site.gpu.usable, S::GROUPS, S::KEYS, h.box_keys);
+    h.pack_heads = rapt_divisor_of(h.tiling.pack_heads), h.subtile_queries = h.tiling.queries / S::GROUPS;
     if (!describe_queries(h, site) || !describe_keys<S>(h, site))
         return cudaErrorInvalidValue;
     constexpr int BYTES = sizeof(shared_memory<S>);

@@ -12,7 +12,7 @@ struct candidate {
 
 // By block b. False if it can tell at little cost that no two sequences have the same page.
 DEVICE bool list_candidates(const attention_params &a, int b, int batch, int probed, candidate *candidates,
-                            prefix_plan &plan) {
+                            rapt_prefix_plan &plan) {
     const rapt_attention &p = a.p;
     prefetch_table(p, b, (int)threadIdx.x);
 #pragma unroll 1
@@ -43,7 +43,7 @@ DEVICE bool list_candidates(const attention_params &a, int b, int batch, int pro
 }
 
 // By a block: the first sequence with the same page in the probed column, and how far this one follows it.
-DEVICE prefix_match match_sequence(const attention_params &a, int b, const candidate *candidates) {
+DEVICE rapt_prefix_match match_sequence(const attention_params &a, int b, const candidate *candidates) {
     __shared__ int leader, end;
     const rapt_attention &p = a.p;
     if (threadIdx.x == 0)
@@ -75,7 +75,7 @@ DEVICE prefix_match match_sequence(const attention_params &a, int b, const candi
 struct grouping {
     int4 matches[MOST]; // leader, q_len, begin, end
     unsigned long long best[MOST];
-    prefix_group groups[MOST / 2];
+    rapt_prefix_group groups[MOST / 2];
     short group_of[MOST];
     int count;
 };
@@ -85,10 +85,10 @@ struct grouping {
 DEVICE void form_groups(const prefix_memory &memory, int batch, grouping &shared) {
     int4 *matches = shared.matches;
     unsigned long long *best = shared.best;
-    prefix_group *groups = shared.groups;
+    rapt_prefix_group *groups = shared.groups;
     short *group_of = shared.group_of;
     int &count = shared.count;
-    prefix_plan &plan = *memory.plan;
+    rapt_prefix_plan &plan = *memory.plan;
     const auto each = [&](int end, auto visit) {
         for (int i = (int)threadIdx.x; i < end; i += THREADS)
             visit(i);
@@ -129,7 +129,7 @@ DEVICE void form_groups(const prefix_memory &memory, int batch, grouping &shared
         int4 &m = matches[i];
         m.x = group_of[m.x] >= 0 && m.w >= groups[group_of[m.x]].keys.end ? group_of[m.x] : -1;
         if (m.x >= 0) {
-            prefix_group &g = groups[m.x];
+            rapt_prefix_group &g = groups[m.x];
             atomicMax(&g.keys.begin, m.z), atomicMax(&g.q_len, m.y), atomicAdd(&g.members, 1);
         }
     });
@@ -140,7 +140,7 @@ DEVICE void form_groups(const prefix_memory &memory, int batch, grouping &shared
         groups[i].first_token = (int)(tokens < memory.tokens ? tokens : memory.tokens);
     });
     each(count, [&](int i) {
-        prefix_group &g = groups[i];
+        rapt_prefix_group &g = groups[i];
         g.members =
             g.keys.begin < g.keys.end ? rapt_min(g.members, (memory.tokens - g.first_token) / g.q_len) : 0;
         plan.group[i] = g, plan.groups = count;
@@ -153,7 +153,7 @@ DEVICE void form_groups(const prefix_memory &memory, int batch, grouping &shared
         for (int j = index >= 0 ? 0 : i; j < i; j++)
             rank += matches[j].x == index;
         if (index >= 0 && rank < groups[index].members) {
-            const prefix_group &g = groups[index];
+            const rapt_prefix_group &g = groups[index];
             *(int4 *)&plan.members[g.first_member + rank] = queries;
             plan.of_sequence[i] = {g.keys, g.first_token + rank * g.q_len};
         }
@@ -173,7 +173,7 @@ static __global__ void __launch_bounds__(THREADS)
             memory.plan->of_sequence[blockIdx.x] = {}, memory.plan->groups = 0;
         return;
     }
-    const prefix_match match = match_sequence(a, (int)blockIdx.x, shared.candidates);
+    const rapt_prefix_match match = match_sequence(a, (int)blockIdx.x, shared.candidates);
     bool is_last = false;
     if (threadIdx.x == 0) {
         memory.plan->matches[blockIdx.x] = match;
@@ -200,7 +200,7 @@ static __global__ void __launch_bounds__(THREADS)
     const rapt_attention &p = a.p;
     const int b = (int)blockIdx.x / sequence_blocks, octets = p.cache.dim_v / 8;
     see_finished_kernels();
-    const prefix_member member = memory.plan->of_sequence[b];
+    const rapt_prefix_member member = memory.plan->of_sequence[b];
     rapt_sequence s;
     rapt_fault unused;
     rapt_resolve(&p, b, &s, &unused);
@@ -212,13 +212,9 @@ static __global__ void __launch_bounds__(THREADS)
          i += sequence_blocks * THREADS) {
         const int row = rapt_divide(i, a.octets), index = i - row * octets, query = row / p.heads,
                   head = row - query * p.heads;
-        const partial<2> x = combine<2>(0, 1, 2, RAPT_LOG2_E, [&](int is_own) {
-            const row_target from = memory.target(p, member.first_token + query, head, is_own);
-            const octet o = widen_octet(__ldcg((const uint4 *)from.out + index), p.out.dtype == RAPT_BFLOAT16);
-            return partial<2>{
-                {{o.x[0], o.x[1], o.x[2], o.x[3]}, {o.x[4], o.x[5], o.x[6], o.x[7]}}, __ldcg(from.lse), 1};
-        });
-        write_quads(a, target_of(p, b, s.q_start + query, head), 2 * index, 1, x, RAPT_LOG2_E);
+        const int token = member.first_token + query;
+        merge_finished(a, {memory.target(p, token, head, false), memory.target(p, token, head, true)},
+                       target_of(p, b, s.q_start + query, head), index);
     }
 }
 

@@ -35,19 +35,29 @@ DEVICE float lane_max(const float (&s)[N][4], int half) {
     return fmaxf(even, odd);
 }
 
-// The same for weights. They are not negative, so they compare as integers, which Hopper takes three at a time.
+// The same, or 0 if that is more. Such floats compare as integers, which Hopper takes three at a time.
 template <int N>
-DEVICE float lane_max_weight(const float (&s)[N][4], int half) {
-    int largest = 0;
+DEVICE float positive_lane_max(const float (&s)[N][4], int half) {
+    int largest[2] = {0, 0};
 #pragma unroll
     for (int n = 0; n < N; n++)
-        largest = __vimax3_s32(largest, __float_as_int(s[n][2 * half]), __float_as_int(s[n][2 * half + 1]));
-    return __int_as_float(largest);
+        largest[n % 2] =
+            __vimax3_s32(largest[n % 2], __float_as_int(s[n][2 * half]), __float_as_int(s[n][2 * half + 1]));
+    return __int_as_float(max(largest[0], largest[1]));
 }
 
 template <int N>
 DEVICE float tile_max(const float (&s)[N][4], int half) {
     return quad_max(lane_max(s, half));
+}
+
+template <int N>
+DEVICE float row_magnitude(const float (&x)[N][4], int half) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * N; i++)
+        largest = fmaxf(largest, fabsf(x[i / 2][2 * half + i % 2]));
+    return quad_max(largest);
 }
 
 template <int N>
@@ -66,90 +76,60 @@ DEVICE void clear(float (&x)[N][4]) {
         x[i / 4][i % 4] = 0;
 }
 
-// `row_sum` is this lane's share until the quad adds it up.
-struct softmax_state {
-    float row_max[2], row_sum[2];
+// A weight is exp2(factor * (score - row_max)). A row's reference maximum moves only when a score passes it by
+// more than `headroom`: with 0 no weight is above 1, and with more the output is seldom rescaled.
+struct softmax_rule {
+    float factor, headroom;
 };
 
-// Not default member initialisers: in an array of arrays, nvcc 13.0 applies those only to each row's first
-// element. No struct that a kernel keeps in an array may have them.
-DEVICE softmax_state new_softmax() {
-    return {{-INFINITY, -INFINITY}, {0, 0}};
-}
-
-// Turns a tile's scores into weights. Calls shrink_row(half, by) with the factor for each row's earlier output,
-// and says whether either may differ from 1.
-template <int N, typename Shrink>
-DEVICE bool softmax_step(float (&s)[N][4], softmax_state &state, float factor, Shrink shrink_row) {
-    bool moves = false;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        const float row_max = fmaxf(state.row_max[half], tile_max(s, half)), base = rapt_finite_max(row_max);
-        const float shrink = rapt_split_weight(state.row_max[half], row_max, factor);
-        float sum = state.row_sum[half] * shrink;
-#pragma unroll
-        for (int i = 0; i < 2 * N; i++) {
-            // Subtracting first is exact near the maximum, however large the scores are.
-            float &x = s[i / 2][2 * half + i % 2];
-            x = fast_exp2((x - base) * factor);
-            sum += x;
-        }
-        shrink_row(half, shrink);
-        moves |= row_max > state.row_max[half];
-        state.row_max[half] = row_max;
-        state.row_sum[half] = sum;
-    }
-    return moves;
-}
-
-// The same, and it shrinks the earlier output. With SKIPS, only if a maximum moves, which gives the same bits.
-template <bool SKIPS = false, int N, int DN>
-DEVICE void softmax_step(float (&s)[N][4], float (&o)[DN][4], softmax_state &state, float factor) {
-    float shrink[2];
-    const bool moves = softmax_step(s, state, factor, [&](int half, float by) {
-        shrink[half] = by;
-        if (!SKIPS)
-            scale_rows(o, half, by);
-    });
-    if (SKIPS && __any_sync(FULL_WARP, moves))
-        scale_rows(o, 0, shrink[0]), scale_rows(o, 1, shrink[1]);
-}
-
-// A row's reference maximum moves only when a weight would pass 2 to this power, so the output is seldom
-// rescaled.
+// The usual headroom lets a weight reach 2 to this power.
 constexpr int HEADROOM_LOG2 = 4;
 
-// Turns scores into weights by that rule; `headroom` is it as a difference of scores. Gives the factors by
-// which the rows' outputs shrink, and whether any may differ from 1.
-template <int N>
-DEVICE bool lazy_softmax_step(float (&s)[N][4], float (&shrink)[2], softmax_state &state, float factor,
-                              float headroom) {
-    float largest[2], sums[2][2] = {};
+struct online_softmax {
+    float row_max[2], row_sum[2]; // the sum is this lane's share until the quad adds it up
+
+    // Not default member initialisers: in an array of arrays, nvcc 13.0 applies those only to each row's first
+    // element. No struct that a kernel keeps in an array may have them.
+    DEVICE online_softmax empty() { return {{-INFINITY, -INFINITY}, {0, 0}}; }
+
+    // Gives the factor for the row's earlier output. Each row decides for itself, so that its bits do not
+    // depend on its neighbours.
+    METHOD float update_max(int half, float largest, softmax_rule rule) {
+        const bool moves = largest > row_max[half] + rule.headroom;
+        const float shrink = moves ? rapt_split_weight(row_max[half], largest, rule.factor) : 1;
+        row_max[half] = moves ? largest : row_max[half];
+        row_sum[half] *= shrink;
+        return shrink;
+    }
+
+    // exponent(score, half) is that of a weight, in base 2.
+    template <int N, typename Exponent>
+    METHOD void exponentiate(float (&s)[N][4], Exponent exponent) {
 #pragma unroll
-    for (int half = 0; half < 2; half++)
-        largest[half] = lane_max(s, half), shrink[half] = 1;
-    const bool any_moves = __any_sync(FULL_WARP, largest[0] > state.row_max[0] + headroom ||
-                                                     largest[1] > state.row_max[1] + headroom);
-    if (any_moves) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float new_max = quad_max(largest[half]);
-            const bool moves = new_max > state.row_max[half] + headroom;
-            shrink[half] = moves ? rapt_split_weight(state.row_max[half], new_max, factor) : 1;
-            state.row_max[half] = moves ? new_max : state.row_max[half];
+        for (int i = 0; i < 4 * N; i++) {
+            float &x = s[i / 4][i % 4];
+            x = fast_exp2(exponent(x, i % 4 / 2));
+            row_sum[i % 4 / 2] += x;
         }
     }
-#pragma unroll
-    for (int i = 0; i < 4 * N; i++) {
-        float &x = s[i / 4][i % 4];
-        x = fast_exp2((x - rapt_finite_max(state.row_max[i % 4 / 2])) * factor);
-        sums[i % 4 / 2][i % 2] = i < 4 ? x : sums[i % 4 / 2][i % 2] + x;
+
+    // By a warp: turns a tile's scores into weights. If any maximum moves, it first calls shrink(half, by).
+    template <int N, typename Shrink>
+    METHOD void step(float (&s)[N][4], softmax_rule rule, Shrink shrink) {
+        const float largest[2] = {lane_max(s, 0), lane_max(s, 1)};
+        if (__any_sync(FULL_WARP,
+                       largest[0] > row_max[0] + rule.headroom || largest[1] > row_max[1] + rule.headroom))
+            shrink(0, update_max(0, quad_max(largest[0]), rule)),
+                shrink(1, update_max(1, quad_max(largest[1]), rule));
+        // Subtracting first is exact near the maximum, however large the scores are.
+        exponentiate(s, [&](float x, int half) { return (x - rapt_finite_max(row_max[half])) * rule.factor; });
     }
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-        state.row_sum[half] = fmaf(state.row_sum[half], shrink[half], sums[half][0] + sums[half][1]);
-    return any_moves;
-}
+
+    template <int N, int DN>
+    METHOD void step(float (&s)[N][4], softmax_rule rule, float (&o)[DN][4]) {
+        step(s, rule, [&](int half, float by) { scale_rows(o, half, by); });
+    }
+};
 
 // The weights of keys 16 k to 16 k + 15, as the left operand of the second product.
 template <typename T, int N>
@@ -165,18 +145,13 @@ DEVICE float normalised(float x, float sum) {
 }
 
 // Gives a whole row's LSE, and adds its sink to its sum.
-template <typename Sink>
-DEVICE float finish_row(const attention_params &a, float factor, float row_max, float &sum, Sink get_sink) {
+DEVICE float finish_row(const attention_params &a, float factor, float row_max, float &sum, float sink) {
     const float lse = __fmul_rn(fmaf(row_max, factor, __log2f(sum)), LN_2);
     if (!a.p.sinks.data)
         return lse;
-    const float sink = get_sink(), ratio = __expf(sink - lse);
+    const float ratio = __expf(sink - lse);
     if (sum == 0)
         return sink;
     sum = fmaf(sum, ratio, sum);
     return sink > lse ? __fadd_rn(sink, __logf(1 + __expf(lse - sink))) : __fadd_rn(lse, __logf(1 + ratio));
-}
-
-DEVICE float finish_row(const attention_params &a, int head, float row_max, float &sum) {
-    return finish_row(a, a.factor, row_max, sum, [&] { return rapt_sink(&a.p, head); });
 }

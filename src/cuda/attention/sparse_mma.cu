@@ -1,7 +1,7 @@
 // Sparse attention with mma.sync. docs/internals/sparse.md has the reasons.
 //
-// A block takes 16 heads of one query through its places, or through every n-th tile of them. Each warp has 128
-// of the channels, which it copies and multiplies by itself. The warps meet once for a tile, to add up its
+// A block takes 16 heads of one query through its indices, or through every n-th tile of them. Each warp has
+// 128 of the channels, which it copies and multiplies by itself. The warps meet once for a tile, to add up its
 // scores.
 #include "cuda/attention/chosen.cuh"
 #include "cuda/attention/combine.cuh"
@@ -12,7 +12,7 @@
 
 constexpr int CHANNELS = RAPT_SPARSE_CHANNELS, MAX_WARPS = 4;
 
-// In a LATENT form the scores are qv.v + q.k, and of K, the side, a warp has 8 whole keys.
+// In a LATENT form the scores are qv.v + q.k, and of K, the rope part, a warp has 8 whole keys.
 // Each warp keeps a tile's keys in an order of its own, in which those come first.
 template <typename Format, bool IS_LATENT>
 struct form : Format {
@@ -47,11 +47,11 @@ struct sparse_warp {
     const rapt_choice &choice;
     const int query, kv_head, first_head, warp;
 
-    uint32_t q[CHANNELS / 16][4], side_q[4][4];
-    float q_scale[2], side_scale[2]; // with codes, as is the next
+    uint32_t q[CHANNELS / 16][4], rope_q[4][4];
+    float q_scale[2], rope_scale[2]; // with codes, as is the next
     output_units units;
     float o[1][CHANNELS / 8][4];
-    softmax_state state;
+    online_softmax state;
 
     // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): begin() sets the registers
     __device__ sparse_warp(const sparse_params &params, const rapt_sequence &sequence, const rapt_choice &c,
@@ -61,7 +61,7 @@ struct sparse_warp {
 
     METHOD int rows() const { return rapt_min((kv_head + 1) * a.p.group - first_head, 16); }
     METHOD int head_of(int half) const { return first_head + rapt_min(lane_row(half), rows() - 1); }
-    METHOD bool side_has_codes() const { return F::has_codes(a.p.cache.k); }
+    METHOD bool rope_has_codes() const { return F::has_codes(a.p.cache.k); }
 
     // For quantised keys a lane has four neighbouring columns of each 16.
     template <int STEPS>
@@ -90,7 +90,7 @@ struct sparse_warp {
         load_queries(q, F::LATENT ? a.p.qv : a.p.q, CHANNELS * warp, F::LATENT ? a.value_columns : c.dim,
                      F::IS_QUANTISED);
         if constexpr (F::LATENT)
-            load_queries(side_q, a.p.q, 0, c.dim, side_has_codes());
+            load_queries(rope_q, a.p.q, 0, c.dim, rope_has_codes());
     }
 
     // For quantised keys they are in half, and scaled.
@@ -121,9 +121,9 @@ struct sparse_warp {
         convert_queries(q, q_scale, F::LATENT ? a.p.qv : a.p.q, F::IS_QUANTISED,
                         F::LATENT ? a.qv_descale : c.k.descale);
         if constexpr (F::LATENT)
-            convert_queries(side_q, side_scale, a.p.q, side_has_codes(), c.k.descale);
+            convert_queries(rope_q, rope_scale, a.p.q, rope_has_codes(), c.k.descale);
         clear(o[0]);
-        state = new_softmax(), units = {};
+        state = online_softmax::empty(), units = {};
     }
 
     // Of one key in K or V: the warp's channels, or null, and their scale.
@@ -135,16 +135,16 @@ struct sparse_warp {
     METHOD key_row locate(bool is_v, cache_slot slot) const {
         const rapt_cache &c = a.p.cache;
         const rapt_scales &scales = is_v ? c.v.scales : c.k.scales;
-        const bool is_side = F::LATENT && !is_v;
-        const int first = is_side ? 0 : CHANNELS * warp;
+        const bool is_rope = F::LATENT && !is_v;
+        const int first = is_rope ? 0 : CHANNELS * warp;
         rapt_view view = is_v ? c.v.rows : c.k.rows;
         view.data += F::bytes(first);
         slot.offset =
-            first < (is_v ? a.value_columns : c.dim) && (!is_side || lane_id() < 8) ? slot.offset : -1;
+            first < (is_v ? a.value_columns : c.dim) && (!is_rope || lane_id() < 8) ? slot.offset : -1;
         key_row row = {slot_address(view, slot, kv_head)};
         if (F::IS_QUANTISED && scales.width)
             row.scale = rapt_scale_at(&scales, slot_address(scales.rows, slot, kv_head),
-                                      is_side ? a.first_k_channel : first);
+                                      is_rope ? a.first_k_channel : first);
         asm volatile(""
                      : "+l"(row.data), "+l"(row.scale)); // so that the slot's registers are free for the next
         return row;
@@ -172,7 +172,7 @@ struct sparse_warp {
             return;
         if constexpr (F::LATENT)
             gather_rows<8, PANEL_COLUMNS, 8>(shared_address(to.k), 0, k.data,
-                                             c.dim / (side_has_codes() ? 2 : 1));
+                                             c.dim / (rope_has_codes() ? 2 : 1));
         else
             load_channels(to.k, k, c.dim);
         load_channels(to.v, v, a.value_columns);
@@ -188,26 +188,26 @@ struct sparse_warp {
     }
 
     template <typename Operand>
-    METHOD void multiply_side(float (&sum)[4], const uint32_t (&k)[2][4]) const {
+    METHOD void multiply_rope(float (&sum)[4], const uint32_t (&k)[2][4]) const {
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            mma<Operand>(sum, side_q[i], k[i / 2][i % 2 * 2], k[i / 2][i % 2 * 2 + 1]);
+            mma<Operand>(sum, rope_q[i], k[i / 2][i % 2 * 2], k[i / 2][i % 2 * 2 + 1]);
     }
 
-    METHOD void add_side(float (&x)[N][4], const stage &from) const {
+    METHOD void add_rope(float (&x)[N][4], const stage &from) const {
         const uint32_t at = shared_address(from.k) + chunk_offset<8>(lane_id() % 8, lane_id() / 8);
         uint32_t k[2][4];
         float sum[4] = {};
         ldmatrix(k[0], at), ldmatrix(k[1], at ^ 64);
-        if (side_has_codes()) {
+        if (rope_has_codes()) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                mma<__half>(sum, side_q[i], F::widen(k[0][i]), F::widen(k[0][i], true));
-            scale_block(sum, side_scale, from.k_scales);
+                mma<__half>(sum, rope_q[i], F::widen(k[0][i]), F::widen(k[0][i], true));
+            scale_block(sum, rope_scale, from.k_scales);
         } else if (F::IS_QUANTISED && a.p.q.dtype == RAPT_BFLOAT16) {
-            multiply_side<__nv_bfloat16>(sum, k);
+            multiply_rope<__nv_bfloat16>(sum, k);
         } else {
-            multiply_side<T>(sum, k);
+            multiply_rope<T>(sum, k);
         }
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -228,7 +228,7 @@ struct sparse_warp {
         for (int n = 0; n < N && F::IS_QUANTISED; n++)
             scale_block(x[0][n], q_scale, (F::LATENT ? from.v_scales : from.k_scales) + 8 * n);
         if constexpr (F::LATENT)
-            add_side(x[0], from);
+            add_rope(x[0], from);
     }
 
     // In pairs, so that every warp gets the same bits.
@@ -314,33 +314,23 @@ struct sparse_warp {
             add_other_warps(x[0], all);
         if (holes || a.score_mod)
             mask(x[0], from);
-        float shrink[2];
         if constexpr (F::IS_QUANTISED) // the units need weights of at most 1
-            softmax_step(x[0], state, a.factor, [&](int half, float by) { units.shrink(half, by); });
-        else if (lazy_softmax_step(x[0], shrink, state, a.factor, d.headroom))
-            scale_rows(o[0], 0, shrink[0]), scale_rows(o[0], 1, shrink[1]);
+            state.step(x[0], {a.factor, 0}, [&](int half, float by) { units.shrink(half, by); });
+        else
+            state.step(x[0], {a.factor, d.headroom}, o[0]);
         multiply_values(x, from);
         return true;
     }
 
     // Into the output, or from that row on into a partial result.
-    METHOD void finish(bool is_poisoned, int partial_at) const {
-        const int lane = lane_id() % 4,
-                  first = CHANNELS / 4 * warp + (F::IS_QUANTISED ? lane : lane % 2 * 2 + lane / 2);
+    METHOD void finish(bool is_poisoned, int partial_at) {
+        const int first = CHANNELS / 4 * warp + first_quad(F::IS_QUANTISED);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const float by = F::IS_QUANTISED ? units.from_units(half) : 1;
-            partial<CHANNELS / 16> x = {
-                {}, state.row_max[half], quad_sum(is_poisoned ? NAN : state.row_sum[half])};
-#pragma unroll
-            for (int i = 0; i < CHANNELS / 16; i++) {
-                const float *even = o[0][2 * i] + 2 * half, *odd = o[0][2 * i + 1] + 2 * half;
-                x.o[i] = {even[0] * by, odd[0] * by, even[1] * by, odd[1] * by};
-                if constexpr (!F::IS_QUANTISED) {
-                    x.o[i] = {even[0], even[1], odd[0], odd[1]};
-                    exchange(x.o[i].x, x.o[i].z, 1), exchange(x.o[i].y, x.o[i].w, 1);
-                }
-            }
+            if constexpr (F::IS_QUANTISED)
+                scale_rows(o[0], half, units.from_units(half));
+            const auto x = partial_of<F::IS_QUANTISED>(o[0], half, state.row_max[half],
+                                                       quad_sum(is_poisoned ? NAN : state.row_sum[half]));
             if (lane_row(half) >= rows())
                 continue;
             row_target target = target_of(a.p, s.index, s.q_start + query, head_of(half));
@@ -363,21 +353,22 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 2)
     typename F::stage *ring = (typename F::stage *)memory + warp * F::STAGES;
     auto *scores = (typename F::warp_scores *)((typename F::stage *)memory + warps * F::STAGES);
     // All queries take one KV head before the next, so that L2 need hold only one.
-    const int split = (int)blockIdx.x % d.splits, unit = (int)blockIdx.x / d.splits, index = unit / d.row_tiles;
-    const int kv_head = index / rapt_max(d.tokens, 1);
+    const int split = (int)blockIdx.x % d.splits, work_tile = (int)blockIdx.x / d.splits,
+              token_of_head = work_tile / d.row_tiles;
+    const int kv_head = token_of_head / rapt_max(d.tokens, 1);
     pdl_wait_and_launch_dependents();
 
     rapt_sequence s;
     int query = 0;
-    const bool exists = d.tokens && find_query(p, index - kv_head * d.tokens, s, query);
+    const bool exists = d.tokens && rapt_find_query(&p, token_of_head - kv_head * d.tokens, &s, &query);
     if (__any_sync(FULL_WARP, exists)) {
         const rapt_choice choice = rapt_choice_of(&p, &s, query, kv_head);
-        sparse_warp<F> w(d, s, choice, query, kv_head, kv_head * p.group + unit % d.row_tiles * 16, warp);
+        sparse_warp<F> w(d, s, choice, query, kv_head, kv_head * p.group + work_tile % d.row_tiles * 16, warp);
         const int step = d.splits * F::KEYS;
-        int place = split * F::KEYS + (lane_id() % F::KEYS ^ (F::LATENT ? 8 * warp : 0)); // of `entry`
-        pending_entry entry = find_entry(p, choice, place, true);
+        int index = split * F::KEYS + (lane_id() % F::KEYS ^ (F::LATENT ? 8 * warp : 0)); // of `entry`
+        pending_entry entry = find_entry(p, choice, index, true);
         w.load_queries();
-        const int tiles = recomputed_uniform((used_places(p, choice) + step - 1 - split * F::KEYS) / step);
+        const int tiles = recomputed_uniform((used_count(p, choice) + step - 1 - split * F::KEYS) / step);
         bool is_poisoned = false;
         int key = -1, parity = 0;
         cache_slot slot = {0, 0, -1};
@@ -386,10 +377,10 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 2)
             const int loaded_key = key;
             is_poisoned |= !check_slot(a, s.index, slot);
             const auto k = w.locate(false, slot), v = w.locate(true, slot);
-            key = check_entry(a, s.index, choice, entry, place, [&] { is_poisoned = true; });
+            key = check_entry(a, s.index, choice, entry, index, [&] { is_poisoned = true; });
             slot = find_slot(a, s.row, s.k_start + key, key >= 0);
             const bool has_more = tile + 2 < tiles;
-            entry = find_entry(p, choice, place += has_more ? step : 0, has_more);
+            entry = find_entry(p, choice, index += has_more ? step : 0, has_more);
             w.load(to, loaded_key, k, v);
             cp_async_commit();
         };
@@ -408,10 +399,9 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 2)
         w.finish(__any_sync(FULL_WARP, is_poisoned), d.splits > 1 ? 16 * (int)blockIdx.x : -1);
     }
     if (d.splits > 1 && threadIdx.x == 0) {
-        const int area = 16 * unit * d.splits,
-                  rows = exists ? rapt_min(p.group - unit % d.row_tiles * 16, 16) : 0;
-        ((split_record *)a.scratch->metadata)[blockIdx.x] =
-            record_of({d.splits, split, split + 1, area, area, 16}, rows * (p.cache.dim_v >> 3));
+        const int rows = exists ? rapt_min(p.group - work_tile % d.row_tiles * 16, 16) : 0;
+        split_records(a)[blockIdx.x] =
+            rapt_record_of(rapt_even_splits(d.splits, split, 16 * (int)blockIdx.x, 16), rows, p.cache.dim_v);
     }
     if (warp == 0)
         fill_empty_rows(a, (int)blockIdx.x, (int)gridDim.x);

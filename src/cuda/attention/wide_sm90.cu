@@ -13,11 +13,7 @@
 // Gives the power of two that brings a row of a split's result into half's range, and stores what undoes it.
 template <int N>
 DEVICE float scale_partial(char *out, int group, const float (&o)[N][4], int half, float factor) {
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * N; i++)
-        largest = fmaxf(largest, fabsf(o[i / 2][2 * half + i % 2]));
-    const int shift = shift_into_half(__float_as_uint(quad_max(largest)) >> 16);
+    const int shift = shift_into_half(__float_as_uint(row_magnitude(o, half)) >> 16);
     if (out && lane_column() == 0)
         ((narrow_head *)out)[-1].scales[group] = factor * power_of_two(-shift);
     return power_of_two(shift);
@@ -56,7 +52,7 @@ DEVICE void multiply_values(const wide_params &w, shared_memory<F> &shared, int 
         if (__any_sync(FULL_WARP, factors.x != 1 || factors.y != 1))
             scale_rows(o, 0, factors.x), scale_rows(o, 1, factors.y);
         const int slot = F::PARTS > 1 && group ? next_in_ring<F::SLOTS>(slots & 255) : slots & 255;
-        const smem_descriptor weights(shared_address(shared.sides[slots >> 8])),
+        const smem_descriptor weights(shared_address(shared.ropes[slots >> 8])),
             values(shared_address(shared.slots[slot]) + (F::PARTS > 1 ? 0 : group * TILE_BYTES<8, WIDTH>),
                    F::GROUP_BYTES, PANEL_BYTES);
         pin(o);
@@ -102,10 +98,10 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
     pdl_wait_and_launch_dependents();
     prefetch_table(w.a.p, (int)blockIdx.x, (int)threadIdx.x);
     if constexpr (!F::SPARSE)
-        add_up_stretch(w, shared.shares);
+        add_up_stretch(w, shared.costs);
     else if (threadIdx.x == 0)
-        shared.scheduler = {};
-    __syncthreads(); // all wait for the barriers, and the scheduler for the shares
+        shared.cursor = {};
+    __syncthreads(); // all wait for the barriers, and the scheduler for the costs
 
     const int warp = warp_id();
     // The compiler lays these out in reverse, and a launch prefetches the first 64 KB: the loader must come
@@ -120,14 +116,14 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
     } else {
         setmaxnreg_dec<F::LOADER_REGISTERS>();
         if (!F::SPARSE && warp == 0)
-            plan_run(w, shared.shares, shared.scheduler);
+            start_cursor(w, shared.costs, shared.cursor);
         loader_warp<F>{w, shared, fresh_warp()}.run();
     }
 }
 
-// In boxes of 8 keys by all the panels that a slot or a side takes.
-static bool describe_side(CUtensorMap *map, const rapt_cache &c, const launch_site &site, const rapt_kv &kv,
-                          int dim, int columns) {
+// In boxes of 8 keys by all the panels that a slot or a rope panel takes.
+static bool describe_boxes(CUtensorMap *map, const rapt_cache &c, const launch_site &site, const rapt_kv &kv,
+                           int dim, int columns) {
     const int bytes = rapt_row_bytes(&kv, dim),
               panels = rapt_ceil_div(rapt_row_bytes(&kv, columns), PANEL_ROW_BYTES);
     return (bytes < PANEL_ROW_BYTES || bytes % PANEL_ROW_BYTES == 0) &&
@@ -148,17 +144,17 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
     static const bool is_checked = getenv("RAPT_RACECHECK");
     w.every_lane_arrives = is_checked;
     w.takes_long = r.prefill.kernel == RAPT_SM90_WIDE;
-    w.schedule = r.wide_schedule;
-    w.most_places = (1 << 29) / rapt_max(p.batch, 1);
+    w.schedule = r.wide_schedule, w.clusters = r.wide_blocks / w.schedule.worker_blocks;
+    w.most_iterations = (1 << 29) / rapt_max(p.batch, 1);
     w.headroom = HEADROOM_LOG2 / a.factor;
     w.prefix = prefix_memory_of(a, r);
     w.stretch = rapt_round_up(
         rapt_ceil_div(p.batch + (w.prefix.plan ? rapt_min(p.batch, RAPT_MAX_PREFIX_BATCH) / 2 : 0), WARPS), 32);
     w.has_maps =
         !F::SPARSE && !(r.features & RAPT_TRAIT_NO_TMA) && (!p.table.width || p.cache.page_size % 8 == 0) &&
-        describe_side(&w.v, p.cache, site, p.cache.v, a.value_columns, F::PART_COLUMNS) &&
-        describe_side(&w.k, p.cache, site, p.cache.dim ? p.cache.k : p.cache.v,
-                      p.cache.dim ? p.cache.dim : PANEL_COLUMNS, F::LATENT ? PANEL_COLUMNS : F::PART_COLUMNS);
+        describe_boxes(&w.v, p.cache, site, p.cache.v, a.value_columns, F::PART_COLUMNS) &&
+        describe_boxes(&w.k, p.cache, site, p.cache.dim ? p.cache.k : p.cache.v,
+                       p.cache.dim ? p.cache.dim : PANEL_COLUMNS, F::LATENT ? PANEL_COLUMNS : F::PART_COLUMNS);
     launch_site own = site;
     own.cluster_size = w.schedule.worker_blocks;
     return launch<rapt_sm90_wide_kernel<F>>(own, r.wide_blocks, 32 * WARPS, sizeof(shared_memory<F>), w);

@@ -1,6 +1,5 @@
 // Copying between slots, through the workspace: one launch reads some columns of every pair, and the next
 // writes them.
-#include "cuda/runtime/fault.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "plan/slots.h"
 
@@ -17,10 +16,7 @@ static __global__ void __launch_bounds__(THREADS)
     rapt_copy_slots_kernel(const __grid_constant__ rapt_copying p, column_range columns, char *stage,
                            bool writes, fault_sink faults) {
     const int index = (int)(blockIdx.x * THREADS + threadIdx.x), pair = index / columns.count;
-    const int k_bytes = rapt_side_bytes(&p.cache, false),
-              head_bytes = k_bytes + rapt_side_bytes(&p.cache, true);
     const int64_t byte = (columns.first + index % columns.count) * columns.bytes;
-    const int in_head = (int)(byte % head_bytes);
     pdl_wait_and_launch_dependents();
     int64_t slots[2];
     rapt_fault fault = {};
@@ -29,9 +25,7 @@ static __global__ void __launch_bounds__(THREADS)
             report(faults, fault);
         return;
     }
-    const bool is_v = in_head >= k_bytes;
-    char *cached = rapt_slot_row(&p.cache, is_v, writes ? slots[1] : slots[0], byte / head_bytes) +
-                   (in_head - is_v * k_bytes),
+    char *cached = rapt_slot_byte(&p.cache, writes ? slots[1] : slots[0], byte),
          *staged = stage + index * columns.bytes;
     char *to = writes ? cached : staged, *from = writes ? staged : cached;
     if (columns.bytes == 1)
@@ -46,7 +40,7 @@ cudaError_t rapt_cuda_copy_slots(const rapt_problem &problem, workspace *scratch
     site.route.name = "copy_slots";
     if (!runs || !p.pairs)
         return cudaSuccess;
-    const int k_bytes = rapt_side_bytes(&p.cache, false), v_bytes = rapt_side_bytes(&p.cache, true);
+    const int k_bytes = rapt_kv_bytes(&p.cache, false), v_bytes = rapt_kv_bytes(&p.cache, true);
     const bool vectors = (k_bytes | v_bytes) % 16 == 0 && rapt_is_aligned(&p.cache.k.rows, 16) &&
                          rapt_is_aligned(&p.cache.v.rows, 16);
     const int bytes = vectors ? 16 : 1, most = RAPT_PARTIAL_BYTES / bytes / p.pairs;

@@ -6,27 +6,9 @@
 #include "cuda/attention/products.cuh"
 #include "cuda/cache/token_scales.cuh"
 
-// Where the scales of a tile's K or V lie among those in shared memory: for each group of channels, one for
-// each key. A side without any has one group of ones.
-struct scale_layout {
-    int groups;
-    int64_t first;    // in bytes, from a token's own first scale
-    uint64_t of_step; // the group, in four bits each. Columns past the head size hold zeros, and take the last
-};
-
-static inline scale_layout scale_layout_of(const rapt_scales &scales, int first_channel, int dim) {
-    const auto group_of = [&](int column) {
-        return scales.width && dim ? (first_channel + rapt_min(column, dim - 1)) / scales.width : 0;
-    };
-    scale_layout layout = {group_of(dim) - group_of(0) + 1, group_of(0) * scales.step};
-    for (int step = 0; step < RAPT_LATENT_DIM_V / RAPT_SCALE_STEP; step++)
-        layout.of_step |= (uint64_t)(group_of(RAPT_SCALE_STEP * step) - group_of(0)) << 4 * step;
-    return layout;
-}
-
 template <int KEYS>
 struct tile_scales {
-    const scale_layout &layout;
+    const rapt_scale_layout &layout;
     float *groups;
 
     // By the lane that has found the key.

@@ -57,14 +57,3 @@ DEVICE char *slot_address(const rapt_view &rows, cache_slot slot, int kv_head) {
 DEVICE char *slot_address(const rapt_kv &kv, cache_slot slot, int kv_head) {
     return slot_address(kv.rows, slot, kv_head);
 }
-
-// Finds the sequence of the token-th of a batch's `tokens`, counted through all sequences.
-struct token_owner {
-    int sequence, token; // the token's index in its tensor
-};
-
-DEVICE token_owner owner_of(const rapt_tokens &tokens, int batch, int token) {
-    if (tokens.offsets.width)
-        return {rapt_owner_of(&tokens.offsets, batch, token), token};
-    return {token / tokens.count, token % tokens.count};
-}

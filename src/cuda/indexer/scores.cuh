@@ -42,7 +42,7 @@ struct column_layout {
 };
 
 struct pass_memory {
-    query_row rows[RAPT_SELECT_ROWS];
+    rapt_select_row rows[RAPT_SELECT_ROWS];
     int through[RAPT_SELECT_ROWS]; // tiles of keys, summed up to a tile of queries' last row
     int warp_tiles[WARPS];
     float4 weights[2 * RAPT_SELECT_COLUMNS / STEP_COLUMNS][4][4]; // by step, and innermost by lane
@@ -67,7 +67,7 @@ struct score_block {
     METHOD void load_queries(Meanwhile meanwhile) const {
         constexpr int ROUNDS = Product::COLUMNS / 32 / WARPS;
         const rapt_attention &p = d.a.p;
-        const query_row &row = shared.rows[first_row];
+        const rapt_select_row &row = shared.rows[first_row];
         const int warp = warp_id(), first_column = warp % 2 * 32,
                   column = first_column + lane_id() / 4 + lane_id() % 4 * 8, lane = column / 2 % 4,
                   index = column / 8 * 2 + column % 2;
@@ -184,7 +184,7 @@ struct score_block {
     METHOD void run(int first_tile, int end_tile) const {
         constexpr int STRIDE = 32 * WARPS;
         const rapt_cache &c = d.a.p.cache;
-        const query_row &last = shared.rows[first_row + queries - 1];
+        const rapt_select_row &last = shared.rows[first_row + queries - 1];
         const int end = rapt_min(last.keys, end_tile * TILE_KEYS);
         int key = first_tile * TILE_KEYS + (int)threadIdx.x;
         const auto find = [&](int ahead) {
@@ -226,7 +226,7 @@ struct score_block {
     }
 };
 
-// The blocks take equal shares of all the tiles of keys that the pass's tiles of queries see. After a call's
+// The blocks share out the pass by stream-K, where a work tile is a tile of queries. After a call's
 // first launch the kernel ahead is its own top-k, which only the stores of the scores must wait for.
 template <typename F, typename Product>
 DEVICE void score_pass(const select_params &d) {
@@ -238,36 +238,33 @@ DEVICE void score_pass(const select_params &d) {
         see_finished_kernels();
     else
         pdl_wait();
-    const query_row row = shared.rows[r] = query_row_at(d, r);
+    const rapt_select_row row = shared.rows[r] = rapt_select_row_at(&d.a.p, &d, r);
     __syncthreads(); // all wait for their neighbours' rows
     const auto queries_through = [&](int last) {
         return (rapt_min(shared.rows[last].query, last) & (tile_queries - 1)) + 1;
     };
-    const int tiles = keeps_all(d, row) ? 0 : rapt_ceil_div(rapt_min(row.keys, d.keys), TILE_KEYS);
+    const int tiles = rapt_keeps_all(&d, &row) ? 0 : rapt_ceil_div(rapt_min(row.keys, d.keys), TILE_KEYS);
     const bool counts = tiles > 0 && (r + 1 == d.tokens || queries_through(r) == tile_queries ||
                                       shared.rows[r + 1].sequence != row.sequence);
-    int through = warp_scan(counts ? START_TILES + tiles : 0), total = 0;
-    if (lane_id() == 31)
-        shared.warp_tiles[r / 32] = through;
-    __syncthreads(); // all wait for every warp's sum
-#pragma unroll
-    for (int warp = 0; warp < WARPS; warp++)
-        total += shared.warp_tiles[warp], through += warp < r / 32 ? shared.warp_tiles[warp] : 0;
-    shared.through[r] = through;
-    const int share = recomputed_uniform(rapt_ceil_div(total, (int)gridDim.x)),
-              end = recomputed_uniform(rapt_min(share * ((int)blockIdx.x + 1), total));
+    int total;
+    bool unused = false;
+    const int through = shared.through[r] =
+        block_scan<WARPS>(counts ? START_TILES + tiles : 0, shared.warp_tiles, total, unused);
+    const rapt_share share = rapt_share_of((unsigned)rapt_max(recomputed_uniform(total) - START_TILES, 0),
+                                           START_TILES, 1, (int)gridDim.x, (int)blockIdx.x);
 #pragma unroll 1
-    for (int at = share * (int)blockIdx.x; at < end;) {
+    for (int at = (int)share.begin; at < share.end;) {
         const int last = __syncthreads_count(through <= at); // all wait for the sums too
-        const int before = recomputed_uniform(last ? shared.through[last - 1] : 0) + START_TILES,
-                  stop = recomputed_uniform(rapt_min(shared.through[last], end)),
+        const int before = recomputed_uniform(last ? shared.through[last - 1] : 0),
+                  stop = recomputed_uniform(shared.through[last]),
                   queries = recomputed_uniform(queries_through(last));
+        const rapt_range own = rapt_split_at(&share, before, 0, stop - before - START_TILES, START_TILES).tiles;
         const int lanes_log2 = (queries < 3) + (queries < 2);
         const column_layout layout = {lanes_log2, (heads + (16 << lanes_log2) - 1) >> (4 + lanes_log2)};
         const uint32_t address = recomputed_uniform((int)shared_address(columns));
-        if (stop > before)
-            score_block<F, Product>{d, layout, shared, address, last + 1 - queries, queries}.run(
-                rapt_max(at - before, 0), stop - before);
+        if (own.begin < own.end)
+            score_block<F, Product>{d, layout, shared, address, last + 1 - queries, queries}.run(own.begin,
+                                                                                                 own.end);
         at = stop;
     }
     pdl_wait();

@@ -8,7 +8,7 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS)
     const rapt_cache &c = p.cache;
     pdl_wait_and_launch_dependents();
     for (int first = 32 * first_row_of_warp(); first < d.tokens * d.keys; first += 32 * row_stride()) {
-        const query_row row = query_row_at(d, first / d.keys);
+        const rapt_select_row row = rapt_select_row_at(&d.a.p, &d, first / d.keys);
         const int key = first % d.keys + lane_id();
         cache_slot slot = find_slot(d.a, row.table_row, d.first_key + key, key < row.keys);
         const bool is_legal = check_slot(d.a, row.sequence, slot);
@@ -42,7 +42,7 @@ cudaError_t rapt_cuda_select_keys(const rapt_problem &problem, workspace *scratc
     site.route = rapt_route_select(&s, &site.gpu);
     if (!runs)
         return cudaSuccess;
-    select_params d = {params_of(p, scratch, site), s.weights, s.count, site.route.tiling};
+    select_params d = {{s.count, site.route.tiling}, params_of(p, scratch, site), s.weights};
     d.keys = d.tiling.chunks * d.tiling.chunk_keys, d.scores = (uint32_t *)scratch->partials;
     const int tokens = (int)rapt_total_tokens(&p.queries, p.batch),
               longest = p.lengths.width ? p.capacity : p.length;

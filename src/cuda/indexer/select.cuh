@@ -3,36 +3,13 @@
 #pragma once
 
 #include "cuda/attention/chosen.cuh"
+#include "plan/schedule/select.h"
 #include "plan/score_order.h"
 
-struct select_params {
+struct select_params : rapt_select_pass {
     attention_params a;
     rapt_view weights;
-    int count;
-    rapt_select_tiling tiling;
-    int first_token, tokens; // of this pass
-    int first_key, keys;     // of its window
-    uint32_t *scores;        // [tokens][keys]
 };
-
-struct query_row {
-    int sequence, token, table_row, query;
-    int keys; // that it sees from the window's first on; perhaps more than the window has, or negative
-};
-
-DEVICE query_row query_row_at(const select_params &d, int r) {
-    const rapt_attention &p = d.a.p;
-    rapt_sequence s;
-    int query = 0;
-    if (r >= d.tokens || !find_query(p, d.first_token + r, s, query))
-        return {-1, 0, 0, 0, -d.first_key};
-    return {s.index, s.q_start + query, s.row, query, rapt_visible(&p, &s, query, query).end - d.first_key};
-}
-
-// Such a row needs no scores.
-DEVICE bool keeps_all(const select_params &d, const query_row &row) {
-    return row.keys + d.first_key <= d.count;
-}
 
 // NaN stays NaN.
 DEVICE float rectified(float x) {

@@ -5,35 +5,19 @@
 constexpr int MOST_THREADS = 1024, QUADS = RAPT_TOP_K_SCORES / 4 / MOST_THREADS, DIGIT_BITS = 11,
               BINS = 1 << DIGIT_BITS;
 
-// Scores in ascending position, padded with RAPT_SCORE_NONE; and their keys, unless those follow from the
-// first.
-struct score_list {
-    uint32_t *scores;
-    int *keys;
-    int length, first_key;
-};
-
-DEVICE score_list list_of(const select_params &d, int row, int index) {
-    const int size = d.tiling.list_size, all = d.tiling.rows * d.tiling.lists * size;
-    uint32_t *scores = d.scores + d.tiling.rows * d.keys + (row * d.tiling.lists + index) * size;
-    return {scores, (int *)scores + all, size, 0};
-}
-
 // A thread's.
 template <int THREADS>
 struct alignas(4 * BINS / THREADS) bin_group {
     unsigned counts[BINS / THREADS];
 };
 
-struct top_k_memory {
-    score_list carried, from, to;        // without scores, `to` is a row of the output
+struct top_k_memory : rapt_top_k_job {
     alignas(16) unsigned bins[BINS + 1]; // the last spares a branch, and is never read
     unsigned warp_sums[MOST_THREADS / 32], tie_sums[MOST_THREADS / 32];
     unsigned digit, wanted, in_bin;
-    int keys_seen;
-    bool has_work, is_faulted;
+    bool is_faulted;
     alignas(8) uint8_t flags[2][QUADS * MOST_THREADS]; // of a quad: those above the threshold, and the ties
-    uint16_t kept[RAPT_MAX_SELECTED];                  // their places in the two lists together
+    uint16_t kept[RAPT_MAX_SELECTED];                  // their indices in the two lists together
 };
 
 // The sum of the earlier warps' totals, which their last lanes give.
@@ -65,9 +49,9 @@ DEVICE threshold find_threshold(top_k_memory &shared, const uint32_t (&x)[QUADS]
 #pragma unroll 1
     for (int shift = FIRST_SHIFT;;) {
         __syncthreads(); // all wait for the counts
-        bin_group<THREADS> &place = ((bin_group<THREADS> *)shared.bins)[THREADS - 1 - threadIdx.x];
-        const bin_group<THREADS> own = place;
-        place = {};
+        bin_group<THREADS> &bins = ((bin_group<THREADS> *)shared.bins)[THREADS - 1 - threadIdx.x];
+        const bin_group<THREADS> own = bins;
+        bins = {};
         if (shift == FIRST_SHIFT && threadIdx.x == 0)
             shared.is_faulted = own.counts[OWN_BINS - 1];
         unsigned sum = 0;
@@ -130,7 +114,7 @@ DEVICE unsigned count_earlier(unsigned *sums, uint32_t bits) {
 
 template <int THREADS>
 DEVICE void keep_best(top_k_memory &shared, int count) {
-    const score_list &a = shared.carried, &b = shared.from, &to = shared.to;
+    const rapt_score_list &a = shared.carried, &b = shared.from, &to = shared.to;
     const int length = recomputed_uniform(a.length + b.length),
               rounds = recomputed_uniform(rapt_ceil_div(length, 4 * THREADS));
     const int first = 4 * (int)threadIdx.x;
@@ -157,58 +141,33 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
         for (unsigned earlier = count_earlier(shared.tie_sums, ties); ties && earlier < bar.ties; earlier++)
             bits |= ties & -ties, ties &= ties - 1;
     }
-    uint16_t *place = shared.kept + count_earlier(shared.warp_sums, bits) + __popc(bits);
+    uint16_t *next = shared.kept + count_earlier(shared.warp_sums, bits) + __popc(bits);
     const unsigned of_warp = lane_id() < THREADS / 32 ? shared.warp_sums[lane_id()] : 0;
     const int total = shared.is_faulted && !to.scores ? 0 : (int)__reduce_add_sync(FULL_WARP, of_warp);
 #pragma unroll 1
     for (int bit; bits; bits ^= 1u << bit)
-        bit = 31 - __clz((int)bits), *--place = (uint16_t)(32 * threadIdx.x + bit);
+        bit = 31 - __clz((int)bits), *--next = (uint16_t)(32 * threadIdx.x + bit);
     __syncthreads(); // all wait for the list of what is kept
 #pragma unroll 1
     for (int i = (int)threadIdx.x; i < to.length; i += THREADS) {
         const int kept_at = i < total ? shared.kept[i] : 0,
                   at = kept_at < a.length ? kept_at : kept_at - a.length;
-        const score_list &from = kept_at < a.length ? a : b;
+        const rapt_score_list &from = kept_at < a.length ? a : b;
         to.keys[i] = i >= total ? -1 : from.keys ? from.keys[at] : from.first_key + at;
         if (to.scores)
             to.scores[i] = i < total ? from.scores[at] : RAPT_SCORE_NONE;
     }
 }
 
-// By one thread.
-DEVICE void find_lists(top_k_memory &shared, const select_params &d, bool takes_chunks) {
-    const rapt_attention &p = d.a.p;
-    const int chunks = d.tiling.chunks, size = d.tiling.chunk_keys,
-              r = (int)blockIdx.x / (takes_chunks ? chunks : 1);
-    const query_row row = query_row_at(d, r);
-    const int keys = rapt_min(row.keys, d.keys), chunk = takes_chunks ? (int)blockIdx.x - r * chunks : 0;
-    score_list carried = {}, from = {d.scores + r * d.keys + chunk * size, nullptr,
-                                     rapt_min(keys - chunk * size, size), d.first_key + chunk * size};
-    score_list to = list_of(d, r, chunk);
-    shared.has_work = (from.length > 0 && !keeps_all(d, row)) || (!takes_chunks && !d.first_key);
-    if (!takes_chunks) {
-        const int first_carry = d.tiling.lists - 2, window = d.first_key / d.keys;
-        const token_owner owner = owner_of(p.queries, p.batch, d.first_token + r);
-        if (chunks > 1)
-            from = to, from.length *= rapt_ceil_div(keys, size);
-        if (window)
-            carried = list_of(d, r, first_carry + window % 2);
-        to = row.keys > d.keys
-                 ? list_of(d, r, first_carry + (window + 1) % 2)
-                 : score_list{nullptr, (int *)rapt_at(&p.out, owner.sequence, owner.token, 0), d.count};
-    }
-    shared.carried = carried, shared.from = from, shared.to = to, shared.keys_seen = row.keys + d.first_key;
-}
-
-// A block for each chunk of each row, or else one for each row. The kernel ahead is the same call's, so only
-// the scores must be waited for.
+// The kernel ahead is the same call's, so only the scores must be waited for.
 template <int THREADS>
 static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
     rapt_top_k_kernel(const __grid_constant__ select_params d, bool takes_chunks) {
     const rapt_attention &p = d.a.p;
     __shared__ top_k_memory shared;
     if (threadIdx.x == 0)
-        see_finished_kernels(), find_lists(shared, d, takes_chunks);
+        see_finished_kernels(),
+            (rapt_top_k_job &)shared = rapt_top_k_job_of(&p, &d, (int)blockIdx.x, takes_chunks);
     ((bin_group<THREADS> *)shared.bins)[threadIdx.x] = {};
     __syncthreads(); // all wait for the lists and the bins
     pdl_wait_and_launch_dependents();

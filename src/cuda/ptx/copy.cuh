@@ -86,20 +86,19 @@ DEVICE float2 load_shared_floats(uint32_t address) {
     return x;
 }
 
-// 16 bytes; or 16 zeros, without touching `from`.
+// 16 bytes; or 16 zeros, without touching `from`. With EXACTLY a warp asks for all that it needs of a line, so
+// L2 is not told to fetch the rest.
+template <bool EXACTLY = false>
 DEVICE void cp_async(uint32_t to, const void *from, unsigned read) {
-    asm volatile("{\n.reg .pred zeros;\nsetp.eq.u32 zeros, %2, 0;\n"
-                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;\n}" ::"r"(to),
-                 "l"(from), "r"(read)
-                 : "memory");
-}
-
-// The same where a warp asks for all that it needs of a line: L2 is not told to fetch the rest.
-DEVICE void cp_async_exactly(uint32_t to, const void *from, unsigned read) {
-    asm volatile("{\n.reg .pred zeros;\nsetp.eq.u32 zeros, %2, 0;\n"
-                 "cp.async.cg.shared.global [%0], [%1], 16, zeros;\n}" ::"r"(to),
-                 "l"(from), "r"(read)
-                 : "memory");
+#define RAPT_CP_ASYNC(hint)                                                                                    \
+    asm volatile("{\n.reg .pred zeros;\nsetp.eq.u32 zeros, %2, 0;\ncp.async.cg.shared.global" hint             \
+                 " [%0], [%1], 16, zeros;\n}" ::"r"(to),                                                       \
+                 "l"(from), "r"(read)                                                                          \
+                 : "memory")
+    if constexpr (EXACTLY)
+        RAPT_CP_ASYNC("");
+    else
+        RAPT_CP_ASYNC(".L2::128B");
 }
 
 // The same as cp_async() for 8 bytes.

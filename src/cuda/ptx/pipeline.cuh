@@ -44,9 +44,11 @@ struct pipeline_state {
     }
 };
 
-// By a warp that has written its share of a buffer, or started copies that the barrier knows of.
-DEVICE void publish(uint64_t *full) {
-    __syncwarp(); // the arrival waits for every lane's share
-    if (elect_one())
-        mbarrier_arrive(full);
+// A warp arrives at a barrier through one lane, and those that wait see what all its lanes did. By the PTX
+// manual's memory model, bar.warp.sync synchronizes the lanes with each other, the arrival has release
+// semantics and the wait acquire semantics, and causality order is transitive over the two steps.
+DEVICE void publish(uint64_t *barrier, bool every_lane = false) {
+    __syncwarp();
+    if (elect_one() | every_lane)
+        mbarrier_arrive(barrier);
 }

@@ -60,8 +60,8 @@ DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
 #pragma unroll
         for (int panel = 0; panel < PANELS<D>; panel++)
             (SIZE == 1 ? cp_async_8
-                       : cp_async_exactly)(to[i / 4 % 2] + i / 8 * GROUP_BYTES + panel * ROWS * PANEL_ROW_BYTES,
-                                           from + panel * PANEL_COLUMNS * SIZE, reads[panel] & 1u << i);
+                       : cp_async<true>)(to[i / 4 % 2] + i / 8 * GROUP_BYTES + panel * ROWS * PANEL_ROW_BYTES,
+                                         from + panel * PANEL_COLUMNS * SIZE, reads[panel] & 1u << i);
     }
 }
 

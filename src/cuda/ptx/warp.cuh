@@ -55,8 +55,8 @@ DEVICE int fresh_warp() {
 
 // Swaps with the lane `apart` away: the lower lane keeps both a's, and the upper both b's.
 template <typename Word>
-DEVICE void exchange(Word &a, Word &b, int apart) {
-    const bool upper = lane_id() & apart;
+DEVICE void exchange(Word &a, Word &b, int apart, int lane = lane_id()) {
+    const bool upper = lane & apart;
     const Word other = __shfl_xor_sync(FULL_WARP, upper ? a : b, apart);
     a = upper ? other : a;
     b = upper ? b : other;
@@ -78,8 +78,28 @@ DEVICE Integer warp_scan(Integer x) {
     return x;
 }
 
+// The same over a block of up to WARPS, with a sum for each warp in shared memory. Every thread also gets the
+// `total`, and whether `flag` is set in any.
+template <int WARPS, typename Integer>
+DEVICE Integer block_scan(Integer x, Integer *sums, Integer &total, bool &flag) {
+    x = warp_scan(x), total = 0;
+    if (lane_id() == 31)
+        sums[threadIdx.x / 32] = x;
+    flag = __syncthreads_or(flag); // all wait for every warp's sum
+#pragma unroll
+    for (unsigned warp = 0; warp < WARPS; warp++) {
+        const Integer sum = warp < blockDim.x / 32 ? sums[warp] : 0;
+        total += sum, x += warp < threadIdx.x / 32 ? sum : 0;
+    }
+    return x;
+}
+
 DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+DEVICE void add_weighted(float4 &to, float weight, float4 x) {
+    to = {fmaf(weight, x.x, to.x), fmaf(weight, x.y, to.y), fmaf(weight, x.z, to.z), fmaf(weight, x.w, to.w)};
 }
 
 DEVICE float fast_exp2(float x) {
@@ -129,6 +149,11 @@ DEVICE uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
 
 DEVICE float power_of_two(int exponent) {
     return __int_as_float((127 + exponent) << 23);
+}
+
+// The power of two that brings a magnitude to about 2^top, as far as 2^±limit does.
+DEVICE float fitting_factor(float largest, int top, int limit) {
+    return power_of_two(min(max(top + 127 - (__float_as_int(largest) >> 23), -limit), limit));
 }
 
 // The exponent of the factor that brings a row of bfloat16, whose largest magnitude has these bits, to 2^14.

@@ -90,8 +90,8 @@ static __global__ void __launch_bounds__(THREADS)
                     found.fault.sequence = b;
                     return;
                 }
-                const int place = atomicAdd(&list.count, 1);
-                list.slots[place] = (int)slot, has_room &= place < ENOUGH;
+                const int index = atomicAdd(&list.count, 1);
+                list.slots[index] = (int)slot, has_room &= index < ENOUGH;
             });
         }
         compare(p, r, {begin, end}, {first, next}, list, found);

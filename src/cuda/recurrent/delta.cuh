@@ -3,7 +3,6 @@
 
 #include "cuda/ptx/copy.cuh"
 #include "cuda/recurrent/pool.cuh"
-#include "plan/gates.h"
 
 cudaError_t launch_checkpoint_check(const recurrent_params &a, const launch_site &site);
 cudaError_t launch_delta_step(const recurrent_params &a, const launch_site &site);
@@ -44,16 +43,11 @@ DEVICE float beta_of(const rapt_recurrent &p, raw_element beta) {
     return rapt_erases(&p) ? rapt_beta(&p.gates, beta.value(p.gates.beta.dtype)) : 1;
 }
 
-// A block's share of the work.
-struct tile {
-    int request, head, key_head, first_column;
-};
-
 // One channel and one column of a token.
 struct raw_token {
     raw_element q, k, v, g, beta, a_log, bias;
 
-    METHOD void load(const rapt_recurrent &p, const tile &at, int token, int i, bool exists) {
+    METHOD void load(const rapt_recurrent &p, const rapt_state_tile &at, int token, int i, bool exists) {
         q.load(rapt_at(&p.q, at.request, token, at.key_head), p.q.dtype, i, exists && i < p.dim);
         k.load(rapt_at(&p.k, at.request, token, at.key_head), p.q.dtype, i, exists && i < p.dim);
         v.load(rapt_at(&p.v, at.request, token, at.head), p.q.dtype, at.first_column + i,

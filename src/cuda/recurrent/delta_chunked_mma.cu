@@ -102,7 +102,7 @@ cudaError_t launch_delta_chunked(const recurrent_params &a, const launch_site &s
 cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *scratch, launch_site &site,
                                        bool runs) {
     const rapt_route &r = site.route = rapt_route_delta(&problem.recurrent, &site.gpu);
-    recurrent_params a = {problem.recurrent, site.device->faults, scratch, r.short_len, r.segment_tokens};
+    recurrent_params a = params_of(problem.recurrent, scratch, site);
     if (!runs)
         return cudaSuccess;
     if (a.p.slopes.data)

@@ -4,10 +4,10 @@
 // A lane has BLOCKS blocks of 4 rows by 4 columns, which it moves as quads whichever way round the pool is.
 #include "cuda/recurrent/delta.cuh"
 
-constexpr int THREADS = 128, STAGED = RAPT_DELTA_SHORT_TOKENS;
+constexpr int THREADS = RAPT_DELTA_THREADS, STAGED = RAPT_DELTA_SHORT_TOKENS;
 
 template <int STATE>
-constexpr int BLOCKS = STATE == RAPT_ABSENT ? 2 : 4;
+constexpr int BLOCKS = RAPT_DELTA_LANE_QUADS(STATE == RAPT_ABSENT);
 
 // The general form takes any pool and any length. It keeps the state in double, so that no rounding adds up.
 template <int STATE>
@@ -17,13 +17,6 @@ struct precision {
 template <>
 struct precision<RAPT_ABSENT> {
     using real = double;
-};
-
-struct patch_params {
-    recurrent_params a;
-    int row_lanes_log2; // of a warp; its other lanes have other columns
-    int tile_columns;
-    rapt_divisor column_tiles, heads, group;
 };
 
 template <typename Real>
@@ -42,7 +35,7 @@ struct alignas(16) staged_token {
 struct raw_token_and_slot : raw_token {
     int checkpoint, upper;
 
-    METHOD void fetch(const rapt_recurrent &p, const tile &at, int token, int i, bool exists) {
+    METHOD void fetch(const rapt_recurrent &p, const rapt_state_tile &at, int token, int i, bool exists) {
         const rapt_indices &slots = p.pool.checkpoints;
         load(p, at, token, i, exists);
         checkpoint = upper = -1;
@@ -65,13 +58,13 @@ template <int STATE, bool TRANSPOSED>
 struct patch {
     using real = typename precision<STATE>::real;
     const rapt_recurrent &p;
-    const int row_lanes_log2, head;
+    const int row_lanes_log2, head;    // the warp's other lanes have other columns
     int row, column;                   // of the first block
     real s[BLOCKS<STATE>][QUAD][QUAD]; // [block][row][column]
 
     // Neighbouring lanes lie along the pool's contiguous axis.
-    __device__ patch(const patch_params &given, const tile &at)
-        : p(given.a.p), row_lanes_log2(given.row_lanes_log2), head(at.head), s() {
+    __device__ patch(const recurrent_params &a, const rapt_state_tile &at)
+        : p(a.p), row_lanes_log2(a.tiling.lanes_log2), head(at.head), s() {
         const int lane = lane_id(), column_lanes_log2 = 5 - row_lanes_log2;
         row = QUAD * (TRANSPOSED ? lane & ((1 << row_lanes_log2) - 1) : lane >> column_lanes_log2);
         column = at.first_column +
@@ -81,23 +74,23 @@ struct patch {
 
     METHOD int row_step() const { return QUAD << row_lanes_log2; }
 
-    // Calls visit(its address, block, line) for each quad of the pool that exists.
+    // Calls visit(its address, block, quad) for each quad of the pool that exists.
     template <typename Visit>
     METHOD void for_each_quad(int slot, Visit visit) const {
-        const int64_t line_bytes = TRANSPOSED ? p.pool.column : p.pool.state.token;
-        const int own_row = recomputed(row), lines = TRANSPOSED         ? p.dim_v - column
+        const int64_t row_bytes = TRANSPOSED ? p.pool.column : p.pool.state.token;
+        const int own_row = recomputed(row), quads = TRANSPOSED         ? p.dim_v - column
                                                      : column < p.dim_v ? QUAD
                                                                         : 0;
         char *first = rapt_state_at(&p.pool, slot, head, own_row, column);
 #pragma unroll
         for (int i = 0; i < BLOCKS<STATE>; i++, first += row_step() * p.pool.state.token) {
             const int left = p.dim - own_row - i * row_step(),
-                      count = TRANSPOSED ? (left > 0 ? lines : 0) : rapt_min(lines, left);
+                      count = TRANSPOSED ? (left > 0 ? quads : 0) : rapt_min(quads, left);
             char *at = first;
 #pragma unroll
-            for (int line = 0; line < QUAD; line++, at += line_bytes)
-                if (line < count)
-                    visit(at, i, line);
+            for (int quad = 0; quad < QUAD; quad++, at += row_bytes)
+                if (quad < count)
+                    visit(at, i, quad);
         }
     }
 
@@ -113,17 +106,17 @@ struct patch {
         }
     }
 
-    METHOD real &in_line(int block, int line, int i) {
-        return TRANSPOSED ? s[block][i][line] : s[block][line][i];
+    METHOD real &in_quad(int block, int quad, int i) {
+        return TRANSPOSED ? s[block][i][quad] : s[block][quad][i];
     }
     METHOD void load(int slot) {
         if constexpr (STATE == RAPT_ABSENT)
             for_each_element(slot, [](const char *from, int dtype, real &x) { x = rapt_load(from, dtype, 0); });
         else
-            for_each_quad(slot, [&](const char *from, int i, int line) {
+            for_each_quad(slot, [&](const char *from, int i, int quad) {
                 const float4 x = load_quad<STATE>(from);
-                in_line(i, line, 0) = x.x, in_line(i, line, 1) = x.y, in_line(i, line, 2) = x.z,
-                                 in_line(i, line, 3) = x.w;
+                in_quad(i, quad, 0) = x.x, in_quad(i, quad, 1) = x.y, in_quad(i, quad, 2) = x.z,
+                                 in_quad(i, quad, 3) = x.w;
             });
     }
 
@@ -131,9 +124,9 @@ struct patch {
         if constexpr (STATE == RAPT_ABSENT)
             for_each_element(slot, [](char *to, int dtype, real x) { rapt_store(to, dtype, 0, (float)x); });
         else
-            for_each_quad(slot, [&](char *to, int i, int line) {
+            for_each_quad(slot, [&](char *to, int i, int quad) {
                 store_quad<STATE>(
-                    to, {in_line(i, line, 0), in_line(i, line, 1), in_line(i, line, 2), in_line(i, line, 3)});
+                    to, {in_quad(i, quad, 0), in_quad(i, quad, 1), in_quad(i, quad, 2), in_quad(i, quad, 3)});
             });
     }
 
@@ -193,34 +186,30 @@ struct patch {
 };
 
 // By the block: asks L2 for its part of a state.
-DEVICE void prefetch_state(const patch_params &given, const tile &at, int slot, int element_bytes) {
-    const rapt_recurrent &p = given.a.p;
-    const int columns = rapt_min(given.tile_columns, p.dim_v - at.first_column);
+DEVICE void prefetch_state(const recurrent_params &a, const rapt_state_tile &at, int slot, int element_bytes) {
+    const rapt_recurrent &p = a.p;
+    const int columns = rapt_min(a.tiling.columns, p.dim_v - at.first_column);
     const bool transposed = p.pool.transposed;
 #pragma unroll 1
-    for (int line = (int)threadIdx.x; line < (transposed ? columns : p.dim); line += THREADS)
+    for (int quad = (int)threadIdx.x; quad < (transposed ? columns : p.dim); quad += THREADS)
         prefetch_row(
-            rapt_state_at(&p.pool, slot, at.head, line * !transposed, at.first_column + line * transposed),
+            rapt_state_at(&p.pool, slot, at.head, quad * !transposed, at.first_column + quad * transposed),
             element_bytes * (transposed ? p.dim : columns));
 }
 
 template <int STATE, bool TRANSPOSED>
 static __global__ void __maxnreg__(STATE == RAPT_ABSENT ? 255 : 128)
-    rapt_delta_recurrent_kernel(const __grid_constant__ patch_params given) {
+    rapt_delta_recurrent_kernel(const __grid_constant__ recurrent_params a) {
     using token = staged_token<typename precision<STATE>::real>;
     extern __shared__ __align__(16) char memory[];
     token *tokens = (token *)memory;
-    const recurrent_params &a = given.a;
     const rapt_recurrent &p = a.p;
-    const int unit = rapt_divide((int)blockIdx.x, given.column_tiles), b = rapt_divide(unit, given.heads),
-              head = unit - b * p.heads;
-    const tile at = {b, head, rapt_divide(head, given.group),
-                     ((int)blockIdx.x - unit * rapt_ceil_div(p.dim_v, given.tile_columns)) *
-                         given.tile_columns};
+    const rapt_state_tile at = rapt_state_tile_of(&p, &a.tiling, (int)blockIdx.x);
+    const int b = at.request, head = at.head;
     const int thread = (int)threadIdx.x;
-    patch<STATE, TRANSPOSED> own(given, at);
+    patch<STATE, TRANSPOSED> own(a, at);
     pdl_wait_and_launch_dependents();
-    clear_unowned(p, b, head, at.first_column, given.tile_columns);
+    clear_unowned(p, b, head, at.first_column, a.tiling.columns);
     if (!p.batch)
         return;
 
@@ -236,7 +225,7 @@ static __global__ void __maxnreg__(STATE == RAPT_ABSENT ? 255 : 128)
         next.fetch(p, at, r.start, thread, r.length);
     // The state is on its way to L2 while the request is checked against the others.
     if (r.source >= 0)
-        prefetch_state(given, at, r.source, rapt_dtype_bytes(p.pool.state.dtype));
+        prefetch_state(a, at, r.source, rapt_dtype_bytes(p.pool.state.dtype));
     next.stage(p, thread, tokens[0]);
 
     const auto stage = [&](int first, int passed) {
@@ -254,7 +243,7 @@ static __global__ void __maxnreg__(STATE == RAPT_ABSENT ? 255 : 128)
     float slope;
     if (!request_is_legal(a, r, head, resolved && verdict_of(a, b) != FAULTED,
                           &slope)) // all also wait for the tokens
-        return fill_output(p, b, {r.start, r.start + r.length}, head, at.first_column, given.tile_columns, NAN);
+        return fill_output(p, b, {r.start, r.start + r.length}, head, at.first_column, a.tiling.columns, NAN);
     if (r.source >= 0)
         own.load(r.source);
 
@@ -277,29 +266,16 @@ static __global__ void __maxnreg__(STATE == RAPT_ABSENT ? 255 : 128)
 
 template <int STATE, bool TRANSPOSED>
 static cudaError_t launch_form(const recurrent_params &a, const launch_site &site) {
-    const rapt_recurrent &p = a.p;
-    int row_lanes_log2 = 2;
-    while (BLOCKS<STATE> * QUAD << row_lanes_log2 < p.dim)
-        row_lanes_log2++;
-    const int columns = QUAD * THREADS >> row_lanes_log2, tiles = rapt_ceil_div(p.dim_v, columns);
-    const patch_params given = {
-        a, row_lanes_log2, columns, rapt_divisor_of(tiles), rapt_divisor_of(p.heads), rapt_divisor_of(p.group)};
-    const int bytes = rapt_min(rapt_max(p.tokens.count, 1), STAGED) *
-                      (int)sizeof(staged_token<typename precision<STATE>::real>);
-    return launch<rapt_delta_recurrent_kernel<STATE, TRANSPOSED>>(
-        site, (int64_t)rapt_max(p.batch, 1) * p.heads * tiles, THREADS, bytes, given);
-}
-
-template <bool TRANSPOSED>
-static cudaError_t launch_patches(const recurrent_params &a, const launch_site &site) {
-    const int dtype = a.p.pool.state.dtype;
-    return dtype == RAPT_FLOAT32   ? launch_form<RAPT_FLOAT32, TRANSPOSED>(a, site)
-           : dtype == RAPT_FLOAT16 ? launch_form<RAPT_FLOAT16, TRANSPOSED>(a, site)
-                                   : launch_form<RAPT_BFLOAT16, TRANSPOSED>(a, site);
+    constexpr int BYTES = sizeof(staged_token<typename precision<STATE>::real>);
+    return launch_state_tiles<rapt_delta_recurrent_kernel<STATE, TRANSPOSED>>(
+        a, site, THREADS, rapt_min(rapt_max(a.p.tokens.count, 1), STAGED) * BYTES);
 }
 
 cudaError_t launch_delta_recurrent(const recurrent_params &a, const launch_site &site) {
     if (site.route.decode.kernel == RAPT_DELTA_GENERAL)
         return launch_form<RAPT_ABSENT, false>(a, site);
-    return a.p.pool.transposed ? launch_patches<true>(a, site) : launch_patches<false>(a, site);
+    return for_type(a.p.pool.state.dtype, [&](auto state) {
+        return a.p.pool.transposed ? launch_form<state.DTYPE, true>(a, site)
+                                   : launch_form<state.DTYPE, false>(a, site);
+    });
 }

@@ -8,13 +8,6 @@
 constexpr int THREADS = RAPT_DELTA_STEP_THREADS, WARPS = THREADS / 32, CHECKERS = THREADS / 2;
 static_assert(THREADS >= RAPT_MAX_STATE_SIZE);
 
-struct step_params {
-    recurrent_params a;
-    int lanes_log2; // that share a row
-    int tiles;
-    rapt_divisor column_tiles, heads, group;
-};
-
 struct step_memory {
     float4 of_row[THREADS]; // q, k and the decay
     float4 products[WARPS]; // of each warp's channels: q.q, k.k and q.k
@@ -22,10 +15,6 @@ struct step_memory {
     float v[THREADS], beta;
     int destination;
 };
-
-DEVICE void add_quad(float4 &to, float by, float4 x) {
-    to = {fmaf(by, x.x, to.x), fmaf(by, x.y, to.y), fmaf(by, x.z, to.z), fmaf(by, x.w, to.w)};
-}
 
 DEVICE float4 quad_of_lane(float4 x, int distance) {
     return {__shfl_xor_sync(FULL_WARP, x.x, distance), __shfl_xor_sync(FULL_WARP, x.y, distance),
@@ -36,7 +25,7 @@ DEVICE float4 sum_of_warps(const float4 *first, int stride) {
     float4 sum = *first;
 #pragma unroll
     for (int warp = 1; warp < WARPS; warp++)
-        add_quad(sum, 1, first[warp * stride]);
+        add_weighted(sum, 1, first[warp * stride]);
     return sum;
 }
 
@@ -63,23 +52,23 @@ DEVICE int clash_of(const rapt_recurrent &p, int b, int &destination) {
         return b;
     if (threadIdx.x == THREADS - 1)
         destination = r.destination;
-    const int clash = find_clash(p, r, (int)threadIdx.x % CHECKERS, CHECKERS);
+    const int clash = rapt_find_clash(&p, &r, (int)threadIdx.x % CHECKERS, CHECKERS);
     return clash == b ? -1 : clash;
 }
 
 // A thread's part of the work. It is found twice, which takes fewer registers than keeping it.
-struct place {
+struct patch {
     int b, head, first_column, thread, lanes, quad, column, first_row, rows;
     char *first; // in slot 0
 };
 
 template <int STATE, int ROWS>
-DEVICE place place_of(const step_params &given, int block, int thread) {
-    const rapt_recurrent &p = given.a.p;
-    const int unit = rapt_divide(block, given.column_tiles), b = rapt_divide(unit, given.heads);
-    const int lanes = 1 << given.lanes_log2, head = unit - b * p.heads, quad = thread & (lanes - 1);
-    const int first_column = (block - unit * given.tiles) * lanes * QUAD, column = first_column + quad * QUAD;
-    const int first_row = (thread >> given.lanes_log2) * ROWS;
+DEVICE patch patch_of(const recurrent_params &a, int block, int thread) {
+    const rapt_recurrent &p = a.p;
+    const auto [b, head, key_head, first_column] = rapt_state_tile_of(&p, &a.tiling, block);
+    const int lanes = 1 << a.tiling.lanes_log2, quad = thread & (lanes - 1),
+              column = first_column + quad * QUAD;
+    const int first_row = (thread >> a.tiling.lanes_log2) * ROWS;
     return {b,
             head,
             first_column,
@@ -95,16 +84,17 @@ DEVICE place place_of(const step_params &given, int block, int thread) {
 // The state is on its way while the first warps stage the token, and the last ones check the request. Returns
 // whether that is legal.
 template <int STATE, int ROWS>
-DEVICE bool begin(const step_params &given, step_memory &shared, float4 (&s)[ROWS]) {
-    const rapt_recurrent &p = given.a.p;
-    const place at = place_of<STATE, ROWS>(given, (int)blockIdx.x, (int)threadIdx.x);
+DEVICE bool begin(const recurrent_params &a, step_memory &shared, float4 (&s)[ROWS]) {
+    const rapt_recurrent &p = a.p;
+    const patch at = patch_of<STATE, ROWS>(a, (int)blockIdx.x, (int)threadIdx.x);
     const bool stages = warp_id() * 32 < rapt_max(p.dim, at.lanes * QUAD);
     pdl_wait_and_launch_dependents();
     int source = -1, unused = 0;
     load_words(source, unused, p.pool.sources.data + at.b * p.pool.sources.row, 4);
     raw_token token = {};
     if (stages)
-        token.load(p, {at.b, at.head, rapt_divide(at.head, given.group), at.first_column}, 0, at.thread, true);
+        token.load(p, {at.b, at.head, rapt_divide(at.head, a.tiling.by_group), at.first_column}, 0, at.thread,
+                   true);
     const char *from = at.first + source * p.pool.state.outer;
     const int rows = (unsigned)source < (unsigned)p.pool.slots ? at.rows : 0;
 #pragma unroll
@@ -123,13 +113,13 @@ DEVICE bool begin(const step_params &given, step_memory &shared, float4 (&s)[ROW
 
 template <int STATE, int ROWS>
 static __global__ void __launch_bounds__(THREADS, 2)
-    rapt_delta_step_kernel(const __grid_constant__ step_params given) {
+    rapt_delta_step_kernel(const __grid_constant__ recurrent_params a) {
     __shared__ step_memory shared;
-    const rapt_recurrent &p = given.a.p;
+    const rapt_recurrent &p = a.p;
     float4 s[ROWS] = {};
-    const bool is_legal = begin<STATE>(given, shared, s);
+    const bool is_legal = begin<STATE>(a, shared, s);
     const auto [b, head, first_column, thread, lanes, quad, column, first_row, rows, first] =
-        place_of<STATE, ROWS>(given, recomputed((int)blockIdx.x), thread_id());
+        patch_of<STATE, ROWS>(a, recomputed((int)blockIdx.x), thread_id());
 
     const float4 products = sum_of_warps(shared.products, 1), v = ((const float4 *)shared.v)[quad];
     const auto norm_factor = [&](float squares) {
@@ -142,16 +132,17 @@ static __global__ void __launch_bounds__(THREADS, 2)
     for (int i = 0; i < ROWS; i++) {
         const float4 x = of_row[i];
         s[i] = {s[i].x * x.z, s[i].y * x.z, s[i].z * x.z, s[i].w * x.z};
-        add_quad(seen, x.x, s[i]), add_quad(known, x.y, s[i]);
+        add_weighted(seen, x.x, s[i]), add_weighted(known, x.y, s[i]);
     }
 #pragma unroll 1
     for (int distance = lanes; distance < 32; distance *= 2)
-        add_quad(known, 1, quad_of_lane(known, distance)), add_quad(seen, 1, quad_of_lane(seen, distance));
+        add_weighted(known, 1, quad_of_lane(known, distance)),
+            add_weighted(seen, 1, quad_of_lane(seen, distance));
     shared.known[thread / 32][thread % 32] = known, shared.seen[thread / 32][thread % 32] = seen;
     __syncthreads(); // all wait for every row's share
 
     float4 added = v;
-    add_quad(added, -k_factor, sum_of_warps(&shared.known[0][quad], 32));
+    add_weighted(added, -k_factor, sum_of_warps(&shared.known[0][quad], 32));
     const float by = k_factor * shared.beta;
     added = {added.x * by, added.y * by, added.z * by, added.w * by};
     const int destination = is_legal ? shared.destination : -1;
@@ -159,7 +150,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
     const int written_rows = destination >= 0 ? rows : 0;
 #pragma unroll
     for (int i = 0; i < ROWS; i++, to += p.pool.state.token) {
-        add_quad(s[i], of_row[i].y, added);
+        add_weighted(s[i], of_row[i].y, added);
         if (i < written_rows)
             store_quad<STATE>(to, s[i]);
     }
@@ -177,31 +168,14 @@ static __global__ void __launch_bounds__(THREADS, 2)
     int unused;
     const int clash = !is_legal && thread >= THREADS - CHECKERS ? clash_of(p, b, unused) : -1;
     if (clash >= 0)
-        report_request(given.a, b, head, clash);
-}
-
-template <int STATE, int ROWS>
-static cudaError_t launch_form(const recurrent_params &a, const launch_site &site) {
-    const rapt_recurrent &p = a.p;
-    int lanes_log2 = 5;
-    while ((THREADS >> lanes_log2) * ROWS < p.dim)
-        lanes_log2--;
-    const int tiles = rapt_ceil_div(p.dim_v, QUAD << lanes_log2);
-    const step_params given = {
-        a, lanes_log2, tiles, rapt_divisor_of(tiles), rapt_divisor_of(p.heads), rapt_divisor_of(p.group)};
-    return launch<rapt_delta_step_kernel<STATE, ROWS>>(site, (int64_t)p.batch * p.heads * tiles, THREADS, 0,
-                                                       given);
-}
-
-template <int ROWS>
-static cudaError_t launch_rows(const recurrent_params &a, const launch_site &site) {
-    const int dtype = a.p.pool.state.dtype;
-    return dtype == RAPT_FLOAT32   ? launch_form<RAPT_FLOAT32, ROWS>(a, site)
-           : dtype == RAPT_FLOAT16 ? launch_form<RAPT_FLOAT16, ROWS>(a, site)
-                                   : launch_form<RAPT_BFLOAT16, ROWS>(a, site);
+        report_request(a, b, head, clash);
 }
 
 cudaError_t launch_delta_step(const recurrent_params &a, const launch_site &site) {
-    return site.route.decode.rows == RAPT_DELTA_STEP_ROWS ? launch_rows<RAPT_DELTA_STEP_ROWS>(a, site)
-                                                          : launch_rows<2 * RAPT_DELTA_STEP_ROWS>(a, site);
+    return for_type(a.p.pool.state.dtype, [&](auto state) {
+        constexpr int ROWS = RAPT_DELTA_STEP_ROWS;
+        return site.route.decode.rows == ROWS
+                   ? launch_state_tiles<rapt_delta_step_kernel<state.DTYPE, ROWS>>(a, site, THREADS, 0)
+                   : launch_state_tiles<rapt_delta_step_kernel<state.DTYPE, 2 * ROWS>>(a, site, THREADS, 0);
+    });
 }

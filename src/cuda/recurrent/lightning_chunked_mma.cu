@@ -10,10 +10,8 @@
 // each segment's own share of the state in the workspace; in the second, each sums those before it to begin.
 #include "cuda/attention/products.cuh"
 #include "cuda/recurrent/lightning.cuh"
-#include "plan/tiles.h"
 
-constexpr int CHUNK = 64, COLUMNS = 64, STATE_WARPS = 4, THREADS = 64 * STATE_WARPS;
-constexpr int MIN_SEGMENT_TOKENS = 512;
+constexpr int CHUNK = RAPT_LIGHTNING_CHUNK, COLUMNS = CHUNK, STATE_WARPS = 4, THREADS = 64 * STATE_WARPS;
 constexpr int SQUARE_BYTES = TILE_BYTES<CHUNK, COLUMNS>; // V, which the output replaces, and A
 
 template <int D>
@@ -30,14 +28,8 @@ struct saved_state {
     float4 s[D / 8][32 * STATE_WARPS];
 };
 
-struct segment {
-    rapt_request r;
-    int head, first_column;
-    int index, count;  // among its request's
-    int start, length; // of its tokens
+struct segment : rapt_lightning_segment {
     float decay_log2;
-    bool only_state;     // the first pass
-    int64_t first_saved; // where the request's states start in the workspace
 };
 
 template <int D>
@@ -54,21 +46,6 @@ DEVICE float decay_over(const segment &g, int tokens) {
 }
 DEVICE int chunk_length(const segment &g, int chunk) {
     return rapt_min(g.length - chunk * CHUNK, CHUNK);
-}
-
-// The power of 2 that brings a row's largest magnitude to about 2^14, safely inside fp16's range.
-DEVICE float fp16_scale(float largest) {
-    const int exponent = rapt_min(rapt_max(__float_as_int(largest) >> 23, 40), 250);
-    return __int_as_float((127 + 127 + 14 - exponent) << 23);
-}
-
-template <int N>
-DEVICE float row_magnitude(const float (&x)[N][4], int half) {
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * N; i++)
-        largest = fmaxf(largest, fabsf(x[i / 2][2 * half + i % 2]));
-    return quad_max(largest);
 }
 
 // ---- Helper warps: `warp` has tokens 16 warp to 16 warp + 15 of each chunk ----
@@ -109,7 +86,7 @@ DEVICE void relate_tokens(const segment &g, float scale, int warp, const float (
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int token = 16 * warp + lane_row(half);
-        const float fit = is_half<T> ? fminf(fp16_scale(row_magnitude(a[0], half)), 1) : 1;
+        const float fit = is_half<T> ? fminf(fitting_factor(row_magnitude(a[0], half), 14, 109), 1) : 1;
 #pragma unroll
         for (int n = 0; n < CHUNK / 8; n++)
             store_shared(tiles.a + chunk_offset<CHUNK>(token, n) + 2 * lane_column(),
@@ -214,8 +191,8 @@ DEVICE void write_chunk_output(const float (&s)[D / 8][4], const uint32_t (&v)[C
                                chunk_tiles<D> tiles, const token_factors &factors) {
     float fit[2] = {1, 1}, o[1][CHUNK / 8][4];
     if constexpr (is_half<T>) {
-        fit[0] = fp16_scale(row_magnitude(s, 0));
-        fit[1] = fp16_scale(row_magnitude(s, 1));
+        fit[0] = fitting_factor(row_magnitude(s, 0), 14, 109);
+        fit[1] = fitting_factor(row_magnitude(s, 1), 14, 109);
     }
     clear(o[0]);
 #pragma unroll
@@ -281,14 +258,14 @@ DEVICE void advance_state(const segment &g, int chunk, float (&s)[1][D / 8][4], 
 // A request's saved state 0 is a copy of its source, which its last segment may overwrite; state i + 1 is the
 // share of segment i. The last number of one request can be the first of the next, hence two for each.
 template <int D>
-DEVICE saved_state<D> &saved(const recurrent_params &a, const segment &g, int i, int units) {
-    return ((saved_state<D> *)
-                a.scratch->partials)[(2 * (g.first_saved + i) + (i == 0)) * units + blockIdx.x % units];
+DEVICE saved_state<D> &saved(const recurrent_params &a, const segment &g, int i, int tiles_of_heads) {
+    return ((saved_state<D> *)a.scratch->partials)[(2 * (g.first_saved + i) + (i == 0)) * tiles_of_heads +
+                                                   blockIdx.x % tiles_of_heads];
 }
 
 template <typename T, int D>
-DEVICE void carry_state(const recurrent_params &a, const segment &g, int units, uint32_t memory, int stages,
-                        const token_factors (&factors)[2]) {
+DEVICE void carry_state(const recurrent_params &a, const segment &g, int tiles_of_heads, uint32_t memory,
+                        int stages, const token_factors (&factors)[2]) {
     float s[1][D / 8][4];
     clear(s[0]);
     const bool is_last = g.index == g.count - 1;
@@ -298,7 +275,7 @@ DEVICE void carry_state(const recurrent_params &a, const segment &g, int units, 
         const float decay = decay_over(g, (g.index - i) * a.segment_tokens);
 #pragma unroll
         for (int n = 0; n < D / 8; n++) {
-            const float4 x = saved<D>(a, g, i, units).s[n][threadIdx.x];
+            const float4 x = saved<D>(a, g, i, tiles_of_heads).s[n][threadIdx.x];
             s[0][n][0] += decay * x.x, s[0][n][1] += decay * x.y, s[0][n][2] += decay * x.z,
                 s[0][n][3] += decay * x.w;
         }
@@ -312,8 +289,8 @@ DEVICE void carry_state(const recurrent_params &a, const segment &g, int units, 
     if (g.only_state) {
 #pragma unroll
         for (int n = 0; n < D / 8; n++)
-            saved<D>(a, g, is_last ? 0 : g.index + 1, units).s[n][threadIdx.x] = {s[0][n][0], s[0][n][1],
-                                                                                  s[0][n][2], s[0][n][3]};
+            saved<D>(a, g, is_last ? 0 : g.index + 1, tiles_of_heads).s[n][threadIdx.x] = {
+                s[0][n][0], s[0][n][1], s[0][n][2], s[0][n][3]};
     } else if (is_last) {
         store_state<T, D>(a.p, g, s[0]);
     }
@@ -325,36 +302,18 @@ static __global__ void __launch_bounds__(THREADS, 1)
     extern __shared__ __align__(128) char memory[]; // two of A, then the stages
     __shared__ __align__(8) token_factors factors[2];
     const rapt_recurrent &p = a.p;
-    const int column_tiles = rapt_ceil_div(p.dim_v, COLUMNS), units = p.heads * column_tiles,
-              number = (int)blockIdx.x / units;
+    const int tiles_of_heads = p.heads * rapt_ceil_div(p.dim_v, COLUMNS);
     pdl_wait_and_launch_dependents();
-
     segment g;
-    rapt_fault unused;
-    const int b = rapt_tile_owner(&p.tokens, p.batch, 1, number, a.segment_tokens);
-    const bool resolved = rapt_resolve_request(&p, b, &g.r, &unused);
-    const int64_t first = rapt_first_tile(&p.tokens, 1, b, a.segment_tokens);
-    g.count = rapt_ceil_div(g.r.length, a.segment_tokens);
-    if (g.r.length <= a.short_len || number < first || number - first >= g.count ||
-        (only_state && g.count == 1))
+    if (!rapt_find_segment(&p, (int)blockIdx.x, a.segment_tokens, only_state, &g) || g.r.length <= a.short_len)
         return;
-    g.index = (int)(number - first);
-    g.first_saved = p.tokens.offsets.width ? first - b : first;
-    g.head = (int)blockIdx.x % units / column_tiles;
-    g.first_column = (int)blockIdx.x % column_tiles * COLUMNS;
-    g.start = g.r.start + g.index * a.segment_tokens;
-    g.only_state = only_state;
-    // Nothing comes after the last segment, so in the first pass its block copies the source instead.
-    g.length = only_state && g.index == g.count - 1
-                   ? 0
-                   : rapt_min(g.r.length - g.index * a.segment_tokens, a.segment_tokens);
     float slope;
-    if (!request_is_legal(a, g.r, g.head, resolved, &slope))
-        return fill_output(p, b, {g.start, g.start + g.length}, g.head, g.first_column, COLUMNS, NAN);
+    if (!request_is_legal(a, g.r, g.head, g.resolved, &slope))
+        return fill_output(p, g.r.index, {g.start, g.start + g.length}, g.head, g.first_column, COLUMNS, NAN);
     g.decay_log2 = -slope * RAPT_LOG2_E;
 
     if (warp_id() < STATE_WARPS)
-        carry_state<T, D>(a, g, units, shared_address(memory), stages, factors);
+        carry_state<T, D>(a, g, tiles_of_heads, shared_address(memory), stages, factors);
     else
         help<T, D>(p, g, shared_address(memory), stages, factors);
 }
@@ -363,18 +322,10 @@ template <typename Format, int D>
 struct chunked_launcher {
     using T = typename Format::operand;
 
-    static cudaError_t run(recurrent_params a, const launch_site &site) {
+    static cudaError_t run(const recurrent_params &a, const launch_site &site) {
         const rapt_recurrent &p = a.p;
-        const int units = p.heads * rapt_ceil_div(p.dim_v, COLUMNS);
-        // With offsets the lengths are unknown here, and all the tokens may be one request's.
-        const int64_t unsplit = (int64_t)units * (p.tokens.offsets.width ? 1 : p.batch);
-        // Numbered as in saved(), there are at most three states for each block that there is room for.
-        constexpr int STATES = RAPT_PARTIAL_BYTES / (int)sizeof(saved_state<D>);
-        const int room = rapt_min(site.gpu.usable, STATES / 3);
-        const int segments = unsplit < room ? room / (int)unsplit : 1;
-        a.segment_tokens =
-            rapt_round_up(rapt_max(rapt_ceil_div(p.tokens.count, segments), MIN_SEGMENT_TOKENS), CHUNK);
-        const int64_t blocks = rapt_tile_count(&p.tokens, p.batch, 1, a.segment_tokens) * units;
+        const int tiles_of_heads = p.heads * rapt_ceil_div(p.dim_v, COLUMNS);
+        const int64_t blocks = rapt_tile_count(&p.tokens, p.batch, 1, a.segment_tokens) * tiles_of_heads;
         const int stages = site.route.prefill.stages, bytes = site.route.prefill.shared_bytes;
         static_assert(RAPT_CHUNKED_BYTES(D, 2) == 2 * SQUARE_BYTES + 2 * STAGE_BYTES<D>);
         cudaError_t error = cudaSuccess;
@@ -386,6 +337,6 @@ struct chunked_launcher {
     }
 };
 
-cudaError_t launch_chunked(recurrent_params a, const launch_site &site) {
+cudaError_t launch_chunked(const recurrent_params &a, const launch_site &site) {
     return specialise<chunked_launcher, 64, 96, 128>(a.p.q.dtype, a.p.dim, a, site);
 }

@@ -2,7 +2,7 @@
 // take. A block holds 32 columns of one head's state in registers, so the state is read once and written once.
 #include "cuda/recurrent/lightning.cuh"
 
-constexpr int COLUMNS = 32, LANE_COLUMNS = QUAD, LANE_ROWS = 8;
+constexpr int COLUMNS = RAPT_LIGHTNING_COLUMNS, LANE_COLUMNS = QUAD, LANE_ROWS = 8;
 constexpr int ROW_LANES = COLUMNS / LANE_COLUMNS, MAX_THREADS = RAPT_MAX_STATE_SIZE / LANE_ROWS * ROW_LANES;
 
 // In fp32 what each sum rounds away is carried to the next token, or over a long request it would pass 1e-5.
@@ -82,13 +82,12 @@ DEVICE token_patch load_token(const rapt_recurrent &p, const rapt_request &r, in
 
 template <int DTYPE, int STATE>
 static __global__ void __maxnreg__(REGISTERS<DTYPE>)
-    rapt_lightning_recurrent_kernel(const __grid_constant__ recurrent_params a, int column_tiles,
-                                    bool aligned) {
+    rapt_lightning_recurrent_kernel(const __grid_constant__ recurrent_params a, bool aligned) {
     __shared__ float sums[2][MAX_THREADS / 32][COLUMNS]; // alternating, so that a token needs one barrier
     const rapt_recurrent &p = a.p;
-    const int first_column = (int)blockIdx.x % column_tiles * COLUMNS,
-              b = (int)blockIdx.x / column_tiles / p.heads;
-    patch at = {(int)blockIdx.x / column_tiles % p.heads, (int)threadIdx.x / ROW_LANES * LANE_ROWS,
+    const rapt_state_tile tile = rapt_state_tile_of(&p, &a.tiling, (int)blockIdx.x);
+    const int b = tile.request, first_column = tile.first_column;
+    patch at = {tile.head, (int)threadIdx.x / ROW_LANES * LANE_ROWS,
                 first_column + (int)threadIdx.x % ROW_LANES * LANE_COLUMNS};
     at.is_whole = aligned && at.column + LANE_COLUMNS <= p.dim_v && at.row + LANE_ROWS <= p.dim;
     pdl_wait_and_launch_dependents();
@@ -145,22 +144,14 @@ static __global__ void __maxnreg__(REGISTERS<DTYPE>)
         store_patch<STATE>(s, p, r.destination, at);
 }
 
-template <int DTYPE>
-static cudaError_t launch_as(const recurrent_params &a, const launch_site &site) {
-    const rapt_recurrent &p = a.p;
-    const int column_tiles = rapt_ceil_div(p.dim_v, COLUMNS),
-              threads = rapt_round_up(rapt_ceil_div(p.dim, LANE_ROWS) * ROW_LANES, 32);
-    const int64_t blocks = (int64_t)rapt_max(p.batch, 1) * p.heads * column_tiles;
-    const bool aligned = rapt_is_aligned(&p.pool.state, LANE_COLUMNS * rapt_dtype_bytes(p.pool.state.dtype));
-    return p.pool.state.dtype == RAPT_FLOAT32
-               ? launch<rapt_lightning_recurrent_kernel<DTYPE, RAPT_FLOAT32>>(site, blocks, threads, 0, a,
-                                                                              column_tiles, aligned)
-               : launch<rapt_lightning_recurrent_kernel<DTYPE, DTYPE>>(site, blocks, threads, 0, a,
-                                                                       column_tiles, aligned);
-}
-
 cudaError_t launch_recurrent(const recurrent_params &a, const launch_site &site) {
-    if (a.p.q.dtype == RAPT_FLOAT32)
-        return launch_as<RAPT_FLOAT32>(a, site);
-    return a.p.q.dtype == RAPT_FLOAT16 ? launch_as<RAPT_FLOAT16>(a, site) : launch_as<RAPT_BFLOAT16>(a, site);
+    const rapt_view &state = a.p.pool.state;
+    const int threads = rapt_round_up(rapt_ceil_div(a.p.dim, LANE_ROWS) * ROW_LANES, 32);
+    const bool aligned = rapt_is_aligned(&state, LANE_COLUMNS * rapt_dtype_bytes(state.dtype));
+    return for_type(a.p.q.dtype, [&](auto x) {
+        constexpr auto WIDE = rapt_lightning_recurrent_kernel<x.DTYPE, RAPT_FLOAT32>,
+                       NARROW = rapt_lightning_recurrent_kernel<x.DTYPE, x.DTYPE>;
+        return state.dtype == RAPT_FLOAT32 ? launch_state_tiles<WIDE>(a, site, threads, 0, aligned)
+                                           : launch_state_tiles<NARROW>(a, site, threads, 0, aligned);
+    });
 }

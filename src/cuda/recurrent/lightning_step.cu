@@ -1,12 +1,9 @@
 // Lightning attention for requests of one token, or none: the state streams from its source to its destination.
-// A block takes whole rows of one head's state where there are enough heads, and a tile of columns otherwise.
 #include "cuda/recurrent/lightning.cuh"
 #include "plan/features.h"
 
-constexpr int THREADS = 256, BLOCKS_PER_MULTIPROCESSOR = 2;
-constexpr int BATCH = 16;                             // rows that a thread loads at once
-constexpr int MIN_LANES_LOG2 = 3, MAX_LANES_LOG2 = 5; // that share a row, with QUAD columns each
-constexpr int FULL_WAVES = 2; // narrower tiles are used until the grid is this many times the GPU
+constexpr int THREADS = 256;
+constexpr int BATCH = 16; // rows that a thread loads at once
 static_assert(THREADS >= RAPT_MAX_STATE_SIZE);
 
 template <int STATE>
@@ -17,15 +14,15 @@ DEVICE void load_rows(float4 (&s)[BATCH], const char *from, int64_t stride, int 
 }
 
 template <int STATE>
-static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
-    rapt_lightning_step_kernel(const __grid_constant__ recurrent_params a, int lanes_log2, int column_tiles) {
+static __global__ void __launch_bounds__(THREADS, RAPT_LIGHTNING_STEP_BLOCKS)
+    rapt_lightning_step_kernel(const __grid_constant__ recurrent_params a) {
     __shared__ float2 q_and_k[RAPT_MAX_STATE_SIZE];
     __shared__ float4 sums[THREADS];
     const rapt_recurrent &p = a.p;
-    const int thread = (int)threadIdx.x, lanes = 1 << lanes_log2, row_step = THREADS >> lanes_log2;
-    const int head = (int)blockIdx.x / column_tiles % p.heads, b = (int)blockIdx.x / column_tiles / p.heads;
-    const int first_column = (int)blockIdx.x % column_tiles * lanes * QUAD,
-              column = first_column + (thread & (lanes - 1)) * QUAD;
+    const int thread = (int)threadIdx.x, lanes_log2 = a.tiling.lanes_log2, lanes = 1 << lanes_log2;
+    const rapt_state_tile at = rapt_state_tile_of(&p, &a.tiling, (int)blockIdx.x);
+    const int b = at.request, head = at.head, first_column = at.first_column;
+    const int row_step = THREADS >> lanes_log2, column = first_column + (thread & (lanes - 1)) * QUAD;
     pdl_wait_and_launch_dependents();
     clear_unowned(p, b, head, first_column, lanes * QUAD);
 
@@ -92,30 +89,17 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
     rapt_store(rapt_at(&p.out, b, r.start, head), p.out.dtype, first_column + thread, (float)p.scale * out);
 }
 
-cudaError_t launch_step(const recurrent_params &a, const launch_site &site) {
-    const int64_t heads = (int64_t)a.p.batch * a.p.heads;
-    const auto column_tiles = [&](int lanes_log2) { return rapt_ceil_div(a.p.dim_v, QUAD << lanes_log2); };
-    int lanes_log2 = MAX_LANES_LOG2;
-    while (lanes_log2 > MIN_LANES_LOG2 &&
-           (column_tiles(lanes_log2 - 1) == 1 ||
-            heads * column_tiles(lanes_log2) < FULL_WAVES * BLOCKS_PER_MULTIPROCESSOR * site.gpu.usable))
-        lanes_log2--;
-    const int count = column_tiles(lanes_log2);
-    if (a.p.pool.state.dtype == RAPT_FLOAT32)
-        return launch<rapt_lightning_step_kernel<RAPT_FLOAT32>>(site, heads * count, THREADS, 0, a, lanes_log2,
-                                                                count);
-    if (a.p.pool.state.dtype == RAPT_FLOAT16)
-        return launch<rapt_lightning_step_kernel<RAPT_FLOAT16>>(site, heads * count, THREADS, 0, a, lanes_log2,
-                                                                count);
-    return launch<rapt_lightning_step_kernel<RAPT_BFLOAT16>>(site, heads * count, THREADS, 0, a, lanes_log2,
-                                                             count);
+static cudaError_t launch_step(const recurrent_params &a, const launch_site &site) {
+    return for_type(a.p.pool.state.dtype, [&](auto state) {
+        return launch_state_tiles<rapt_lightning_step_kernel<state.DTYPE>>(a, site, THREADS, 0);
+    });
 }
 
 cudaError_t rapt_cuda_lightning(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs) {
     if (rapt_recurrent_features(&problem.recurrent) & RAPT_POOL_OPTIONS)
         return rapt_cuda_gated_delta_rule(problem, scratch, site, runs);
     const rapt_route &r = site.route = rapt_route_lightning(&problem.recurrent, &site.gpu);
-    const recurrent_params a = {problem.recurrent, site.device->faults, scratch, r.short_len};
+    const recurrent_params a = params_of(problem.recurrent, scratch, site);
     cudaError_t error = cudaSuccess;
     if (runs && r.decode.kernel)
         error = (r.decode.kernel == RAPT_LIGHTNING_STEP ? launch_step : launch_recurrent)(a, site);

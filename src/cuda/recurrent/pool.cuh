@@ -2,39 +2,45 @@
 #pragma once
 
 #include "cuda/cache/formats.cuh"
-#include "plan/element.h"
-#include "plan/mask.h"
-#include "plan/pool.h"
+#include "plan/schedule/recurrent.h"
 
 struct recurrent_params {
     rapt_recurrent p;
     fault_sink faults;
     workspace *scratch;
-    int short_len;      // requests with at most this many tokens are not the chunked kernel's
-    int segment_tokens; // of the chunked kernel
+    int short_len;            // requests with at most this many tokens are not the chunked kernel's
+    int segment_tokens;       // of the chunked kernel
+    rapt_state_tiling tiling; // of the others
 };
 
-constexpr int QUAD = 4; // elements of a state that are moved at once
+constexpr int QUAD = RAPT_QUAD;
+
+static inline recurrent_params params_of(const rapt_recurrent &p, workspace *scratch, const launch_site &site) {
+    const rapt_route &r = site.route;
+    return {p, site.device->faults, scratch, r.short_len, r.segment_tokens, r.state_tiling};
+}
+
+// Without requests there are blocks all the same, to clear the output.
+template <auto KERNEL, typename... More>
+static cudaError_t launch_state_tiles(const recurrent_params &a, const launch_site &site, int threads,
+                                      int bytes, More... more) {
+    return launch<KERNEL>(site, (int64_t)rapt_max(a.p.batch, 1) * a.p.heads * a.tiling.tiles, threads, bytes, a,
+                          more...);
+}
+
+// Calls run(x), where x.DTYPE is this one of a state's types.
+template <typename Run>
+static cudaError_t for_type(int dtype, Run run) {
+    return dtype == RAPT_FLOAT32   ? run(format<float, RAPT_FLOAT32, 32>{})
+           : dtype == RAPT_FLOAT16 ? run(f16{})
+                                   : run(bf16{});
+}
 
 // Works out what is wrong, so that the callers need keep no fault in registers.
 DEVICE void report_request(const recurrent_params &a, int b, int head, int other) {
-    rapt_request r;
     rapt_fault fault = {};
-    float slope;
-    if (!rapt_resolve_request(&a.p, b, &r, &fault) ||
-        (a.p.slopes.data && !rapt_read_slope(&a.p, head, &slope, &fault)) ||
-        !rapt_slots_are_apart(&a.p, &r, other, &fault))
+    if (!rapt_request_is_sound(&a.p, b, head, other, &fault))
         report(a.faults, fault);
-}
-
-// One of the requests first, first + step, ... that shares a written slot with r; or r itself.
-DEVICE int find_clash(const rapt_recurrent &p, const rapt_request &r, int first, int step) {
-    rapt_fault unused;
-    int clash = r.index;
-#pragma unroll 2
-    for (int other = first; other < p.batch; other += step)
-        clash = rapt_slots_are_apart(&p, &r, other, &unused) ? clash : other;
-    return clash;
 }
 
 // False for a bad one. Without slopes it is true.
@@ -47,7 +53,7 @@ DEVICE bool read_slope(const rapt_recurrent &p, int head, float *slope) {
 DEVICE bool request_is_legal(const recurrent_params &a, const rapt_request &r, int head, bool resolved,
                              float *slope) {
     const bool legal = read_slope(a.p, head, slope) && resolved;
-    const int clash = find_clash(a.p, r, (int)threadIdx.x, (int)blockDim.x);
+    const int clash = rapt_find_clash(&a.p, &r, (int)threadIdx.x, (int)blockDim.x);
     if (!__syncthreads_or(!legal || clash != r.index))
         return true;
     if (clash != r.index || threadIdx.x == 0)

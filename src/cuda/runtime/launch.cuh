@@ -5,7 +5,7 @@
 #include "base/device.h"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/runtime/context.cuh"
-#include "plan/divide.h"
+#include "plan/arguments.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -27,28 +27,9 @@ struct workspace {
 };
 static_assert(offsetof(workspace, partials) + RAPT_PARTIAL_BYTES <= RAPT_CUDA_WORKSPACE_BYTES);
 
-struct attention_params {
-    rapt_attention p;
+struct attention_params : rapt_gpu_attention {
     fault_sink faults;
     workspace *scratch;
-    rapt_divisor page_size, group, octets; // the last is dim_v / 8
-
-    int short_len;         // sequences with at most this many queries are the decode kernel's
-    bool fills_empty_rows; // one kernel of a call does; see empty_rows.cuh
-    bool side_by_side;     // decode leaves multiprocessors to the sm90 prefill kernel, and both run at once
-
-    // A weight is exp2(factor * (s - max s)). The scale is folded into `factor` unless there is a `score_mod`:
-    // softcap, ALiBi, a tree mask, a bias, or a scale that is not positive.
-    bool score_mod;
-    float factor, scale, softcap;
-
-    // A latent cache is seen as qv's form: V is a key's first columns, of which the output may have fewer, and
-    // K the rest.
-    int value_columns, first_k_channel;
-    rapt_view qv_descale;
-
-    int partial_row_bytes;
-    int narrow_quads; // of a row that share a scale, if the partial results are the wide kernel's; otherwise 0
 };
 
 struct launch_site {
@@ -66,7 +47,9 @@ struct launch_site {
     cudaError_t rapt_cuda_##name(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs);
 RAPT_OPERATORS(RAPT_DECLARE_CUDA)
 
-attention_params params_of(const rapt_attention &p, workspace *scratch, const launch_site &site);
+static inline attention_params params_of(const rapt_attention &p, workspace *scratch, const launch_site &site) {
+    return {rapt_gpu_attention_of(&p, &site.route), site.device->faults, scratch};
+}
 
 // The steps of softmax attention.
 cudaError_t launch_prefix_search(const attention_params &a, const launch_site &site);

@@ -5,10 +5,10 @@
 #include "plan/route.h"
 
 typedef struct rapt_architecture {
-    int capability; /* the first with these constants */
-    int share_rate; /* bytes in a microsecond: a multiprocessor's share of the memory's rate */
-    int launch_ns;  /* what one more kernel adds to a call */
-    int unit_bytes; /* take as long to read as a block needs to change units */
+    int capability;     /* the first with these constants */
+    int share_rate;     /* bytes in a microsecond: a multiprocessor's share of the memory's rate */
+    int launch_ns;      /* what one more kernel adds to a call */
+    int overhead_bytes; /* take as long to read as a block needs to change work tiles */
     /* Up to this many rows for each KV head a sequence is decode's: in a batch with none longer, and otherwise.
      */
     int decode_rows, mixed_decode_rows;
@@ -23,7 +23,7 @@ typedef struct rapt_decode_costs {
     double warp_rate, warp_group_rate; /* of K and V: that one warp can copy, and that one group can multiply */
     double start, per_warp, per_element; /* of a block */
     double per_split, per_partial_byte;  /* of combining */
-    double planning, per_unit;           /* of stream-K */
+    double planning, per_work_tile;      /* of stream-K */
     double mean_length;                  /* of a batch's sequences, as a share of the bound */
     double straggling;      /* the share of the longest split's time for which memory is not busy */
     double regret;          /* what a static schedule may lose on the worst lengths */

@@ -8,15 +8,15 @@ enum {
     MAX_WORKER_BLOCKS = 8,
     MIN_WORKERS = 4,
     SEGMENT_BYTES = 256 * RAPT_KIB, /* the least of a batch-invariant split */
-    LEAST_RUN_BYTES = 16 * RAPT_KIB,
-    /* With this many heads for each multiprocessor, stream-K pays more for changing units than for smaller
+    LEAST_SHARE_BYTES = 16 * RAPT_KIB,
+    /* With this many heads for each multiprocessor, stream-K pays more for changing work tiles than for smaller
        blocks. */
     PAIRED_DEPTH = 2,
     PAIRED_PREFIX_DEPTH = 6,
     MOST_RESIDENT = 4,       /* blocks on a multiprocessor */
-    LEAST_BUSY_PERCENT = 75, /* of the multiprocessors, or the units get fewer rows */
-    /* Prompts get a block for each unit if that makes so many waves, and their padded batch is at most so many
-       times their tokens. */
+    LEAST_BUSY_PERCENT = 75, /* of the multiprocessors, or the work tiles get fewer rows */
+    /* Prompts get a block for each work tile if that makes so many waves, and their padded batch is at most so
+       many times their tokens. */
     LEAST_PROMPT_WAVES = 2,
     MOST_PADDING = 4
 };
@@ -34,8 +34,8 @@ static const struct {
     {.blocks = 1, .warps = 2, .stages = 2},
 };
 
-/* Sizes a decode block for units of `rows`, and returns how many fit on a multiprocessor: `most`, or fewer. Of
- * several small blocks, one reads while another changes units. */
+/* Sizes a decode block for work tiles of `rows`, and returns how many fit on a multiprocessor: `most`, or
+ * fewer. Of several small blocks, one reads while another changes work tiles. */
 static int size_decode_block(rapt_launch *l, const rapt_attention *p, int rows, int most, const rapt_gpu *gpu) {
     const int bits = p->cache.v.format.bits;
     const int warp_bytes = RAPT_DECODE_WARP_KEYS(l->dim, bits) * RAPT_DECODE_KEY_BYTES(l->dim, bits, l->scaled);
@@ -59,8 +59,8 @@ static int rows_log2_for(int rows) {
 /* A way to run a batch, and the terms of its time in microseconds. */
 typedef struct choice {
     rapt_launch launch;
-    int resident, rows_log2, units, splits; /* `units` are a sequence's; stream-K has no `splits` */
-    double rate, start, combining;          /* of a block */
+    int resident, rows_log2, work_tiles, splits; /* `work_tiles` are a sequence's; stream-K has no `splits` */
+    double rate, start, combining;               /* of a block */
     double time;
 } choice;
 
@@ -84,20 +84,21 @@ static choice choose_schedule(const rapt_route *r, const rapt_attention *p, cons
     size_decode_block(&c.launch, p, 1 << c.rows_log2, 1, gpu);
     price_block(&c, p, rows);
     choice best = c;
-    best.time = c.start + costs->planning + costs->per_unit * heads / sms +
+    best.time = c.start + costs->planning + costs->per_work_tile * heads / sms +
                 expected / fmin(memory_rate, sms * c.rate) + launch + sms * c.combining;
     for (; c.rows_log2 >= RAPT_MMA_ROWS_LOG2 && heads * rows < RAPT_MAX_SIZE; c.rows_log2--) {
-        c.units = rapt_ceil_div(rows, 1 << c.rows_log2) * p->cache.kv_heads;
-        const int units = c.units * p->batch, room = rapt_min(area_rows >> c.rows_log2, RAPT_MAX_DECODE_BLOCKS);
-        for (int most = MOST_RESIDENT; most && units; most = c.resident / 2) {
+        c.work_tiles = rapt_ceil_div(rows, 1 << c.rows_log2) * p->cache.kv_heads;
+        const int work_tiles = c.work_tiles * p->batch,
+                  room = rapt_min(area_rows >> c.rows_log2, RAPT_MAX_DECODE_BLOCKS);
+        for (int most = MOST_RESIDENT; most && work_tiles; most = c.resident / 2) {
             c.resident = size_decode_block(&c.launch, p, 1 << c.rows_log2, most, gpu);
             if (!c.resident)
                 break;
             price_block(&c, p, rows);
             /* No splits, or as many as give each multiprocessor one block, or two. */
-            for (int depth = 0; depth <= (units > sms ? 0 : rapt_min(c.resident, 2)); depth++) {
-                c.splits = rapt_max(rapt_min(depth * sms, room) / units, 1);
-                const int blocks = units * c.splits, later_waves = (blocks - 1) / (c.resident * sms);
+            for (int depth = 0; depth <= (work_tiles > sms ? 0 : rapt_min(c.resident, 2)); depth++) {
+                c.splits = rapt_max(rapt_min(depth * sms, room) / work_tiles, 1);
+                const int blocks = work_tiles * c.splits, later_waves = (blocks - 1) / (c.resident * sms);
                 const double split = bytes / (c.splits * c.rate);
                 c.time = fmax((c.start + split) * (1 + later_waves * costs->mean_length),
                               c.start + expected / memory_rate + costs->straggling * split) +
@@ -124,7 +125,8 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
     d->rows_log2 = p->batch_invariant
                        ? RAPT_MMA_ROWS_LOG2
                        : rapt_max(rows_log2_for(rows), r->prefix_bytes ? RAPT_WGMMA_ROWS_LOG2 - pairs : 0);
-    /* Tall units read the keys less often, as long as their partial results leave room for enough blocks. */
+    /* Tall work tiles read the keys less often, as long as their partial results leave room for enough blocks.
+     */
     for (;; d->rows_log2--) {
         const int room = rapt_min(area_rows >> d->rows_log2, RAPT_MAX_DECODE_BLOCKS);
         const int most = pairs && room >= 2 * gpu->multiprocessors ? 2 : 1;
@@ -138,8 +140,8 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
     d->area_rows = p->batch_invariant ? area_rows / blocks : 1 << d->rows_log2;
     d->segment_step = p->batch_invariant ? SEGMENT_BYTES / tile_bytes : 0;
     d->short_len = r->short_len;
-    d->unit_cost = rapt_ceil_div(rapt_architecture_of(gpu)->unit_bytes, tile_bytes);
-    d->least_run = rapt_ceil_div(LEAST_RUN_BYTES, tile_bytes);
+    d->overhead = rapt_ceil_div(rapt_architecture_of(gpu)->overhead_bytes, tile_bytes);
+    d->least_share = rapt_ceil_div(LEAST_SHARE_BYTES, tile_bytes);
     blocks = is_limited ? rapt_min(blocks, gpu->usable) : blocks;
     d->worker_blocks = MAX_WORKER_BLOCKS;
     while (d->worker_blocks > 1 &&
@@ -149,15 +151,15 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
     d->workers = blocks / d->worker_blocks;
 }
 
-/* Prompts that no prefill kernel takes. With a block for each unit, each skips the keys that its rows do not
- * see. */
+/* Prompts that no prefill kernel takes. With a block for each work tile, each skips the keys that its rows do
+ * not see. */
 static choice choose_for_prompts(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
     choice c = {r->decode, .rows_log2 = RAPT_WGMMA_ROWS_LOG2};
     while (!size_decode_block(&c.launch, p, 1 << c.rows_log2, 1, gpu) && c.rows_log2 > RAPT_MMA_ROWS_LOG2)
         c.rows_log2--;
-    c.units = rapt_ceil_div(rows, 1 << c.rows_log2) * p->cache.kv_heads;
+    c.work_tiles = rapt_ceil_div(rows, 1 << c.rows_log2) * p->cache.kv_heads;
     const int64_t tokens = rapt_total_tokens(&p->queries, p->batch), padded = (int64_t)p->batch * p->max_q_len;
-    c.splits = (int64_t)c.units * p->batch >= LEAST_PROMPT_WAVES * (int64_t)gpu->multiprocessors &&
+    c.splits = (int64_t)c.work_tiles * p->batch >= LEAST_PROMPT_WAVES * (int64_t)gpu->multiprocessors &&
                padded <= MOST_PADDING * tokens && padded * p->heads <= RAPT_MAX_SIZE;
     return c;
 }
@@ -180,8 +182,8 @@ void rapt_schedule_decode(rapt_route *r, const rapt_attention *p, const rapt_gpu
                                          .rows_log2 = c.rows_log2,
                                          .worker_blocks = 1,
                                          .head_groups = p->cache.kv_heads,
-                                         .workers = c.units * c.splits * p->batch,
+                                         .workers = c.work_tiles * c.splits * p->batch,
                                          .splits = c.splits,
-                                         .sequence_workers = c.units * c.splits,
+                                         .sequence_workers = c.work_tiles * c.splits,
                                          .area_rows = 1 << c.rows_log2};
 }

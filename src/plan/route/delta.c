@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { NARROW_COLUMNS = 64 };
+enum { NARROW_COLUMNS = 64, WARP_LOG2 = 5, LEAST_LANES_LOG2 = 2 };
 
 /* In microseconds, on an H100: a chunk of a narrow and of a wide item, joining a segment, and one more pass. */
 static const struct {
@@ -41,14 +41,25 @@ static int short_len_for(const rapt_recurrent *p, const rapt_gpu *gpu) {
 static uint64_t delta_features(const rapt_recurrent *p) {
     const rapt_pool *pool = &p->pool;
     const int quad = 4 * rapt_dtype_bytes(pool->state.dtype);
-    const rapt_view lines = {pool->state.data, pool->state.outer,
-                             pool->transposed ? pool->column : pool->state.token, pool->state.head};
+    const rapt_view rows = {pool->state.data, pool->state.outer,
+                            pool->transposed ? pool->column : pool->state.token, pool->state.head};
     const bool has_vectors =
         !p->gates.per_channel || rapt_is_aligned(&p->gates.g, p->gates.g.dtype == RAPT_FLOAT32 ? 8 : 16);
     return rapt_recurrent_features(p) | rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
            rapt_when(!rapt_has_whole_vectors(p) || !has_vectors, RAPT_TRAIT_UNALIGNED) |
-           rapt_when((pool->transposed ? p->dim : p->dim_v) % 4 || !rapt_is_aligned(&lines, quad),
+           rapt_when((pool->transposed ? p->dim : p->dim_v) % 4 || !rapt_is_aligned(&rows, quad),
                      RAPT_TRAIT_UNALIGNED_POOL);
+}
+
+static rapt_state_tiling tiling_for(const rapt_recurrent *p, const rapt_launch *l) {
+    if (l->kernel == RAPT_DELTA_STEP) {
+        const int lanes_log2 =
+            rapt_min(rapt_ceil_log2(RAPT_DELTA_STEP_THREADS * l->rows) - rapt_ceil_log2(p->dim), WARP_LOG2);
+        return rapt_state_tiling_of(p, lanes_log2, RAPT_QUAD << lanes_log2);
+    }
+    const int lane_rows = RAPT_QUAD * RAPT_DELTA_LANE_QUADS(l->kernel == RAPT_DELTA_GENERAL);
+    const int lanes_log2 = rapt_max(rapt_ceil_log2(rapt_ceil_div(p->dim, lane_rows)), LEAST_LANES_LOG2);
+    return rapt_state_tiling_of(p, lanes_log2, RAPT_QUAD * RAPT_DELTA_THREADS >> lanes_log2);
 }
 
 rapt_route rapt_route_delta(const rapt_recurrent *p, const rapt_gpu *gpu) {
@@ -71,6 +82,7 @@ rapt_route rapt_route_delta(const rapt_recurrent *p, const rapt_gpu *gpu) {
         r.features |= rapt_when(!r.prefill.kernel && is_long, RAPT_TRAIT_MANY_TOKENS);
         r.decode = rapt_choose_kernel(roles, r.features, p->dim, gpu);
         r.decode.rows = RAPT_DELTA_STEP_ROWS * (is_large(p, gpu) && p->dim * p->dim_v > STEP_ELEMENTS ? 2 : 1);
+        r.state_tiling = tiling_for(p, &r.decode);
     }
     r.name = !r.prefill.kernel ? "recurrent" : r.decode.kernel ? "recurrent+chunked" : "chunked";
     r.untuned =

@@ -7,7 +7,7 @@
 
 enum {
     SMALL_CALL_BYTES = 4 * RAPT_MIB, /* of K and V */
-    WIDE_UNIT_TILES = 4,             /* take as long as the wide kernel needs to change units */
+    WIDE_OVERHEAD = 4,               /* take as long as the wide kernel needs to change work tiles */
     WIDE_BOX_KEYS = 8,               /* that one of its copies by TMA brings */
     WIDE_MANY_ROW_TILES = 8,         /* with so many, an odd one out hardly counts */
     NARROW_LATENT_DIM = 320          /* its form for values up to 256 */
@@ -78,8 +78,8 @@ static void schedule_wide(rapt_route *r, const rapt_attention *p, const rapt_gpu
                                               .worker_blocks = size,
                                               .head_groups = p->cache.kv_heads,
                                               .workers = rapt_min(r->wide_blocks, room) / size,
-                                              .unit_cost = WIDE_UNIT_TILES,
-                                              .least_run = 1,
+                                              .overhead = WIDE_OVERHEAD,
+                                              .least_share = 1,
                                               .area_rows = area_rows};
 }
 

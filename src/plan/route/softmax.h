@@ -7,7 +7,7 @@
 
 enum {
     RAPT_MMA_ROWS_LOG2 = 4,   /* of one product with mma.sync */
-    RAPT_WGMMA_ROWS_LOG2 = 6, /* and with wgmma, which is the most of a unit */
+    RAPT_WGMMA_ROWS_LOG2 = 6, /* and with wgmma, which is the most of a work tile */
     RAPT_DRAFT_TOKENS = 8,    /* a sequence with more queries counts as a prompt */
     /* Of shared memory: the driver's share of one more block, and of one that combines. */
     RAPT_BLOCK_RESERVE = 2 * RAPT_KIB

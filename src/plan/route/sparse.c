@@ -1,4 +1,4 @@
-/* Attention to chosen keys. A unit is some heads of one query, and all have equally many keys. */
+/* Attention to chosen keys. A work tile is some heads of one query, and all have equally many keys. */
 #include "plan/route/softmax.h"
 
 enum {
@@ -8,14 +8,14 @@ enum {
     SCORE_BUFFERS = 2 /* through which the warps of a block add up their scores */
 };
 
-static int64_t units_of(const rapt_attention *p, int rows_log2) {
+static int64_t work_tiles_of(const rapt_attention *p, int rows_log2) {
     return rapt_total_tokens(&p->queries, p->batch) * p->cache.kv_heads *
            rapt_ceil_div(p->group, 1 << rows_log2);
 }
 
 /* The wide kernel gathers each key once for 64 rows, and the other for 16. But that one starts sooner. */
 static bool prefers_wide(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
-    const double gathered = (double)units_of(p, RAPT_MMA_ROWS_LOG2) * p->chosen.count * p->chosen.block;
+    const double gathered = (double)work_tiles_of(p, RAPT_MMA_ROWS_LOG2) * p->chosen.count * p->chosen.block;
     const bool is_small = !p->batch_invariant && gathered <= (double)WIDE_START_KEYS * gpu->usable;
     return r->features & RAPT_TRAIT_LATENT &&
            ((p->group > 1 << RAPT_MMA_ROWS_LOG2 && !is_small) || r->features & RAPT_TRAIT_FINE_SCALES);
@@ -49,13 +49,14 @@ static block_shape size_block(rapt_launch *l, const rapt_attention *p, const rap
                          .partial_row_bytes = RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v)};
 }
 
-/* Units are split until they fill the GPU once. */
-static int splits_of(const rapt_attention *p, const block_shape *b, int units, const rapt_gpu *gpu) {
-    if (p->batch_invariant || !units)
+/* Work tiles are split until they fill the GPU once. */
+static int splits_of(const rapt_attention *p, const block_shape *b, int work_tiles, const rapt_gpu *gpu) {
+    if (p->batch_invariant || !work_tiles)
         return 1;
     const int room = RAPT_PARTIAL_BYTES / b->partial_row_bytes >> b->rows_log2;
     const int tiles = rapt_ceil_div(p->chosen.count * p->chosen.block, b->keys);
-    return rapt_max(rapt_min(rapt_min(b->resident * gpu->usable, room) / units, tiles / LEAST_SPLIT_TILES), 1);
+    return rapt_max(rapt_min(rapt_min(b->resident * gpu->usable, room) / work_tiles, tiles / LEAST_SPLIT_TILES),
+                    1);
 }
 
 bool rapt_route_sparse(rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu) {
@@ -65,13 +66,13 @@ bool rapt_route_sparse(rapt_route *r, const rapt_attention *p, int dim, const ra
         return false;
     const bool is_wide = r->decode.kernel == RAPT_SM90_WIDE;
     const block_shape b = size_block(&r->decode, p, gpu);
-    const int units = (int)units_of(p, b.rows_log2), splits = splits_of(p, &b, units, gpu);
+    const int work_tiles = (int)work_tiles_of(p, b.rows_log2), splits = splits_of(p, &b, work_tiles, gpu);
     r->short_len = RAPT_MAX_SIZE, r->decode_bytes = RAPT_PARTIAL_BYTES;
     r->schedule = r->wide_schedule = (rapt_decode_schedule){.short_len = r->short_len,
                                                             .rows_log2 = b.rows_log2,
                                                             .worker_blocks = 1,
                                                             .head_groups = p->cache.kv_heads,
-                                                            .workers = rapt_max(units * splits, 1),
+                                                            .workers = rapt_max(work_tiles * splits, 1),
                                                             .splits = splits,
                                                             .area_rows = 1 << b.rows_log2};
     /* Two blocks of one query share the widening of its keys. */

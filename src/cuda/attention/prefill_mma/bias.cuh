@@ -99,7 +99,7 @@ struct bias_tile {
     METHOD void apply(float (&s)[N][4], const attention_params &a, int first_key, RowOf row_of) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const score_row row = row_of(half);
+            const rapt_score_row row = row_of(half);
             modify_scores(s, half, a, row.sequence, row.head, row.q_pos - first_key);
         }
 #pragma unroll

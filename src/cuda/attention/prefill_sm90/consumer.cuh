@@ -40,7 +40,7 @@ struct consumer_warp {
     float s[KEYS / 8][4];
     uint32_t p[KEYS / 16][4];
     float o[S::DV / 8][4];
-    softmax_state state;
+    online_softmax state;
     float offset[2]; // the scaled maximum
     bool is_settled; // in every row of the warp the limit is positive and the maximum is folded
 
@@ -131,7 +131,7 @@ struct consumer_warp {
     }
 
     METHOD void begin_item(const job &j) {
-        state = new_softmax();
+        state = online_softmax::empty();
         q_at.wait_until_full(shared.q_pipeline[group()]);
 #pragma unroll
         for (int i = 0; i < (int)(sizeof q / sizeof *q) && S::Q_IN_REGISTERS; i++)
@@ -214,7 +214,7 @@ struct consumer_warp {
             scale_rows(s, 0, row_scale[0]), scale_rows(s, 1, row_scale[1]);
         mask_scores(s, h.a, SCORE_MOD, j.item.common, j.item.keys.end, first_key, [&](int half) {
             const subtile_row row = row_of(h, j, recomputed_uniform(warp), half);
-            return score_row_of(h.a.p, j.s, row.query, row.head);
+            return rapt_score_row_of(&h.a.p, &j.s, row.query, row.head);
         });
     }
 
@@ -246,18 +246,13 @@ struct consumer_warp {
         k_at.release_once(shared.k_pipeline);
     }
 
-    // Moves the reference maximum of the rows that need it, and gives the factors by which their sums and
-    // outputs shrink. Each row decides for itself, so that its bits do not depend on its neighbours.
+    // Gives the factors by which the rows' outputs shrink, and folds their new maxima.
     METHOD void update_max(float (&shrink)[2]) {
         const float factor = h.a.factor;
         bool large[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const float new_max = scaled(tile_max(s, half), half);
-            const bool moves = new_max > state.row_max[half] + h.headroom;
-            shrink[half] = moves ? rapt_split_weight(state.row_max[half], new_max, factor) : 1;
-            state.row_max[half] = moves ? new_max : state.row_max[half];
-            state.row_sum[half] *= shrink[half];
+            shrink[half] = state.update_max(half, scaled(tile_max(s, half), half), {factor, h.headroom});
             offset[half] = rapt_finite_max(state.row_max[half]) * factor;
             large[half] = fabsf(offset[half]) > (S::MULTIPLIES_CODES ? MAX_FP8_SCORE : MAX_FOLDED_SCORE);
             offset[half] -= S::WEIGHT_LOG2;
@@ -281,30 +276,20 @@ struct consumer_warp {
         }
     }
 
-    // Whether any score passes its row's limit. Against a positive limit floats compare as integers do, and an
-    // integer maximum takes three operands.
+    // Whether any score passes its row's limit, which is positive.
     METHOD bool exceeds_max() const {
         bool outgrows = false;
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const int limit = __float_as_int(state.row_max[half] + h.headroom);
-            int new_max[2] = {0, 0};
-#pragma unroll
-            for (int n = 0; n < KEYS / 8; n++)
-                new_max[n % 2] = __vimax3_s32(new_max[n % 2], __float_as_int(s[n][2 * half]),
-                                              __float_as_int(s[n][2 * half + 1]));
-            outgrows |= __float_as_int(scaled(__int_as_float(max(new_max[0], new_max[1])), half)) > limit;
-        }
+        for (int half = 0; half < 2; half++)
+            outgrows |= __float_as_int(scaled(positive_lane_max(s, half), half)) >
+                        __float_as_int(state.row_max[half] + h.headroom);
         return __any_sync(FULL_WARP, outgrows);
     }
 
     METHOD void exponentiate() {
-#pragma unroll
-        for (int i = 0; i < KEYS / 2; i++) {
-            float &x = s[i / 4][i % 4];
-            x = fast_exp2(fmaf(x, FOLDS_SCALE ? gain[i % 4 / 2] : h.a.factor, -offset[i % 4 / 2]));
-            state.row_sum[i % 4 / 2] += x;
-        }
+        state.exponentiate(s, [&](float x, int half) {
+            return fmaf(x, FOLDS_SCALE ? gain[half] : h.a.factor, -offset[half]);
+        });
     }
 
     METHOD void keep_weights() {
@@ -400,13 +385,11 @@ struct consumer_warp {
             }
             start_values();
             await_values();
-            if (!is_split || combine_splits<S>(h, *j, recomputed_uniform(warp), o, state)) {
-                if (is_split)
-                    finish_rows(h, *j, recomputed_uniform(warp), state);
+            if (!is_split) {
                 write_output<S>(h, *j, recomputed_uniform(warp), o, state.row_sum);
-            }
-            if (!is_split)
                 break;
+            }
+            finish_split<S>(h, *j, recomputed_uniform(warp), o, state);
             give_back_job();
         }
         if (group() == 0)

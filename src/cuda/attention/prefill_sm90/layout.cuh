@@ -4,10 +4,10 @@
 #include "cuda/cache/formats.cuh"
 #include "cuda/ptx/pipeline.cuh"
 #include "cuda/ptx/tile.cuh"
-#include "plan/tile_scheduler.h"
+#include "plan/schedule/prefill.h"
 
-constexpr int SUBTILE_ROWS = 64; // the query rows of one consumer warpgroup
-constexpr int ITEM_SLOTS = 4;    // a consumer holds two items at a change, and the loaders run ahead
+constexpr int SUBTILE_ROWS = RAPT_SUBTILE_ROWS; // the query rows of one consumer warpgroup
+constexpr int ITEM_SLOTS = 4; // a consumer holds two items at a change, and the loaders run ahead
 
 // With ON_CODES the queries are in the cache's format too, the scores are products of codes, and only V is
 // widened.
@@ -45,19 +45,12 @@ struct shape : Format {
     static constexpr int K_BYTES = TILE_BYTES < KEYS, ON_CODES ? D / 2 : D >, V_BYTES = TILE_BYTES<KEYS, DV>;
 };
 
-// A row's reference maximum moves only when a weight would pass 2 to this power, so the output is seldom
-// rescaled.
+// The headroom of softmax.cuh: a weight may reach 2 to this power.
 constexpr float RESCALE_LOG2 = 8;
-
-// Along the axis of a tensor map that pages and heads share.
-struct map_steps {
-    int page, head;
-};
 
 struct hopper_params {
     CUtensorMap q, k, v;
     attention_params a;
-    char *partials;
     rapt_tiling tiling;
     rapt_divisor pack_heads;
     float headroom;      // RESCALE_LOG2 as a difference of scores
@@ -68,7 +61,7 @@ struct hopper_params {
     // small pages take one for all panels, which then lie side by side; otherwise the layout is tile.cuh's.
     int group_bytes, panel_bytes;
     bool whole_rows;
-    map_steps k_steps, v_steps;
+    rapt_joint_axis k_steps, v_steps;
 };
 
 // An item as the scheduler hands it out.
@@ -118,11 +111,4 @@ struct shared_memory {
     struct {
         char k[S::K_BYTES], v[S::V_BYTES];
     } stages[S::STAGES];
-};
-
-// One split's result for the 16 rows of a warp, in the layout of its registers.
-template <typename S>
-struct warp_partial {
-    float4 o[S::DV / 8][32];
-    float4 max_and_sum[32];
 };

@@ -12,34 +12,16 @@ static inline bool describe_queries(hopper_params &h, const launch_site &site) {
                      {p.queries.offsets.width ? 1 : p.batch, p.q.outer, 1}});
 }
 
-// The largest box that fits both a tile and a page a whole number of times. The swizzle needs a multiple of 8.
-static inline int box_keys_of(const rapt_attention &p, int tile_keys) {
-    int keys = tile_keys;
-    while (p.table.width && keys && (tile_keys % keys || p.cache.page_size % keys))
-        keys -= 8;
-    return keys;
-}
-
-// A map has five axes at most. For whole rows, pages and heads share one, in steps of their strides' common
-// divisor. False if it would be too long.
-static inline bool describe_whole_rows(CUtensorMap *map, map_steps *steps, const hopper_params &h,
-                                       const launch_site &site, const rapt_view &side, int panels) {
+// A map has five axes at most, so for whole rows the pages and heads share one. False if it would be too long.
+static inline bool describe_whole_rows(CUtensorMap *map, rapt_joint_axis *axis, const hopper_params &h,
+                                       const launch_site &site, const rapt_view &rows, int panels) {
     const rapt_cache &cache = h.a.p.cache;
-    int64_t unit = side.outer;
-    for (int64_t other = side.head; other;) {
-        const int64_t rest = unit % other;
-        unit = other;
-        other = rest;
-    }
-    unit = unit ? unit : 16;
-    const int64_t size =
-        (cache.pages - 1) * (side.outer / unit) + (cache.kv_heads - 1) * (side.head / unit) + 1;
-    *steps = {(int)(side.outer / unit), (int)(side.head / unit)};
-    return size <= INT32_MAX && describe(map, site, side.data, PANEL_COLUMNS,
-                                         {{8, side.token, 8},
-                                          {cache.dim / PANEL_COLUMNS, PANEL_ROW_BYTES, panels},
-                                          {cache.page_size / 8, 8 * side.token, h.box_keys / 8},
-                                          {size, unit, 1}});
+    *axis = rapt_joint_axis_of(&cache, &rows);
+    return axis->size <= INT32_MAX && describe(map, site, rows.data, PANEL_COLUMNS,
+                                               {{8, rows.token, 8},
+                                                {cache.dim / PANEL_COLUMNS, PANEL_ROW_BYTES, panels},
+                                                {cache.page_size / 8, 8 * rows.token, h.box_keys / 8},
+                                                {axis->size, axis->stride, 1}});
 }
 
 // Also chooses the layout of their tiles.

@@ -2,20 +2,24 @@
 #pragma once
 
 #include "cuda/attention/chosen.cuh"
-#include "cuda/attention/entry.cuh"
+#include "cuda/attention/mask.cuh"
+#include "cuda/attention/prefix.cuh"
 #include "cuda/cache/formats.cuh"
 #include "cuda/ptx/pipeline.cuh"
 #include "cuda/ptx/tile.cuh"
+#include "plan/schedule/wide.h"
+
+using job = rapt_wide_job;
 
 constexpr int ROWS = RAPT_WIDE_ROWS, KEYS = RAPT_WIDE_KEYS, WARPS = 16, JOB_SLOTS = 3, WEIGHT_STAGES = 2;
 static_assert(RAPT_PREFIX_STEP % KEYS == 0);
 
 // A tile is 8 groups of 8 rows, and each group is laid out as tile.cuh says. One TMA copy then fills a group,
 // from a page of any multiple of 8 keys.
-constexpr int PANEL_BYTES = 8 * PANEL_ROW_BYTES, SIDE_BYTES = 8 * PANEL_BYTES;
+constexpr int PANEL_BYTES = 8 * PANEL_ROW_BYTES, ROPE_BYTES = 8 * PANEL_BYTES;
 
-// In a LATENT form the scores are qv.v + q.k: V's tile serves both products, and K has one panel, at its side.
-// In a SPARSE one a job has one query, and its tiles are of places.
+// In a LATENT form the scores are qv.v + q.k: V's tile serves both products, and K has one panel, its rope
+// part. In a SPARSE one a job has one query, and its tiles are of indices.
 template <typename Format, int D, bool IS_SPARSE>
 struct form : Format {
     static constexpr bool SPARSE = IS_SPARSE, LATENT = D % 128 != 0;
@@ -24,8 +28,8 @@ struct form : Format {
     static constexpr int COLUMNS = D / 128 * 128, PARTS = COLUMNS / 256, PART_COLUMNS = 256;
     static constexpr int GROUP_BYTES = TILE_BYTES<8, PART_COLUMNS>, SLOT_BYTES = 8 * GROUP_BYTES;
     static constexpr int SLOTS = 5;
-    static constexpr int SIDES = LATENT ? (SLOTS + PARTS - 1) / PARTS : WEIGHT_STAGES;
-    static constexpr int KEPT_QUERY_BYTES = (PARTS - 1) * SLOT_BYTES + LATENT * SIDE_BYTES;
+    static constexpr int ROPES = LATENT ? (SLOTS + PARTS - 1) / PARTS : WEIGHT_STAGES;
+    static constexpr int KEPT_QUERY_BYTES = (PARTS - 1) * SLOT_BYTES + LATENT * ROPE_BYTES;
     // Half of the second product waits for the next tile's first, so that it runs under that tile's softmax.
     // Other forms have too few slots, or no need.
     static constexpr bool STAGGERS = LATENT && PARTS > 1;
@@ -42,45 +46,19 @@ struct wide_params {
     attention_params a;
     rapt_decode_schedule schedule; // a worker is a cluster, and `workers` of them have room for partial results
     prefix_memory prefix;
-    int stretch;     // of the entries, that each warp adds up
-    int most_places; // of a flat entry, so that the line's fit in 32 bits
-    float headroom;  // HEADROOM_LOG2 as a difference of scores
+    int clusters;
+    int stretch;         // of the entries, that each warp adds up
+    int most_iterations; // of a flat entry
+    float headroom;      // HEADROOM_LOG2 as a difference of scores
     bool has_maps, every_lane_arrives;
     bool takes_long; // the decode kernel has the short sequences, and nothing is split
-};
-
-// A unit or a split of one, as the scheduler hands it out. The blocks of a cluster differ only in their rows.
-struct job {
-    entry e;
-    int kv_head, first_row, rows; // perhaps none
-    int first_key, tiles;         // as if the hole were closed. 0 tiles: there are no more jobs
-    int partial_at;               // the row of its partial result, or -1
-    rapt_range unmasked;          // tiles
-    int poisoned;                 // set by a loader, before the tile with the bad page is full
-    union {
-        rapt_range common;  // keys that all its rows see
-        rapt_choice choice; // in the sparse form
-    };
 };
 
 // What the scores' warpgroup tells the other two, with a tile of weights or after a job's last.
 struct handover {
     float2 factors[WARPGROUP / 4]; // for the output so far, of each quad's two rows
-    int slots;                     // the values' first, plus 256 times the weights' side; or one of these:
-    static constexpr int ENDS_UNIT = -1, ENDS_SPLIT = -2, ENDS_ALL = -3;
-};
-
-// Of some entries: the flat ones' places on the line, their units and their longest, and the others' units.
-struct line_share {
-    int places;
-    int flat_units, longest, other_units;
-};
-
-struct scheduler_state {
-    rapt_run run;
-    int place; // the next one in the run
-    int round, static_units, records;
-    int splits; // of each flat unit, if those are in the static schedule too; otherwise 0
+    int slots; // the values' first, plus 256 times the weights' rope panel; or one of these:
+    static constexpr int ENDS_WORK_TILE = -1, ENDS_SPLIT = -2, ENDS_ALL = -3;
 };
 
 // With scales for each token, by what each key of a tile is to be multiplied. That is an odd power of two, so
@@ -114,7 +92,7 @@ struct shared_memory {
     char slots[F::SLOTS][F::SLOT_BYTES]; // a job's queries, and then its tiles of K and V
     // The weights. In a latent form each tile takes the next of these, which holds q or K until then. After
     // them lie the queries that are not in registers: the second part, and then q.
-    char sides[F::SIDES + F::KEPT_QUERY_BYTES / SIDE_BYTES][SIDE_BYTES];
+    char ropes[F::ROPES + F::KEPT_QUERY_BYTES / ROPE_BYTES][ROPE_BYTES];
 
     pipeline<F::SLOTS> slot_pipeline;
     pipeline<WEIGHT_STAGES> weight_pipeline;
@@ -124,29 +102,24 @@ struct shared_memory {
 
     handover handovers[WEIGHT_STAGES];
     char *out[ROWS]; // after a job's last tile; or null. Two such handovers never follow each other
-    // With codes, for each row's scores: from the main product's units to the side's, and from those to the
-    // true ones.
+    // With codes, for each row's scores: from the main product's units to the rope panel's, and from those to
+    // the true ones.
     float2 row_scales[ROWS];
-    key_units side_units[F::SIDES];
-    key_units units[F::LATENT ? F::SIDES : F::SLOTS]; // by a tile's side, or else its first slot
-    uint16_t holes[F::SLOTS][4];                      // by a tile's first slot: a bit for each place
+    key_units rope_units[F::ROPES];
+    key_units units[F::LATENT ? F::ROPES : F::SLOTS]; // by a tile's rope panel, or else its first slot
+    uint16_t holes[F::SLOTS][4];                      // by a tile's first slot: a bit for each index
     job jobs[JOB_SLOTS];
-    line_share shares[WARPS];
-    scheduler_state scheduler;
+    rapt_wide_cost costs[WARPS];
+    rapt_wide_cursor cursor;
 
-    METHOD uint32_t kept_queries() const { return shared_address(sides) + F::SIDES * SIDE_BYTES; }
-    METHOD uint32_t side_queries() const { return kept_queries() + (F::PARTS - 1) * F::SLOT_BYTES; }
+    METHOD uint32_t kept_queries() const { return shared_address(ropes) + F::ROPES * ROPE_BYTES; }
+    METHOD uint32_t rope_queries() const { return kept_queries() + (F::PARTS - 1) * F::SLOT_BYTES; }
 };
 
-// A warp arrives at a barrier through one lane, and those that wait see what all its lanes did. By the PTX
-// manual's memory model, bar.warp.sync synchronizes the lanes with each other, the arrival has release
-// semantics and the wait acquire semantics, and causality order is transitive over the two steps.
-// compute-sanitizer's racecheck credits only the lane that arrives. So under RAPT_RACECHECK every lane does,
-// and it can check the rest.
+// Racecheck credits only the lane that arrives. So under RAPT_RACECHECK every lane does, and it checks the
+// rest.
 DEVICE void warp_arrives(const wide_params &w, uint64_t *barrier) {
-    __syncwarp();
-    if (elect_one() | w.every_lane_arrives)
-        mbarrier_arrive(barrier);
+    publish(barrier, w.every_lane_arrives);
 }
 
 template <int SIZE>
@@ -177,6 +150,7 @@ DEVICE int next_in_ring(int index) {
     return index + 1 == SIZE ? 0 : index + 1;
 }
 
-DEVICE entry_row row_of(const wide_params &w, const job &j, int row) {
-    return row_of_entry(w.a, w.prefix.plan, j.e, j.kv_head, rapt_min(j.first_row + row, j.e.work.rows - 1));
+DEVICE rapt_entry_row row_of(const wide_params &w, const job &j, int row) {
+    return rapt_row_of_entry(&w.a, w.prefix.plan, &j.e, j.kv_head,
+                             rapt_min(j.first_row + row, j.e.work.rows - 1));
 }

@@ -30,14 +30,14 @@ struct loader_warp {
     shared_memory<F> &shared;
     const int warp;
     pipeline_state<F::SLOTS> at;
-    int side = 0;
+    int rope = 0;
 
     unsigned landings = 0;
 
-    // The warp's two groups of rows in a slot, or in a side.
+    // The warp's two groups of rows in a slot, or in a rope panel.
     template <int COLUMNS>
     METHOD uint32_t rows_in(int slot) const {
-        return shared_address(COLUMNS == PANEL_COLUMNS ? shared.sides[side] : shared.slots[slot]) +
+        return shared_address(COLUMNS == PANEL_COLUMNS ? shared.ropes[rope] : shared.slots[slot]) +
                warp * 2 * TILE_BYTES<8, COLUMNS>;
     }
 
@@ -149,8 +149,8 @@ struct loader_warp {
         }
     }
 
-    // Widens the tile that begins at slot `first`, and its side, and hands them over. A lane takes one part of
-    // a row, or half of it if the blocks share.
+    // Widens the tile that begins at slot `first`, and its rope panel, and hands them over. A lane takes one
+    // part of a row, or half of it if the blocks share.
     METHOD void dequantise(int first, const job &j, cache_slot slot, token_preview early, bool is_v,
                            bool is_cache) {
         const rapt_cache &c = w.a.p.cache;
@@ -160,11 +160,11 @@ struct loader_warp {
             return rows + thread_id() / 8 % 2 * group_bytes + chunk_offset<8>(thread_id() % 8, 0);
         };
         const int key = 16 * warp + thread_id() % 16, dim = is_v ? w.a.value_columns : c.dim;
-        const bool has_scales = is_cache && scales.width, widens_side = F::LATENT && c.k.format.is_quantised,
-                   scales_side = widens_side && is_cache && c.k.scales.width;
-        float side_factor = 1, unit = 1;
-        if (scales_side)
-            side_factor = scaled_row{c.k.scales, slot_address(c.k.scales.rows, slot, j.kv_head),
+        const bool has_scales = is_cache && scales.width, widens_rope = F::LATENT && c.k.format.is_quantised,
+                   scales_rope = widens_rope && is_cache && c.k.scales.width;
+        float rope_factor = 1, unit = 1;
+        if (scales_rope)
+            rope_factor = scaled_row{c.k.scales, slot_address(c.k.scales.rows, slot, j.kv_head),
                                      w.a.first_k_channel, c.dim}
                               .of_step(part);
         const auto scales_of = [&, row = slot_address(scales.rows, slot, j.kv_head)](int index) {
@@ -174,26 +174,26 @@ struct loader_warp {
             unit = unit_of_token(early, scales_of(part), dim,
                                  [&] { return slot_address(is_v ? c.v : c.k, slot, j.kv_head); });
             if (!part)
-                shared.units[F::LATENT ? side : first].set(key, unit);
+                shared.units[F::LATENT ? rope : first].set(key, unit);
         }
         mbarrier_wait(&shared.landed[warp], landings++ % 2);
-        if (widens_side) {
+        if (widens_rope) {
             const uint32_t row = own_row(rows_in<PANEL_COLUMNS>(0), PANEL_BYTES);
             const uint4 x[2] = {load_codes<PANEL_COLUMNS>(row, 0, 2 * part),
                                 load_codes<PANEL_COLUMNS>(row, 0, 2 * part + 1)};
             __syncwarp(); // the stores wait for the other part's loads
-            if (scales_side) {
-                // The other columns' scores are divided by the side's unit, and must not overflow.
-                const float used = fmaxf(F::are_zeros(x[0]) && F::are_zeros(x[1]) ? 0 : fabsf(side_factor),
+            if (scales_rope) {
+                // The other columns' scores are divided by the rope panel's unit, and must not overflow.
+                const float used = fmaxf(F::are_zeros(x[0]) && F::are_zeros(x[1]) ? 0 : fabsf(rope_factor),
                                          unit * 0x1p-40f),
-                            side_unit = unit_for<F>(fmaxf(used, __shfl_xor_sync(FULL_WARP, used, 16)));
-                side_factor = factor_for<F>(side_factor, key_units::inverse(side_unit));
+                            rope_unit = unit_for<F>(fmaxf(used, __shfl_xor_sync(FULL_WARP, used, 16)));
+                rope_factor = factor_for<F>(rope_factor, key_units::inverse(rope_unit));
                 if (!part)
-                    shared.side_units[side].set(key, side_unit);
+                    shared.rope_units[rope].set(key, rope_unit);
             }
 #pragma unroll
             for (int i = 0; i < 2; i++)
-                store_widened<F, true>(row, 0, 2 * part + i, x[i], side_factor);
+                store_widened<F, true>(row, 0, 2 * part + i, x[i], rope_factor);
         }
         const auto row_in_part = [&](int index) {
             return own_row(rows_in<F::PART_COLUMNS>(index ? second : first), F::GROUP_BYTES);
@@ -210,11 +210,11 @@ struct loader_warp {
         warp_arrives(w, &shared.slot_pipeline.full[first]), warp_arrives(w, &shared.slot_pipeline.full[second]);
     }
 
-    // Fills a tile's slots: load(part) starts the copies, of the side too, and says whether it gathered. Codes
-    // are then still to be finished.
+    // Fills a tile's slots: load(part) starts the copies, of the rope panel too, and says whether it gathered.
+    // Codes are then still to be finished.
     template <typename Load>
     METHOD void fill(bool has_codes, Load load) {
-        side = F::LATENT ? next_in_ring<F::SIDES>(side) : 0;
+        rope = F::LATENT ? next_in_ring<F::ROPES>(rope) : 0;
 #pragma unroll 1
         for (int part = 0; part < F::PARTS; part++, at.advance()) {
             at.wait_until_empty(shared.slot_pipeline);
@@ -228,7 +228,7 @@ struct loader_warp {
     // Into L2, while the slots are still taken.
     METHOD void prefetch_queries(const job &j) const {
         const int index = 16 * warp + fresh_lane() % 16;
-        const char *row = row_in(w.a.p.qv, row_of(w, j, index));
+        const char *row = rapt_row_in(&w.a.p.qv, row_of(w, j, index));
         const int bytes = w.a.value_columns * rapt_dtype_bytes(w.a.p.qv.dtype), first = fresh_lane() / 16 * 128;
 #pragma unroll
         for (int byte = 0; byte < 2 * F::COLUMNS; byte += 256)
@@ -238,11 +238,11 @@ struct loader_warp {
     METHOD void load_queries(const job &j) {
         const rapt_attention &p = w.a.p;
         const int index = 16 * warp + fresh_lane() % 16, first = at.index;
-        const entry_row row = row_of(w, j, index);
+        const rapt_entry_row row = row_of(w, j, index);
         const bool exists = index < j.rows && row.query < row.s.q_len, has_codes = F::has_codes(p.q);
-        const char *q = exists ? row_in(p.q, row) : nullptr, *main = !F::LATENT ? q
-                                                                     : exists   ? row_in(p.qv, row)
-                                                                                : nullptr;
+        const char *q = exists ? rapt_row_in(&p.q, row) : nullptr, *main = !F::LATENT ? q
+                                                                           : exists   ? rapt_row_in(&p.qv, row)
+                                                                                      : nullptr;
         const int dim = F::LATENT ? w.a.value_columns : p.cache.dim;
         fill(has_codes, [&](int part) {
             has_codes ? gather_part<F>(main, dim, part) : gather_part<f16>(main, dim, part);
@@ -261,11 +261,11 @@ struct loader_warp {
     METHOD void tma_load_keys(int kv_head, cache_slot boxes, int first, bool is_v, int part) const {
         constexpr int BOX_PANELS = PANELS<F::bytes(F::PART_COLUMNS) / 2>,
                       LANDING = F::IS_QUANTISED ? LANDING_PANEL<F::PART_COLUMNS> * PANEL_BYTES : 0;
-        const bool has_side = F::LATENT && part == 0,
+        const bool has_rope = F::LATENT && part == 0,
                    multicasts = !F::IS_QUANTISED && w.schedule.worker_blocks > 1;
         uint64_t *barrier = landed(F::IS_QUANTISED);
         if (elect_one())
-            mbarrier_expect_tx(barrier, 2 * (BOX_PANELS + has_side) * PANEL_BYTES);
+            mbarrier_expect_tx(barrier, 2 * (BOX_PANELS + has_rope) * PANEL_BYTES);
 #pragma unroll
         for (int i = 0; i < 2 - multicasts; i++) {
             const int group = multicasts ? rank_in_cluster(w) : i;
@@ -274,7 +274,7 @@ struct loader_warp {
             if (elect_one())
                 tma_load_rows(multicasts, rows_in<F::PART_COLUMNS>(at.index) + group * F::GROUP_BYTES + LANDING,
                               is_v ? &w.v : &w.k, barrier, key, part * BOX_PANELS, kv_head, page);
-            if (has_side && elect_one()) // without a K, from past the map's end: zeros
+            if (has_rope && elect_one()) // without a K, from past the map's end: zeros
                 tma_load_rows(multicasts, rows_in<PANEL_COLUMNS>(0) + group * PANEL_BYTES, &w.k, barrier, key,
                               !w.a.p.cache.dim, kv_head, page);
         }
@@ -306,9 +306,10 @@ struct loader_warp {
 
     // Lane l's is the warp's key l % 16.
     METHOD cache_slot find(const job &j, int tile) const {
-        const int key = key_past_hole(j.e, j.first_key + tile * KEYS) + 16 * warp + thread_id() % 16;
+        const int key = rapt_key_past_hole(&j.e, j.first_key + tile * KEYS) + 16 * warp + thread_id() % 16;
         const uint64_t tree = w.a.p.tree.width ? tree_of_sequence(w.a.p, j.e.s) : 0;
-        return find_slot(w.a, j.e.s.row, j.e.s.k_start + key, tile < j.tiles && is_read(w.a.p, j.e, tree, key));
+        return find_slot(w.a, j.e.s.row, j.e.s.k_start + key,
+                         tile < j.tiles && rapt_is_read(&w.a.p, &j.e, tree, key));
     }
 
     // Lane l's is the warp's box l % 2 in the (l / 2)-th tile from this one on. It is empty unless TMA can
@@ -316,28 +317,35 @@ struct loader_warp {
     METHOD cache_slot find_boxes(const job &j, int tile) const {
         const rapt_attention &p = w.a.p;
         tile += fresh_lane() / 2;
-        const int key = key_past_hole(j.e, j.first_key + tile * KEYS) + 16 * warp + thread_id() % 2 * 8;
+        const int key = rapt_key_past_hole(&j.e, j.first_key + tile * KEYS) + 16 * warp + thread_id() % 2 * 8;
         const int end = j.e.group.members ? j.e.keys.end : rapt_min(j.e.keys.end, rapt_tree_start(&p, &j.e.s));
         return find_slot(w.a, j.e.s.row, j.e.s.k_start + key,
                          w.has_maps && tile < j.tiles && key >= j.e.keys.begin && key + 8 <= end &&
                              (!p.table.width || j.e.s.k_start % 8 == 0));
     }
 
+    // What find() would give, for a tile whose two boxes are there.
+    METHOD static cache_slot key_in(cache_slot boxes, unsigned tile) {
+        const unsigned thread = thread_id(), from = tile % 16 * 2 + thread / 8 % 2;
+        return {__shfl_sync(FULL_WARP, boxes.page, from), 0,
+                __shfl_sync(FULL_WARP, boxes.offset, from) + (int)(thread % 8)};
+    }
+
     METHOD void load_chosen(job &j) {
         const attention_params &a = w.a;
-        const auto place_in = [&](int tile) {
+        const auto index_in = [&](int tile) {
             return j.first_key + tile * KEYS + 16 * warp + thread_id() % 16;
         };
-        pending_entry entry = find_entry(a.p, j.choice, place_in(0), true);
+        pending_entry entry = find_entry(a.p, j.choice, index_in(0), true);
         prefetch_queries(j);
         cache_slot next = {};
 #pragma unroll 1
         for (int tile = -1; __any_sync(FULL_WARP, tile < j.tiles); tile++) {
             cache_slot slot = next;
             const int key =
-                check_entry(a, j.e.s.index, j.choice, entry, place_in(tile + 1), [&] { j.poisoned = 1; });
+                check_entry(a, j.e.s.index, j.choice, entry, index_in(tile + 1), [&] { j.poisoned = 1; });
             next = find_slot(a, j.e.s.row, j.e.s.k_start + key, key >= 0);
-            entry = find_entry(a.p, j.choice, place_in(tile + 2), tile + 2 < j.tiles);
+            entry = find_entry(a.p, j.choice, index_in(tile + 2), tile + 2 < j.tiles);
             const int first = at.index;
             if (tile < 0) {
                 load_queries(j);
@@ -365,16 +373,15 @@ struct loader_warp {
         cache_slot boxes = find_boxes(j, 0);
         prefetch(j, find(j, 0));
         load_queries(j);
-        unsigned whole = 0; // a bit for each box
+        const auto vote = [&] { return __ballot_sync(FULL_WARP, boxes.offset >= 0 && !is_bad(w.a, boxes)); };
+        unsigned whole = vote(); // a bit for each box
 #pragma unroll 1
         for (int tile = 0; tile < tiles; tile++, whole >>= 2) {
-            if (tile % 16 == 0) {
-                boxes = tile ? find_boxes(j, tile) : boxes;
-                whole = __ballot_sync(FULL_WARP, boxes.offset >= 0 && !is_bad(w.a, boxes));
-            }
+            if (tile && tile % 16 == 0)
+                boxes = find_boxes(j, tile), whole = vote();
             const bool is_whole = whole % 4 == 3;
-            cache_slot slot = {};
-            if (F::IS_QUANTISED || !is_whole) {
+            cache_slot slot = F::IS_QUANTISED ? key_in(boxes, tile) : cache_slot{};
+            if (!is_whole) {
                 slot = find(j, tile);
                 if (!check_slot(w.a, j.e.s.index, slot))
                     j.poisoned = 1;
@@ -394,7 +401,8 @@ struct loader_warp {
                     // Codes hold their slots from their copy to their last product, so the copy should come
                     // from L2.
                     if (is_v == F::LATENT)
-                        prefetch(j, find(j, tile + 1));
+                        prefetch(j,
+                                 F::LATENT && whole / 4 % 4 == 3 ? key_in(boxes, tile + 1) : find(j, tile + 1));
                     dequantise(first, j, slot, early, is_v, true);
                 }
             }
@@ -412,8 +420,7 @@ struct loader_warp {
             job &j = shared.jobs[job_at.index];
             if (warp == 0) {
                 job_at.wait_until_empty(shared.job_pipeline);
-                F::SPARSE ? next_sparse_job(w, shared.scheduler, j)
-                          : next_job(w, shared.shares, shared.scheduler, j);
+                next_job<F::SPARSE>(w, shared.costs, shared.cursor, j);
                 warp_arrives(w, &shared.job_pipeline.full[job_at.index]);
             }
             job_at.wait_until_full(shared.job_pipeline);

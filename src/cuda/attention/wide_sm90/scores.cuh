@@ -14,11 +14,11 @@ struct score_warp {
 
     pipeline_state<F::SLOTS> at;
     pipeline_state<WEIGHT_STAGES> weights_at;
-    int side = 1;
+    int rope = 1;
     const int own = thread_id() % WARPGROUP;
     uint32_t q[F::PART_COLUMNS / 16][4];
     float s[KEYS / 8][4];
-    softmax_state state;
+    online_softmax state;
     output_units units; // with codes
 
     // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): each job sets the registers
@@ -27,8 +27,8 @@ struct score_warp {
     METHOD int row_index(int half) const { return own / 32 * 16 + own % 32 / 4 + 8 * half; }
 
     // The lane's address for ldmatrix and stmatrix, in the warp's 16 rows of a tile.
-    METHOD tile_cursor<8> cursor_in(uint32_t tile, int group_bytes) const {
-        return {tile + (own / 32 * 2 + own / 8 % 2) * group_bytes, own % 8, own / 16 % 2};
+    DEVICE tile_cursor<8> cursor_in(uint32_t tile, int group_bytes, int thread) {
+        return {tile + (thread / 32 * 2 + thread / 8 % 2) * group_bytes, thread % 8, thread / 16 % 2};
     }
 
     METHOD float descale_of(const job &j, const rapt_view &descale, int half) const {
@@ -37,10 +37,11 @@ struct score_warp {
                rapt_descale(&descale, sequence, j.kv_head);
     }
 
-    // Calls visit(fragment, its offset) for the warp's 16 rows of a slot or a side.
+    // Calls visit(fragment, its offset) for the warp's 16 rows of a slot or a rope panel.
     template <int COLUMNS, typename Visit>
     METHOD void for_each_fragment(const char *tile, Visit visit) const {
-        const tile_cursor<8> from = cursor_in(shared_address(tile), TILE_BYTES<8, COLUMNS>);
+        const tile_cursor<8> from =
+            cursor_in(shared_address(tile), TILE_BYTES<8, COLUMNS>, thread_id() % WARPGROUP);
 #pragma unroll 4
         for (int i = 0; i < COLUMNS / 16; i++) {
             uint32_t x[4];
@@ -60,45 +61,45 @@ struct score_warp {
 
     METHOD void take_queries(const job &j) {
         const rapt_attention &p = w.a.p;
-        const bool converts_side = F::LATENT && F::has_codes(p.cache.k);
-        query_scaler scaler = {p.q.dtype == RAPT_BFLOAT16}, side_scaler = scaler;
-        float main_scale[2], side_scale[2];
+        const bool converts_rope = F::LATENT && F::has_codes(p.cache.k);
+        query_scaler scaler = {p.q.dtype == RAPT_BFLOAT16}, rope_scaler = scaler;
+        float main_scale[2], rope_scale[2];
 #pragma unroll
         for (int half = 0; half < 2 && F::IS_QUANTISED; half++) {
-            side_scale[half] = descale_of(j, p.cache.k.descale, half);
-            main_scale[half] = F::LATENT ? descale_of(j, w.a.qv_descale, half) : side_scale[half];
+            rope_scale[half] = descale_of(j, p.cache.k.descale, half);
+            main_scale[half] = F::LATENT ? descale_of(j, w.a.qv_descale, half) : rope_scale[half];
         }
         const char *first = shared.slots[at.index], *second = shared.slots[next_in_ring<F::SLOTS>(at.index)];
         wait_for_tile();
         if constexpr (F::IS_QUANTISED) {
             const auto see = [&](const uint32_t (&x)[4], uint32_t) { scaler.see(x); };
             for_each_fragment<F::PART_COLUMNS>(first, see), for_each_fragment<F::PART_COLUMNS>(second, see);
-            if (converts_side)
-                for_each_fragment<PANEL_COLUMNS>(shared.sides[side],
-                                                 [&](const uint32_t (&x)[4], uint32_t) { side_scaler.see(x); });
+            if (converts_rope)
+                for_each_fragment<PANEL_COLUMNS>(shared.ropes[rope],
+                                                 [&](const uint32_t (&x)[4], uint32_t) { rope_scaler.see(x); });
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                side_scale[half] = converts_side ? side_scaler.choose(half, side_scale[half]) : 1;
-                main_scale[half] = __fdividef(scaler.choose(half, main_scale[half]), side_scale[half]);
+                rope_scale[half] = converts_rope ? rope_scaler.choose(half, rope_scale[half]) : 1;
+                main_scale[half] = __fdividef(scaler.choose(half, main_scale[half]), rope_scale[half]);
                 if (lane_column() == 0)
-                    shared.row_scales[row_index(half)] = {main_scale[half], side_scale[half]};
+                    shared.row_scales[row_index(half)] = {main_scale[half], rope_scale[half]};
             }
         }
         if constexpr (F::LATENT)
-            keep_queries<PANEL_COLUMNS>(shared.sides[side], shared.side_queries(), side_scaler, converts_side);
+            keep_queries<PANEL_COLUMNS>(shared.ropes[rope], shared.rope_queries(), rope_scaler, converts_rope);
         if constexpr (F::PARTS > 1)
             keep_queries<F::PART_COLUMNS>(second, shared.kept_queries(), scaler, F::IS_QUANTISED);
         if constexpr (F::IS_QUANTISED)
             keep_queries<F::PART_COLUMNS>(first, shared_address(first), scaler, true);
         fence_async_proxy();
         bar_sync(1, WARPGROUP); // the first product waits for every warp's rows
-        const tile_cursor<8> from = cursor_in(shared_address(first), F::GROUP_BYTES);
+        const tile_cursor<8> from = cursor_in(shared_address(first), F::GROUP_BYTES, own);
 #pragma unroll
         for (int i = 0; i < F::PART_COLUMNS / 16; i++)
             ldmatrix(q[i], from.at(0, 2 * i));
         pin(q);
         leave_tile(true);
-        state = new_softmax(), units = {};
+        state = online_softmax::empty(), units = {};
     }
 
     METHOD void wait_for_part(int part) const {
@@ -119,7 +120,7 @@ struct score_warp {
         for (int part = 0; part < F::PARTS; part++, at.advance())
             if (releases)
                 release_slot<2>(w, &shared.slot_pipeline.empty[at.index], own % 32);
-        side = F::LATENT ? next_in_ring<F::SIDES>(side) : 0;
+        rope = F::LATENT ? next_in_ring<F::ROPES>(rope) : 0;
     }
 
     template <int PART, int I = 0>
@@ -142,36 +143,36 @@ struct score_warp {
         wgmma_fence();
         start_part<PART>(smem_descriptor(shared.kept_queries(), F::GROUP_BYTES),
                          smem_descriptor(shared_address(shared.slots[slot]), F::GROUP_BYTES));
-        constexpr bool HAS_SIDE = F::LATENT && !F::IS_QUANTISED && PART == F::PARTS - 1;
-        if constexpr (HAS_SIDE && !F::SPARSE)
-            start_side<T>();
+        constexpr bool HAS_ROPE = F::LATENT && !F::IS_QUANTISED && PART == F::PARTS - 1;
+        if constexpr (HAS_ROPE && !F::SPARSE)
+            start_rope<T>();
         wgmma_commit();
-        if (HAS_SIDE && F::SPARSE && w.a.p.cache.dim) { // DeepSeek-V4's keys are all in V
+        if (HAS_ROPE && F::SPARSE && w.a.p.cache.dim) { // DeepSeek-V4's keys are all in V
             wgmma_fence();
-            start_side<T>();
+            start_rope<T>();
             wgmma_commit();
         }
     }
 
     template <typename Operand>
-    METHOD void start_side() {
-        const smem_descriptor queries(shared.side_queries()), keys(shared_address(shared.sides[side]));
+    METHOD void start_rope() {
+        const smem_descriptor queries(shared.rope_queries()), keys(shared_address(shared.ropes[rope]));
 #pragma unroll
         for (int i = 0; i < 4; i++)
             wgmma<Operand, KEYS, true>(s, queries.at(32 * i), keys.at(32 * i));
     }
 
     template <typename Operand>
-    METHOD void add_side() {
+    METHOD void add_rope() {
         pin(s);
         wgmma_fence();
-        start_side<Operand>();
+        start_rope<Operand>();
         wgmma_commit();
         wgmma_wait<0>();
         pin(s);
     }
 
-    METHOD const key_units &units_of_keys() const { return shared.units[F::LATENT ? side : at.index]; }
+    METHOD const key_units &units_of_keys() const { return shared.units[F::LATENT ? rope : at.index]; }
 
     METHOD void scale_scores(float first, float second) { scale_rows(s, 0, first), scale_rows(s, 1, second); }
 
@@ -197,15 +198,15 @@ struct score_warp {
         }
         if constexpr (F::IS_QUANTISED && F::LATENT) {
             if (c.k.scales.width)
-                shared.side_units[side].template apply<true>(s);
+                shared.rope_units[rope].template apply<true>(s);
             if (c.k.rows.dtype == RAPT_BFLOAT16)
-                add_side<__nv_bfloat16>();
+                add_rope<__nv_bfloat16>();
             else
-                add_side<__half>();
+                add_rope<__half>();
             if (c.k.format.is_quantised)
                 scale_scores(shared.row_scales[row_index(0)].y, shared.row_scales[row_index(1)].y);
             if (c.k.scales.width)
-                shared.side_units[side].apply(s);
+                shared.rope_units[rope].apply(s);
         }
         if constexpr (!F::LATENT)
             leave_tile(true);
@@ -215,7 +216,7 @@ struct score_warp {
     METHOD void scale_weights(float (&shrink)[2]) {
         if (w.a.p.cache.v.scales.width)
             units_of_keys().apply(s);
-        const float largest[2] = {lane_max_weight(s, 0), lane_max_weight(s, 1)};
+        const float largest[2] = {positive_lane_max(s, 0), positive_lane_max(s, 1)};
 #pragma unroll
         for (int half = 0; half < 2; half++)
             units.shrink(half, shrink[half]), shrink[half] = 1;
@@ -249,21 +250,21 @@ struct score_warp {
             mask_holes();
         else if (is_masked)
             mask_scores(s, w.a, w.a.score_mod, j.common, j.e.keys.end,
-                        key_past_hole(j.e, j.first_key + tile * KEYS), [&](int half) {
-                            const entry_row row = row_of(w, j, row_index(half));
-                            return score_row_of(w.a.p, row.s, row.query, row.head);
+                        rapt_key_past_hole(&j.e, j.first_key + tile * KEYS), [&](int half) {
+                            const rapt_entry_row row = row_of(w, j, row_index(half));
+                            return rapt_score_row_of(&w.a.p, &row.s, row.query, row.head);
                         });
         weights_at.wait_until_empty(shared.weight_pipeline);
-        float shrink[2];
-        lazy_softmax_step(s, shrink, state, w.a.factor, w.headroom);
+        float shrink[2] = {1, 1};
+        state.step(s, {w.a.factor, w.headroom}, [&](int half, float by) { shrink[half] = by; });
         if constexpr (F::LATENT)
-            bar_sync(1, WARPGROUP); // the weights wait until no warp's product reads the side
+            bar_sync(1, WARPGROUP); // the weights wait until no warp's product reads the rope panel
         else
             wait_for_tile(); // for the other warpgroups, which do not
         if constexpr (F::IS_QUANTISED)
             scale_weights(shrink);
-        const int weights = F::LATENT ? side : weights_at.index;
-        const tile_cursor<8> to = cursor_in(shared_address(shared.sides[weights]), PANEL_BYTES);
+        const int weights = F::LATENT ? rope : weights_at.index;
+        const tile_cursor<8> to = cursor_in(shared_address(shared.ropes[weights]), PANEL_BYTES, own);
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++) {
             uint32_t p[4];
@@ -284,8 +285,8 @@ struct score_warp {
         const int half = lane_id() % 2, index = row_index(half);
         const float row_max = half ? state.row_max[1] : state.row_max[0];
         float sum = j.poisoned ? NAN : half ? sums[1] : sums[0];
-        const entry_row row = row_of(w, j, index);
-        row_target target = target_of(w.a.p, w.prefix, j.e, row);
+        const rapt_entry_row row = row_of(w, j, index);
+        row_target target = w.prefix.target(w.a.p, j.e, row);
         const bool exists = index < j.rows && lane_id() % 4 < 2;
         if (j.partial_at >= 0) {
             partial_head *head = partial_row(w.a, j.partial_at + index);
@@ -293,7 +294,7 @@ struct score_warp {
                 *head = {{row_max, sum}, target};
             target.out = (char *)((narrow_head *)head + 1);
         } else if (target.lse || w.a.p.sinks.data) {
-            const float lse = finish_row(w.a, w.a.factor, row_max, sum, [&] { return target.sink; });
+            const float lse = finish_row(w.a, w.a.factor, row_max, sum, target.sink);
             if (target.lse && exists)
                 *target.lse = lse;
         }
@@ -305,7 +306,7 @@ struct score_warp {
             shared.out[index] = exists ? target.out : nullptr,
             (&shared.handovers[weights_at.index].factors[own / 4].x)[half] =
                 sum == 0 ? 0 : __fdividef(1, sum) * descale;
-        hand_over(j.partial_at >= 0 ? handover::ENDS_SPLIT : handover::ENDS_UNIT);
+        hand_over(j.partial_at >= 0 ? handover::ENDS_SPLIT : handover::ENDS_WORK_TILE);
     }
 
     METHOD void run() {

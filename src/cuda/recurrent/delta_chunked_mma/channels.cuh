@@ -31,7 +31,7 @@ struct channel_decays {
         until[CHUNK]; // the decay from the start of a token's block, its own included; and to the end
     uint32_t k[CHUNK];
 
-    METHOD uint32_t place(const char *panel, int row) const {
+    METHOD uint32_t address(const char *panel, int row) const {
         return shared_address(panel) + row * PANEL_ROW_BYTES + (4 * lane ^ row % 8 * 16);
     }
 
@@ -44,7 +44,7 @@ struct channel_decays {
         } else {
 #pragma unroll
             for (int t = 0; t < CHUNK; t++)
-                since[t] = unpack<T>(load_shared_word(place(to.k_to_end + panel * PANEL_BYTES, t)));
+                since[t] = unpack<T>(load_shared_word(address(to.k_to_end + panel * PANEL_BYTES, t)));
         }
     }
 
@@ -74,7 +74,7 @@ struct channel_decays {
             const float2 g = t < count ? since[t] : float2{};
             sum = {sum.x + g.x, sum.y + g.y};
             since[t] = {fast_exp2(g.x * RAPT_LOG2_E), fast_exp2(g.y * RAPT_LOG2_E)}, until[t] = {1, 1};
-            k[t] = load_shared_word(place(to.k + panel * PANEL_BYTES, t));
+            k[t] = load_shared_word(address(to.k + panel * PANEL_BYTES, t));
         }
         *(float2 *)&to.decay[panel * PANEL_COLUMNS + lane / 8 * 16 + lane % 4 * 4 + lane / 4 % 2 * 2] = {
             careful_exp(sum.x), careful_exp(sum.y)};
@@ -90,14 +90,14 @@ struct channel_decays {
         uint32_t q[HALF_CHUNK];
 #pragma unroll
         for (int i = 0; i < HALF_CHUNK; i++)
-            q[i] = load_shared_word(place(to.q + at, earlier_token(level, i) + (1 << level)));
+            q[i] = load_shared_word(address(to.q + at, earlier_token(level, i) + (1 << level)));
         const int size = 1 << level;
 #pragma unroll
         for (int i = 0; i < HALF_CHUNK; i++) {
             const int early = earlier_token(level, i), late = early + size;
-            store_shared(place(keys, i), times(k[late], since[late]));
-            store_shared(place(queries, i), times(q[i], since[late]));
-            store_shared(place(keys, HALF_CHUNK + i), level ? times(k[early], until[early]) : k[early]);
+            store_shared(address(keys, i), times(k[late], since[late]));
+            store_shared(address(queries, i), times(q[i], since[late]));
+            store_shared(address(keys, HALF_CHUNK + i), level ? times(k[early], until[early]) : k[early]);
         }
         __syncwarp(); // the products wait for every lane's channels
         const tile_cursor<CHUNK> later(shared_address(lane & 8 ? queries : keys), lane % 8, lane / 16);
@@ -135,12 +135,12 @@ struct channel_decays {
             uint32_t q[CHUNK];
 #pragma unroll
             for (int t = 0; t < CHUNK; t++)
-                q[t] = load_shared_word(place(to.q + at, t));
+                q[t] = load_shared_word(address(to.q + at, t));
 #pragma unroll
             for (int t = 0; t < CHUNK; t++) {
-                store_shared(place(to.q + at, t), times(q[t], since[t]));
-                store_shared(place(to.k + at, t), times(k[t], since[t]));
-                store_shared(place(to.k_to_end + at, t), times(k[t], until[t]));
+                store_shared(address(to.q + at, t), times(q[t], since[t]));
+                store_shared(address(to.k + at, t), times(k[t], since[t]));
+                store_shared(address(to.k_to_end + at, t), times(k[t], until[t]));
             }
         }
 #pragma unroll

@@ -5,7 +5,7 @@
 #include "cuda/recurrent/delta.cuh"
 
 constexpr int CHUNK = RAPT_DELTA_CHUNK, MAX_STAGES = RAPT_DELTA_STAGES;
-constexpr int NARROW_WARPS = 4, WIDE_WARPS = 8; // that hold the state, 16 columns each
+constexpr int NARROW_WARPS = RAPT_NARROW_WARPS, WIDE_WARPS = RAPT_WIDE_WARPS;
 constexpr int PANEL_BYTES = CHUNK * PANEL_ROW_BYTES;
 
 template <typename T, int D, bool PER_CHANNEL>
@@ -60,25 +60,7 @@ struct alignas(128) stage {
     chunk_info info;
 };
 
-// Where an item's inputs lie for token 0.
-struct alignas(16) item_inputs {
-    const char *q, *k, *v, *g, *beta;
-    float rate, bias; // of the gates; the second leaves out a channel's own
-    int columns;      // of v
-};
-
-// Some columns of one head's state, through a request or a segment of one.
-struct item {
-    item_inputs inputs;
-    rapt_request r;
-    int head, first_column;
-    int start, length;   // of its tokens; 0: there are no more items
-    int index, segments; // its segment, among the request's
-    int first_saved;     // the number in the workspace of the request's first segment
-    bool is_legal;
-    bool has_output;    // otherwise it begins from nothing, and only finds what its segment does to a state
-    bool is_transition; // the columns are the identity's, and have no values
-};
+using item = rapt_delta_item;
 
 struct chunked_params {
     recurrent_params a;

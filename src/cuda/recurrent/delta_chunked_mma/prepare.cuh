@@ -29,7 +29,7 @@ struct preparer {
     }
 
     // Into L2. A row that is no line's multiple may leave one out.
-    METHOD void prefetch(const item_inputs &in, int64_t t) const {
+    METHOD void prefetch(const rapt_item_inputs &in, int64_t t) const {
         const bool is_second = lane_id() >= CHUNK;
         const char *keys = is_second ? in.q + t * p.q.token : in.k + t * p.k.token,
                    *gates = in.g + t * p.gates.g.token;
@@ -50,13 +50,13 @@ struct preparer {
     METHOD static float fit_row(char *tile) {
         if constexpr (!is_half<T>)
             return 1;
-        const auto place = [&](int i) {
+        const auto address = [&](int i) {
             return shared_address(tile) + chunk_offset<CHUNK>(token(), 2 * i + lane_id() / CHUNK);
         };
         unsigned largest = 0;
 #pragma unroll 4
         for (int i = 0; i < F::DIM / 16; i++) {
-            const uint4 x = load_shared(place(i));
+            const uint4 x = load_shared(address(i));
             for (const unsigned pair : {x.x, x.y, x.z, x.w})
                 largest = __vmaxu2(largest, pair & 0x7fff7fff);
         }
@@ -65,9 +65,9 @@ struct preparer {
         const uint32_t by = pack<__half>(power_of_two(shift), power_of_two(shift));
 #pragma unroll 4
         for (int i = 0; i < F::DIM / 16; i++) {
-            const uint4 x = load_shared(place(i));
-            store_shared(place(i), uint4{multiply_pairs<T>(x.x, by), multiply_pairs<T>(x.y, by),
-                                         multiply_pairs<T>(x.z, by), multiply_pairs<T>(x.w, by)});
+            const uint4 x = load_shared(address(i));
+            store_shared(address(i), uint4{multiply_pairs<T>(x.x, by), multiply_pairs<T>(x.y, by),
+                                           multiply_pairs<T>(x.z, by), multiply_pairs<T>(x.w, by)});
         }
         __syncwarp(); // all wait for every row
         return power_of_two(-shift);
@@ -172,7 +172,7 @@ struct preparer {
     }
 
     METHOD void prepare(stage<F> &to, int start, int count) const {
-        const item_inputs in = w.inputs;
+        const rapt_item_inputs in = w.inputs;
         const int64_t own = start + token();
         raw_element raw_g, raw_beta;
         raw_g.load(in.g + own * p.gates.g.token, p.gates.g.dtype, 0,

@@ -1,21 +1,12 @@
-// How a block finds its items, by one of its warps.
-//
-// With few heads a long request is cut into segments. The first pass runs the first, and finds for each of
-// those in the middle its transition and its offset. The second runs all but the first.
+// How one of a block's warps finds its items, in the terms of plan/schedule/recurrent.h.
 #pragma once
 
 #include "cuda/recurrent/delta_chunked_mma/layout.cuh"
 
 constexpr int MOST_NARROW_WAVES = 12;
 
-struct request_share {
-    rapt_request r;
-    bool resolved;
-    int segments; // 0 if the request is not this kernel's
-};
-
-DEVICE request_share share_of(const chunked_params &c, int b, bool splits) {
-    request_share x = {};
+DEVICE rapt_cut_request cut_request(const chunked_params &c, int b, bool splits) {
+    rapt_cut_request x = {};
     rapt_fault unused;
     if (b >= c.a.p.batch)
         return x;
@@ -28,16 +19,8 @@ DEVICE request_share share_of(const chunked_params &c, int b, bool splits) {
     return x;
 }
 
-DEVICE int tiles_of(int columns, int state_warps) {
-    return (columns + 16 * state_warps - 1) >> (state_warps == WIDE_WARPS ? 7 : 6);
-}
-
-// For one head.
-DEVICE int items_of(const chunked_params &c, int segments, int state_warps) {
-    const int tiles = tiles_of(c.a.p.dim_v, state_warps);
-    if (c.is_second_pass || !segments)
-        return rapt_max(segments - 1, 0) * tiles;
-    return tiles + rapt_max(segments - 2, 0) * (tiles + tiles_of(c.a.p.dim, state_warps));
+DEVICE rapt_delta_pass pass_of(const chunked_params &c, int state_warps) {
+    return {&c.a.p, c.a.segment_tokens, state_warps, c.is_second_pass};
 }
 
 // A wide item takes a little less time than two narrow ones, so it pays where it fills the last wave.
@@ -47,10 +30,11 @@ DEVICE progress survey(const chunked_params &c, bool may_be_wide, bool splits) {
     int longest = 0, saved = 0;
 #pragma unroll 1
     for (int b = fresh_lane(); b - fresh_lane() < p.batch; b += 32) {
-        const request_share x = share_of(c, b, splits);
-        const int items = items_of(c, x.segments, NARROW_WARPS),
+        const rapt_cut_request x = cut_request(c, b, splits);
+        const int items = rapt_delta_items(pass_of(c, NARROW_WARPS), x.segments),
                   tokens = x.segments > 1 ? c.a.segment_tokens : x.r.length;
-        narrow += items, wide += items_of(c, x.segments, WIDE_WARPS), work += (int64_t)items * tokens;
+        narrow += items, wide += rapt_delta_items(pass_of(c, WIDE_WARPS), x.segments),
+            work += (int64_t)items * tokens;
         longest = rapt_max(longest, items ? tokens : 0),
         saved = rapt_min(saved + rapt_max(x.segments - 1, 0), c.most_saved + 1);
     }
@@ -69,30 +53,6 @@ DEVICE progress survey(const chunked_params &c, bool may_be_wide, bool splits) {
             splits && __reduce_add_sync(FULL_WARP, saved) <= c.most_saved};
 }
 
-// By one thread: the request's item of this number.
-DEVICE item place_item(const chunked_params &c, const request_share &x, int number, int first_saved,
-                       int state_warps) {
-    const rapt_recurrent &p = c.a.p;
-    const unsigned tiles = tiles_of(p.dim_v, state_warps);
-    const bool has_output = c.is_second_pass || number < (int)tiles * p.heads;
-    const unsigned per_head = tiles + (has_output ? 0 : tiles_of(p.dim, state_warps));
-    const unsigned at = number - (has_output ? 0 : tiles * p.heads), tile = at % per_head, unit = at / per_head;
-    const int index = (int)(unit / p.heads) + (c.is_second_pass || !has_output),
-              passed = index * c.a.segment_tokens;
-    return {{},
-            x.r,
-            (int)(unit % p.heads),
-            (int)(tile < tiles ? tile : tile - tiles) * 16 * state_warps,
-            x.r.start + passed,
-            x.segments > 1 ? rapt_min(x.r.length - passed, c.a.segment_tokens) : x.r.length,
-            index,
-            x.segments,
-            first_saved,
-            x.resolved,
-            has_output,
-            tile >= tiles};
-}
-
 // A block's numbers only grow, so a window of 32 requests slides over the batch.
 DEVICE void find_item(const chunked_params &c, progress &kept, int64_t number, item &found) {
     progress at = kept;
@@ -101,31 +61,19 @@ DEVICE void find_item(const chunked_params &c, progress &kept, int64_t number, i
     __syncwarp(); // the writers wait for that, and for the reads of the progress
 #pragma unroll 1
     for (; at.next < c.a.p.batch && number < at.total; at.next += 32) {
-        const request_share x = share_of(c, at.next + fresh_lane(), at.splits);
-        const int64_t count = (int64_t)items_of(c, x.segments, at.state_warps) * c.a.p.heads,
+        const rapt_cut_request x = cut_request(c, at.next + fresh_lane(), at.splits);
+        const int64_t count = (int64_t)rapt_delta_items(pass_of(c, at.state_warps), x.segments) * c.a.p.heads,
                       end = at.before + warp_scan(count);
         const int saved = rapt_max(x.segments - 1, 0), saved_end = at.saved_before + warp_scan(saved);
         if (end - count <= number && number < end && (!saved || saved_end <= c.most_saved))
-            found = place_item(c, x, (int)(number - (end - count)), saved_end - saved, at.state_warps);
+            found = rapt_delta_item_of(pass_of(c, at.state_warps), &x, (int)(number - (end - count)),
+                                       saved_end - saved);
         if (__any_sync(FULL_WARP, number < end))
             break;
         at.before = __shfl_sync(FULL_WARP, end, 31), at.saved_before = __shfl_sync(FULL_WARP, saved_end, 31);
     }
     if (fresh_lane() == 0)
         kept.before = at.before, kept.next = at.next, kept.saved_before = at.saved_before;
-}
-
-DEVICE item_inputs inputs_of(const rapt_recurrent &p, const item &w, int state_warps) {
-    const int b = w.r.index, key_head = (int)((unsigned)w.head / (unsigned)p.group);
-    const float a_log = rapt_a_log(&p.gates, w.head);
-    return {rapt_at(&p.q, b, 0, key_head),
-            rapt_at(&p.k, b, 0, key_head),
-            rapt_at(&p.v, b, 0, w.head) + 2 * w.first_column,
-            rapt_at(&p.gates.g, b, 0, w.head),
-            rapt_at(&p.gates.beta, b, 0, w.head),
-            rapt_gate_rate(&p.gates, a_log),
-            rapt_gate_shift(&p.gates, a_log) + (p.gates.per_channel ? 0 : rapt_dt_bias(&p.gates, w.head, 0)),
-            w.is_transition ? 0 : rapt_min(p.dim_v - w.first_column, 16 * state_warps)};
 }
 
 // Finds its inputs, and checks it as request_is_legal() does for a block.
@@ -135,9 +83,9 @@ DEVICE void complete_item(const recurrent_params &a, item &w, int state_warps) {
         return;
     float slope;
     const bool is_sound = w.is_legal && read_slope(a.p, w.head, &slope) && verdict_of(a, w.r.index) != FAULTED;
-    const int clash = find_clash(a.p, w.r, fresh_lane(), 32);
+    const int clash = rapt_find_clash(&a.p, &w.r, fresh_lane(), 32);
     if (fresh_lane() == 0)
-        w.inputs = inputs_of(a.p, w, state_warps);
+        w.inputs = rapt_inputs_of(&a.p, &w, state_warps);
     if (!__any_sync(FULL_WARP, !is_sound || clash != w.r.index))
         return;
     report_request(a, w.r.index, w.head, clash);

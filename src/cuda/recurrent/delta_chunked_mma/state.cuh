@@ -4,11 +4,6 @@
 
 #include "cuda/recurrent/delta_chunked_mma/layout.cuh"
 
-// The power of two that brings a magnitude to about 2^top, as far as 2^±limit does.
-DEVICE float fitting_factor(float largest, int top, int limit) {
-    return power_of_two(rapt_min(rapt_max(top + 127 - (__float_as_int(largest) >> 23), -limit), limit));
-}
-
 template <int N>
 DEVICE float largest_of(const float (&x)[N][4]) {
     float largest[4] = {};
@@ -158,8 +153,8 @@ struct state_warp {
         }
     }
 
-    // `out` is the lane's place in the row of its first token. Each lane gets four columns, so that a row is a
-    // sector.
+    // `out` is the lane's address in the row of its first token. Each lane gets four columns, so that a row is
+    // a sector.
     METHOD void write_output(const uint32_t (&o)[4], char *out, int count) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {

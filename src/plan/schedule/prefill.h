@@ -2,12 +2,12 @@
  *
  * An item is a tile of queries for a pack of query heads that share a KV head, with all the keys that they see
  * or, where there are too few items to fill the GPU, one split of those keys. */
-#ifndef RAPT_PLAN_TILE_SCHEDULER_H
-#define RAPT_PLAN_TILE_SCHEDULER_H
+#ifndef RAPT_PLAN_SCHEDULE_PREFILL_H
+#define RAPT_PLAN_SCHEDULE_PREFILL_H
 
-#include "plan/mask.h"
+#include "plan/arguments.h"
 
-enum { RAPT_MIN_SPLIT_TILES = 4 };
+enum { RAPT_MIN_SPLIT_TILES = 4, RAPT_SUBTILE_ROWS = 64 };
 
 typedef struct rapt_tiling {
     int32_t pack_heads, packs;  /* packs * pack_heads is H */
@@ -16,6 +16,7 @@ typedef struct rapt_tiling {
     int32_t cached_keys;        /* how many keys of one head stay in L2 */
     int32_t last_section_items; /* at least, in a prompt, so that its long items do not start last */
     int32_t most_splits;        /* of all split items together */
+    int32_t first_partial_row;  /* in the workspace, after decode's and the prefixes' */
 } rapt_tiling;
 
 /* The divisor of the group that needs the fewest tiles for `q_len` queries; of equals the largest, whose tiles
@@ -35,6 +36,54 @@ static inline int rapt_pack_heads(int group, int q_len, int subtile_rows, int su
         }
     }
     return best;
+}
+
+/* The largest box of a copy by TMA that fits both a tile and a page a whole number of times, or 0. The swizzle
+ * needs a multiple of 8. */
+static inline int rapt_box_keys(const rapt_attention *p, int tile_keys) {
+    int keys = tile_keys;
+    while (p->table.width && keys && (tile_keys % keys || p->cache.page_size % keys))
+        keys -= 8;
+    return keys;
+}
+
+/* One axis for the pages and the heads of K or V, in steps of their strides' common divisor. */
+typedef struct rapt_joint_axis {
+    int64_t size, stride;
+    int32_t page, head; /* in steps */
+} rapt_joint_axis;
+
+static inline rapt_joint_axis rapt_joint_axis_of(const rapt_cache *c, const rapt_view *rows) {
+    int64_t stride = rows->outer;
+    for (int64_t other = rows->head, rest; other; stride = other, other = rest)
+        rest = stride % other;
+    stride = stride ? stride : RAPT_VECTOR_BYTES;
+    const int64_t page = rows->outer / stride, head = rows->head / stride;
+    const rapt_joint_axis axis = {(c->pages - 1) * page + (c->kv_heads - 1) * head + 1, stride, (int)page,
+                                  (int)head};
+    return axis;
+}
+
+/* Under batch invariance, tiles lie on a fixed grid of keys and no item is split. */
+static inline rapt_tiling rapt_tiling_of(const rapt_gpu_attention *a, const rapt_route *r, int blocks,
+                                         int subtiles, int keys, int box_keys) {
+    const rapt_attention *p = &a->p;
+    const int heads = rapt_pack_heads(p->group, p->batch_invariant ? RAPT_MAX_SIZE : p->max_q_len,
+                                      RAPT_SUBTILE_ROWS, subtiles);
+    const int first_row = rapt_ceil_div(r->decode_bytes + r->prefix_bytes, a->partial_row_bytes);
+    const int room = (RAPT_PARTIAL_BYTES / a->partial_row_bytes - first_row) / (subtiles * RAPT_SUBTILE_ROWS);
+    const rapt_tiling t = {heads,
+                           p->heads / heads,
+                           RAPT_SUBTILE_ROWS / heads * subtiles,
+                           keys,
+                           p->batch_invariant           ? keys
+                           : p->table.width && box_keys ? box_keys
+                                                        : 1,
+                           r->cached_bytes / rapt_row_bytes(&p->cache.k, p->cache.dim + p->cache.dim_v),
+                           2 * blocks,
+                           p->batch_invariant ? 1 : rapt_min(blocks, room),
+                           first_row};
+    return t;
 }
 
 /* A sequence before any split. */

@@ -1,0 +1,75 @@
+#include "plan/arguments.h"
+
+#include "plan/bias.h"
+#include "plan/combine.h"
+
+static void fold_scale(rapt_gpu_attention *a) {
+    const rapt_attention *p = &a->p;
+    a->score_mod = p->softcap > 0 || p->slopes.data || p->tree.width || rapt_has_bias(p) ||
+                   p->scale < RAPT_MIN_FOLDED_SCALE;
+    a->factor = a->score_mod ? RAPT_LOG2_E : (float)(p->scale * RAPT_LOG2_E);
+}
+
+rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_route *r) {
+    const int dim_v = p->cache.dim_v;
+    const bool is_narrow = r->decode.kernel == RAPT_SM90_WIDE;
+    rapt_gpu_attention a = {.p = *p,
+                            .page_size = rapt_divisor_of(rapt_max(p->cache.page_size, 1)),
+                            .group = rapt_divisor_of(p->group),
+                            .octets = rapt_divisor_of(rapt_ceil_div(dim_v, 8)),
+                            .short_len = r->short_len,
+                            .side_by_side = r->side_by_side_percent,
+                            .scale = (float)p->scale,
+                            .softcap = (float)p->softcap,
+                            .value_columns = dim_v,
+                            .qv_descale = p->cache.v.descale,
+                            .partial_row_bytes =
+                                is_narrow ? RAPT_NARROW_ROW_BYTES(dim_v) : RAPT_PARTIAL_ROW_BYTES(dim_v),
+                            .narrow_quads = is_narrow ? r->decode.dim / 128 * 16 : 0};
+    fold_scale(&a);
+    return a;
+}
+
+/* Cuts the queries and the keys of a latent cache in two, so that the kernels need know only qv. */
+static void see_as_qv(rapt_gpu_attention *a, int columns) {
+    rapt_attention *p = &a->p;
+    a->value_columns = a->first_k_channel = rapt_min(p->cache.dim, columns);
+    a->qv_descale = p->cache.k.descale;
+    p->qv = p->q;
+    p->q.data += a->value_columns * rapt_dtype_bytes(p->q.dtype);
+    p->cache.k.rows.data += rapt_row_bytes(&p->cache.k, a->value_columns);
+    p->cache.dim -= a->value_columns;
+}
+
+void rapt_fit_to_launch(rapt_gpu_attention *a, const rapt_route *r, const rapt_launch *l) {
+    if (l == &r->prefill && r->decode.kernel && r->features & RAPT_TRAIT_PLACED_TREE) { /* see route.h */
+        a->p.tree = (rapt_indices){0}, a->p.mask.right = 0;
+        fold_scale(a);
+    }
+    if (r->features & RAPT_TRAIT_LATENT && !a->p.qv.dtype && l->kernel != RAPT_FALLBACK)
+        see_as_qv(a, l->dim - RAPT_LATENT_ROPE_DIM);
+}
+
+/* Enough threads for one pass over a block's items, with two splits for each. */
+rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *r) {
+    enum { WARP = 32, MOST_THREADS = 384, THREAD_COLUMNS = 16 };
+    const rapt_decode_schedule *d = a->narrow_quads ? &r->wide_schedule : &r->schedule;
+    const int most = r->prefix_bytes ? INT32_MAX : rapt_min(a->p.max_q_len, d->short_len) * a->p.group;
+    const int threads = rapt_min(most, 1 << d->rows_log2) * a->p.cache.dim_v / THREAD_COLUMNS + 1;
+    return (rapt_combining){a->narrow_quads ? 2 * r->wide_blocks
+                                            : rapt_block_records(d) * d->workers * d->worker_blocks,
+                            rapt_min(rapt_round_up(threads, WARP), MOST_THREADS)};
+}
+
+static int group_of(const rapt_scales *scales, int first_channel, int dim, int column) {
+    return scales->width && dim ? (first_channel + rapt_min(column, dim - 1)) / scales->width : 0;
+}
+
+rapt_scale_layout rapt_scale_layout_of(const rapt_scales *scales, int first_channel, int dim) {
+    const int first = group_of(scales, first_channel, dim, 0);
+    rapt_scale_layout layout = {group_of(scales, first_channel, dim, dim) - first + 1, first * scales->step};
+    for (int step = 0; step < RAPT_LATENT_DIM_V / RAPT_SCALE_STEP; step++)
+        layout.of_step |= (uint64_t)(group_of(scales, first_channel, dim, RAPT_SCALE_STEP * step) - first)
+                          << 4 * step;
+    return layout;
+}

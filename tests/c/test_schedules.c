@@ -1,0 +1,294 @@
+/* The GPU kernels' schedulers, run block by block where there is no GPU: all the work is done, and done once.
+ */
+#include "plan/schedule/append.h"
+#include "plan/schedule/decode.h"
+#include "plan/schedule/prefill.h"
+#include "plan/schedule/recurrent.h"
+#include "plan/schedule/wide.h"
+#include "random_batch.h"
+
+#include <string.h>
+
+enum { MAX_BLOCKS = 80, AREA_ROWS = 64, MAX_ROWS = 6 * MAX_QUERIES, MAX_KV_HEADS = 3, TILE_KEYS = 8 };
+
+/* What all the blocks of a call did together. */
+static struct {
+    unsigned char tiles[MAX_BATCH][MAX_KV_HEADS][MAX_ROWS][MAX_KEYS / TILE_KEYS + 2];
+    int owner[2 * MAX_BLOCKS * AREA_ROWS]; /* of a partial result's row: its row of the output, from 1 on */
+    int splits[MAX_BATCH * MAX_KV_HEADS * MAX_ROWS + 1]; /* of each such row */
+    rapt_split_record records[MAX_BLOCKS][2];
+} done;
+
+static void take(int b, int kv_head, rapt_range rows, rapt_range tiles, int step, int partial_at) {
+    for (int row = rows.begin; row < rows.end; row++) {
+        const int id = (b * MAX_KV_HEADS + kv_head) * MAX_ROWS + row + 1;
+        for (int tile = tiles.begin; tile < tiles.end; tile++)
+            CHECK(!done.tiles[b][kv_head][row][tiles.begin + (tile - tiles.begin) * step]++);
+        if (partial_at >= 0) {
+            CHECK(!done.owner[partial_at + row - rows.begin]);
+            done.owner[partial_at + row - rows.begin] = id;
+        }
+        CHECK(partial_at >= 0 || !done.splits[id]);
+        done.splits[id] += partial_at >= 0 ? 1 : -MAX_KEYS;
+    }
+}
+
+/* A record names all the splits of its rows, and nothing else. Gives the items that it merges. */
+static int check_record(const rapt_split_record *r) {
+    const int id = done.owner[r->splits.first_row];
+    CHECK(!r->items.end || (id && done.splits[id] == r->splits.count));
+    for (int i = 0; r->items.end && i < r->splits.count; i++)
+        CHECK(done.owner[rapt_split_row(&r->splits, i)] == id);
+    return r->items.end - r->items.begin;
+}
+
+/* `merged` are the items that blocks have merged by themselves; a row has one. */
+static void check_done(const rapt_attention *p, int short_len, int tile_keys, int merged) {
+    for (int i = 0; i < 2 * MAX_BLOCKS; i++)
+        merged += check_record(&done.records[i / 2][i % 2]);
+    for (size_t id = 0; id < sizeof done.splits / sizeof *done.splits; id++)
+        merged -= done.splits[id] > 0;
+    CHECK(merged == 0);
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_sequence s = sequence(p, b);
+        for (int row = 0; row < s.q_len * p->heads && s.q_len <= short_len; row++) {
+            const rapt_range keys = rapt_visible(p, &s, row / p->heads, row / p->heads);
+            const int head = row % p->heads;
+            for (int key = keys.begin; key < keys.end; key++)
+                CHECK(done.tiles[b][head / p->group][row / p->heads * p->group + head % p->group]
+                                [key / tile_keys]);
+        }
+    }
+    memset(&done, 0, sizeof done);
+}
+
+static rapt_gpu_attention arguments_of(const rapt_attention *p, int short_len) {
+    rapt_gpu_attention a = {*p, .group = rapt_divisor_of(p->group), .short_len = short_len};
+    a.p.cache.dim_v = 8;
+    return a;
+}
+
+static void take_decode_job(const rapt_decode_job *j, int step, int partial_at) {
+    take(j->e.s.index, j->kv_head, (rapt_range){j->first_row, j->first_row + j->rows},
+         (rapt_range){j->first_key / TILE_KEYS, (j->first_key + j->keys) / TILE_KEYS}, step, partial_at);
+}
+
+static void decode_by_stream_k(const rapt_attention *p) {
+    const rapt_gpu_attention a = arguments_of(p, ONE_OF(2, 8, MAX_QUERIES));
+    const int size = ONE_OF(1, p->cache.kv_heads), percent = ONE_OF(0, 55);
+    const rapt_decode_schedule d = {.rows_log2 = 4,
+                                    .worker_blocks = size,
+                                    .head_groups = p->cache.kv_heads / size,
+                                    .workers = random_int(1, MAX_BLOCKS / size),
+                                    .overhead = random_int(1, 5),
+                                    .least_share = random_int(1, 7),
+                                    .segment_step = ONE_OF(0, 0, 1, 7),
+                                    .area_rows = AREA_ROWS};
+    int merged = 0;
+    for (int block = 0; block < d.workers * size; block++) {
+        const rapt_block b = {&a, &d, NULL, done.records[block], TILE_KEYS, block / size, block % size};
+        int64_t total = 0;
+        for (int i = 0; i < p->batch; i++) {
+            const rapt_entry e = rapt_entry_of(&b, i);
+            total += rapt_iterations_of(&d, &e.work);
+        }
+        rapt_decode_cursor at = {rapt_decode_share(&b, total, percent)};
+        at.next = at.share.begin;
+        for (rapt_decode_job last = {0}, j; !last.is_last; last = j) {
+            rapt_next_decode_job(&b, &at, &last, &j);
+            if (!j.keys)
+                continue;
+            const rapt_destination to = rapt_destination_of(&b, &at, &j, 0);
+            take_decode_job(&j, 1, to.partial_at);
+            CHECK(at.records <= 2);
+            if (!d.segment_step || !j.ends_segments)
+                continue;
+            /* The block merges these at once, and their area is free again. */
+            merged += check_record(&to.record);
+            for (int i = 0; i < to.record.splits.count; i++)
+                memset(done.owner + rapt_split_row(&to.record.splits, i), 0, j.rows * sizeof *done.owner);
+        }
+    }
+    check_done(p, a.short_len, TILE_KEYS, merged);
+}
+
+static void decode_statically(const rapt_attention *p) {
+    const rapt_gpu_attention a = arguments_of(p, 5);
+    const int work_tiles = rapt_ceil_div(a.short_len * p->group, 16) * p->cache.kv_heads;
+    const rapt_decode_schedule d = {.rows_log2 = 4,
+                                    .worker_blocks = 1,
+                                    .head_groups = p->cache.kv_heads,
+                                    .splits = random_int(1, MAX_BLOCKS / (work_tiles * p->batch)),
+                                    .area_rows = 16};
+    const bool trims = ONE_OF(0, 1);
+    for (int block = 0; block < p->batch * work_tiles * d.splits; block++) {
+        const rapt_block b = {&a, &d, NULL, done.records[block], TILE_KEYS, block};
+        const rapt_static_block own = {block / d.splits / work_tiles, block / d.splits % work_tiles,
+                                       block % d.splits};
+        const rapt_decode_job j = rapt_static_job(&b, own, rapt_divisor_of(d.splits), trims);
+        rapt_decode_cursor at = {0};
+        if (j.keys)
+            take_decode_job(&j, d.splits, rapt_destination_of(&b, &at, &j, own.split).partial_at);
+    }
+    check_done(p, a.short_len, TILE_KEYS, 0);
+}
+
+static void run_wide_block(const rapt_block *b, int clusters) {
+    rapt_wide_cost costs[MAX_BATCH], all = {0};
+    for (int i = 0; i < b->a->p.batch; i++) {
+        const rapt_entry e = rapt_entry_of(b, i);
+        const rapt_wide_cost x = costs[i] = rapt_wide_cost_of(b, &e, clusters, INT32_MAX);
+        all = (rapt_wide_cost){all.iterations + x.iterations, all.flat + x.flat,
+                               rapt_max(all.longest, x.longest), all.other + x.other};
+    }
+    for (rapt_wide_cursor at = rapt_wide_start(b, all, clusters);;) {
+        const bool in_share = at.next < at.share.end;
+        const int number = in_share ? at.next : rapt_static_number(b, &at, clusters),
+                  splits = rapt_max(at.splits, 1);
+        if (!in_share && number >= at.static_jobs)
+            return;
+        int index = 0, offset = number / splits;
+        for (int size; offset >= (size = in_share ? costs[index].iterations
+                                                  : costs[index].other + !!at.splits * costs[index].flat);
+             index++)
+            offset -= size;
+        rapt_wide_job j = {rapt_entry_of(b, index)};
+        in_share ? rapt_take_from_share(b, &at, offset, &j)
+                 : rapt_take_static(b, &at, offset, number % splits, &j);
+        CHECK(at.records <= 2);
+        if (j.tiles)
+            take(index, j.kv_head, (rapt_range){j.first_row, j.first_row + j.rows},
+                 (rapt_range){j.first_key / RAPT_WIDE_KEYS, j.first_key / RAPT_WIDE_KEYS + j.tiles}, 1,
+                 j.partial_at);
+    }
+}
+
+static void wide(const rapt_attention *p) {
+    const rapt_gpu_attention a = arguments_of(p, RAPT_MAX_SIZE);
+    const int size = random_int(1, 2), clusters = random_int(1, ONE_OF(4, MAX_BLOCKS / size));
+    const rapt_decode_schedule d = {.rows_log2 = 5 + size,
+                                    .worker_blocks = size,
+                                    .head_groups = p->cache.kv_heads,
+                                    .workers = random_int(1, clusters),
+                                    .overhead = ONE_OF(1, 4),
+                                    .area_rows = AREA_ROWS};
+    for (int block = 0; block < clusters * size; block++)
+        run_wide_block(
+            &(rapt_block){&a, &d, NULL, done.records[block], RAPT_WIDE_KEYS, block / size, block % size},
+            clusters);
+    check_done(p, a.short_len, RAPT_WIDE_KEYS, 0);
+}
+
+static void prefill_tiles(const rapt_attention *p) {
+    enum { ROWS = 32 };
+    for (int b = 0; b < p->batch; b++) {
+        for (int row = 0; row < sequence(p, b).q_len * p->group; row += ROWS) {
+            const int64_t tile = rapt_first_tile(&p->queries, p->group, b, ROWS) + row / ROWS;
+            CHECK(tile < rapt_tile_count(&p->queries, p->batch, p->group, ROWS) &&
+                  rapt_tile_owner(&p->queries, p->batch, p->group, tile, ROWS) == b);
+        }
+    }
+}
+
+static unsigned char covered[MAX_QUERIES][MAX_HEADS][MAX_KEYS];
+
+static void cover(const rapt_attention *p, const rapt_tiling *t, const rapt_sequence *s,
+                  const rapt_item *item) {
+    CHECK(item->tiles > 0 && (s->k_start + item->first_key) % t->key_alignment == 0);
+    for (int i = item->first_query; i < rapt_min(item->first_query + t->queries, s->q_len); i++) {
+        for (int j = item->first_key; j < item->first_key + item->tiles * t->keys; j++) {
+            const bool counts = holds(item->keys, j) && sees(p, s, i, j);
+            CHECK(counts || !holds(item->common, j));
+            for (int h = item->first_head; counts && h < item->first_head + t->pack_heads; h++) {
+                CHECK(h / p->group == item->kv_head);
+                covered[i][h][j]++;
+            }
+        }
+    }
+}
+
+/* Every visible pair of a query head and a key is in exactly one item, and the splits fit the workspace. */
+static void persistent_items(const rapt_attention *p) {
+    const int pack = rapt_pack_heads(p->group, random_int(1, MAX_QUERIES), 16, 2);
+    const rapt_tiling t = {.pack_heads = pack,
+                           .packs = p->heads / pack,
+                           .queries = 16 / pack * 2,
+                           .keys = 16,
+                           .key_alignment = ONE_OF(1, 8, 16),
+                           .cached_keys = ONE_OF(100, 500),
+                           .most_splits = ONE_OF(7, 130, 900)};
+    int64_t total = 0, slots = 0;
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_sequence s = sequence(p, b);
+        const rapt_cost cost = rapt_cost_of(p, &t, &s, 0);
+        total += (int64_t)cost.items * cost.key_tiles;
+    }
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_sequence s = sequence(p, b);
+        const rapt_cost cost = rapt_cost_of(p, &t, &s, 0);
+        const int splits = rapt_splits_of(&t, cost, total);
+        slots += splits > 1 ? cost.items * splits : 0;
+        memset(covered, 0, sizeof covered);
+        for (int index = 0; index < cost.items * splits; index++) {
+            rapt_item item;
+            rapt_place_item(p, &t, &s, splits, index, &item);
+            rapt_bound_item(p, &t, &s, splits, &item);
+            cover(p, &t, &s, &item);
+        }
+        for (int i = 0; i < s.q_len; i++)
+            for (int h = 0; h < p->heads; h++)
+                for (int j = 0; j < s.k_len; j++)
+                    CHECK(covered[i][h][j] == sees(p, &s, i, j));
+    }
+    CHECK(slots <= t.most_splits);
+}
+
+static void append_rows(void) {
+    enum { TOKENS = 9, ROWS = 70, OCTETS = RAPT_MAX_HEAD_SIZE / 8 };
+    const int tokens = random_int(0, TOKENS), rows = random_int(1, ROWS), octets = random_int(1, OCTETS);
+    const rapt_row_grid g = rapt_row_grid_of(tokens, rows, 8 * octets - random_int(0, 7), true,
+                                             &(rapt_gpu){.usable = random_int(1, 30)});
+    unsigned char moved[TOKENS][ROWS][OCTETS] = {0};
+    int count = 0;
+    for (int i = 0; i < g.blocks * RAPT_APPEND_THREADS; i++) {
+        const rapt_thread_rows at = rapt_rows_of_thread(&g, i / RAPT_APPEND_THREADS, i % RAPT_APPEND_THREADS);
+        for (int row = at.first; row < at.end && at.octet < octets; row += at.step, count++)
+            CHECK(at.token < tokens && row < rows && !moved[at.token][row][at.octet]++);
+    }
+    CHECK(count == tokens * rows * octets);
+}
+
+/* The two passes together give each token of each head its output once. */
+static void delta_items(void) {
+    enum { HEADS = 3, TOKENS = 200, STEP = 16 };
+    const rapt_recurrent p = {1, random_int(1, HEADS), STEP * random_int(1, 8), STEP * random_int(1, 16)};
+    rapt_delta_pass pass = {&p, STEP * random_int(1, 9), ONE_OF(RAPT_NARROW_WARPS, RAPT_WIDE_WARPS)};
+    rapt_cut_request x = {{.length = random_int(1, TOKENS)}};
+    unsigned char written[HEADS][TOKENS][RAPT_MAX_STATE_SIZE / STEP] = {0};
+    int count = 0;
+    x.segments = rapt_ceil_div(x.r.length, pass.segment_tokens);
+    for (int round = 0; round < 2; round++, pass.is_second = true) {
+        for (int number = 0; number < rapt_delta_items(pass, x.segments) * p.heads; number++) {
+            const rapt_delta_item w = rapt_delta_item_of(pass, &x, number, 0);
+            const int first = w.first_column / STEP, end = rapt_min(first + pass.state_warps, p.dim_v / STEP);
+            for (int t = w.start; w.has_output && t < w.start + w.length; t++)
+                for (int column = first; column < end; column++, count++)
+                    CHECK(t < x.r.length && !written[w.head][t][column]++);
+        }
+    }
+    CHECK(count == p.heads * x.r.length * p.dim_v / STEP);
+}
+
+int main(void) {
+    for (int round = 0; round < 1000; round++) {
+        const rapt_attention p = random_problem();
+        decode_by_stream_k(&p);
+        decode_statically(&p);
+        wide(&p);
+        prefill_tiles(&p);
+        persistent_items(&p);
+        append_rows();
+        delta_items();
+    }
+    return 0;
+}
