@@ -15,6 +15,9 @@ MAX_SIZE, MAX_HEAD_SIZE, MAX_STATE_SIZE, MAX_SELECTED = 10**9, 576, 256, 4096
 # The caller's own tensors that a call writes, or None to have them looked up, which takes a microsecond.
 Written = tuple[Any, ...] | None
 
+# Those of a call's arguments that may be tensors, or None for all.
+Tensors = tuple[Any, ...] | None
+
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
@@ -85,7 +88,12 @@ class Framework:
         )
 
     def call(
-        self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...], written: Written = None
+        self,
+        operator: Callable[..., Any],
+        like: Any,
+        arguments: tuple[Any, ...],
+        written: Written = None,
+        tensors: Tensors = None,
     ) -> None:
         self.run(operator, like, tuple(map(self.lend, arguments)))
         device_type, index = like.__dlpack_device__()
@@ -116,7 +124,12 @@ class CuPy(Framework):
         return tvm_ffi.from_dlpack(x.__dlpack__(stream=sys.modules["cupy"].cuda.get_current_stream().ptr or None))
 
     def call(
-        self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...], written: Written = None
+        self,
+        operator: Callable[..., Any],
+        like: Any,
+        arguments: tuple[Any, ...],
+        written: Written = None,
+        tensors: Tensors = None,
     ) -> None:
         with like.device:
             stream = sys.modules["cupy"].cuda.get_current_stream().ptr

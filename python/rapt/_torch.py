@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from rapt import _gradients, _native, _ops
-from rapt._arrays import MAX_HEAD_SIZE, Framework, Written
+from rapt._arrays import MAX_HEAD_SIZE, Framework, Tensors, Written
 
 _C: Any = torch._C
 _is_compiling, _included_keys = torch.compiler.is_compiling, _C._dispatch_tls_local_include_set
@@ -55,14 +55,19 @@ class Torch(Framework):
         """Torch has no read-only tensors."""
 
     def call(
-        self, operator: Callable[..., Any], like: Any, arguments: tuple[Any, ...], written: Written = None
+        self,
+        operator: Callable[..., Any],
+        like: Any,
+        arguments: tuple[Any, ...],
+        written: Written = None,
+        tensors: Tensors = None,
     ) -> None:
         if _is_compiling():
             return _ops.call(operator, arguments)
         # Every tracer, dispatch mode and transform includes a dispatch key of its own.
         is_traced = _included_keys().raw_repr() | _EAGER_KEYS != _EAGER_KEYS
         if not is_traced and forward_ad._current_level < 0:
-            for x in arguments:
+            for x in tensors or arguments:
                 if x is not None and (_is_negated(x) if (kind := type(x)) is Tensor else kind not in _SCALARS):
                     break
             else:

@@ -3,7 +3,7 @@
 import operator
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 
-from rapt._arrays import MAX_HEAD_SIZE, MAX_SELECTED, MAX_STATE_SIZE, Framework, Written
+from rapt._arrays import MAX_HEAD_SIZE, MAX_SELECTED, MAX_STATE_SIZE, Framework, Tensors, Written
 from rapt._frameworks import KNOWN, framework_of
 from rapt._native import OPERATORS
 
@@ -205,28 +205,18 @@ def flash_attn_with_kvcache(
         cache_seqlens, length, cache_batch_idx, cache_leftpad, block_table, cu_seqlens_q, cu_seqlens_k_new,
         max_seqlen_q, softmax_scale, bool(causal), left, right, softcap, alibi_slopes,
     )  # fmt: skip
-    if (
-        not (
-            sinks
-            is k_descale
-            is v_descale
-            is tree_mask
-            is q_descale
-            is qv
-            is k_scales
-            is v_scales
-            is key_indices
-            is bias
-            is None
-        )
-        or key_block != 1
-        or attention_chunk != 0
-        or batch_invariant
-        or shared_prefix
-    ):
+    tensors: Tensors = None
+    is_plain = lse is k is v is rotary_cos is rotary_sin is alibi_slopes is None
+    if is_plain and cache_batch_idx is cache_leftpad is cu_seqlens_k_new is None:
+        tensors = (q, k_cache, v_cache, out, cache_seqlens, block_table, cu_seqlens_q)
+    if not (
+        sinks is k_descale is v_descale is tree_mask is q_descale is qv is k_scales is v_scales is key_indices
+        is bias is None
+    ) or key_block != 1 or attention_chunk != 0 or batch_invariant or shared_prefix:  # fmt: skip
         arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
         arguments += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block), bias)
-    framework.call(OPERATORS["kvcache"], q, arguments, written if k is None else None)
+        tensors = None
+    framework.call(OPERATORS["kvcache"], q, arguments, written if k is None else None, tensors)
     if lse is None and not framework.tracks_gradients():
         return out
     if k is not None:

@@ -3,6 +3,7 @@
 #define RAPT_BASE_PROVIDER_H
 
 #include "plan/features.h"
+#include "plan/route.h"
 
 #include <rapt/provider.h>
 
@@ -27,7 +28,8 @@ typedef struct rapt_call {
     const rapt_problem *problem;
     rapt_needs needs;
     rapt_exec exec;
-    int family; /* an index into the provider's families; 0 leaves the choice to it */
+    int family;       /* an index into the provider's families; 0 leaves the choice to it */
+    rapt_route route; /* which the `cuda` provider finds in `supports`, and follows in `run` */
 } rapt_call;
 
 typedef struct rapt_provider {
@@ -35,7 +37,7 @@ typedef struct rapt_provider {
     /* Optional kernel families that a caller can force, after an empty name; ends with a null pointer. */
     const char *const *families;
     /* Gets only needs within `info`. Fills in the plan's kernel and tuned, or refuses and says why. */
-    rapt_status (*supports)(const rapt_call *call, rapt_plan *plan);
+    rapt_status (*supports)(rapt_call *call, rapt_plan *plan);
     /* Runs what `supports` accepted. On the CPU, the values inside the tensors are already checked. */
     rapt_status (*run)(const rapt_call *call);
     const rapt_plugin *plugin;  /* in place of the two functions */

@@ -109,7 +109,7 @@ static rapt_status hold_against(const rapt_needs *needs, const rapt_provider_inf
     return RAPT_OK;
 }
 
-static rapt_status ask(const rapt_provider *provider, const rapt_call *call, rapt_plan *plan) {
+static rapt_status ask(const rapt_provider *provider, rapt_call *call, rapt_plan *plan) {
     rapt_status status = hold_against(&call->needs, &provider->info);
     if (status)
         return status;

@@ -9,7 +9,7 @@ static const rapt_isa *isa_of(const rapt_call *call, rapt_status *status) {
     return is_too_wide ? rapt_choose_isa(RAPT_ISA_AVX2, status) : isa;
 }
 
-static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
+static rapt_status supports(rapt_call *call, rapt_plan *plan) {
     rapt_status status;
     const rapt_isa *isa = isa_of(call, &status);
     if (isa) {

@@ -8,6 +8,13 @@
 extern "C" {
 #endif
 
+enum { RAPT_HEADROOM_LOG2 = 4 };
+
+/* Where the rows of partial results have their heads and their columns, in bytes from the workspace's first. */
+typedef struct rapt_partial_layout {
+    uint32_t heads, head_step, columns, column_step;
+} rapt_partial_layout;
+
 typedef struct rapt_gpu_attention {
     rapt_attention p;
     rapt_divisor page_size, group, octets; /* the last is dim_v / 8 */
@@ -20,13 +27,14 @@ typedef struct rapt_gpu_attention {
      * softcap, ALiBi, a tree mask, a bias, or a scale that is not positive. */
     bool score_mod;
     float factor, scale, softcap;
+    float headroom; /* the difference of scores that lets a weight reach 2^RAPT_HEADROOM_LOG2 */
 
     /* A latent cache is seen as qv's form: V is a key's first columns, of which the output may have fewer, and
      * K the rest. */
     int32_t value_columns, first_k_channel;
     rapt_view qv_descale;
 
-    int32_t partial_row_bytes;
+    rapt_partial_layout partials;
     int32_t narrow_quads; /* of a row that share a scale, if the partial results are the wide kernel's; or 0 */
 } rapt_gpu_attention;
 

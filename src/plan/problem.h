@@ -115,41 +115,40 @@ typedef struct rapt_chosen {
 
 /* See bias.h. */
 typedef struct rapt_bias {
-    rapt_view rows;   /* absent unless it has a type */
-    int64_t step;     /* in bytes, from one key to the next */
-    bool bounds_keys; /* it is narrower than the cache, and `capacity` is its width */
+    rapt_view rows; /* absent unless it has a type */
+    int64_t step;   /* in bytes, from one key to the next */
 } rapt_bias;
 
+/* What any call needs comes first: a GPU kernel waits for each 64 bytes of its arguments that it reads. */
 typedef struct rapt_attention {
     int32_t batch, heads;
     int32_t group; /* query heads for each KV head */
-    rapt_view q, out, lse;
-    rapt_tokens queries;
     int32_t max_q_len;
+    rapt_view q, out, lse, sinks;
+    rapt_tokens queries, appended;
+    rapt_mask mask;
 
-    rapt_cache cache;
-    rapt_indices table, row_of, leftpad;
+    rapt_indices table, lengths;
     int32_t rows;     /* of the table, or of a dense cache */
     int32_t capacity; /* keys that a row can hold */
-    rapt_indices lengths, key_offsets;
-    int32_t length; /* of every sequence, when both of the above are absent */
-    bool varlen;    /* `lengths` goes by the name seqused_k */
-
+    int32_t length;   /* of every sequence, without `lengths` or `key_offsets` */
+    bool varlen;      /* `lengths` goes by the name seqused_k */
     bool append;
-    rapt_view new_k, new_v;
-    rapt_tokens appended;
-    rapt_rotary rotary;
-
-    rapt_mask mask;
-    double scale, softcap;
-    rapt_view slopes, sinks;
-    rapt_indices tree; /* [sequence, token], as q */
-    bool batch_invariant, shared_prefix;
+    bool bias_bounds_keys; /* a bias is narrower than the cache, and `capacity` is its width */
     bool places_trees; /* the mask or ALiBi needs the trees' positions, or a sequence may be too long for a tree
                         */
+    rapt_cache cache;
+    rapt_rotary rotary;
+
+    rapt_indices row_of, leftpad, key_offsets;
+    rapt_indices tree; /* [sequence, token], as q */
+    rapt_view slopes;
+    rapt_view new_k, new_v;
     rapt_view qv, q_descale; /* there is a qv if it has a type */
     rapt_chosen chosen;
     rapt_bias bias;
+    double scale, softcap;
+    bool batch_invariant, shared_prefix;
 } rapt_attention;
 
 /* The queries, their keys and the output are described as attention's. */

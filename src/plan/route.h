@@ -227,6 +227,8 @@ static inline bool rapt_has_whole_vectors(const rapt_recurrent *p) {
            rapt_is_aligned(&p->v, 16) && rapt_is_aligned(&p->out, 16);
 }
 
+rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu);
+
 rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu);
 rapt_route rapt_route_select(const rapt_selecting *p, const rapt_gpu *gpu);
 rapt_route rapt_route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu);

@@ -80,7 +80,7 @@ RAPT_SHARED bool rapt_resolve(const rapt_attention *p, int b, rapt_sequence *s, 
         return false;
     if (stored < 0)
         return true;
-    const bool has_narrow_bias = p->bias.bounds_keys;
+    const bool has_narrow_bias = p->bias_bounds_keys;
     if (!rapt_within(fault,
                      has_narrow_bias ? RAPT_FAULT_BIAS_WIDTH
                      : p->varlen     ? RAPT_FAULT_USED_LENGTH

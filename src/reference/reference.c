@@ -332,7 +332,7 @@ rapt_status rapt_reference_merge(const rapt_problem *problem) {
     return RAPT_OK;
 }
 
-static rapt_status supports(const rapt_call *call, rapt_plan *plan) {
+static rapt_status supports(rapt_call *call, rapt_plan *plan) {
     (void)call;
     plan->kernel = "loops";
     return RAPT_OK;

@@ -46,7 +46,7 @@ rapt_tensor new_tensor(int dtype, int64_t ndim, const int64_t *shape) {
     const rapt_device host = {RAPT_CPU, 0};
     const rapt_tensor t = allocate(rapt_contiguous(NULL, dtype, host, ndim, shape), host);
     for (int i = 0; dtype != RAPT_INT32 && dtype != RAPT_INT64 && i < element_count(&t); i++)
-        rapt_store(t.data, dtype, i, (float)random_int(-256, 256) / 128);
+        rapt_encode(t.data, dtype, i, (float)random_int(-256, 256) / 128);
     return t;
 }
 

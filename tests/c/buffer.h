@@ -2,7 +2,7 @@
 #ifndef RAPT_TESTS_BUFFER_H
 #define RAPT_TESTS_BUFFER_H
 
-#include "plan/element.h"
+#include "plan/format.h"
 
 #define SHAPE(...)                                                                                             \
     (int64_t)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), (int64_t[]) {                               \

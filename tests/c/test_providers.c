@@ -68,8 +68,8 @@ static rapt_kvcache_args moved(rapt_kvcache_args a, rapt_tensor (*move)(const ra
 static void check_close(const rapt_tensor *got, const rapt_tensor *wanted, float tolerance) {
     const rapt_tensor host = got->device.type == RAPT_CPU ? *got : to_host(got);
     for (int i = 0; i < element_count(&host); i++) {
-        const float x = rapt_load(host.data, (int)host.dtype, i),
-                    y = rapt_load(wanted->data, (int)host.dtype, i);
+        const float x = rapt_decode(host.data, (int)host.dtype, i),
+                    y = rapt_decode(wanted->data, (int)host.dtype, i);
         CHECK(x == y || fabsf(x - y) <= tolerance);
     }
 }
@@ -86,14 +86,14 @@ static void append_by_hand(const rapt_kvcache_args *a) {
         const int64_t row =
             a->block_table.dtype ? ints(&a->block_table)[b * a->block_table.shape[1] + position / page] : b;
         const int to = (int)((row * page + position % page) * token_elements + i % token_elements);
-        float k = rapt_load(a->k.data, dtype, i);
+        float k = rapt_decode(a->k.data, dtype, i);
         if (d < 2 * pairs) { /* the two tables are the same */
-            const float factor = rapt_load(a->rotary_cos.data, dtype, (int)(position * pairs + d % pairs));
-            const float partner = rapt_load(a->k.data, dtype, (int)(d < pairs ? i + pairs : i - pairs));
+            const float factor = rapt_decode(a->rotary_cos.data, dtype, (int)(position * pairs + d % pairs));
+            const float partner = rapt_decode(a->k.data, dtype, (int)(d < pairs ? i + pairs : i - pairs));
             k = k * factor + (d < pairs ? -partner : partner) * factor;
         }
-        rapt_store(a->k_cache.data, (int)a->k_cache.dtype, to, k);
-        rapt_store(a->v_cache.data, (int)a->v_cache.dtype, to, rapt_load(a->v.data, dtype, i));
+        rapt_encode(a->k_cache.data, (int)a->k_cache.dtype, to, k);
+        rapt_encode(a->v_cache.data, (int)a->v_cache.dtype, to, rapt_decode(a->v.data, dtype, i));
     }
 }
 

@@ -100,6 +100,7 @@ static void check_schedule(const rapt_attention *p, const rapt_route *r, const r
            (d->splits ? 1 : 2) * blocks * d->area_rows * RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) <=
                r->decode_bytes));
     CHECK(gpu->usable == gpu->multiprocessors || blocks <= gpu->usable);
+    CHECK(!d->merges || (rapt_has_wgmma(gpu) && d->splits >= 2 && d->splits <= 8 && blocks % d->splits == 0));
 }
 
 static void check_wide_schedule(const rapt_attention *p, const rapt_route *r, const rapt_gpu *gpu) {

@@ -31,7 +31,8 @@ typedef struct shape {
 
 static const shape shapes[] = {
     /* Llama 3 and Qwen3 */
-    {&H100, 1, 1, 512, 32, 8, 128, 0, "decode 128 lean, split by 16"},
+    {&H100, 1, 1, 512, 32, 8, 128, 0, "decode 128 lean, split by 8 in a cluster"},
+    {&A100, 1, 1, 512, 32, 8, 128, 0, "decode 128 lean, split by 13"},
     {&H100, 1, 1, 32768, 32, 8, 128, 0, "decode 128 lean, split by 33"},
     {&H100, 64, 1, 4096, 32, 8, 128, 0, "decode 128 lean, stream-K"},
     {&H100, 256, 1, 131072, 32, 8, 128, 0, "decode 128 lean, stream-K"},
@@ -109,9 +110,10 @@ static void describe(char *text, size_t size, const rapt_route *r) {
                        : r->prefill.kernel == RAPT_SM90_PREFILL_LEAN || r->decode.kernel == RAPT_DECODE_LEAN
                            ? " lean"
                            : "";
-    char schedule[32] = "";
+    char schedule[40] = "";
     if (r->decode.kernel && r->schedule.splits)
-        snprintf(schedule, sizeof schedule, ", split by %d", r->schedule.splits);
+        snprintf(schedule, sizeof schedule, ", split by %d%s", r->schedule.splits,
+                 r->schedule.merges ? " in a cluster" : "");
     else if (r->decode.kernel)
         snprintf(schedule, sizeof schedule, ", stream-K");
     snprintf(text, size, "%s %d%s%s%s%s", r->name, rapt_max(r->decode.dim, r->prefill.dim), body, schedule,

@@ -98,6 +98,7 @@ static void decode_by_stream_k(const rapt_attention *p) {
             rapt_next_decode_job(&b, &at, &last, &j);
             if (!j.keys)
                 continue;
+            CHECK(at.share.length > 0);
             const rapt_destination to = rapt_destination_of(&b, &at, &j, 0);
             take_decode_job(&j, 1, to.partial_at);
             CHECK(at.records <= 2);
@@ -119,16 +120,21 @@ static void decode_statically(const rapt_attention *p) {
                                     .worker_blocks = 1,
                                     .head_groups = p->cache.kv_heads,
                                     .splits = random_int(1, MAX_BLOCKS / (work_tiles * p->batch)),
-                                    .area_rows = 16};
+                                    .area_rows = 16,
+                                    .merges = ONE_OF(0, 1)};
     const bool trims = ONE_OF(0, 1);
     for (int block = 0; block < p->batch * work_tiles * d.splits; block++) {
         const rapt_block b = {&a, &d, NULL, done.records[block], TILE_KEYS, block};
         const rapt_static_block own = {block / d.splits / work_tiles, block / d.splits % work_tiles,
                                        block % d.splits};
         const rapt_decode_job j = rapt_static_job(&b, own, rapt_divisor_of(d.splits), trims);
-        rapt_decode_cursor at = {0};
-        if (j.keys)
-            take_decode_job(&j, d.splits, rapt_destination_of(&b, &at, &j, own.split).partial_at);
+        rapt_decode_cursor at = {.share.length = 1};
+        if (!j.keys)
+            continue;
+        const rapt_destination to = rapt_destination_of(&b, &at, &j, own.split);
+        take_decode_job(&j, d.splits, to.partial_at);
+        if (d.merges && to.partial_at >= 0)
+            done.records[block][1] = to.record; /* which its cluster merges */
     }
     check_done(p, a.short_len, TILE_KEYS, 0);
 }
@@ -153,6 +159,7 @@ static void run_wide_block(const rapt_block *b, int clusters) {
              index++)
             offset -= size;
         rapt_wide_job j = {rapt_entry_of(b, index)};
+        CHECK(rapt_row_tiles_of(b->d, &j.e.work) > 0 && at.share.length > 0);
         in_share ? rapt_take_from_share(b, &at, offset, &j)
                  : rapt_take_static(b, &at, offset, number % splits, &j);
         CHECK(at.records <= 2);

@@ -85,8 +85,8 @@ static void lower_bias(rapt_checker *c, rapt_attention *p, const rapt_tensor *t)
                      shape, 0))
         return;
     const rapt_view rows = rapt_view_of(t, -skipped, 2 - skipped, 1 - skipped);
-    p->bias = (rapt_bias){rows, rows.data && width > 1 ? t->strides[ndim - 1] * rapt_dtype_bytes(t->dtype) : 0,
-                          is_narrow};
+    p->bias = (rapt_bias){rows, rows.data && width > 1 ? t->strides[ndim - 1] * rapt_dtype_bytes(t->dtype) : 0};
+    p->bias_bounds_keys = is_narrow;
     p->capacity = is_narrow ? (int32_t)width : p->capacity;
     p->shared_prefix = false; /* each sequence hides keys of its own */
 }

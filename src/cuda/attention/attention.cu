@@ -16,15 +16,13 @@ static cudaError_t launch_attention(attention_params a, const rapt_launch &l, co
                                                                            : launch_decode(a, site);
 }
 
-cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs) {
+cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, const launch_site &site) {
     const rapt_attention &p = problem.attention;
-    const rapt_route &r = site.route = rapt_route_softmax(&p, &site.gpu);
-    if (!runs)
-        return cudaSuccess;
+    const rapt_route &r = site.route;
     attention_params a = params_of(p, scratch, site);
     // A rotated query goes to its own row of `out`, where attention reads it before it writes the result.
     const bool rotates_queries = p.rotary.pairs && r.prefill.kernel != RAPT_FALLBACK;
-    const bool combines = r.decode.kernel && r.schedule.splits != 1;
+    const bool combines = r.decode.kernel && r.schedule.splits != 1 && !r.schedule.merges;
     cudaError_t error = r.prefix_bytes ? launch_prefix_search(a, site) : cudaSuccess;
     if (!error && p.append && p.batch)
         error = launch_append(a, rotates_queries, site);

@@ -124,7 +124,7 @@ DEVICE void write_quads(const attention_params &a, const row_target &to, int fir
     }
 }
 
-// A row of a partial result is this, and then its columns.
+// A row of a partial result has this, and its columns.
 struct alignas(16) partial_head {
     float2 max_and_sum;
     row_target target;
@@ -140,20 +140,22 @@ struct narrow_head {
 static_assert(sizeof(narrow_head) == RAPT_NARROW_ROW_BYTES(0));
 
 DEVICE partial_head *partial_row(const attention_params &a, int row) {
-    return (partial_head *)(a.scratch->partials + (unsigned)(row * a.partial_row_bytes));
+    return (partial_head *)(a.scratch->partials + (a.partials.heads + row * a.partials.head_step));
+}
+DEVICE float4 *partial_columns(const attention_params &a, int row) {
+    return (float4 *)(a.scratch->partials + (a.partials.columns + row * a.partials.column_step));
 }
 
 // As write_quads().
 template <int QUADS>
 DEVICE void write_partial(const attention_params &a, int index, const row_target &target, int first, int step,
                           const partial<QUADS> &x) {
-    partial_head *row = partial_row(a, index);
 #pragma unroll
     for (int i = 0; i < QUADS; i++)
         if (4 * step * i < a.p.cache.dim_v - 4 * first)
-            __stwb((float4 *)(row + 1) + first + step * i, x.o[i]);
+            __stwb(partial_columns(a, index) + first + step * i, x.o[i]);
     if (first == 0)
-        *row = {{x.row_max, x.row_sum}, target};
+        *partial_row(a, index) = {{x.row_max, x.row_sum}, target};
 }
 
 // Eight columns in 16 bits, which have been divided by their sum.
@@ -165,7 +167,7 @@ DEVICE partial<2> widen_partial(uint4 bits, bool is_bfloat, float2 by, float row
             row_sum};
 }
 
-// The reverse of write_partial(). Past the row's end it gives the last quad.
+// The reverse of write_partial(). Quads past the row's end are some others of the workspace.
 template <int QUADS, bool NARROW>
 DEVICE partial<QUADS> load_partial(const attention_params &a, int index, int first, int step) {
     const partial_head *row = partial_row(a, index);
@@ -180,7 +182,7 @@ DEVICE partial<QUADS> load_partial(const attention_params &a, int index, int fir
     } else {
 #pragma unroll
         for (int i = 0; i < QUADS; i++)
-            x.o[i] = ((const float4 *)(row + 1))[rapt_min(first + i * step, (a.p.cache.dim_v >> 2) - 1)];
+            x.o[i] = partial_columns(a, index)[first + i * step];
         return x;
     }
 }

@@ -399,9 +399,9 @@ struct split {
         for (int t = 0; t < TILES && rapt_places_trees(&d.a.p); t++)
             place_tree_keys(s[t][0], d.a, e.s, keys[t], row_of);
         if constexpr (F::IS_SCALED)
-            state.step(s[0][0], {d.a.factor, 0}, [&](int half, float by) { units.shrink(half, by); });
+            state.step<true>(s[0][0], {d.a.factor, 0}, [&](int half, float by) { units.shrink(half, by); });
         else
-            state.step((float (&)[TILES * N][4]) s, {d.a.factor, 0}, o[0]);
+            state.step<true>((float (&)[TILES * N][4]) s, {d.a.factor, 0}, o[0]);
         if constexpr (F::IS_QUANTISED)
             quantised_values(o, s[0][0], units, me, tile);
 #pragma unroll
@@ -482,7 +482,7 @@ struct split {
 
     // Fills the ring. Loads return in order, so a step's page ids are asked for before the copies of the step
     // before it.
-    METHOD void start(slots_ahead &slots, bool &has_waited) const {
+    METHOD void start(slots_ahead &slots, bool waits) const {
         cache_slot(&steps)[MAX_STAGES] = slots.steps;
         if (!F::IS_CROWDED && d.schedule.splits && !e.keys.begin && !(F::TAKES_PROMPTS && e.work.first_tile) &&
             !e.s.k_start && e.s.row == e.s.index && !d.a.p.tree.width) {
@@ -495,12 +495,11 @@ struct split {
             for (int step = 0; step < MAX_STAGES; step++)
                 steps[step] = find(step);
         }
-        if (!has_waited) {
+        if (waits) {
 #pragma unroll 1
             for (int step = 0; step < 2; step++)
                 prefetch_keys<F>(d.a, step ? steps[1] : steps[0], j.kv_head);
             pdl_wait_and_launch_dependents();
-            has_waited = true;
         }
         slots.bad.offset = -1;
 #pragma unroll 1
@@ -582,10 +581,8 @@ static __global__ void __maxnreg__(F::REGISTERS)
     const rapt_attention &p = d.a.p;
     const int warp = warp_id();
     const rapt_static_block own = static_block_of(d);
-    const rapt_block block = block_of(d, F::KEYS);
-    bool has_waited = !d.follows_append;
     slots_ahead slots = {};
-    if (has_waited)
+    if (!d.follows_append)
         pdl_wait_and_launch_dependents();
     else
         see_finished_kernels();
@@ -593,11 +590,12 @@ static __global__ void __maxnreg__(F::REGISTERS)
         prefetch_table(p, (int)blockIdx.x, (int)threadIdx.x);
         if (threadIdx.x == 0) // an empty job, in which the scheduler finds the first
             c.jobs[0].keys = 0, c.jobs[0].is_last = false;
-        find_share(d, block, c.at, memory);
+        find_share(d, block_of(d, F::KEYS), c.at, memory);
     } else {
         if constexpr (!F::IS_CROWDED)
             guess_slots<F>(d, own, slots);
         if (is_scheduler()) {
+            const rapt_block block = block_of(d, F::KEYS);
             c.at.records = 0, c.jobs[0] = rapt_static_job(&block, own, d.by_splits, F::TAKES_PROMPTS);
         } else if (warp == 0) {
             const rapt_range owned = rapt_owned_tokens(&p.queries, p.batch);
@@ -606,37 +604,38 @@ static __global__ void __maxnreg__(F::REGISTERS)
     }
 
 #pragma unroll 1
-    for (int parity = 0;; parity ^= 1) {
+    for (unsigned n = 0;; n++) {
         __syncthreads();   // all wait for the job, and the writers of shared memory for the last job's readers
         if (F::IS_CROWDED) // so that none live on from the last job
             slots = {};
-        const rapt_decode_job &j = c.jobs[parity];
+        const rapt_decode_job &j = c.jobs[n % 2];
         const split<F> s = {d, j, j.e, memory, p.tree.width && j.keys ? tree_of_sequence(p, j.e.s) : 0, warp};
         if (j.keys)
-            s.start(slots, has_waited);
-        if (is_scheduler()) { // while the first keys are on their way
+            s.start(slots, d.follows_append && n < 2); // the first job with keys
+        if (is_scheduler()) {                          // while the first keys are on their way
+            const rapt_block block = block_of(d, F::KEYS);
             if (j.keys)
                 c.to = rapt_destination_of(&block, &c.at, &j, static_block_of(d).split);
             if (!j.is_last)
-                rapt_next_decode_job(&block, &c.at, &j, &c.jobs[parity ^ 1]);
+                rapt_next_decode_job(&block, &c.at, &j, &c.jobs[~n % 2]);
         }
         if (j.keys)
             s.run(slots, c.to);
-        if (d.schedule.segment_step && j.keys && j.ends_segments) {
-            __syncthreads(); // all wait for the last segment's partial result
+        if (j.keys && (d.schedule.merges ? c.to.partial_at >= 0 : d.schedule.segment_step && j.ends_segments)) {
+            d.schedule.merges ? cluster_sync() : __syncthreads(); // all wait for every split's partial result
             combine_work_tile(d.a, c.to.record);
         }
         if (j.is_last)
             break;
     }
 
-    if (!has_waited)
+    if (d.follows_append) // it may have had no keys; a second wait passes at once
         pdl_wait_and_launch_dependents();
 #pragma unroll 1
     for (int i = is_scheduler() ? c.at.records : 2; i < d.block_records; i++)
-        block.records[i].items.end = 0;
+        block_of(d, F::KEYS).records[i].items.end = 0;
     // Without a combining kernel, this falls to each sequence's first block.
-    if (warp == 0 && d.a.fills_empty_rows && !own.work_tile && (c.has_padding || !c.jobs[0].keys))
+    if (warp == 0 && d.a.fills_empty_rows && !own.work_tile && !own.split && (c.has_padding || !c.jobs[0].keys))
         fill_empty_rows(d.a, recomputed_uniform(own.sequence), p.batch);
 }
 
@@ -645,8 +644,10 @@ struct decode_launcher {
     template <int DIM, bool LEAN, bool SCALED, bool TREES>
     static cudaError_t run_form(const decode_params &d, const launch_site &site) {
         const rapt_launch &l = site.route.decode;
+        launch_site own = site;
+        own.cluster_size = d.schedule.merges ? d.schedule.splits : 1;
         return launch<rapt_decode_kernel<form<Format, DIM, LEAN, SCALED && Format::IS_QUANTISED, TREES>>>(
-            site, (int64_t)d.schedule.workers * d.schedule.worker_blocks, 32 * l.warps, l.shared_bytes, d);
+            own, (int64_t)d.schedule.workers * d.schedule.worker_blocks, 32 * l.warps, l.shared_bytes, d);
     }
 
     // The wide forms have only the most general body, and scales and trees come in fewer sizes, as in the

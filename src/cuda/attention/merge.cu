@@ -9,9 +9,8 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS)
         rapt_merge_row(&p, row, lane_id(), 32);
 }
 
-cudaError_t rapt_cuda_merge(const rapt_problem &problem, workspace *, launch_site &site, bool runs) {
+cudaError_t rapt_cuda_merge(const rapt_problem &problem, workspace *, const launch_site &site) {
     const rapt_merging &p = problem.merging;
     const int rows = (int)((int64_t)p.batch * p.tokens * p.heads);
-    site.route.name = "merge";
-    return runs ? launch_rows<rapt_merge_kernel>(site, rows, p, rows) : cudaSuccess;
+    return launch_rows<rapt_merge_kernel>(site, rows, p, rows);
 }

@@ -82,9 +82,6 @@ struct softmax_rule {
     float factor, headroom;
 };
 
-// The usual headroom lets a weight reach 2 to this power.
-constexpr int HEADROOM_LOG2 = 4;
-
 struct online_softmax {
     float row_max[2], row_sum[2]; // the sum is this lane's share until the quad adds it up
 
@@ -113,21 +110,28 @@ struct online_softmax {
         }
     }
 
-    // By a warp: turns a tile's scores into weights. If any maximum moves, it first calls shrink(half, by).
-    template <int N, typename Shrink>
+    // By a warp: turns a tile's scores into weights, and calls shrink(half, by) if any maximum moves. Where
+    // that is common and a warp runs alone, it is quicker to be EAGER, and not wait for the vote first.
+    template <bool EAGER = false, int N, typename Shrink>
     METHOD void step(float (&s)[N][4], softmax_rule rule, Shrink shrink) {
         const float largest[2] = {lane_max(s, 0), lane_max(s, 1)};
-        if (__any_sync(FULL_WARP,
-                       largest[0] > row_max[0] + rule.headroom || largest[1] > row_max[1] + rule.headroom))
-            shrink(0, update_max(0, quad_max(largest[0]), rule)),
-                shrink(1, update_max(1, quad_max(largest[1]), rule));
+        const bool moves = __any_sync(FULL_WARP, largest[0] > row_max[0] + rule.headroom ||
+                                                     largest[1] > row_max[1] + rule.headroom);
+        float by[2];
+        if (EAGER || moves)
+            by[0] = update_max(0, quad_max(largest[0]), rule),
+            by[1] = update_max(1, quad_max(largest[1]), rule);
+        if (!EAGER && moves)
+            shrink(0, by[0]), shrink(1, by[1]);
         // Subtracting first is exact near the maximum, however large the scores are.
         exponentiate(s, [&](float x, int half) { return (x - rapt_finite_max(row_max[half])) * rule.factor; });
+        if (EAGER && moves)
+            shrink(0, by[0]), shrink(1, by[1]);
     }
 
-    template <int N, int DN>
+    template <bool EAGER = false, int N, int DN>
     METHOD void step(float (&s)[N][4], softmax_rule rule, float (&o)[DN][4]) {
-        step(s, rule, [&](int half, float by) { scale_rows(o, half, by); });
+        step<EAGER>(s, rule, [&](int half, float by) { scale_rows(o, half, by); });
     }
 };
 

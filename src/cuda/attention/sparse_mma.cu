@@ -32,7 +32,7 @@ struct form : Format {
 struct sparse_params {
     attention_params a;
     int tokens, row_tiles, splits;
-    float scale_over_softcap, headroom;
+    float scale_over_softcap;
 };
 
 template <typename F>
@@ -317,7 +317,7 @@ struct sparse_warp {
         if constexpr (F::IS_QUANTISED) // the units need weights of at most 1
             state.step(x[0], {a.factor, 0}, [&](int half, float by) { units.shrink(half, by); });
         else
-            state.step(x[0], {a.factor, d.headroom}, o[0]);
+            state.step(x[0], {a.factor, a.headroom}, o[0]);
         multiply_values(x, from);
         return true;
     }
@@ -418,12 +418,8 @@ struct sparse_launcher {
 
 cudaError_t launch_sparse(const attention_params &a, const launch_site &site) {
     const rapt_attention &p = a.p;
-    const sparse_params d = {a,
-                             (int)rapt_total_tokens(&p.queries, p.batch),
-                             rapt_ceil_div(p.group, 16),
-                             site.route.schedule.splits,
-                             a.softcap > 0 ? a.scale / a.softcap : 0,
-                             HEADROOM_LOG2 / a.factor};
+    const sparse_params d = {a, (int)rapt_total_tokens(&p.queries, p.batch), rapt_ceil_div(p.group, 16),
+                             site.route.schedule.splits, a.softcap > 0 ? a.scale / a.softcap : 0};
     return specialise<sparse_launcher, 512, RAPT_LATENT_DIM>(p.cache.v.rows.dtype, site.route.decode.dim, d,
                                                              site);
 }

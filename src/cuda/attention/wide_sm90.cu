@@ -146,7 +146,6 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
     w.takes_long = r.prefill.kernel == RAPT_SM90_WIDE;
     w.schedule = r.wide_schedule, w.clusters = r.wide_blocks / w.schedule.worker_blocks;
     w.most_iterations = (1 << 29) / rapt_max(p.batch, 1);
-    w.headroom = HEADROOM_LOG2 / a.factor;
     w.prefix = prefix_memory_of(a, r);
     w.stretch = rapt_round_up(
         rapt_ceil_div(p.batch + (w.prefix.plan ? rapt_min(p.batch, RAPT_MAX_PREFIX_BATCH) / 2 : 0), WARPS), 32);

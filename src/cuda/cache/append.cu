@@ -69,10 +69,9 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-cudaError_t rapt_cuda_write_cache(const rapt_problem &problem, workspace *, launch_site &site, bool runs) {
+cudaError_t rapt_cuda_write_cache(const rapt_problem &problem, workspace *, const launch_site &site) {
     const rapt_writing &p = problem.writing;
-    site.route.name = "write";
-    if (!runs || !p.tokens || !p.cache.kv_heads)
+    if (!p.tokens || !p.cache.kv_heads)
         return cudaSuccess;
     const rapt_row_grid grid = rapt_cache_grid(&p.cache, &p.k, &p.v, p.tokens, &site.gpu);
     return launch<rapt_write_kernel>(site, grid.blocks, THREADS, 0, p, grid, site.device->faults);

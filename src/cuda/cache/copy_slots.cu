@@ -34,11 +34,9 @@ static __global__ void __launch_bounds__(THREADS)
         *(uint4 *)to = *(const uint4 *)from;
 }
 
-cudaError_t rapt_cuda_copy_slots(const rapt_problem &problem, workspace *scratch, launch_site &site,
-                                 bool runs) {
+cudaError_t rapt_cuda_copy_slots(const rapt_problem &problem, workspace *scratch, const launch_site &site) {
     const rapt_copying &p = problem.copying;
-    site.route.name = "copy_slots";
-    if (!runs || !p.pairs)
+    if (!p.pairs)
         return cudaSuccess;
     const int k_bytes = rapt_kv_bytes(&p.cache, false), v_bytes = rapt_kv_bytes(&p.cache, true);
     const bool vectors = (k_bytes | v_bytes) % 16 == 0 && rapt_is_aligned(&p.cache.k.rows, 16) &&

@@ -35,13 +35,9 @@ static cudaError_t launch_scores(const select_params &d, const launch_site &site
                : launch_rows<rapt_fallback_scores_kernel>(site, d.tokens * d.keys / 32, d);
 }
 
-cudaError_t rapt_cuda_select_keys(const rapt_problem &problem, workspace *scratch, launch_site &site,
-                                  bool runs) {
+cudaError_t rapt_cuda_select_keys(const rapt_problem &problem, workspace *scratch, const launch_site &site) {
     const rapt_selecting &s = problem.selecting;
     const rapt_attention &p = s.attention;
-    site.route = rapt_route_select(&s, &site.gpu);
-    if (!runs)
-        return cudaSuccess;
     select_params d = {{s.count, site.route.tiling}, params_of(p, scratch, site), s.weights};
     d.keys = d.tiling.chunks * d.tiling.chunk_keys, d.scores = (uint32_t *)scratch->partials;
     const int tokens = (int)rapt_total_tokens(&p.queries, p.batch),

@@ -81,8 +81,11 @@ DEVICE bool elect_one() {
     return is_elected;
 }
 
+// For all of the cluster's threads that have not exited.
 DEVICE void cluster_sync() {
+#if __CUDA_ARCH__ >= 900
     asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+#endif
 }
 
 // The phase also waits for this thread's cp_async() calls so far.

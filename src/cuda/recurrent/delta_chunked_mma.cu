@@ -99,12 +99,10 @@ cudaError_t launch_delta_chunked(const recurrent_params &a, const launch_site &s
     return specialise<delta_launcher, 64, 96, 128, 256>(a.p.q.dtype, site.route.prefill.dim, a, site);
 }
 
-cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *scratch, launch_site &site,
-                                       bool runs) {
-    const rapt_route &r = site.route = rapt_route_delta(&problem.recurrent, &site.gpu);
+cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *scratch,
+                                       const launch_site &site) {
+    const rapt_route &r = site.route;
     recurrent_params a = params_of(problem.recurrent, scratch, site);
-    if (!runs)
-        return cudaSuccess;
     if (a.p.slopes.data)
         a.p.gates.g = a.p.slopes;
     cudaError_t error =

@@ -95,13 +95,13 @@ static cudaError_t launch_step(const recurrent_params &a, const launch_site &sit
     });
 }
 
-cudaError_t rapt_cuda_lightning(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs) {
-    if (rapt_recurrent_features(&problem.recurrent) & RAPT_POOL_OPTIONS)
-        return rapt_cuda_gated_delta_rule(problem, scratch, site, runs);
-    const rapt_route &r = site.route = rapt_route_lightning(&problem.recurrent, &site.gpu);
+cudaError_t rapt_cuda_lightning(const rapt_problem &problem, workspace *scratch, const launch_site &site) {
+    if (site.route.features & RAPT_POOL_OPTIONS)
+        return rapt_cuda_gated_delta_rule(problem, scratch, site);
+    const rapt_route &r = site.route;
     const recurrent_params a = params_of(problem.recurrent, scratch, site);
     cudaError_t error = cudaSuccess;
-    if (runs && r.decode.kernel)
+    if (r.decode.kernel)
         error = (r.decode.kernel == RAPT_LIGHTNING_STEP ? launch_step : launch_recurrent)(a, site);
-    return runs && !error && r.prefill.kernel ? launch_chunked(a, site) : error;
+    return !error && r.prefill.kernel ? launch_chunked(a, site) : error;
 }

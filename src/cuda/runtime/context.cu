@@ -117,10 +117,6 @@ static rapt_status check_index(int64_t index) {
                      MAX_DEVICES - 1);
 }
 
-device_scope::device_scope(int64_t index) {
-    status = enter(index);
-}
-
 rapt_status device_scope::enter(int64_t index) {
     rapt_status result = check_index(index);
     if (!result)
@@ -141,6 +137,11 @@ rapt_status device_scope::enter(int64_t index) {
 device_scope::~device_scope() {
     if (switched)
         driver.set_context(previous);
+}
+
+const device_context *context_of(int64_t index, rapt_status &status) {
+    status = !check_index(index) && is_set(&ready[index]) ? RAPT_OK : device_scope(index).status;
+    return status ? nullptr : &contexts[index];
 }
 
 rapt_status rapt_cuda_capture_id(int64_t index, void *stream, uint64_t *id) {

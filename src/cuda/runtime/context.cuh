@@ -26,7 +26,7 @@ struct device_context {
 
 // Makes a device current for a scope, setting up its context on first use.
 struct device_scope {
-    explicit device_scope(int64_t index);
+    explicit device_scope(int64_t index) { status = enter(index); }
     ~device_scope();
     device_scope(const device_scope &) = delete;
     device_scope &operator=(const device_scope &) = delete;
@@ -39,6 +39,9 @@ struct device_scope {
     bool switched = false;
     CUcontext previous = nullptr;
 };
+
+// Null if it cannot be set up, with the status and the message. The device need not be current.
+const device_context *context_of(int64_t index, rapt_status &status);
 
 // Turns a CUDA error into a status and a message.
 rapt_status cuda_status(cudaError_t error, const char *doing);

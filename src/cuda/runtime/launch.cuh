@@ -16,7 +16,7 @@ constexpr int MAX_CONSUMER_WARPS = 12;
 struct workspace_counters {
     unsigned long long next_tile;
     unsigned prefix;
-    unsigned prefill[RAPT_MAX_BLOCKS][MAX_CONSUMER_WARPS];
+    unsigned splits[RAPT_MAX_BLOCKS * MAX_CONSUMER_WARPS]; // that have left their partial results
 };
 
 struct workspace {
@@ -36,15 +36,15 @@ struct launch_site {
     const device_context *device;
     cudaStream_t stream;
     rapt_gpu gpu;
-    rapt_route route;
+    const rapt_route &route;
     int cluster_size = 1;
     bool starts_early = true;
     bool leaves_shared_memory = false; // rather than use it as L1, so that the next kernel can start beside it
 };
 
-// Each operator fills in the route's name and `untuned`, and unless `runs` is false launches its kernels.
+// Each operator launches the kernels of its route.
 #define RAPT_DECLARE_CUDA(name, FEATURE)                                                                       \
-    cudaError_t rapt_cuda_##name(const rapt_problem &problem, workspace *scratch, launch_site &site, bool runs);
+    cudaError_t rapt_cuda_##name(const rapt_problem &problem, workspace *scratch, const launch_site &site);
 RAPT_OPERATORS(RAPT_DECLARE_CUDA)
 
 static inline attention_params params_of(const rapt_attention &p, workspace *scratch, const launch_site &site) {

@@ -1,4 +1,4 @@
-// The `cuda` provider: describes the GPU to an operator, which takes its route and launches the kernels.
+// The `cuda` provider: finds a call's route on this GPU, and has its operator launch the kernels.
 #include "base/provider.h"
 
 #include "base/error.h"
@@ -36,28 +36,31 @@ static rapt_gpu gpu_for(const rapt_call &call, rapt_gpu gpu) {
     return gpu;
 }
 
-// With a plan it only describes the call.
-static rapt_status describe_or_run(const rapt_call *call, rapt_plan *plan) {
+static rapt_status supports(rapt_call *call, rapt_plan *plan) {
+    rapt_status status;
+    const device_context *context = context_of(call->problem->device.index, status);
+    if (!context)
+        return status;
+    const rapt_gpu gpu = gpu_for(*call, context->gpu);
+    const rapt_route &r = call->route = rapt_route_of(call->problem, &gpu);
+    plan->kernel = r.name, plan->tuned = !r.untuned, plan->reason = r.untuned;
+    return r.name ? RAPT_OK : rapt_fail(RAPT_ERROR_UNSUPPORTED, "no kernel has all of its features");
+}
+
+static rapt_status run(const rapt_call *call) {
 #define OPERATOR(name, FEATURE) rapt_cuda_##name,
     static constexpr decltype(&rapt_cuda_softmax) operators[] = {RAPT_OPERATORS(OPERATOR)};
     const rapt_problem &problem = *call->problem;
     const rapt_exec &exec = call->exec;
     const device_scope scope(problem.device.index);
     rapt_status status = scope.status;
-    if (!status && !plan && problem.op != RAPT_OP_MERGE && problem.op != RAPT_OP_WRITE_CACHE)
+    if (!status && problem.op != RAPT_OP_MERGE && problem.op != RAPT_OP_WRITE_CACHE)
         status = clear_counters(exec, !exec.workspace_ready);
     if (status)
         return status;
-    launch_site site = {scope.context, (cudaStream_t)exec.stream, gpu_for(*call, scope.context->gpu)};
-    const cudaError_t error = operators[problem.op](problem, (workspace *)exec.workspace, site, !plan);
-    if (!plan)
-        return cuda_status(error, "launching a kernel");
-    plan->kernel = site.route.name, plan->tuned = !site.route.untuned, plan->reason = site.route.untuned;
-    return plan->kernel ? RAPT_OK : rapt_fail(RAPT_ERROR_UNSUPPORTED, "no kernel has all of its features");
+    const launch_site site = {scope.context, (cudaStream_t)exec.stream, gpu_for(*call, scope.context->gpu),
+                              call->route};
+    return cuda_status(operators[problem.op](problem, (workspace *)exec.workspace, site), "launching a kernel");
 }
 
-static rapt_status run(const rapt_call *call) {
-    return describe_or_run(call, nullptr);
-}
-
-const rapt_provider rapt_cuda_provider = {RAPT_CUDA_INFO(nullptr), families, describe_or_run, run};
+const rapt_provider rapt_cuda_provider = {RAPT_CUDA_INFO(nullptr), families, supports, run};

@@ -8,6 +8,22 @@ static void fold_scale(rapt_gpu_attention *a) {
     a->score_mod = p->softcap > 0 || p->slopes.data || p->tree.width || rapt_has_bias(p) ||
                    p->scale < RAPT_MIN_FOLDED_SCALE;
     a->factor = a->score_mod ? RAPT_LOG2_E : (float)(p->scale * RAPT_LOG2_E);
+    a->headroom = RAPT_HEADROOM_LOG2 / a->factor;
+}
+
+/* Each head lies before its columns. */
+static rapt_partial_layout decode_partials(int dim_v, bool is_narrow) {
+    const uint32_t step = is_narrow ? RAPT_NARROW_ROW_BYTES(dim_v) : RAPT_PARTIAL_ROW_BYTES(dim_v);
+    return (rapt_partial_layout){0, step, is_narrow ? RAPT_NARROW_ROW_BYTES(0) : RAPT_PARTIAL_ROW_BYTES(0),
+                                 step};
+}
+
+/* One multiprocessor merges all the splits of an item, so their columns lie apart from the heads, in whole
+ * lines. */
+static rapt_partial_layout prefill_partials(int dim_v, const rapt_route *r) {
+    const int first = RAPT_PANEL_BYTES(r->decode_bytes + r->prefix_bytes), step = dim_v * (int)sizeof(float);
+    const int rows = (RAPT_PARTIAL_BYTES - first) / RAPT_PARTIAL_ROW_BYTES(dim_v);
+    return (rapt_partial_layout){first + rows * step, RAPT_PARTIAL_ROW_BYTES(0), first, step};
 }
 
 rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_route *r) {
@@ -23,8 +39,7 @@ rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_rou
                             .softcap = (float)p->softcap,
                             .value_columns = dim_v,
                             .qv_descale = p->cache.v.descale,
-                            .partial_row_bytes =
-                                is_narrow ? RAPT_NARROW_ROW_BYTES(dim_v) : RAPT_PARTIAL_ROW_BYTES(dim_v),
+                            .partials = decode_partials(dim_v, is_narrow),
                             .narrow_quads = is_narrow ? r->decode.dim / 128 * 16 : 0};
     fold_scale(&a);
     return a;
@@ -46,6 +61,8 @@ void rapt_fit_to_launch(rapt_gpu_attention *a, const rapt_route *r, const rapt_l
         a->p.tree = (rapt_indices){0}, a->p.mask.right = 0;
         fold_scale(a);
     }
+    if (l == &r->prefill)
+        a->partials = prefill_partials(a->p.cache.dim_v, r);
     if (r->features & RAPT_TRAIT_LATENT && !a->p.qv.dtype && l->kernel != RAPT_FALLBACK)
         see_as_qv(a, l->dim - RAPT_LATENT_ROPE_DIM);
 }

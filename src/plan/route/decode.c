@@ -18,7 +18,10 @@ enum {
     /* Prompts get a block for each work tile if that makes so many waves, and their padded batch is at most so
        many times their tokens. */
     LEAST_PROMPT_WAVES = 2,
-    MOST_PADDING = 4
+    MOST_PADDING = 4,
+    /* Clusters do not pack tightly, so they take at most this share of the multiprocessors. */
+    MOST_CLUSTERED_PERCENT = 50,
+    MOST_CLUSTER_BLOCKS = 8
 };
 
 static const rapt_decode_costs *const costs = &rapt_costs_of_decode;
@@ -62,6 +65,7 @@ typedef struct choice {
     int resident, rows_log2, work_tiles, splits; /* `work_tiles` are a sequence's; stream-K has no `splits` */
     double rate, start, combining;               /* of a block */
     double time;
+    bool merges;
 } choice;
 
 static void price_block(choice *c, const rapt_attention *p, int rows) {
@@ -95,14 +99,20 @@ static choice choose_schedule(const rapt_route *r, const rapt_attention *p, cons
             if (!c.resident)
                 break;
             price_block(&c, p, rows);
-            /* No splits, or as many as give each multiprocessor one block, or two. */
-            for (int depth = 0; depth <= (work_tiles > sms ? 0 : rapt_min(c.resident, 2)); depth++) {
-                c.splits = rapt_max(rapt_min(depth * sms, room) / work_tiles, 1);
+            /* No splits, as many as give each multiprocessor one block or two, or as many as a cluster holds.
+             */
+            for (int depth = -rapt_has_wgmma(gpu); depth <= (work_tiles > sms ? 0 : rapt_min(c.resident, 2));
+                 depth++) {
+                const int clustered = rapt_min(sms * MOST_CLUSTERED_PERCENT / 100, room) / work_tiles;
+                c.splits = rapt_max(depth < 0 ? rapt_min(clustered, MOST_CLUSTER_BLOCKS)
+                                              : rapt_min(depth * sms, room) / work_tiles,
+                                    1);
+                c.merges = depth < 0 && c.splits > 1;
                 const int blocks = work_tiles * c.splits, later_waves = (blocks - 1) / (c.resident * sms);
                 const double split = bytes / (c.splits * c.rate);
                 c.time = fmax((c.start + split) * (1 + later_waves * costs->mean_length),
                               c.start + expected / memory_rate + costs->straggling * split) +
-                         (c.splits > 1 ? launch + blocks * c.combining : 0);
+                         (c.splits > 1 ? (c.merges ? costs->cluster_merge : launch) + blocks * c.combining : 0);
                 if (c.time < best.time && split - bytes * p->cache.kv_heads / memory_rate < costs->regret)
                     best = c;
             }
@@ -185,5 +195,6 @@ void rapt_schedule_decode(rapt_route *r, const rapt_attention *p, const rapt_gpu
                                          .workers = c.work_tiles * c.splits * p->batch,
                                          .splits = c.splits,
                                          .sequence_workers = c.work_tiles * c.splits,
-                                         .area_rows = 1 << c.rows_log2};
+                                         .area_rows = 1 << c.rows_log2,
+                                         .merges = c.merges};
 }

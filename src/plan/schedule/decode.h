@@ -151,7 +151,7 @@ RAPT_SHARED rapt_destination rapt_destination_of(const rapt_block *b, rapt_decod
         split = (at->next_tile - 1) / segment;
     }
     to.record = rapt_record_of(s, j->rows, b->a->p.cache.dim_v), to.partial_at = rapt_split_row(&s, split);
-    if (d->splits || (tiles->end - tiles->begin < w->tiles && at->next_tile == tiles->end))
+    if (d->splits ? !d->merges : (tiles->end - tiles->begin < w->tiles && at->next_tile == tiles->end))
         b->records[at->records++] = to.record;
     return to;
 }

@@ -16,7 +16,6 @@ typedef struct rapt_tiling {
     int32_t cached_keys;        /* how many keys of one head stay in L2 */
     int32_t last_section_items; /* at least, in a prompt, so that its long items do not start last */
     int32_t most_splits;        /* of all split items together */
-    int32_t first_partial_row;  /* in the workspace, after decode's and the prefixes' */
 } rapt_tiling;
 
 /* The divisor of the group that needs the fewest tiles for `q_len` queries; of equals the largest, whose tiles
@@ -70,8 +69,8 @@ static inline rapt_tiling rapt_tiling_of(const rapt_gpu_attention *a, const rapt
     const rapt_attention *p = &a->p;
     const int heads = rapt_pack_heads(p->group, p->batch_invariant ? RAPT_MAX_SIZE : p->max_q_len,
                                       RAPT_SUBTILE_ROWS, subtiles);
-    const int first_row = rapt_ceil_div(r->decode_bytes + r->prefix_bytes, a->partial_row_bytes);
-    const int room = (RAPT_PARTIAL_BYTES / a->partial_row_bytes - first_row) / (subtiles * RAPT_SUBTILE_ROWS);
+    const int room = (int)((a->partials.heads - a->partials.columns) / a->partials.column_step) /
+                     (subtiles * RAPT_SUBTILE_ROWS);
     const rapt_tiling t = {heads,
                            p->heads / heads,
                            RAPT_SUBTILE_ROWS / heads * subtiles,
@@ -81,8 +80,7 @@ static inline rapt_tiling rapt_tiling_of(const rapt_gpu_attention *a, const rapt
                                                         : 1,
                            r->cached_bytes / rapt_row_bytes(&p->cache.k, p->cache.dim + p->cache.dim_v),
                            2 * blocks,
-                           p->batch_invariant ? 1 : rapt_min(blocks, room),
-                           first_row};
+                           p->batch_invariant ? 1 : rapt_min(blocks, room)};
     return t;
 }
 

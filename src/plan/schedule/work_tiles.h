@@ -25,6 +25,7 @@ typedef struct rapt_decode_schedule {
      * many tiles, and a share has those that start in it. Otherwise 0. */
     int32_t segment_step;
     int32_t area_rows; /* of partial results. In stream-K a block has two such areas */
+    bool merges; /* a static schedule's splits are a cluster, which combines them without another launch */
 } rapt_decode_schedule;
 
 /* A sequence, or a group of them with a shared prefix. Tiles lie at multiples of their size. */
@@ -55,7 +56,7 @@ RAPT_SHARED int64_t rapt_iterations_of(const rapt_decode_schedule *d, const rapt
 
 /* That a block may leave for the combining kernel. A static schedule's blocks have one work tile. */
 static inline int rapt_block_records(const rapt_decode_schedule *d) {
-    return d->splits ? d->splits > 1 : 2;
+    return d->splits ? d->splits > 1 && !d->merges : 2;
 }
 
 #endif

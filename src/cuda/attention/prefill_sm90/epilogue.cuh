@@ -56,32 +56,30 @@ DEVICE void write_output(const hopper_params &h, const job &j, int warp, const f
 template <typename S, int N>
 DEVICE void finish_split(const hopper_params &h, const job &j, int warp, const float (&o)[N][4],
                          const online_softmax &state) {
-    constexpr int ROWS = 16 * S::CONSUMER_WARPS, BATCH = 32 / N;
-    if (!__any_sync(FULL_WARP, row_of(h, j, warp, 0).exists))
-        return;
-    const int first_row = h.tiling.first_partial_row + j.first_slot * ROWS + 16 * warp + fresh_lane() / 4,
-              splits = j.splits;
+    constexpr int ROWS = 16 * S::CONSUMER_WARPS, LANES = 8, BATCH = 4; // the lanes of a row read whole lines
+    const int first_row = j.first_slot * ROWS + 16 * warp, splits = j.splits, lane = fresh_lane();
+    int rows = 0;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const subtile_row row = row_of(h, j, warp, half);
         const auto x = partial_of<false>(o, half, state.row_max[half], state.row_sum[half]);
         row_target target = target_of(h.a.p, j.s.index, j.s.q_start + row.query, row.head);
-        target.v_descale = value_scale<S>(j);
+        target.v_descale = value_scale<S>(j), rows += __popc(__ballot_sync(FULL_WARP, row.exists)) / 4;
         if (row.exists)
-            write_partial(h.a, first_row + j.item.split * ROWS + 8 * half, target, first_quad(false), 4, x);
+            write_partial(h.a, first_row + j.item.split * ROWS + lane / 4 + 8 * half, target, first_quad(false),
+                          4, x);
     }
     __syncwarp(); // lane 0's arrival waits for every lane's stores
-    const bool is_last =
-        fresh_lane() == 0 && arrive_last(&h.a.scratch->counters.prefill[j.first_slot][warp], 1, splits);
+    const bool is_last = lane == 0 && arrive_last(&h.a.scratch->counters.splits[first_row / 16], 1, splits);
     __syncwarp(); // and every lane's loads for the arrival
+    const int end = __any_sync(FULL_WARP, is_last) ? first_row + rows : 0;
 #pragma unroll 1
-    for (int half = 0; half < 2 && __any_sync(FULL_WARP, is_last); half++) {
-        const int row = first_row + 8 * half, first = fresh_lane() % 4;
-        const auto load = [&](int split) {
-            return load_partial<N / 2, false>(h.a, row + split * ROWS, first, 4);
-        };
-        if (row_of(h, j, warp, half).exists)
-            write_quads(h.a, partial_row(h.a, row)->target, first, 4,
-                        combine<BATCH>(0, 1, splits, h.a.factor, load), h.a.factor);
+    for (int row = first_row + lane / LANES; row < end; row += 32 / LANES) {
+        const row_target target = partial_row(h.a, row)->target;
+        const auto x = combine<BATCH>(0, 1, splits, h.a.factor, [&](int split) {
+            return load_partial<2 * N / LANES, false>(h.a, row + split * ROWS, lane % LANES, LANES);
+        });
+        write_quads(h.a, target, lane % LANES, LANES, x, h.a.factor);
     }
+    __syncwarp(); // orders nothing: it tells the compiler that the warp is whole again
 }

@@ -49,7 +49,6 @@ struct wide_params {
     int clusters;
     int stretch;         // of the entries, that each warp adds up
     int most_iterations; // of a flat entry
-    float headroom;      // HEADROOM_LOG2 as a difference of scores
     bool has_maps, every_lane_arrives;
     bool takes_long; // the decode kernel has the short sequences, and nothing is split
 };

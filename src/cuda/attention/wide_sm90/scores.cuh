@@ -256,7 +256,7 @@ struct score_warp {
                         });
         weights_at.wait_until_empty(shared.weight_pipeline);
         float shrink[2] = {1, 1};
-        state.step(s, {w.a.factor, w.headroom}, [&](int half, float by) { shrink[half] = by; });
+        state.step(s, {w.a.factor, w.a.headroom}, [&](int half, float by) { shrink[half] = by; });
         if constexpr (F::LATENT)
             bar_sync(1, WARPGROUP); // the weights wait until no warp's product reads the rope panel
         else

@@ -1,0 +1,27 @@
+#include "plan/route.h"
+
+#include "plan/features.h"
+
+rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu) {
+    const rapt_recurrent *recurrent = &problem->recurrent;
+    switch (problem->op) {
+    case RAPT_OP_SOFTMAX:
+        return rapt_route_softmax(&problem->attention, gpu);
+    case RAPT_OP_SELECT_KEYS:
+        return rapt_route_select(&problem->selecting, gpu);
+    case RAPT_OP_LIGHTNING:
+        return rapt_recurrent_features(recurrent) & RAPT_POOL_OPTIONS ? rapt_route_delta(recurrent, gpu)
+                                                                      : rapt_route_lightning(recurrent, gpu);
+    case RAPT_OP_GATED_DELTA_RULE:
+        return rapt_route_delta(recurrent, gpu);
+    case RAPT_OP_MERGE:
+        return (rapt_route){.name = "merge"};
+    case RAPT_OP_WRITE_CACHE:
+        return (rapt_route){.name = "write"};
+    case RAPT_OP_COPY_SLOTS:
+        return (rapt_route){.name = "copy_slots"};
+    case RAPT_OP_COUNT:
+        break;
+    }
+    return (rapt_route){0};
+}
