@@ -25,6 +25,7 @@ test: .venv/installed sanitized
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 
 gpu-check: .venv/installed c
+	$(BIN)/pip install -q cupy-cuda$$($(BIN)/python -c "import torch; print(torch.version.cuda.partition('.')[0])")x
 	PYTHON=$(BIN)/python scripts/gpu-check.sh
 
 .venv/tools:
