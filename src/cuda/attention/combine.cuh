@@ -150,10 +150,11 @@ DEVICE float4 *partial_columns(const attention_params &a, int row) {
 template <int QUADS>
 DEVICE void write_partial(const attention_params &a, int index, const row_target &target, int first, int step,
                           const partial<QUADS> &x) {
+    float4 *to = partial_columns(a, index) + first;
 #pragma unroll
     for (int i = 0; i < QUADS; i++)
         if (4 * step * i < a.p.cache.dim_v - 4 * first)
-            __stwb(partial_columns(a, index) + first + step * i, x.o[i]);
+            __stwb(to + step * i, x.o[i]);
     if (first == 0)
         *partial_row(a, index) = {{x.row_max, x.row_sum}, target};
 }

@@ -572,6 +572,13 @@ struct split {
 
 // ---- The kernels ----
 
+DEVICE void combine_in_kernel(const decode_params &d, const rapt_decode_job &j, const rapt_destination &to) {
+    if (j.keys && (d.schedule.merges ? to.partial_at >= 0 : d.schedule.segment_step && j.ends_segments)) {
+        d.schedule.merges ? cluster_sync() : __syncthreads(); // all wait for every split's partial result
+        combine_work_tile(d.a, to.record);
+    }
+}
+
 template <typename F>
 static __global__ void __maxnreg__(F::REGISTERS)
     rapt_decode_kernel(const __grid_constant__ decode_params given) {
@@ -621,10 +628,8 @@ static __global__ void __maxnreg__(F::REGISTERS)
         }
         if (j.keys)
             s.run(slots, c.to);
-        if (j.keys && (d.schedule.merges ? c.to.partial_at >= 0 : d.schedule.segment_step && j.ends_segments)) {
-            d.schedule.merges ? cluster_sync() : __syncthreads(); // all wait for every split's partial result
-            combine_work_tile(d.a, c.to.record);
-        }
+        if (!F::IS_LEAN)
+            combine_in_kernel(d, j, c.to);
         if (j.is_last)
             break;
     }
@@ -634,8 +639,12 @@ static __global__ void __maxnreg__(F::REGISTERS)
 #pragma unroll 1
     for (int i = is_scheduler() ? c.at.records : 2; i < d.block_records; i++)
         block_of(d, F::KEYS).records[i].items.end = 0;
-    // Without a combining kernel, this falls to each sequence's first block.
-    if (warp == 0 && d.a.fills_empty_rows && !own.work_tile && !own.split && (c.has_padding || !c.jobs[0].keys))
+    if (!d.a.fills_empty_rows) // the combining kernel does the rest, whose code is then never fetched
+        return;
+    if (F::IS_LEAN)
+        combine_in_kernel(d, c.jobs[0], c.to);
+    // This falls to each sequence's first block.
+    if (warp == 0 && !own.work_tile && !own.split && (c.has_padding || !c.jobs[0].keys))
         fill_empty_rows(d.a, recomputed_uniform(own.sequence), p.batch);
 }
 
@@ -650,8 +659,7 @@ struct decode_launcher {
             own, (int64_t)d.schedule.workers * d.schedule.worker_blocks, 32 * l.warps, l.shared_bytes, d);
     }
 
-    // The wide forms have only the most general body, and scales and trees come in fewer sizes, as in the
-    // route.
+    // As in the route, wide forms have only the most general body, and scales and trees have fewer sizes.
     static cudaError_t run(const decode_params &d, const launch_site &site) {
         const rapt_launch &l = site.route.decode;
         constexpr int COARSE_D = D == 192 ? 256 : D;

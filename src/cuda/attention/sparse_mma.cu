@@ -315,7 +315,7 @@ struct sparse_warp {
         if (holes || a.score_mod)
             mask(x[0], from);
         if constexpr (F::IS_QUANTISED) // the units need weights of at most 1
-            state.step(x[0], {a.factor, 0}, [&](int half, float by) { units.shrink(half, by); });
+            state.step<true>(x[0], {a.factor, 0}, [&](int half, float by) { units.shrink(half, by); });
         else
             state.step(x[0], {a.factor, a.headroom}, o[0]);
         multiply_values(x, from);

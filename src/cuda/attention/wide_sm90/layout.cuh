@@ -115,8 +115,7 @@ struct shared_memory {
     METHOD uint32_t rope_queries() const { return kept_queries() + (F::PARTS - 1) * F::SLOT_BYTES; }
 };
 
-// Racecheck credits only the lane that arrives. So under RAPT_RACECHECK every lane does, and it checks the
-// rest.
+// Racecheck credits only the lane that arrives, so under RAPT_RACECHECK every lane does.
 DEVICE void warp_arrives(const wide_params &w, uint64_t *barrier) {
     publish(barrier, w.every_lane_arrives);
 }

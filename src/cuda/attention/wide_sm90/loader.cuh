@@ -398,8 +398,7 @@ struct loader_warp {
                     fill(F::IS_QUANTISED,
                          [&](int part) { return gather_keys(kv_head, slot, is_v, part), true; });
                 if constexpr (F::IS_QUANTISED) {
-                    // Codes hold their slots from their copy to their last product, so the copy should come
-                    // from L2.
+                    // Codes hold their slots until their last product, so the copy should come from L2.
                     if (is_v == F::LATENT)
                         prefetch(j,
                                  F::LATENT && whole / 4 % 4 == 3 ? key_in(boxes, tile + 1) : find(j, tile + 1));
