@@ -52,7 +52,7 @@ uint64_t rapt_softmax_features(const rapt_attention *p) {
 
 const char *rapt_plain_reason(uint64_t features, const rapt_gpu *gpu) {
     if (features & RAPT_TRAIT_FLOAT32)
-        return "the tensor cores do not take float32";
+        return "the tensor cores take 16-bit types and FP8, not float32";
     if (features & RAPT_TRAIT_UNALIGNED)
         return "the rows of q, the cache and the output are not all whole, aligned vectors of 16 bytes";
     if (features & RAPT_TRAIT_WIDE)
