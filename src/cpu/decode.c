@@ -86,9 +86,9 @@ static void open_stream(const rapt_simd *simd, const kv_reader *x, const kv_read
     }
 }
 
-static void init_reader(kv_reader *x, const rapt_view *view, const rapt_scales *scales, int dim, float *spare) {
-    x->scales = scales;
-    x->view = view;
+static void init_reader(kv_reader *x, const rapt_kv *kv, int dim, float *spare) {
+    x->scales = &kv->scales;
+    x->view = &kv->rows;
     x->dim = dim;
     x->padded_dim = rapt_round_up(dim, RAPT_STREAM_STEP);
     x->spare = spare;
@@ -101,8 +101,8 @@ const rapt_cpu_item *rapt_cpu_decode(const rapt_attention *p, const rapt_isa *is
     const int rows = rapt_length(item->rows), heads = rapt_length(item->kv_heads), first = item->kv_heads.begin;
     kv_reader k, v;
     tile tiles[2];
-    init_reader(&k, &p->cache.k.rows, &p->cache.k.scales, p->cache.dim, scratch->k);
-    init_reader(&v, &p->cache.v.rows, &p->cache.v.scales, p->cache.dim_v, scratch->v);
+    init_reader(&k, &p->cache.k, p->cache.dim, scratch->k);
+    init_reader(&v, &p->cache.v, p->cache.dim_v, scratch->v);
     const int qv_dim = p->qv.dtype ? v.padded_dim : 0;
     float *qv = scratch->q + heads * rows * k.padded_dim, *qv_scores = scratch->weights + RAPT_CPU_ROWS * KEYS;
     float row_max[RAPT_CPU_ROWS], row_sum[RAPT_CPU_ROWS] = {0}, keep[RAPT_CPU_ROWS];

@@ -40,7 +40,7 @@ typedef struct rapt_gpu_attention {
 
 rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_route *r);
 
-/* Makes the arguments those of one of the route's two launches. */
+/* Makes the arguments those of one of the route's two launches: `l` is &r->decode or &r->prefill. */
 void rapt_fit_to_launch(rapt_gpu_attention *a, const rapt_route *r, const rapt_launch *l);
 
 /* The combining kernel's launch. */
@@ -55,8 +55,8 @@ rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *
 typedef struct rapt_scale_layout {
     int32_t groups;
     int64_t first; /* in bytes, from a token's own first scale */
-    uint64_t
-        of_step; /* the group, in four bits each. Columns past the head size are zeros, and take the last */
+    /* The group of each step, in four bits. Columns past the head size are zeros, and take the last. */
+    uint64_t of_step;
 } rapt_scale_layout;
 
 rapt_scale_layout rapt_scale_layout_of(const rapt_scales *scales, int first_channel, int dim);
@@ -79,8 +79,8 @@ RAPT_SHARED rapt_query_row rapt_query_of_row(const rapt_gpu_attention *a, int kv
 /* What a row's mask and score_mod need. */
 typedef struct rapt_score_row {
     int32_t sequence, head, q_pos;
-    int32_t
-        token; /* along q's token axis; negative past the last query, or where those are too many for a tree */
+    /* Along q's token axis; negative past the last query, or where those are too many for a tree. */
+    int32_t token;
     int32_t tree_start;
 } rapt_score_row;
 

@@ -31,7 +31,7 @@ static inline char *rapt_cached(const rapt_attention *p, const rapt_view *rows, 
     return rapt_at(rows, slot.page, slot.offset, kv_head);
 }
 
-/* The scales of that token and head, or null if the rows has none. */
+/* The scales of that token and head, or null if there are none. */
 static inline char *rapt_cached_scales(const rapt_attention *p, const rapt_scales *scales,
                                        const rapt_sequence *s, int position, int kv_head) {
     return scales->width ? rapt_cached(p, &scales->rows, s, position, kv_head) : NULL;

@@ -176,8 +176,8 @@ typedef struct rapt_select_tiling {
 
 /* A recurrent kernel that goes token by token has a block for each tile of columns of each head's state. */
 typedef struct rapt_state_tiling {
-    int32_t
-        lanes_log2; /* that share a row of the state, or in the delta rule's kernel for few tokens a column */
+    /* The lanes that share a row of the state, or in the delta rule's kernel for few tokens a column. */
+    int32_t lanes_log2;
     int32_t columns, tiles;
     rapt_divisor by_tiles, by_heads, by_group;
 } rapt_state_tiling;

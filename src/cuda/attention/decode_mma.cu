@@ -641,7 +641,7 @@ static __global__ void __maxnreg__(F::REGISTERS)
         block_of(d, F::KEYS).records[i].items.end = 0;
     if (!d.a.fills_empty_rows) // the combining kernel does the rest, whose code is then never fetched
         return;
-    if (F::IS_LEAN)
+    if (F::IS_LEAN) // out of the loop, which then ends within the code that a launch prefetches
         combine_in_kernel(d, c.jobs[0], c.to);
     // This falls to each sequence's first block.
     if (warp == 0 && !own.work_tile && !own.split && (c.has_padding || !c.jobs[0].keys))

@@ -77,7 +77,7 @@ struct patch {
     // Calls visit(its address, block, quad) for each quad of the pool that exists.
     template <typename Visit>
     METHOD void for_each_quad(int slot, Visit visit) const {
-        const int64_t row_bytes = TRANSPOSED ? p.pool.column : p.pool.state.token;
+        const int64_t quad_step = TRANSPOSED ? p.pool.column : p.pool.state.token;
         const int own_row = recomputed(row), quads = TRANSPOSED         ? p.dim_v - column
                                                      : column < p.dim_v ? QUAD
                                                                         : 0;
@@ -88,7 +88,7 @@ struct patch {
                       count = TRANSPOSED ? (left > 0 ? quads : 0) : rapt_min(quads, left);
             char *at = first;
 #pragma unroll
-            for (int quad = 0; quad < QUAD; quad++, at += row_bytes)
+            for (int quad = 0; quad < QUAD; quad++, at += quad_step)
                 if (quad < count)
                     visit(at, i, quad);
         }
@@ -191,10 +191,9 @@ DEVICE void prefetch_state(const recurrent_params &a, const rapt_state_tile &at,
     const int columns = rapt_min(a.tiling.columns, p.dim_v - at.first_column);
     const bool transposed = p.pool.transposed;
 #pragma unroll 1
-    for (int quad = (int)threadIdx.x; quad < (transposed ? columns : p.dim); quad += THREADS)
-        prefetch_row(
-            rapt_state_at(&p.pool, slot, at.head, quad * !transposed, at.first_column + quad * transposed),
-            element_bytes * (transposed ? p.dim : columns));
+    for (int i = (int)threadIdx.x; i < (transposed ? columns : p.dim); i += THREADS)
+        prefetch_row(rapt_state_at(&p.pool, slot, at.head, i * !transposed, at.first_column + i * transposed),
+                     element_bytes * (transposed ? p.dim : columns));
 }
 
 template <int STATE, bool TRANSPOSED>

@@ -57,7 +57,8 @@ static void see_as_qv(rapt_gpu_attention *a, int columns) {
 }
 
 void rapt_fit_to_launch(rapt_gpu_attention *a, const rapt_route *r, const rapt_launch *l) {
-    if (l == &r->prefill && r->decode.kernel && r->features & RAPT_TRAIT_PLACED_TREE) { /* see route.h */
+    /* See rapt_prefill_features(). */
+    if (l == &r->prefill && r->decode.kernel && r->features & RAPT_TRAIT_PLACED_TREE) {
         a->p.tree = (rapt_indices){0}, a->p.mask.right = 0;
         fold_scale(a);
     }
