@@ -11,6 +11,7 @@ import torch
 from small_formats import FORMATS, FP4, NORM_ERRORS, block_of
 
 CANARY = 7.0
+NORM_EPS = 0.01
 FP8 = torch.float8_e4m3fn
 
 
@@ -69,6 +70,9 @@ class Case:
     chosen: int | None = None  # entries of key_indices
     block: int = 1
     heads_choose: bool = True  # otherwise all KV heads have the same entries
+    norms: str = ""  # of "q" and "k"; their weights have the rotary tables' type
+    positions: bool = False  # rotary_positions; each sequence then appends a key for each query
+    gate: bool = False
 
     def is_fp8(self, side):
         return bool(self.fp8) and "kv"[side] in self.fp8_sides and not self.small[side]
@@ -94,6 +98,7 @@ class Case:
             "qv": self.qv or self.is_fp8(0) != self.is_fp8(1),
             "fp8_queries": self.fp8_queries, "token_scales": any(self.groups), "key_indices": self.chosen is not None,
             "bias": self.bias, "tree_positions": self.tree and any(s.q_len > 64 for s in self.sequences),
+            "qk_norm": self.norms, "rotary_positions": self.positions, "out_gate": self.gate,
         }  # fmt: skip
         used |= {FORMATS[name].feature: True for name in self.small if name}
         return {
@@ -169,6 +174,11 @@ class Batch:
         self.qv = [self.randn(s.q_len, self.heads, self.dims[1]) for s in case.sequences if case.qv]
         self.entries = [self.random_entries(b) for b in range(len(self.q)) if case.chosen is not None]
         self.bias = self.random_bias() if case.bias else None
+        self.weights = {name: 1 + self.randn(case.dim) / 4 for name in case.norms}
+        self.positions = [
+            torch.randint(reach + 1, (s.q_len,), generator=self.random) for s in case.sequences if case.positions
+        ]
+        self.gates = [4 * self.randn(s.q_len, self.heads, self.dims[1]) for s in case.sequences if case.gate]
         if case.values:
             hard_values.KINDS[case.values](self)
         if case.fp8_queries:
@@ -178,7 +188,7 @@ class Batch:
         for b, s in enumerate(case.sequences):
             if s.stored >= 0:
                 self.rows[0][b] = self.rows[0][b].float()
-                self.rows[0][b][s.stored :] = self.turn(self.new[0][b].float(), self.rope_positions(b)[1])
+                self.rows[0][b][s.stored :] = self.turn(self.normed("k", self.new[0][b]), self.rope_positions(b)[1])
                 self.rows[1][b][s.stored :] = self.new[1][b]
             for side, rows in enumerate(self.rows):
                 if case.small[side] and case.groups[side]:
@@ -270,6 +280,8 @@ class Batch:
     def rope_positions(self, b):
         """Of the queries, and of the new keys."""
         case, s = self.case, self.case.sequences[b]
+        if case.positions:
+            return self.positions[b], self.positions[b]
         if case.tree and s.q_len <= 64 and s.stored >= 0:
             queries, keys = oracle.positions(s.q_len, self.totals[b], self.trees[b])
             return queries.clamp_min(0), keys[s.stored :].clamp_min(0)
@@ -306,21 +318,30 @@ class Batch:
     def randn(self, *shape):
         return torch.randn(*shape, generator=self.random).to(self.case.dtype)
 
+    def normed(self, name, x):
+        return oracle.normed(x, self.weights[name], NORM_EPS) if name in self.weights else x.float()
+
     def turn(self, x, positions):
         return oracle.turn(x, self.cos, self.sin, positions, self.case.rotary_interleaved)
 
     def expected(self, b, dtype, formula=oracle.attend):
         case, s = self.case, self.case.sequences[b]
-        q = self.turn(self.q[b], self.rope_positions(b)[0])
+        q = self.turn(self.normed("q", self.q[b]), self.rope_positions(b)[0]).to(self.q[b].dtype)
         k, v = (self.dequantised(side, b)[s.leftpad :] for side in range(2))
         if case.qv:
             q, k = torch.cat([q.double(), self.qv[b].double()], -1), torch.cat([k, v], -1)
         if case.fp8_queries:
             q = q.double() * self.query_descale(b)[:, None]
-        return formula(
+        results = formula(
             q, k, v, dtype, scale=self.scale, softcap=case.softcap, sinks=self.sinks, counts=self.counts(b),
             slopes=self.slopes[b % len(self.slopes)] if case.alibi else None, bias=self.bias_of(b), **self.masks(b),
         )  # fmt: skip
+        return (results[0] * self.gates[b].to(results[0].dtype).sigmoid(), *results[1:]) if case.gate else results
+
+    def tipped_score(self):
+        """What a score may change by where a norm's last bit tips the rounding of one element of a query."""
+        case = self.case
+        return 4 * torch.finfo(case.dtype).eps * abs(self.scale or case.dim**-0.5) if "q" in case.norms else 0
 
     def lay_out_cache(self):
         """The caches before and after the append, with NaN in every slot and -1 in every table entry not needed."""
@@ -379,9 +400,24 @@ class Batch:
         small = self.case.format(self.side_of(plane))
         return x.view(small.scale_type if plane > 1 else small.dtype) if small else x
 
+    def take_normed(self, planes, after):
+        """A norm's last bit is free, and may tip a key's rounding."""
+        for b, (s, slots) in enumerate(zip(self.case.sequences, self.appended, strict=True)):
+            for plane in [0, 2][: 1 + bool(self.case.groups[0])] if len(slots[0]) else ():
+                held, wanted = planes[plane].cpu().float()[slots], after[plane].float()[slots]
+                info = torch.finfo(after[plane].dtype)
+                slack = max(2e-6 * float(wanted.abs().max()), info.tiny * info.eps)
+                torch.testing.assert_close(held, wanted, rtol=info.eps, atol=slack)
+                assert info.bits == 32 or (held != wanted).sum() <= 2 + held.numel() // 100
+                after[plane] = after[plane].float().index_put(slots, held).to(after[plane].dtype)
+                rows = self.scales[0] if plane else self.rows[0]
+                rows[b][s.stored :] = held.to(rows[b].dtype)
+
     def take_appended(self, planes, after):
         """A writer has some freedom, so what it has written to a small cache is checked, and then expected."""
         case = self.case
+        if "k" in case.norms and not case.small[0]:
+            self.take_normed(planes, after)
         for plane in range(2, len(planes)):
             side, held = self.side_of(plane), planes[plane].cpu()
             for b, (s, slots) in enumerate(zip(case.sequences, self.appended, strict=True)):
@@ -423,6 +459,15 @@ class Batch:
             arguments["rotary_interleaved"] = case.rotary_interleaved
         if case.entry == "ragged" and case.append:
             arguments["cu_seqlens_k_new"] = memory.indices(offsets(s.new for s in sequences))
+        for name, weights in self.weights.items():
+            weights = weights.to(torch.float32 if case.rotary_fp32 else case.dtype)
+            arguments |= {f"{name}_norm": memory.place(weights[None, None])[0, 0], "norm_eps": NORM_EPS}
+        if case.positions:
+            spare = torch.full((case.spare_queries,), -9)
+            positions = torch.cat([*self.positions, spare]) if case.entry == "ragged" else torch.stack(self.positions)
+            arguments["rotary_positions"] = memory.indices(positions)
+        if case.gate:
+            arguments["out_gate"] = memory.place(self.join(self.gates, self.heads, self.dims[1], case.spare_queries))
         return arguments
 
     def serving_arguments(self, memory):
@@ -513,7 +558,10 @@ def run_case(case, target):
     elif case.entry == "varlen":
         rapt.flash_attn_varlen_func(q, k, v, **arguments, **batch.varlen_arguments(memory))
     else:
-        rapt.flash_attn_with_kvcache(q, k, v, **arguments, **batch.kvcache_arguments(memory))
+        arguments |= batch.kvcache_arguments(memory)
+        if "cu_seqlens_k_new" in arguments and all(s.new == s.q_len for s in case.sequences):  # as an engine has it
+            arguments["cu_seqlens_k_new"] = arguments["cu_seqlens_q"]
+        rapt.flash_attn_with_kvcache(q, k, v, **arguments)
     rapt.check()
 
     memory.assert_only_written(out, lse_memory, *(planes if case.append else ()))
@@ -545,4 +593,4 @@ def run_case(case, target):
     else:
         exact, exact_lse = expected(torch.float64)
         oracle.assert_accurate(out[:owned], exact, expected(case.dtype)[0])
-        torch.testing.assert_close(lse[:owned].double(), exact_lse, rtol=0, atol=1e-3)
+        torch.testing.assert_close(lse[:owned].double(), exact_lse, rtol=0, atol=1e-3 + batch.tipped_score())

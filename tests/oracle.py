@@ -127,6 +127,11 @@ def assert_within_fp8(out, exact):
     assert (out.cpu().double() - exact).norm() <= 4e-2 * exact.norm()
 
 
+def normed(x, weights, eps):
+    x = x.double()
+    return (x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weights).float()
+
+
 def turn(x, cos, sin, positions, interleaved):
     """Rotary embedding of [L, heads, D], in fp32 and rounded once."""
     pairs = cos.shape[1]

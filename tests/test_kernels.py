@@ -69,7 +69,9 @@ def typed(dtype, fp8=False, dim=64):
     return {"dtype": torch.bfloat16 if dtype == FP8 else dtype, "fp8": "heads" * (fp8 or dtype == FP8)}
 
 
-def prompts(**fields):
+def prompts(may_gate=True, **fields):
+    if may_gate and not fields.get("fp8_queries"):
+        yield from attention((70, 600), (20, 20), group=2, **fields | {"gate": True, "kinds": FEW[:1]})
     yield from attention((130, 700), (70, 70), group=2, **fields)
     yield from attention((300, 34), group=3, **fields | {"causal": False})
 
@@ -146,6 +148,9 @@ def _append(by_warps=None):
         {"rotary_pairs": 5, "fp8": "batch"},
         {"rotary_pairs": 16, "fp8": "one", "groups": (2, 1), "kinds": FEW},
         *(small(name, name, 96, rotary_pairs=16, kinds=FEW) for name in FORMATS),
+        {"rotary_pairs": 32, "norms": "qk", "kinds": FEW[:1]},
+        {"dim": 320, "rotary_pairs": 160, "norms": "q", "rotary_interleaved": False, "kinds": FEW[:1]},
+        small("int8", "int8", 96, rotary_pairs=16, norms="qk", kinds=FEW[:1]),
         small("int4", "", 512, kinds=FEW[:1]),
         small("int8", "int8", 576, latent=True, kinds=FEW[:1]),
         small("int4", "nvfp4", 48, rotary_pairs=5, dtype=torch.float32, groups=(6, 3), kinds=FEW[:1]),
@@ -235,7 +240,15 @@ def _cpu_prefill(dtype):
 
 @recipe(r"combine")
 def _cpu_combine():
-    yield from attention((1, 2100), (9, 1100), invariant=True, **SHAPED)
+    def with_threads(call, target):
+        threads = torch.get_num_threads()
+        torch.set_num_threads(4)
+        try:
+            call(target)
+        finally:
+            torch.set_num_threads(threads)
+
+    return [functools.partial(with_threads, call) for call in attention((1, 2100), (9, 1100), **SHAPED)]
 
 
 RECIPES["lightning_step"] = lambda: (c for d in C_DTYPES.values() for c in lightning([1, 1], (24, 43), dtype=d))
@@ -276,30 +289,6 @@ def forms(dtype, dim, scaled=False):
     return [plain, *(plain | other | {"kinds": FEW} for other in others)]
 
 
-@recipe(r"rapt_decode_kernel<")
-def _decode(dtype, dim, lean, scaled, trees):
-    common = ({} if lean else SHAPED) | ({"family": ":mma"} if dim > 256 else {})
-    fields, *others = (form | common for form in forms(dtype, dim, scaled))
-    if trees and dim > 64:
-        yield from placed_trees(**fields)
-    if trees and not scaled and dim <= 256:
-        yield from attention((5, 2100), (1, 0), (20, 300), group=3, tree=True, **fields)
-        yield from shared(tree=True, kinds=FEW, **fields)
-        return
-    for other in others:
-        yield from attention((1, 700), (2, 70), group=8, **other)
-    yield from attention((1, 2100), (1, 0), (2, 300), group=8, **fields)
-    yield from attention((5, 1100), (1, 70), group=11, **fields)
-    yield from attention((1, 250), (1, 0), (2, 40), group=4, **fields | {"kinds": FEW})  # splits in a cluster
-    yield from attention(*[(1, 30 + 17 * n) for n in range(24)], group=4, **fields | {"kv_heads": 2}, spare_keys=2**14)
-    yield from shared(**fields)
-    if not lean:
-        yield from attention((4, 3000), group=4, invariant=True, **fields)
-    if dim > 256 or scaled:
-        yield from attention((300, 34), group=4, **fields | {"causal": False, "kinds": FEW})
-        yield from attention((700, 720), group=25, **fields | {"window": (90, 0), "kinds": ("",)})
-
-
 def on_stream_k(calls):
     def limited(call, target):
         with rapt.sm_margin(1):
@@ -308,8 +297,55 @@ def on_stream_k(calls):
     return (functools.partial(limited, call) for call in calls)
 
 
+def steps(group, **fields):
+    """Of a decode that appends. The second token of the first sequence starts a tile."""
+    lengths = (2, 1023, 2), (1, -1, 1), (2, 0, 2), (1, 300, 1)
+    fields |= {"append": True, "group": group, "rotary_pairs": fields["dim"] // 32 * 8}
+    yield from attention(*lengths, **fields)
+    fields |= {"norms": "qk", "positions": True, "gate": True, "kinds": FEW[:1], "rotary_interleaved": False}
+    yield from attention(*lengths, rotary_fp32=True, **fields | {"page": 3})
+    yield from on_stream_k(
+        attention(*[(1 + n % 2, 31 + 17 * n, 1 + n % 2) for n in range(24)], **fields | {"kv_heads": 2})
+    )
+
+
+@recipe(r"rapt_decode_kernel<")
+def _decode(dtype, dim, lean, scaled, trees, appends):
+    if appends:
+        yield from steps(4, dim=dim, **typed(dtype))
+        yield from steps(20, dim=dim - 16, **typed(torch.float16, True) if dtype == FP8 else typed(dtype))
+        return
+    common = ({} if lean else SHAPED) | ({"family": ":mma"} if dim > 256 else {})
+    fields, *others = (form | common for form in forms(dtype, dim, scaled))
+    if trees and dim > 64:
+        yield from placed_trees(**fields)
+    if trees and not scaled and dim <= 256:
+        yield from attention((5, 2100), (1, 0), (20, 300), group=3, tree=True, **fields)
+        yield from shared(tree=True, kinds=FEW, **fields)
+        yield from attention(
+            (4, 3000), (9, 700), group=4, invariant=True, tree=True, window=(2000, 0), kinds=FEW, **fields
+        )
+        return
+    for other in others:
+        yield from attention((1, 700), (2, 70), group=8, **other)
+    yield from attention((1, 2100), (1, 0), (2, 300), group=8, **fields)
+    yield from attention((5, 1100), (1, 70), group=11, **fields)
+    yield from attention((1, 250), (1, 0), (2, 40), group=4, **fields | {"kinds": FEW})  # splits in a cluster
+    yield from attention(*[(1, 30 + 17 * n) for n in range(24)], group=4, **fields | {"kv_heads": 2}, spare_keys=2**14)
+    yield from shared(**fields)
+    if trees and dtype != FP8:
+        yield from attention((4, 3000), group=4, invariant=True, tree=True, **fields)
+    if dim > 256 or scaled:
+        yield from attention((300, 34), group=4, **fields | {"causal": False, "kinds": FEW})
+        yield from attention((700, 720), group=25, **fields | {"window": (90, 0), "kinds": ("",)})
+
+
 @recipe(r"rapt_small_decode_kernel<")
-def _small_decode(k, v, dim, row_tiles):
+def _small_decode(k, v, dim, row_tiles, appends):
+    if appends:
+        calls = steps(4 * row_tiles, **small(k, v, dim))
+        yield from on_stream_k(calls) if row_tiles == 2 and dim == 128 else calls
+        return
     latent, rows = dim == 576, 8 * row_tiles
     is_halved = rows == 16 and dim in (128, 256)  # a small call's work tiles, under a static schedule
     if k == "any":
@@ -325,7 +361,7 @@ def _small_decode(k, v, dim, row_tiles):
         yield from placed_trees(**small("nvfp4", "nvfp4", dim, latent), family=":mma")
         yield from sparse(group=19, **small("nvfp4", "nvfp4", dim, latent, kinds=FEW))
         yield from attention((1, 2100), (2, 300), chosen=700, group=3, **small("int4", "int4", dim, latent))
-        yield from attention((2, 3000), group=4, invariant=True, **small("int8", "int8", dim, latent))
+        yield from attention((2, 3000), group=4, invariant=True, **small("int8", "int8", dim, latent), family=":mma")
     elif k == "usual":
         pairs = [pair for pair in USUAL_PAIRS if not latent or pair[0] == pair[1]]
         forms = [small(*pair, dim, latent, dtype=torch.float16, kinds=FEW) for pair in pairs]
@@ -412,16 +448,18 @@ def _combine(narrow, is_sparse):
         yield from attention((1, 2100), (2, 300), (1, 0), chosen=700, group=19, kv_heads=2, spare_queries=1, **SHAPED)
         return
     fields = {"group": 3, **SHAPED, **({"dim": 264, "group": 17} if narrow else {})}
-    yield from attention((1, 20000), **fields)
-    yield from attention((1, 5000), *[(2, 100)] * 15, **fields, spare_keys=2**17)
+    yield from attention((1, 20000), **fields | {"group": 17})
+    yield from attention((1, 5000), *[(2, 100)] * 15, **fields | {"group": 31}, spare_keys=2**17)
 
 
 RECIPES["rapt_prefix_(search|merge)_kernel"] = lambda: shared(**SHAPED)
 
 
 @recipe(r"rapt_sm90_prefill_kernel<")
-def _hopper(dtype, dim, shaped, multiplies_fp8):
+def _hopper(dtype, dim, shaped, multiplies_fp8, is_bare=False):
     common = {"dim_v": 128 * (dim == 192), **(SHAPED if shaped else {})}
+    if dtype in (torch.float16, torch.bfloat16) and dim <= 128 and not shaped:
+        common["invariant"] = not is_bare
     if dtype == "small":
         for pair in USUAL_PAIRS:
             yield from prompts(**small(*pair, dim) | common | ({"kinds": FEW} if shaped else {}))
@@ -430,11 +468,13 @@ def _hopper(dtype, dim, shaped, multiplies_fp8):
         return
     fields, *others = (form | common for form in forms(dtype, dim))
     fields |= {"fp8_queries": multiplies_fp8}
-    yield from prompts(**fields)
+    yield from prompts(not is_bare, **fields)
     yield from attention((40, 2500), group=2, **fields | {"page": 3})
+    if not is_bare:
+        yield from attention((2, 2500), (1, 0), (300, 1300), group=3, **fields | {"kinds": FEW, "invariant": True})
     for other in others:
         if shaped or dim != 128 or other.get("fp8_queries", False) == multiplies_fp8:
-            yield from prompts(**other)
+            yield from prompts(not is_bare, **other)
 
 
 @recipe(r"rapt_sm80_prefill_kernel<")

@@ -151,6 +151,33 @@ def test_any_small_cache(own, data):
     check_case(data.draw(small_cases(own)), own)
 
 
+@st.composite
+def layer_cases(draw, target):
+    """Any case or a usual decode, with some of the rest of a layer."""
+    case = draw(st.one_of(cases(target), small_cases(target)))
+    sequences = case.sequences or (Sequence(1, 5),)
+    if draw(st.booleans()):
+        sequences = tuple(Sequence(1 + s.q_len % 3 * (case.seed % 2), s.stored) for s in sequences)
+        case = dataclasses.replace(
+            case, softcap=0, alibi="", remap=False, chunk=0, tree=False, bias="", invariant=False, chosen=None,
+            shared_prefix=False, scale=None, spare_queries=0, layout=case.layout.replace("unaligned", "plain"),
+        )  # fmt: skip
+    is_packed = case.entry in ("varlen", "ragged") or len({s.q_len for s in sequences}) > 1
+    pairs = draw(one_of([0, case.dim // 2, case.dim // 2, case.dim // 4]))
+    return dataclasses.replace(
+        case, entry="ragged" if is_packed else "kvcache", append=True, rotary_pairs=pairs, fp8_queries=False,
+        sequences=tuple(dataclasses.replace(s, new=s.q_len) for s in sequences), bias=case.bias * (not is_packed),
+        norms=draw(one_of(["qk", "qk", "q", "k", ""])), positions=pairs > 0 and draw(st.booleans()),
+        gate=draw(st.booleans()),
+    )  # fmt: skip
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(data=st.data())
+def test_any_layer(own, data):
+    check_case(data.draw(layer_cases(own)), own)
+
+
 EDGES = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 79, 80, 81, 95, 96, 97, 127, 128, 129, 191, 192, 193, 255, 256, 257)
 
 

@@ -195,6 +195,9 @@ typedef enum rapt_feature {
 #define RAPT_FEATURE_BYTE_SCALES (UINT64_C(1) << 37)
 #define RAPT_FEATURE_COPY_SCALES (UINT64_C(1) << 38) /* rapt_copy_slots() with scales */
 #define RAPT_FEATURE_READ_CACHE (UINT64_C(1) << 39)
+#define RAPT_FEATURE_QK_NORM (UINT64_C(1) << 40)
+#define RAPT_FEATURE_ROTARY_POSITIONS (UINT64_C(1) << 41)
+#define RAPT_FEATURE_OUT_GATE (UINT64_C(1) << 42)
 
 /* Such as "paged"; null for anything but one feature. */
 RAPT_API const char *rapt_feature_name(uint64_t feature);
@@ -286,7 +289,9 @@ typedef struct rapt_softmax {
      * query and its key stand at Lk - Lq + (bits set) - 1. Lq is at most 64, but a packed sequence with more is
      * causal. */
     rapt_tensor tree_mask;
-    int64_t batch_invariant; /* a sequence's bits depend on that sequence alone */
+    /* A token's bits depend only on its query, its position and the keys that it sees. With a tree mask, a bias
+     * or queries in FP8, they depend on its sequence alone. */
+    int64_t batch_invariant;
     /* Sequences may begin with the same pages: find them at each call, and read them once. Only rounding
      * changes. */
     int64_t shared_prefix;
@@ -333,6 +338,14 @@ typedef struct rapt_kvcache_args {
 
     rapt_tensor cu_seqlens_q, cu_seqlens_k_new; /* [B + 1] */
     int64_t max_seqlen_q;                       /* with cu_seqlens_q: an upper bound */
+
+    /* [D], in float32 or q's type. Before rotary, each head of q, and of k, becomes
+     * x / sqrt(mean(x^2) + norm_eps) * weight. */
+    rapt_tensor q_norm, k_norm;
+    double norm_eps; /* 0: 1e-6 */
+    /* [B, Lq] or [total_q]: the row of the rotary tables for each query and its new key. Lnew must be Lq. */
+    rapt_tensor rotary_positions;
+    rapt_tensor out_gate; /* as `out`, in q's type: the output is multiplied by its sigmoid */
 } rapt_kvcache_args;
 
 RAPT_API rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *softmax,

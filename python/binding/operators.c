@@ -32,7 +32,9 @@ OPERATOR(kvcache, rapt_kvcache(args, &given->softmax, exec),
     ARG(k, MAYBE_INPUT), ARG(v, MAYBE_INPUT), ARG(rotary_cos, MAYBE_INPUT), ARG(rotary_sin, MAYBE_INPUT),
     ARG(rotary_interleaved, FLAG), ARG(cache_seqlens, MAYBE_INPUT), LENGTH,
     ARG(cache_batch_idx, MAYBE_INPUT), ARG(cache_leftpad, MAYBE_INPUT), ARG(block_table, MAYBE_INPUT),
-    ARG(cu_seqlens_q, MAYBE_INPUT), ARG(cu_seqlens_k_new, MAYBE_INPUT), ARG(max_seqlen_q, BOUND), SOFTMAX)
+    ARG(cu_seqlens_q, MAYBE_INPUT), ARG(cu_seqlens_k_new, MAYBE_INPUT), ARG(max_seqlen_q, BOUND), SOFTMAX,
+    ARG(q_norm, MAYBE_INPUT), ARG(k_norm, MAYBE_INPUT), ARG(norm_eps, REAL), ARG(rotary_positions, MAYBE_INPUT),
+    ARG(out_gate, MAYBE_INPUT))
 OPERATOR(step, rapt_kvcache(args, &given->softmax, exec),
     ARG(q, INPUT), ARG(k_cache, CACHE), ARG(v_cache, CACHE), ARG(out, OUTPUT), ARG(cache_seqlens, INPUT),
     ARG(block_table, INPUT), LABELLED("scale", "softmax_scale", scale, MAYBE_REAL), OPTION(causal, FLAG),

@@ -17,6 +17,7 @@ from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 _ops: Any = torch.ops.rapt
+_DEFAULTS = {"bool": "=False", "SymInt": "=0", "float": "=0.0"}
 
 
 @torch.library.custom_op("rapt::keep", mutates_args=())
@@ -122,8 +123,8 @@ def _signature(types: dict[str, str]) -> str:
     """The optional parameters at the end have defaults, so that a call or a saved graph outlives new ones."""
     parameters, is_tail = list[str](), True
     for name, kind in reversed(types.items()):
-        is_tail &= kind in ("bool", "SymInt") or (kind.startswith("Tensor") and kind.endswith("?"))
-        parameters.insert(0, f"{kind} {name}" + is_tail * {"bool": "=False", "SymInt": "=0"}.get(kind, "=None"))
+        is_tail &= kind in _DEFAULTS or (kind.startswith("Tensor") and kind.endswith("?"))
+        parameters.insert(0, f"{kind} {name}" + is_tail * _DEFAULTS.get(kind, "=None"))
     return ", ".join(parameters)
 
 

@@ -29,7 +29,7 @@ _TYPES = (
     "float",
     "float?",
 )
-_ABSENT = {"bool": False, "SymInt": 0}
+_ABSENT = {"bool": False, "SymInt": 0, "float": 0.0}
 
 _library = torch.library.Library("rapt", "DEF")
 _increment_versions, _thread = torch._C._increment_version, _native.thread

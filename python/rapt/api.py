@@ -25,6 +25,8 @@ Provider: TypeAlias = str | SupportsIndex | None
 
 _KVCACHE = OPERATORS["kvcache"]
 _NO_WINDOW = (-1, -1)
+_NORM_EPS = 1e-6
+_LEAST_EPS = 1e-300  # 0 in float32; in C, 0 itself stands for the default
 _PLAIN_SCALES = (type(None), float)
 
 
@@ -162,6 +164,11 @@ def flash_attn_with_kvcache(
     key_indices: Tensor | None = None,
     key_block: SupportsIndex = 1,
     bias: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    norm_eps: SupportsFloat = _NORM_EPS,
+    rotary_positions: Tensor | None = None,
+    out_gate: Tensor | None = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -169,12 +176,14 @@ def flash_attn_with_kvcache(
     """Append `k` and `v` to the cache at `cache_seqlens`, if they are given, and attend over it.
 
     q is [B, Lq, H, D]. The caches are [rows, capacity, Hk, D], or with `block_table` [pages, page, Hk, D].
-    `cu_seqlens_q` and `cu_seqlens_k_new` make q, and k with v, packed. `num_splits` is a hint that Rapt does not
-    need. Returns out, or with `return_softmax_lse` (out, lse).
+    `cu_seqlens_q` and `cu_seqlens_k_new` make q, and k with v, packed. `q_norm`, `k_norm`, `rotary_positions` and
+    `out_gate` do the rest of a layer between its projections. `num_splits` is a hint that Rapt does not need.
+    Returns out, or with `return_softmax_lse` (out, lse).
     """
     # An engine calls this for every layer of every step, so the usual case calls as few helpers as it can.
     framework = KNOWN.get(type(q)) or framework_of("q", q)
-    is_serving = not (
+    is_layer = not (q_norm is k_norm is rotary_positions is out_gate is None)
+    is_serving = is_layer or not (
         sinks is k_descale is v_descale is tree_mask is q_descale is qv is k_scales is v_scales is key_indices
         is bias is None
     ) or key_block != 1 or attention_chunk != 0 or batch_invariant or shared_prefix  # fmt: skip
@@ -220,12 +229,30 @@ def flash_attn_with_kvcache(
     if is_serving:
         arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
         arguments += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block), bias)
+    if is_layer:
+        arguments += (q_norm, k_norm, _real("norm_eps", norm_eps) or _LEAST_EPS, rotary_positions, out_gate)
     framework.call(_KVCACHE, q, arguments, written if k is None else None)
     if lse is None and not framework.tracks_gradients():
         return out
     if k is not None:
-        framework.mark((k_cache, v_cache, k_scales, v_scales), (k, v, rotary_cos, rotary_sin, k_descale, v_descale))
-    inputs = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes, sinks, qv, bias)
+        appended = (k, v, k_norm, rotary_cos, rotary_sin, k_descale, v_descale)
+        framework.mark((k_cache, v_cache, k_scales, v_scales), appended)
+    inputs = (
+        q,
+        k_cache,
+        v_cache,
+        k,
+        v,
+        rotary_cos,
+        rotary_sin,
+        alibi_slopes,
+        sinks,
+        qv,
+        bias,
+        q_norm,
+        k_norm,
+        out_gate,
+    )
     return _results(framework, out, lse, (*inputs, q_descale, k_descale, v_descale, k_scales, v_scales))
 
 

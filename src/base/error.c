@@ -59,7 +59,11 @@ const char *rapt_feature_name(uint64_t feature) {
                                           "int4_cache",
                                           "fp4_cache",
                                           "byte_scales",
-                                          "copy_scales"};
+                                          "copy_scales",
+                                          NULL,
+                                          "qk_norm",
+                                          "rotary_positions",
+                                          "out_gate"};
     for (size_t i = 0; i < sizeof options / sizeof *options; i++)
         if (feature == (uint64_t)RAPT_FEATURE_GRAPH << i)
             return options[i];
@@ -111,6 +115,9 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
         [RAPT_FAULT_ROW] = {"cache_batch_idx", "sequence", "has row"},
         [RAPT_FAULT_LEFTPAD] = {"cache_leftpad", "sequence", "has padding"},
         [RAPT_FAULT_ROTARY] = {"rotary_cos", "sequence", "needs position"},
+        [RAPT_FAULT_ROTARY_ROW] = {"rotary_positions", "sequence", "has position"},
+        [RAPT_FAULT_ROTARY_COUNT] = {"cu_seqlens_k_new", "sequence",
+                                     "appends, with rotary_positions, a count of"},
         [RAPT_FAULT_PAGE] = {"block_table", "sequence", "has page id"},
         [RAPT_FAULT_KEY_INDEX] = {"key_indices", "sequence", "has entry"},
         [RAPT_FAULT_SLOT] = {"slots", "token", "has slot"},

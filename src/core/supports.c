@@ -29,6 +29,7 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
         rapt_when(n->features & RAPT_FEATURE_FP8_QUERIES ||
                       (n->features & RAPT_FEATURE_TOKEN_SCALES && !(n->features & RAPT_QUANTISED_FEATURES)),
                   RAPT_FEATURE_FP8_CACHE);
+    n->features |= rapt_when(n->features & RAPT_FEATURE_ROTARY_POSITIONS, RAPT_FEATURE_ROTARY);
     const uint64_t asked = n->features;
     int most = RAPT_MAX_HEAD_SIZE;
     for (int op = 0; op < RAPT_OP_COUNT; op++)

@@ -23,7 +23,11 @@ static void append_head(const void *data, int64_t kv_head, int worker) {
             rapt_row_move move =
                 rapt_move_to_cache(&p->cache, is_v, rapt_page_of(p, s.row, position / size), position % size,
                                    is_v ? &p->new_v : &p->new_k, b, s.new_start + i / 2, (int)kv_head, b);
-            move.rotary = is_v ? NULL : &p->rotary, move.position = rapt_key_rope_position(p, &s, i / 2);
+            if (!is_v) {
+                move.rotary = &p->rotary,
+                move.position = rapt_key_rope_position(p, &s, i / 2, &(rapt_fault){0});
+                rapt_set_norm(&move, &p->k_norm);
+            }
             rapt_move_row(&move);
         }
     }

@@ -69,7 +69,7 @@ static inline int rapt_length(rapt_range range) {
 
 /* The key at an index of the item, or -1 if it is not to be read. */
 static inline int rapt_cpu_key(const rapt_attention *p, const rapt_cpu_item *item, int index) {
-    if (index >= item->keys.end)
+    if (index < item->keys.begin || index >= item->keys.end)
         return -1;
     const int key = p->chosen.block
                         ? rapt_chosen_key(p, &item->choice, rapt_entry_at(p, &item->choice, index), index)

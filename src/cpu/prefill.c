@@ -9,6 +9,7 @@
 #include "cpu/prefill.h"
 
 #include "cpu/rows.h"
+#include "plan/append.h"
 
 enum { STEP = RAPT_MATRIX_STEP, NEAR_KEYS = 8 };
 
@@ -40,10 +41,14 @@ typedef struct panels {
     float row_max[RAPT_CPU_MOST_ROWS], row_sum[RAPT_CPU_MOST_ROWS];
 } panels;
 
+static int tile_keys(const panels *w) {
+    return w->matrix ? RAPT_CPU_MATRIX_KEYS : RAPT_CPU_TILE_KEYS;
+}
+
 static void locate(const panels *w, tile *t, int key) {
     const rapt_attention *p = w->p;
     const rapt_sequence *s = &w->item->sequence;
-    const int most = w->matrix ? RAPT_CPU_MATRIX_KEYS : RAPT_CPU_TILE_KEYS, head = w->item->kv_heads.begin;
+    const int most = tile_keys(w), head = w->item->kv_heads.begin;
     t->keys = (rapt_range){key, rapt_min(key + most, w->item->keys.end)};
     t->holes = 0;
     if (rapt_length(t->keys) && rapt_cpu_bias_hides(p, s, head, w->item->rows, t->keys)) {
@@ -253,15 +258,15 @@ static void attend_with_matrices(panels *w, int first, rapt_range keys, int skip
     }
 }
 
-static void attend_panel(panels *w, int first, rapt_range tile_keys) {
+static void attend_panel(panels *w, int first, rapt_range all) {
     const int row = w->item->rows.begin + first, last = rapt_min(row + w->simd->panel, w->item->rows.end) - 1;
     const rapt_range seen = w->p->chosen.block
-                                ? tile_keys
+                                ? all
                                 : rapt_visible(w->p, &w->item->sequence, row / w->p->group, last / w->p->group);
-    const rapt_range keys = {rapt_max(seen.begin, tile_keys.begin), rapt_min(seen.end, tile_keys.end)};
+    const rapt_range keys = {rapt_max(seen.begin, all.begin), rapt_min(seen.end, all.end)};
     if (keys.begin < keys.end && !rapt_cpu_bias_hides(w->p, &w->item->sequence, w->item->kv_heads.begin,
                                                       (rapt_range){row, last + 1}, keys))
-        (w->matrix ? attend_with_matrices : attend_with_vectors)(w, first, keys, keys.begin - tile_keys.begin);
+        (w->matrix ? attend_with_matrices : attend_with_vectors)(w, first, keys, keys.begin - all.begin);
 }
 
 static void load_panel(const panels *w, int first) {
@@ -272,7 +277,7 @@ static void load_panel(const panels *w, int first) {
     for (int r = 0; r < rows; r++) {
         float wide[2 * RAPT_MAX_HEAD_SIZE], *row = w->scratch->rows + r * w->depth,
                                             *to = w->matrix ? wide : row;
-        if (w->matrix && !p->rotary.pairs) {
+        if (w->matrix && !rapt_changes_queries(p)) {
             copy_padded(p, row, row_in(w, &p->q, first + r),
                         p->qv.dtype ? row_in(w, &p->qv, first + r) : rapt_cpu_zeros());
             continue;
@@ -318,7 +323,9 @@ void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_c
         w.values = scratch->k + (p->qv.dtype ? p->cache.dim : 0), w.v_stride = w.k_stride;
     tile tiles[2];
     prefetch_panel(&w, &p->q, p->cache.dim, 0);
-    locate(&w, &tiles[0], item->keys.begin);
+    /* Under batch invariance a key has the same place in its tile, whichever rows see it. */
+    const int grid = !p->batch_invariant || !rapt_length(item->keys) ? 1 : tile_keys(&w);
+    locate(&w, &tiles[0], item->keys.begin / grid * grid);
     memset(scratch->o, 0, (size_t)(count * width * dim_v) * sizeof(float));
     for (int r = 0; r < count * width; r++)
         w.row_max[r] = -INFINITY;

@@ -3,14 +3,45 @@
 #include "plan/append.h"
 #include "plan/combine.h"
 
+/* The norm, the rotary embedding and the rounding of plan/append.h, on a widened row. */
+static void change_query(const rapt_attention *p, const rapt_simd *simd, int position, float *x) {
+    const rapt_rotary *r = &p->rotary;
+    const int dim = p->cache.dim, step = r->interleaved ? 2 : 1, apart = r->interleaved ? 1 : r->pairs;
+    float table[RAPT_MAX_HEAD_SIZE];
+    if (p->q_norm.weights) {
+        float squares = 0;
+        for (int d = 0; d < dim; d++)
+            squares += x[d] * x[d];
+        const float factor = rapt_norm_factor(&p->q_norm, squares);
+        simd->widen(table, p->q_norm.weights, p->q_norm.dtype, dim);
+        for (int d = 0; d < dim; d++)
+            x[d] = rapt_normed(x[d], factor, table[d]);
+    }
+    if (r->pairs) {
+        simd->widen(table, rapt_at(&r->cos, 0, position, 0), r->cos.dtype, r->pairs);
+        simd->widen(table + r->pairs, rapt_at(&r->sin, 0, position, 0), r->cos.dtype, r->pairs);
+    }
+    for (int i = 0; i < r->pairs; i++) {
+        const float first = x[i * step], second = x[i * step + apart];
+        x[i * step] = rapt_rotate(first, -second, table[i], table[r->pairs + i]);
+        x[i * step + apart] = rapt_rotate(second, first, table[i], table[r->pairs + i]);
+    }
+    if (rapt_is_quantised(&p->q))
+        for (int d = 0; d < dim; d++)
+            rapt_encode(table, p->q.dtype, d, x[d]);
+    else
+        simd->narrow(table, x, p->q.dtype, dim);
+    simd->widen(x, table, p->q.dtype, dim);
+}
+
 void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
                          int row, float *to, float *to_qv, bool scales) {
     const int i = row / p->group, head = kv_head * p->group + row % p->group;
     const char *q = rapt_at(&p->q, s->index, s->q_start + i, head);
     const double scale = p->scale * rapt_descale(&p->q_descale, s->index, kv_head);
     simd->widen(to, q, p->q.dtype, p->cache.dim);
-    for (int d = 0; d < 2 * p->rotary.pairs; d++)
-        to[d] = rapt_query_element(p, rapt_query_rope_position(p, s, i), q, d);
+    if (rapt_changes_queries(p))
+        change_query(p, simd, rapt_query_rope_position(p, s, i, &(rapt_fault){0}), to);
     if (scales) {
         simd->scale(to, (float)(scale * rapt_descale(&p->cache.k.descale, s->index, kv_head)), p->cache.dim);
         rapt_rotate_row(to, p->cache.dim, p->cache.k.format.rotation, false);
@@ -109,6 +140,12 @@ void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cp
             : (rapt_row_end){rapt_descale(&p->cache.v.descale, b, kv_head) / row_sum, 0};
     simd->scale(o, closing.factor, dim);
     rapt_rotate_row(o, dim, p->cache.v.format.rotation, true);
+    if (p->gate.dtype) {
+        float gates[RAPT_MAX_HEAD_SIZE];
+        simd->widen(gates, rapt_at(&p->gate, b, token, head), p->gate.dtype, dim);
+        for (int d = 0; d < dim; d++)
+            o[d] = rapt_gated(o[d], gates[d]);
+    }
     if (row_sum == 0)
         memset(out, 0, (size_t)dim * (size_t)rapt_dtype_bytes(p->out.dtype));
     else

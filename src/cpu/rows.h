@@ -5,7 +5,8 @@
 
 /* The steps on one row that prefill and decode share. */
 
-/* The query, rotated, and its qv if there is one; if asked, scaled and rotated for the cache as it is stored.
+/* The query, normed and rotated, and its qv if there is one; if asked, scaled and rotated for the cache as it
+ * is stored.
  */
 void rapt_cpu_load_query(const rapt_attention *p, const rapt_simd *simd, const rapt_sequence *s, int kv_head,
                          int row, float *to, float *to_qv, bool scales);

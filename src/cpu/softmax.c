@@ -17,8 +17,6 @@ enum {
     PANELS_PER_WORKER = 2,
     TALL_ITEMS_PER_WORKER = 4, /* that must remain when items grow past RAPT_CPU_ROWS */
     MIN_SPLIT_KEYS = 128,
-    INVARIANT_KEYS = 512, /* of a split, at least, where the split may depend on the sequence alone */
-    INVARIANT_SPLITS = 64,
     READ_COST = 4 /* reading a key costs about as much as this many rows' arithmetic on it */
 };
 
@@ -45,8 +43,9 @@ static int rows_together(const rapt_attention *p, const rapt_sequence *s) {
     return (p->chosen.block ? 1 : s->q_len) * p->group;
 }
 
+/* Under batch invariance, a token's kernel may not depend on how many come with it. */
 static bool is_streamed(const rapt_attention *p, const rapt_sequence *s) {
-    return rows_together(p, s) <= RAPT_STREAM_ROWS;
+    return rows_together(p, s) <= RAPT_STREAM_ROWS && (!p->batch_invariant || p->chosen.block);
 }
 
 static int partial_size(const rapt_attention *p, const rapt_cpu_item *item) {
@@ -69,15 +68,9 @@ static int compare_items(const void *first, const void *second) {
                                                   : a->sequence.index - b->sequence.index;
 }
 
-static int invariant_splits(const rapt_attention *p, const rapt_cpu_item *whole) {
-    const int row_blocks =
-        rapt_ceil_div(whole->sequence.q_len * p->group, p->chosen.block ? p->group : RAPT_CPU_ROWS);
-    return rapt_min(rapt_length(whole->keys) / INVARIANT_KEYS, INVARIANT_SPLITS / row_blocks);
-}
-
 static int wanted_splits(const job *j, const rapt_cpu_item *whole) {
     if (j->p->batch_invariant)
-        return rapt_max(invariant_splits(j->p, whole), 1);
+        return 1;
     const int shares = is_streamed(j->p, &whole->sequence) ? STREAMS_PER_WORKER : PANELS_PER_WORKER;
     return j->load > 0 ? rapt_max((int)ceil(cost_of(whole) * shares / j->load), 1) : 1;
 }
@@ -86,9 +79,8 @@ static int wanted_splits(const job *j, const rapt_cpu_item *whole) {
  * closer together than as many equal ones do. */
 static int end_of_split(const job *j, const rapt_cpu_item *whole, int split, int begin) {
     const int left = whole->keys.end - begin, wanted = wanted_splits(j, whole);
-    const int size = is_streamed(j->p, &whole->sequence) && !j->p->batch_invariant
-                         ? 2 * rapt_ceil_div(left, wanted - split + 1)
-                         : rapt_ceil_div(rapt_length(whole->keys), wanted);
+    const int size = is_streamed(j->p, &whole->sequence) ? 2 * rapt_ceil_div(left, wanted - split + 1)
+                                                         : rapt_ceil_div(rapt_length(whole->keys), wanted);
     return begin + rapt_min(rapt_round_up(rapt_max(size, MIN_SPLIT_KEYS), RAPT_STREAM_KEYS), left);
 }
 

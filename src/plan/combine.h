@@ -24,6 +24,15 @@ RAPT_SHARED float rapt_split_weight(float split_max, float row_max, float factor
 #endif
 }
 
+/* An element of the output times the sigmoid of its gate. */
+RAPT_SHARED float rapt_gated(float x, float gate) {
+#ifdef __CUDA_ARCH__
+    return __fmul_rn(x, __fdividef(1, __fadd_rn(1, __expf(-gate))));
+#else
+    return x / (1 + expf(-gate));
+#endif
+}
+
 /* How a finished row's weighted sum of values becomes its output, and its LSE. */
 typedef struct rapt_row_end {
     float factor, lse;

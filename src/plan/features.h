@@ -17,9 +17,10 @@ enum {
         RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_FP8_QUERIES | RAPT_FEATURE_TOKEN_SCALES,
     RAPT_POOL_OPTIONS = RAPT_FEATURE_CHECKPOINTS | RAPT_FEATURE_TRANSPOSED_STATE
 };
+#define RAPT_LAYER_OPTIONS (RAPT_FEATURE_QK_NORM | RAPT_FEATURE_ROTARY_POSITIONS | RAPT_FEATURE_OUT_GATE)
 #define RAPT_OWN_FEATURES                                                                                      \
     (RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS | RAPT_POOL_OPTIONS | RAPT_FEATURE_TREE_POSITIONS |         \
-     RAPT_FEATURE_BIAS | RAPT_SMALL_CACHES | RAPT_FEATURE_COPY_SCALES)
+     RAPT_FEATURE_BIAS | RAPT_SMALL_CACHES | RAPT_FEATURE_COPY_SCALES | RAPT_LAYER_OPTIONS)
 
 static inline uint64_t rapt_when(bool condition, uint64_t feature) {
     return condition ? feature : 0;
@@ -58,7 +59,10 @@ static inline uint64_t rapt_features_of(const rapt_attention *p) {
         rapt_when(p->shared_prefix, RAPT_FEATURE_SHARED_PREFIX) |
         rapt_when(p->batch_invariant, RAPT_FEATURE_BATCH_INVARIANT) |
         rapt_when(p->chosen.block, RAPT_FEATURE_KEY_INDICES) |
-        rapt_when(p->bias.rows.dtype, RAPT_FEATURE_BIAS));
+        rapt_when(p->bias.rows.dtype, RAPT_FEATURE_BIAS) |
+        rapt_when(p->q_norm.weights || p->k_norm.weights, RAPT_FEATURE_QK_NORM) |
+        rapt_when(p->rotary.rows.width, RAPT_FEATURE_ROTARY_POSITIONS) |
+        rapt_when(p->gate.dtype, RAPT_FEATURE_OUT_GATE));
 }
 
 static inline uint64_t rapt_selecting_features(const rapt_selecting *p) {

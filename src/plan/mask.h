@@ -59,16 +59,24 @@ RAPT_SHARED int rapt_k_pos(const rapt_attention *p, const rapt_sequence *s, int 
                : key;
 }
 
-/* The position by which query i is rotated. */
-RAPT_SHARED int rapt_query_rope_position(const rapt_attention *p, const rapt_sequence *s, int i) {
+/* The position by which query i is rotated, or -1 on a fault. */
+RAPT_SHARED int rapt_query_rope_position(const rapt_attention *p, const rapt_sequence *s, int i,
+                                         rapt_fault *fault) {
+    if (p->rotary.rows.width) {
+        const int64_t row = rapt_index(&p->rotary.rows, s->index, s->q_start + i);
+        return rapt_within(fault, RAPT_FAULT_ROTARY_ROW, row, 0, p->rotary.positions - 1) ? (int)row : -1;
+    }
     return rapt_has_tree(p, s) ? rapt_max(s->k_start + rapt_tree_position(p, s, i), 0)
                                : s->new_position + (p->rotary.queries_advance ? i : 0);
 }
 
-/* The position by which the t-th appended key is rotated. */
-RAPT_SHARED int rapt_key_rope_position(const rapt_attention *p, const rapt_sequence *s, int t) {
+/* The same for the t-th appended key. */
+RAPT_SHARED int rapt_key_rope_position(const rapt_attention *p, const rapt_sequence *s, int t,
+                                       rapt_fault *fault) {
     const int query = t - s->new_len + s->q_len;
-    return rapt_has_tree(p, s) && query >= 0 ? rapt_query_rope_position(p, s, query) : s->new_position + t;
+    return (p->rotary.rows.width || rapt_has_tree(p, s)) && query >= 0
+               ? rapt_query_rope_position(p, s, query, fault)
+               : s->new_position + t;
 }
 
 RAPT_SHARED int rapt_chunk_start(rapt_mask mask, int q_pos) {

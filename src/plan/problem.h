@@ -98,7 +98,15 @@ typedef struct rapt_rotary {
     int32_t pairs; /* R / 2; 0 is off */
     bool interleaved;
     bool queries_advance; /* query i is rotated by its own position, not by the first one's */
+    rapt_indices rows;    /* [sequence, token], as q: in place of the positions */
 } rapt_rotary;
+
+/* The RMS norm of a head. */
+typedef struct rapt_norm {
+    const char *weights; /* or null */
+    int32_t dtype;
+    float eps, inverse_dim;
+} rapt_norm;
 
 typedef struct rapt_mask {
     int32_t left, right; /* the sides of the window; RAPT_MAX_SIZE is unbounded */
@@ -140,6 +148,8 @@ typedef struct rapt_attention {
                         */
     rapt_cache cache;
     rapt_rotary rotary;
+    rapt_view gate; /* of the output; there is one if it has a type */
+    rapt_norm q_norm, k_norm;
 
     rapt_indices row_of, leftpad, key_offsets;
     rapt_indices tree; /* [sequence, token], as q */

@@ -26,18 +26,24 @@ typedef struct rapt_group_scale {
     float divisor, scale;
 } rapt_group_scale;
 
-/* For int4. Of some divisors, the one whose codes point most nearly along the group. The scale then keeps the
- * group's product with itself, since one that shrinks the keys flattens the softmax. */
-RAPT_SHARED rapt_group_scale rapt_fit_scale(rapt_group_part g, float largest) {
+/* The size of the int4 code for a size from 0 to 1, where 1 would be `reach`. */
+RAPT_SHARED float rapt_half_step(float size, float reach) {
+    const float below = size * reach - 0.5f;
+    return ((below < 7 ? below : 7) + 0x1.8p23f) - 0x1.8p23f + 0.5f;
+}
+
+/* For int4. Of some reaches, takes the one whose codes point most nearly along the group, and leaves their
+ * values in its place. The scale then keeps the group's product with itself, since one that shrinks the keys
+ * flattens the softmax. */
+RAPT_SHARED float rapt_fit_scale(rapt_group_part g, float largest) {
     enum { TRIALS = 4 };
     const float first_reach = 7.6f, reach_step = 0.6f, unit = largest > 0 ? largest : 1;
     float along[TRIALS] = {0}, length[TRIALS] = {0}, own = 0;
     for (int i = g.first; i < g.end; i += g.step) {
-        const float x = fabsf(g.x[i] / unit);
+        const float x = fabsf(g.x[i] /= unit);
         own += x * x;
         for (int t = 0; t < TRIALS; t++) {
-            const float below = x * (first_reach + (float)t * reach_step) - 0.5f;
-            const float code = ((below < 7 ? below : 7) + 0x1.8p23f) - 0x1.8p23f + 0.5f;
+            const float code = rapt_half_step(x, first_reach + (float)t * reach_step);
             along[t] += x * code, length[t] += code * code;
         }
     }
@@ -51,8 +57,11 @@ RAPT_SHARED rapt_group_scale rapt_fit_scale(rapt_group_part g, float largest) {
     for (int t = 0; t < TRIALS; t++)
         if (along[t] * along[t] * best_length > best_along * best_along * length[t])
             best_along = along[t], best_length = length[t], reach = first_reach + (float)t * reach_step;
-    const rapt_group_scale s = {largest / reach, largest > 0 ? largest * (own / best_along) : largest};
-    return s;
+    for (int i = g.first; i < g.end; i += g.step) {
+        const float code = rapt_half_step(fabsf(g.x[i]), reach);
+        g.x[i] = g.x[i] < 0 ? -code : code;
+    }
+    return largest > 0 ? largest * (own / best_along) : largest;
 }
 
 /* The least power of two that, times `top`, reaches `largest`. */
@@ -66,8 +75,9 @@ RAPT_SHARED void rapt_quantise_group(const rapt_kv *kv, rapt_group_part g, float
     const int dtype = kv->rows.dtype, scale_type = kv->scales.rows.dtype;
     const float largest = rapt_group_magnitude(g);
     rapt_group_scale s = {largest / kv->format.largest, largest / kv->format.largest};
-    if (rapt_format_has(dtype, RAPT_FITS_SCALES))
-        s = rapt_fit_scale(g, largest);
+    const bool is_fitted = rapt_format_has(dtype, RAPT_FITS_SCALES);
+    if (is_fitted)
+        s.scale = rapt_fit_scale(g, largest);
     if (scale_type != RAPT_FLOAT32) {
         const uint8_t byte = (uint8_t)(scale_type == RAPT_FLOAT8_E8M0
                                            ? rapt_code_e8m0(fabsf(largest / descale), kv->format.largest)
@@ -81,7 +91,7 @@ RAPT_SHARED void rapt_quantise_group(const rapt_kv *kv, rapt_group_part g, float
 #define RAPT_ROUND_AS(name, DTYPE, ...)                                                                        \
     for (int i = g.first; i < g.end && dtype == (DTYPE); i += g.step)                                          \
         g.x[i] = rapt_from_bits(rapt_code_##name(g.x[i]));
-    for (int i = g.first; i < g.end; i += g.step)
+    for (int i = g.first; i < g.end && !is_fitted; i += g.step)
         g.x[i] = fabsf(s.divisor) > 0 ? g.x[i] / s.divisor : 0;
     RAPT_FORMATS(RAPT_ROUND_AS)
 }

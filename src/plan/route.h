@@ -33,7 +33,7 @@ typedef struct rapt_gpu {
 #define RAPT_TRAIT_LATENT RAPT_TRAIT(3)
 /* Strides that a tensor map cannot hold. */
 #define RAPT_TRAIT_NO_TMA RAPT_TRAIT(4)
-/* Rotated queries do not fit in `out`. */
+/* Normed or rotated queries do not fit in `out`. */
 #define RAPT_TRAIT_UNEVEN_ROPE RAPT_TRAIT(5)
 /* Below RAPT_MIN_FOLDED_SCALE. */
 #define RAPT_TRAIT_TINY_SCALE RAPT_TRAIT(6)
@@ -99,13 +99,15 @@ enum {
     RAPT_WIDE_KEYS_LOG2 = 6,
     RAPT_WIDE_KEYS = 1 << RAPT_WIDE_KEYS_LOG2,
     RAPT_SMALL_TILE_KEYS = 32,
+    RAPT_MERGE_BATCH = 4,         /* splits that a thread loads at a time */
     RAPT_LATENT_GROUP = 64,       /* channels that share a scale in the usual latent cache of integers */
     RAPT_SCALE_STEP = 32,         /* channels that share a scale, at least */
-    RAPT_MAX_BLOCKS = 256,        /* of the sm90 prefill kernel */
+    RAPT_MAX_BLOCKS = 256,        /* of a persistent kernel */
+    RAPT_MAX_SPLIT_ROWS = 32768,  /* of partial results, in the sm90 prefill kernel */
     RAPT_MAX_DECODE_BLOCKS = 512, /* that leave partial results */
     RAPT_PARTIAL_BYTES = 15872 * RAPT_KIB,
-    RAPT_DECODE_ROW_BYTES = 56, /* of shared memory for each row, beside its query */
-    RAPT_DECODE_STATIC_BYTES = 512,
+    RAPT_DECODE_ROW_BYTES = 64, /* of shared memory for each row, beside its query */
+    RAPT_DECODE_STATIC_BYTES = 768,
     RAPT_SM90_BYTES = 227 * RAPT_KIB,
     RAPT_LEAST_SHARED_BYTES = 99 * RAPT_KIB, /* of any GPU */
     RAPT_SPARSE_CHANNELS = 128,              /* of a warp */
@@ -155,8 +157,8 @@ enum {
      ((bits) < 16 ? 384                                                                                        \
       : (latent)  ? 256                                                                                        \
                   : 128))
-#define RAPT_PARTIAL_ROW_BYTES(dim_v) (4 * (dim_v) + 32)
-#define RAPT_NARROW_ROW_BYTES(dim_v) (2 * (dim_v) + 48)
+#define RAPT_PARTIAL_ROW_BYTES(dim_v) (4 * (dim_v) + 48)
+#define RAPT_NARROW_ROW_BYTES(dim_v) (2 * (dim_v) + 64)
 #define RAPT_PREFIX_ROW_BYTES(dim_v) (2 * (dim_v) + 4)
 
 typedef struct rapt_launch {
@@ -164,9 +166,11 @@ typedef struct rapt_launch {
     int32_t dim, shared_bytes;
     int32_t warps, stages; /* where the kernel leaves them open */
     uint64_t features;     /* that the kernel declares */
-    bool scaled;           /* decode's tiles have scales for each token */
     int32_t rows; /* of a state, for each thread of the delta rule's step; or for each warp of a small decode */
-    int32_t ring_bytes; /* of a small decode's shared memory */
+    /* Decode's. */
+    bool scaled;                                   /* its tiles have scales for each token */
+    int32_t ring_bytes, new_rows_at, new_slots_at; /* in shared memory */
+    bool appends;                                  /* and changes the queries, in place of the append kernel */
 } rapt_launch;
 
 static inline bool rapt_is_small_decode(const rapt_launch *l) {

@@ -54,6 +54,8 @@ RAPT_SHARED bool rapt_resolve_offsets(const rapt_attention *p, int64_t used, rap
 
 RAPT_SHARED bool rapt_rotary_covers(const rapt_rotary *rotary, int stored, int q_len, int new_len,
                                     rapt_fault *fault) {
+    if (rotary->rows.width) /* they are checked where they are used */
+        return rapt_within(fault, RAPT_FAULT_ROTARY_COUNT, new_len, q_len, q_len);
     const int rotated = rapt_max(new_len, rotary->queries_advance ? q_len : rapt_min(q_len, 1));
     return !rotary->pairs || !rotated ||
            rapt_within(fault, RAPT_FAULT_ROTARY, (int64_t)stored + rotated - 1, 0, rotary->positions - 1);

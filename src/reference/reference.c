@@ -61,14 +61,29 @@ static void rotate(const rapt_rotary *r, int position, float *x) {
     }
 }
 
-/* What is neither rotated nor quantised keeps its bits. */
-static void put_row(rapt_cached_row to, const char *from, int dtype, int dim, const rapt_rotary *rotary,
-                    int position) {
+static void normalise(const rapt_norm *norm, float *x, int dim) {
+    double squares = 0;
+    for (int d = 0; d < dim; d++)
+        squares += (double)x[d] * x[d];
+    for (int d = 0; d < dim; d++)
+        x[d] = (float)(x[d] / sqrt(squares / dim + norm->eps) * rapt_load(norm->weights, norm->dtype, d));
+}
+
+/* What happens to a query or a key on its way. Zeros are nothing. */
+typedef struct changes {
+    rapt_norm norm;
+    rapt_rotary rotary;
+    int position;
+} changes;
+
+/* What is not normed, rotated or quantised keeps its bits. */
+static void put_row(rapt_cached_row to, const char *from, int dtype, int dim, const changes *how) {
     float x[RAPT_MAX_HEAD_SIZE] = {0};
     for (int d = 0; d < dim; d++)
         x[d] = rapt_decode(from, dtype, d);
-    if (rotary)
-        rotate(rotary, position, x);
+    if (how->norm.weights)
+        normalise(&how->norm, x, dim);
+    rotate(&how->rotary, how->position, x);
     if (to.first_scale) {
         rapt_reference_quantise(&to, x, dim);
         return;
@@ -76,20 +91,25 @@ static void put_row(rapt_cached_row to, const char *from, int dtype, int dim, co
     const bool quantises = to.dtype != dtype;
     if (!quantises)
         memcpy(to.data, from, (size_t)rapt_dtype_bytes(dtype) * (size_t)dim);
-    for (int d = 0; d < (quantises ? dim : rotary ? 2 * rotary->pairs : 0); d++)
+    for (int d = 0; d < (quantises || how->norm.weights ? dim : 2 * how->rotary.pairs); d++)
         rapt_encode(to.data, to.dtype, d, quantises ? x[d] / to.descale : x[d]);
 }
 
 /* Stores token `t` of `outer` in k and v. */
 static void put_token(const rapt_cache *c, int64_t page, int64_t offset, const rapt_view *k, const rapt_view *v,
-                      int outer, int t, int row, const rapt_rotary *rotary, int position) {
+                      int outer, int t, int row, const changes *of_keys) {
     for (int h = 0; h < c->kv_heads; h++) {
         put_row(rapt_reference_row(c, false, page, offset, h, row), rapt_at(k, outer, t, h), k->dtype, c->dim,
-                rotary, position);
+                of_keys);
         if (!c->latent)
             put_row(rapt_reference_row(c, true, page, offset, h, row), rapt_at(v, outer, t, h), v->dtype,
-                    c->dim_v, NULL, 0);
+                    c->dim_v, &(changes){0});
     }
+}
+
+/* Of a query or its key, unless rotary_positions says another. */
+static int rope_row(const rapt_attention *p, const rapt_sequence *s, int i, int position) {
+    return p->rotary.rows.width ? (int)rapt_index(&p->rotary.rows, s->index, s->q_start + i) : position;
 }
 
 static rapt_cached_row key_at(const rapt_attention *p, const rapt_sequence *s, bool is_v, int h, int j) {
@@ -151,9 +171,11 @@ static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, i
     double q[2 * RAPT_MAX_HEAD_SIZE] = {0}, out[RAPT_MAX_HEAD_SIZE] = {0}, row_max = rapt_sink(p, h);
     if (s->k_len)
         put_row((rapt_cached_row){(char *)turned, p->q.dtype}, rapt_at(&p->q, s->index, token, h), p->q.dtype,
-                p->cache.dim, &p->rotary,
-                is_tree(p, s) ? rope_position_of(p, s, i + s->k_len - s->q_len)
-                              : s->new_position + (p->rotary.queries_advance ? i : 0));
+                p->cache.dim,
+                &(changes){p->q_norm, p->rotary,
+                           rope_row(p, s, i,
+                                    is_tree(p, s) ? rope_position_of(p, s, i + s->k_len - s->q_len)
+                                                  : s->new_position + (p->rotary.queries_advance ? i : 0))});
     widen_query(q, turned, p->q.dtype, p->cache.dim, p->cache.k.format.rotation);
     if (p->qv.dtype)
         widen_query(q + p->cache.dim, rapt_at(&p->qv, s->index, token, h), p->qv.dtype, p->cache.dim_v,
@@ -175,6 +197,8 @@ static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, i
             out[d] += weight * rapt_reference_element(&v, d);
     }
     rapt_reference_rotate(out, p->cache.dim_v, p->cache.v.format.rotation, true);
+    for (int d = 0; p->gate.dtype && d < p->cache.dim_v; d++)
+        out[d] /= 1 + exp(-(double)rapt_load(rapt_at(&p->gate, s->index, token, h), p->gate.dtype, d));
     for (int d = 0; d < p->cache.dim_v; d++)
         rapt_store(rapt_at(&p->out, s->index, token, h), p->out.dtype, d, sum == 0 ? 0 : (float)(out[d] / sum));
     if (p->lse.data)
@@ -186,9 +210,10 @@ rapt_status rapt_reference_softmax(const rapt_problem *problem) {
     for (int b = 0; b < p->batch; b++) {
         const rapt_sequence s = rapt_sequence_at(p, b);
         for (int t = 0, at = s.new_position; t < s.new_len; t++, at++)
-            put_token(&p->cache, rapt_page_of(p, s.row, at / p->cache.page_size), at % p->cache.page_size,
-                      &p->new_k, &p->new_v, b, s.new_start + t, b, &p->rotary,
-                      rope_position_of(p, &s, at - s.k_start));
+            put_token(
+                &p->cache, rapt_page_of(p, s.row, at / p->cache.page_size), at % p->cache.page_size, &p->new_k,
+                &p->new_v, b, s.new_start + t, b,
+                &(changes){p->k_norm, p->rotary, rope_row(p, &s, t, rope_position_of(p, &s, at - s.k_start))});
     }
     rapt_clear_unowned(p);
     for (int b = 0; b < p->batch; b++) {
@@ -250,7 +275,7 @@ rapt_status rapt_reference_write_cache(const rapt_problem *problem) {
     for (int t = 0; t < p->tokens; t++) {
         const int64_t slot = rapt_index(&p->slots, t, 0), size = p->cache.page_size;
         if (slot >= 0)
-            put_token(&p->cache, slot / size, slot % size, &p->k, &p->v, 0, t, t, NULL, 0);
+            put_token(&p->cache, slot / size, slot % size, &p->k, &p->v, 0, t, t, &(changes){0});
     }
     return RAPT_OK;
 }

@@ -6,7 +6,7 @@
 #include "check.h"
 #include "plan/format.h"
 
-enum { MAX_TENSORS = 32, MAX_ELEMENTS = 1 << 15 };
+enum { MAX_TENSORS = 40, MAX_ELEMENTS = 1 << 15 };
 enum { RARE = 254 }; /* a byte from here on spoils something */
 
 long fuzz_accepted;
@@ -258,7 +258,7 @@ static const rapt_exec *ready(void) {
 
 static rapt_status kvcache(const sizes *s) {
     const bool packed = below(2), packs_new = below(2);
-    const int appended = PICK(0, 0, 1, 4), stored = rapt_max(s->keys - appended, 0);
+    const int appended = PICK(0, 0, 1, 4, s->queries), stored = rapt_max(s->keys - appended, 0);
     rapt_kvcache_args a = {.size = sizeof a, .max_seqlen_q = spoiled(s->queries)};
     a.q = rows(s, packed, s->queries, s->heads, s->dim);
     a.out = rows(s, packed, s->queries, s->heads, s->dim_v);
@@ -280,7 +280,13 @@ static rapt_status kvcache(const sizes *s) {
         a.rotary_cos = pairs ? TENSOR(s->dtype, s->keys + s->queries / 2, pairs) : a.rotary_cos;
         a.rotary_sin = pairs ? TENSOR(s->dtype, s->keys + s->queries / 2, pairs) : a.rotary_sin;
         a.rotary_interleaved = below(2);
+        a.k_norm = MAYBE(TENSOR(PICK(RAPT_FLOAT32, s->dtype), s->dim));
+        if (pairs && below(3) == 1)
+            a.rotary_positions = packed ? INDICES(0, s->keys - 1, s->batch * s->queries)
+                                        : INDICES(0, s->keys - 1, s->batch, s->queries);
     }
+    a.q_norm = MAYBE(TENSOR(PICK(RAPT_FLOAT32, s->dtype), s->dim)), a.norm_eps = real(PICK(0, 1));
+    a.out_gate = MAYBE(rows(s, packed, s->queries, s->heads, s->dim_v));
     const bool is_latent = s->dim_v < s->dim && a.k_cache.shape[3] == elements(s, 0, s->dim) &&
                            a.k.shape[3 - packs_new] == s->dim * !!appended && below(2);
     if (is_latent) {

@@ -90,6 +90,8 @@ static rapt_attention random_attention(void) {
     }
     p.heads = p.group * p.cache.kv_heads;
     p.queries.count = p.max_q_len + (p.queries.offsets.width ? p.batch : 0);
+    if (!p.qv.dtype && p.q.dtype == dtype && rarely())
+        p.append = true, p.appended = p.queries, p.new_k = p.new_v = p.q;
     p.shared_prefix = !p.batch_invariant && rarely();
     p.places_trees = p.tree.width && (p.max_q_len > RAPT_MAX_TREE_SIZE || p.mask.left < RAPT_MAX_SIZE ||
                                       p.mask.chunk || p.slopes.data);
@@ -125,12 +127,14 @@ static void check_schedule(const rapt_attention *p, const rapt_route *r, const r
         CHECK(16 * r->decode.warps >= (r->decode.dim > RAPT_MAX_PREFILL_DIM ? 2 : 1) << d->rows_log2);
     }
     CHECK(d->area_rows >= 1 << d->rows_log2 && r->decode_bytes + r->prefix_bytes <= RAPT_PARTIAL_BYTES);
-    CHECK(d->splits == 1 ||
+    CHECK(d->splits == 1 || d->whole_teams ||
           (blocks <= RAPT_MAX_DECODE_BLOCKS &&
            (d->splits ? 1 : 2) * blocks * d->area_rows * RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) <=
                r->decode_bytes));
     CHECK(gpu->usable == gpu->multiprocessors || blocks <= gpu->usable);
-    CHECK(!d->merges || (rapt_has_wgmma(gpu) && d->splits >= 2 && d->splits <= 8 && blocks % d->splits == 0));
+    CHECK(!r->decode.appends || (!r->prefill.kernel && !r->prefix_bytes && p->max_q_len <= 8));
+    CHECK(d->merger != RAPT_OWN_CLUSTER ||
+          (rapt_has_wgmma(gpu) && d->splits >= 2 && d->splits <= 8 && blocks % d->splits == 0));
 }
 
 static void check_wide_schedule(const rapt_attention *p, const rapt_route *r, const rapt_gpu *gpu) {
@@ -171,14 +175,15 @@ static void check_softmax(const rapt_gpu *gpu) {
         check_wide_schedule(&p, &r, gpu);
     if (r.decode.kernel && r.decode.kernel != RAPT_SM90_WIDE)
         check_schedule(&p, &r, gpu);
-    if (!p.batch_invariant || !r.decode.kernel)
+    if (!p.batch_invariant || p.tree.width || p.chosen.block)
         return;
-    /* Nothing that shapes a sum depends on the rest of the batch. */
+    /* Nothing that shapes a sum depends on the rest of the batch, or on the number of queries. */
     rapt_gpu whole = *gpu;
     whole.usable = whole.multiprocessors;
     p.batch = p.max_q_len = p.queries.count = p.capacity = 1;
-    p.places_trees = p.mask.left < RAPT_MAX_SIZE || p.mask.chunk || p.slopes.data;
     const rapt_route alone = rapt_route_softmax(&p, &whole);
+    CHECK(!r.decode.kernel != !r.prefill.kernel && !r.schedule.splits);
+    CHECK(alone.prefill.kernel == r.prefill.kernel && alone.prefill.dim == r.prefill.dim);
     CHECK(alone.decode.kernel == r.decode.kernel && alone.decode.dim == r.decode.dim);
     CHECK(alone.decode.warps == r.decode.warps && alone.decode.stages == r.decode.stages);
     CHECK(alone.decode.shared_bytes == r.decode.shared_bytes && alone.short_len == r.short_len);

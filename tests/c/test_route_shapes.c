@@ -43,7 +43,7 @@ static const shape shapes[] = {
     {&H100, 1, 8192, 8192, 32, 8, 128, 0, "hopper 128 lean"},
     {&H100, 64, 2048, 8192, 32, 8, 128, RAGGED, "decode+hopper 128 lean, stream-K"},
     {&H100, 64, 1, 8192, 32, 8, 128, PREFIX, "decode 128 lean, stream-K, shares"},
-    {&H100, 1, 1, 32768, 32, 8, 128, INVARIANT, "decode 128, stream-K"},
+    {&H100, 1, 1, 32768, 32, 8, 128, INVARIANT, "hopper 128 lean"},
     {&H100, 64, 1, 4096, 32, 8, 128, FP8, "decode 128 lean, split by 1"},
     {&H100, 1, 8192, 8192, 32, 8, 128, FP8, "hopper 128 lean"},
     {&H100, 1, 8192, 8192, 32, 8, 128, FP8 | FP8_QUERIES, "hopper 128 in FP8"},
@@ -51,7 +51,7 @@ static const shape shapes[] = {
     {&H100, 1, 8192, 8192, 32, 8, 128, FP32, "plain 256, untuned"},
     {&H20, 64, 1, 4096, 32, 8, 128, 0, "decode 128 lean, stream-K"},
     {&H20, 1, 8192, 8192, 32, 8, 128, 0, "hopper 128 lean"},
-    {&A100, 1, 1, 32768, 32, 8, 128, 0, "decode 128 lean, split by 27"},
+    {&A100, 1, 1, 32768, 32, 8, 128, 0, "decode 128 lean, split by 13"},
     {&A100, 64, 2048, 8192, 32, 8, 128, RAGGED, "decode+prefill 128 lean, stream-K"},
     {&L40S, 64, 1, 4096, 32, 8, 128, FP8, "decode 128 lean, stream-K"},
     {&RTX5090, 1, 8192, 8192, 32, 8, 128, 0, "prefill 128"},
@@ -83,7 +83,7 @@ static const shape shapes[] = {
     {&H100, 64, 1, 4096, 16, 1, 576, 0, "wide 576, stream-K"},
     {&H100, 64, 1, 4096, 16, 1, 576, FP8, "decode 576, split by 2"},
     {&H100, 64, 1, 4096, 128, 1, 576, 0, "wide 576, stream-K"},
-    {&H100, 64, 512, 4096, 128, 1, 576, RAGGED | INVARIANT, "decode+wide 576, stream-K"},
+    {&H100, 64, 512, 4096, 128, 1, 576, RAGGED | INVARIANT, "wide 576"},
     {&L40S, 64, 1, 4096, 16, 1, 576, 0, "decode 576, stream-K"},
     {&H100, 64, 1, 32768, 16, 1, 576, CHOSEN, "sparse 576, split by 4"},
     {&H100, 64, 1, 32768, 128, 1, 576, CHOSEN | FP8 | SCALES, "sparse_hopper 576, split by 1"},
@@ -142,7 +142,7 @@ static void describe(char *text, size_t size, const rapt_route *r) {
     char schedule[40] = "";
     if (r->decode.kernel && r->schedule.splits)
         snprintf(schedule, sizeof schedule, ", split by %d%s", r->schedule.splits,
-                 r->schedule.merges ? " in a cluster" : "");
+                 r->schedule.merger == RAPT_OWN_CLUSTER ? " in a cluster" : "");
     else if (r->decode.kernel)
         snprintf(schedule, sizeof schedule, ", stream-K");
     snprintf(text, size, "%s %d%s%s%s%s", r->name, rapt_max(r->decode.dim, r->prefill.dim), body, schedule,

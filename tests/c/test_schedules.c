@@ -42,12 +42,13 @@ static int check_record(const rapt_split_record *r) {
     return r->items.end - r->items.begin;
 }
 
-/* `merged` are the items that blocks have merged by themselves; a row has one. */
-static void check_done(const rapt_attention *p, int short_len, int tile_keys, int merged) {
+/* A row is one item. Where the last block merges, every split has a record of the whole work tile. */
+static void check_done(const rapt_attention *p, int short_len, int tile_keys, rapt_merger merger) {
+    int merged = 0;
     for (int i = 0; i < 2 * MAX_BLOCKS; i++)
         merged += check_record(&done.records[i / 2][i % 2]);
     for (size_t id = 0; id < sizeof done.splits / sizeof *done.splits; id++)
-        merged -= done.splits[id] > 0;
+        merged -= merger == RAPT_LAST_BLOCK ? rapt_max(done.splits[id], 0) : done.splits[id] > 0;
     CHECK(merged == 0);
     for (int b = 0; b < p->batch; b++) {
         const rapt_sequence s = sequence(p, b);
@@ -82,9 +83,9 @@ static void decode_by_stream_k(const rapt_attention *p) {
                                     .workers = random_int(1, MAX_BLOCKS / size),
                                     .overhead = random_int(1, 5),
                                     .least_share = random_int(1, 7),
-                                    .segment_step = ONE_OF(0, 0, 1, 7),
+                                    .whole_teams = ONE_OF(0, 0, 1, 4),
+                                    .merger = ONE_OF(RAPT_COMBINING_KERNEL, RAPT_LAST_BLOCK),
                                     .area_rows = AREA_ROWS};
-    int merged = 0;
     for (int block = 0; block < d.workers * size; block++) {
         const rapt_block b = {&a, &d, NULL, done.records[block], TILE_KEYS, block / size, block % size};
         int64_t total = 0;
@@ -94,49 +95,42 @@ static void decode_by_stream_k(const rapt_attention *p) {
         }
         rapt_decode_cursor at = {rapt_decode_share(&b, total, percent)};
         at.next = at.share.begin;
-        for (rapt_decode_job last = {0}, j; !last.is_last; last = j) {
-            rapt_next_decode_job(&b, &at, &last, &j);
+        for (rapt_decode_job j = {0}; !j.is_last;) {
+            rapt_next_decode_job(&b, &at, -1, &j);
             if (!j.keys)
                 continue;
             CHECK(at.share.length > 0);
-            const rapt_destination to = rapt_destination_of(&b, &at, &j, 0);
-            take_decode_job(&j, 1, to.partial_at);
+            const int partial_at = rapt_leave_split(&b, &at, &j, 0);
+            CHECK(!d.whole_teams || (partial_at < 0 && j.first_key % (d.whole_teams * TILE_KEYS) == 0));
+            take_decode_job(&j, 1, partial_at);
             CHECK(at.records <= 2);
-            if (!d.segment_step || !j.ends_segments)
-                continue;
-            /* The block merges these at once, and their area is free again. */
-            merged += check_record(&to.record);
-            for (int i = 0; i < to.record.splits.count; i++)
-                memset(done.owner + rapt_split_row(&to.record.splits, i), 0, j.rows * sizeof *done.owner);
         }
     }
-    check_done(p, a.short_len, TILE_KEYS, merged);
+    check_done(p, a.short_len, TILE_KEYS, d.merger);
 }
 
 static void decode_statically(const rapt_attention *p) {
     const rapt_gpu_attention a = arguments_of(p, 5);
     const int work_tiles = rapt_ceil_div(a.short_len * p->group, 16) * p->cache.kv_heads;
+    const int splits = random_int(1, MAX_BLOCKS / (work_tiles * p->batch));
     const rapt_decode_schedule d = {.rows_log2 = 4,
                                     .worker_blocks = 1,
                                     .head_groups = p->cache.kv_heads,
-                                    .splits = random_int(1, MAX_BLOCKS / (work_tiles * p->batch)),
+                                    .splits = splits,
+                                    .by_splits = rapt_divisor_of(splits),
                                     .area_rows = 16,
-                                    .merges = ONE_OF(0, 1)};
+                                    .merger = ONE_OF(RAPT_COMBINING_KERNEL, RAPT_OWN_CLUSTER, RAPT_LAST_BLOCK)};
     const bool trims = ONE_OF(0, 1);
-    for (int block = 0; block < p->batch * work_tiles * d.splits; block++) {
+    for (int block = 0; block < p->batch * work_tiles * splits; block++) {
         const rapt_block b = {&a, &d, NULL, done.records[block], TILE_KEYS, block};
-        const rapt_static_block own = {block / d.splits / work_tiles, block / d.splits % work_tiles,
-                                       block % d.splits};
-        const rapt_decode_job j = rapt_static_job(&b, own, rapt_divisor_of(d.splits), trims);
+        const rapt_static_block own = {block / splits / work_tiles, block / splits % work_tiles,
+                                       block % splits};
+        const rapt_decode_job j = rapt_static_job(&b, own, trims);
         rapt_decode_cursor at = {.share.length = 1};
-        if (!j.keys)
-            continue;
-        const rapt_destination to = rapt_destination_of(&b, &at, &j, own.split);
-        take_decode_job(&j, d.splits, to.partial_at);
-        if (d.merges && to.partial_at >= 0)
-            done.records[block][1] = to.record; /* which its cluster merges */
+        if (j.keys)
+            take_decode_job(&j, splits, rapt_leave_split(&b, &at, &j, own.split));
     }
-    check_done(p, a.short_len, TILE_KEYS, 0);
+    check_done(p, a.short_len, TILE_KEYS, d.merger);
 }
 
 static void run_wide_block(const rapt_block *b, int clusters) {
@@ -183,7 +177,7 @@ static void wide(const rapt_attention *p) {
         run_wide_block(
             &(rapt_block){&a, &d, NULL, done.records[block], RAPT_WIDE_KEYS, block / size, block % size},
             clusters);
-    check_done(p, a.short_len, RAPT_WIDE_KEYS, 0);
+    check_done(p, a.short_len, RAPT_WIDE_KEYS, RAPT_COMBINING_KERNEL);
 }
 
 static void prefill_tiles(const rapt_attention *p) {
@@ -201,7 +195,14 @@ static unsigned char covered[MAX_QUERIES][MAX_HEADS][MAX_KEYS];
 
 static void cover(const rapt_attention *p, const rapt_tiling *t, const rapt_sequence *s,
                   const rapt_item *item) {
-    CHECK(item->tiles > 0 && (s->k_start + item->first_key) % t->key_alignment == 0);
+    CHECK(item->tiles > 0);
+    if (p->batch_invariant) { /* it lies within one chunk, on that chunk's tiles */
+        const int first = item->first_key / t->keys;
+        CHECK(item->first_key % t->keys == 0);
+        CHECK(rapt_chunk_of_tile(first) == rapt_chunk_of_tile(first + item->tiles - 1));
+    } else {
+        CHECK((s->k_start + item->first_key) % t->key_alignment == 0);
+    }
     for (int i = item->first_query; i < rapt_min(item->first_query + t->queries, s->q_len); i++) {
         for (int j = item->first_key; j < item->first_key + item->tiles * t->keys; j++) {
             const bool counts = holds(item->keys, j) && sees(p, s, i, j);
@@ -215,8 +216,11 @@ static void cover(const rapt_attention *p, const rapt_tiling *t, const rapt_sequ
 }
 
 /* Every visible pair of a query head and a key is in exactly one item, and the splits fit the workspace. */
-static void persistent_items(const rapt_attention *p) {
+static void persistent_items(rapt_attention problem) {
+    problem.batch_invariant = ONE_OF(0, 1);
+    const rapt_attention *p = &problem;
     const int pack = rapt_pack_heads(p->group, random_int(1, MAX_QUERIES), 16, 2);
+    CHECK(pack > 0 && p->group % pack == 0 && p->group / pack > 0 && p->cache.kv_heads > 0);
     const rapt_tiling t = {.pack_heads = pack,
                            .packs = p->heads / pack,
                            .queries = 16 / pack * 2,
@@ -233,14 +237,20 @@ static void persistent_items(const rapt_attention *p) {
     for (int b = 0; b < p->batch; b++) {
         const rapt_sequence s = sequence(p, b);
         const rapt_cost cost = rapt_cost_of(p, &t, &s, 0);
-        const int splits = rapt_splits_of(&t, cost, total);
+        int splits = rapt_splits_of(&t, cost, total);
         slots += splits > 1 ? cost.items * splits : 0;
+        if (p->batch_invariant && splits > 1) {
+            const rapt_range chunks = rapt_chunks_of(rapt_visible(p, &s, 0, s.q_len - 1), t.keys);
+            splits = chunks.end - chunks.begin;
+        }
         memset(covered, 0, sizeof covered);
         for (int index = 0; index < cost.items * splits; index++) {
             rapt_item item;
             rapt_place_item(p, &t, &s, splits, index, &item);
-            rapt_bound_item(p, &t, &s, splits, &item);
-            cover(p, &t, &s, &item);
+            for (int turn = 0, turns = 1; turn < turns; turn++) {
+                turns = rapt_bound_item(p, &t, &s, splits, turn, t.keys, &item);
+                cover(p, &t, &s, &item);
+            }
         }
         for (int i = 0; i < s.q_len; i++)
             for (int h = 0; h < p->heads; h++)
@@ -250,17 +260,26 @@ static void persistent_items(const rapt_attention *p) {
     CHECK(slots <= t.most_splits);
 }
 
+static void chunks_follow_each_other(void) {
+    for (int chunk = 0, first = 0; first < RAPT_MAX_SIZE / 64; chunk++) {
+        const int end = rapt_first_tile_of_chunk(chunk + 1);
+        CHECK(first < end && rapt_chunk_of_tile(first) == chunk && rapt_chunk_of_tile(end - 1) == chunk);
+        first = end;
+    }
+}
+
 static void append_rows(void) {
     enum { TOKENS = 9, ROWS = 70, OCTETS = RAPT_MAX_HEAD_SIZE / 8 };
     const int tokens = random_int(0, TOKENS), rows = random_int(1, ROWS), octets = random_int(1, OCTETS);
-    const rapt_row_grid g = rapt_row_grid_of(tokens, rows, 8 * octets - random_int(0, 7), false, true,
+    const rapt_row_grid g = rapt_row_grid_of(tokens, rows, 8 * octets - random_int(0, 7), ONE_OF(0, 1),
                                              &(rapt_gpu){.usable = random_int(1, 30)});
     unsigned char moved[TOKENS][ROWS][OCTETS] = {0};
     int count = 0;
-    for (int i = 0; i < g.blocks * RAPT_APPEND_THREADS; i++) {
-        const rapt_thread_rows at = rapt_rows_of_thread(&g, i / RAPT_APPEND_THREADS, i % RAPT_APPEND_THREADS);
-        for (int row = at.first; row < at.end && at.octet < octets; row += at.step, count++)
-            CHECK(at.token < tokens && row < rows && !moved[at.token][row][at.octet]++);
+    for (int i = 0; i < 32 * g.warps; i++) {
+        const rapt_thread_rows at = rapt_rows_of_thread(&g, i / 32, i % 32);
+        for (int row = at.first; row < at.end; row += at.step)
+            for (int octet = at.octet; octet < octets; octet += 32, count++)
+                CHECK(at.token < tokens && row < rows && !moved[at.token][row][octet]++);
     }
     CHECK(count == tokens * rows * octets);
 }
@@ -287,13 +306,14 @@ static void delta_items(void) {
 }
 
 int main(void) {
+    chunks_follow_each_other();
     for (int round = 0; round < 1000; round++) {
         const rapt_attention p = random_problem();
         decode_by_stream_k(&p);
         decode_statically(&p);
         wide(&p);
         prefill_tiles(&p);
-        persistent_items(&p);
+        persistent_items(p);
         append_rows();
         delta_items();
     }

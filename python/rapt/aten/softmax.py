@@ -13,7 +13,6 @@ from rapt.aten import write_cache
 from rapt.aten.job import TILE_ELEMENTS, Job, groups_of
 
 _QUERIES, _KEYS = 256, 512
-_INVARIANT_QUERIES, _INVARIANT_KEYS = 16, 128
 _TREE = 64  # queries, at most
 
 
@@ -71,6 +70,11 @@ class _Spans:
         if self.is_tree:
             first, right = -1, -1
         begin = 0 if left < 0 else max(first + self.shortest - self.q_len - left, 0)
+        if self.job.attention_chunk and self.job.needs("batch_invariant") and not self.is_tree:
+            position = first + self.shortest - self.q_len
+            begin = max(begin, position - (position + int(self.hidden)) % self.job.attention_chunk)
+            left_in_chunk = self.job.attention_chunk - 1 - (position + int(self.hidden)) % self.job.attention_chunk
+            right = left_in_chunk if right < 0 else min(right, left_in_chunk)
         return range(
             begin, self.longest if right < 0 else min(end + self.longest - self.q_len + right, self.longest), size
         )
@@ -191,7 +195,7 @@ def run(job: Job) -> None:
             job.lse[...] = -math.inf if job.sinks is None else job.sinks
     spans, pages = job.array("spans", job.span_count, 8), job.array("pages", job.span_count, job.columns, torch.int32)
     invariant = job.needs("batch_invariant")
-    queries, keys = (_INVARIANT_QUERIES, _INVARIANT_KEYS) if invariant else (_QUERIES, _KEYS)
+    queries, keys = 1 if invariant else _QUERIES, _KEYS  # alone, a query has tiles that depend on nothing else
     is_tree = job.array("span_is_tree", len(spans), 1, torch.int32) if job.span_is_tree else spans[:, :1] * 0
     spans = torch.cat([spans, spans[:, 3:4], is_tree, torch.arange(len(spans), device="cpu")[:, None]], 1)
     spans = _by_query(spans) if job.key_block else spans

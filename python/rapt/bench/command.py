@@ -20,7 +20,7 @@ from rapt.bench.workloads import AnyWorkload, DeltaWorkload, LightningWorkload, 
 MAX_COPIES = 64
 PEERS = (
     *FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "fa3", "fa3_unpaged", "flashmla", "fla", "flashkda", "sdpa",
-    "eager", "deepgemm",
+    "eager", "deepgemm", "vllm_chain",
 )  # fmt: skip
 ALIASES = {"flash_attn": "fa2"}
 RECORDED_DRIFT = 0.03
@@ -65,13 +65,17 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
     operator = operator_of(w)
     entrants = {"rapt": functools.partial(operator.rapt_call, provider=args.provider)}
     for name, peer in operator.installed_peers(w.device).items():
-        can_run = name in FLOORS or not isinstance(w, Workload) or not w.has_extras
+        can_run = (
+            name in FLOORS or not isinstance(w, Workload) or not (w.has_extras or w.norms != (name == "vllm_chain"))
+        )
         if can_run and (args.peers is None or name.removesuffix("_planned") in args.peers):
             entrants[name] = peer
     if args.batch_invariant and operator is softmax:
         entrants["invariant"] = functools.partial(softmax.rapt_call, provider=args.provider, invariant=True)
     if operator is softmax and getattr(w, "groups", None):
         entrants["unshared"] = functools.partial(softmax.rapt_call, provider=args.provider, shares=False)
+    if getattr(w, "norms", False):
+        entrants["attention"] = functools.partial(softmax.attention_alone, provider=args.provider)
     if isinstance(w, SelectWorkload) and w.fp8 and w.device == "cuda":
         entrants["fast_accum"] = functools.partial(select.rapt_call, provider=args.provider, fast_accum=True)
     count = 1 if w.device == "cpu" else min(-(-timing.COLD_BYTES // w.bytes_moved), MAX_COPIES)

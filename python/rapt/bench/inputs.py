@@ -12,6 +12,7 @@ from rapt.bench.workloads import LATENT_GROUP, Named, Workload
 # Relative error by norm; a wrong mask or page is off by far more.
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-4, "float8": 4e-2}
 FP8_DESCALE = 2.0**-6
+NORM_EPS = 1e-6
 COMMON_WEIGHT = 4  # of what all queries think of a key: two then share about 70% of 2048 keys in 32k
 
 
@@ -71,7 +72,11 @@ class Inputs:
         self.cos, self.sin, self.new_k, self.new_v = angles.cos(), angles.sin(), self.k[rows], self.v[rows]
         cos, sin = (table[positions, None].float() for table in (self.cos, self.sin))
 
+        self.positions, self.norm = positions, 1 + self._randn(self.workload.dim) / 8
+
         def turned(x: Tensor) -> Tensor:
+            if self.workload.norms:
+                x = torch.nn.functional.rms_norm(x.float(), x.shape[-1:], self.norm.float(), NORM_EPS)
             a, b = x.chunk(2, -1)
             return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
 
@@ -152,13 +157,16 @@ class Inputs:
             )
             self.scales = {"k_scales": groups}
         rapt.write_cache(k, v, self.k, self.v, slots, **self.scales)
-        self.k, self.v = rapt.read_cache(k, v, slots, dtype=self.k.dtype, **self.scales)
+        self._read = functools.partial(rapt.read_cache, k, v, slots, dtype=self.k.dtype, **self.scales)
+        self.k, self.v = self._read()
         return k, v
 
     def check(self, contender: str, out: Tensor) -> None:
         """Compares some rows of the first, middle and last sequence with the formula in float64."""
         w, batch = self.workload, len(self.q_lens)
         out = out.reshape(-1, w.heads[0], w.value_size)
+        if w.rotary and hasattr(self, "_read"):  # an append rounds its keys only once, so some codes differ
+            self.k, self.v = self._read()
         for b in {0, batch // 2, batch - 1}:
             for i in {0, self.q_lens[b] // 3, self.q_lens[b] - 1}:
                 seen = w.visible(i, self.q_lens[b], self.k_lens[b])

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import rapt
 from rapt.bench import cpu_peers
 from rapt.bench.floors import Call, floors
-from rapt.bench.inputs import FP8_DESCALE, Inputs, ancestors, to_fp8
+from rapt.bench.inputs import FP8_DESCALE, NORM_EPS, Inputs, ancestors, to_fp8
 from rapt.bench.workloads import Workload
 
 Contender: TypeAlias = Callable[[Inputs], Call | None]
@@ -65,6 +65,8 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, shares: 
     if w.rotary:
         options |= {"k": rows(x.new_k), "v": rows(x.new_v), "cu_seqlens_k_new": options.get("cu_seqlens_q")}
         options |= {"rotary_cos": x.cos, "rotary_sin": x.sin, "rotary_interleaved": False}
+    if w.norms:
+        options |= {"q_norm": x.norm, "k_norm": x.norm, "norm_eps": NORM_EPS}
     if w.chosen:
         options |= {"key_indices": rows(x.key_indices), "key_block": w.block}
     if w.tree:
@@ -77,6 +79,15 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, shares: 
         k, v, options["v_scales"] = _rows_of_bytes(k, w.dim_v)
         options["qv"], q = q[..., : w.dim_v], q[..., w.dim_v :]
     return functools.partial(rapt.flash_attn_with_kvcache, q, k, v, **options)
+
+
+def attention_alone(x: Inputs, provider: str | None) -> Call:
+    """Of a layer: on queries and a cache that are ready."""
+    call: Any = rapt_call(x, provider)
+    lengths = call.keywords["cache_seqlens"] + x.integers([*x.q_lens, *[0] * x.workload.padding])
+    rest = dict.fromkeys(("k", "v", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "q_norm", "k_norm"))
+    q = x.q.view_as(call.args[0])
+    return functools.partial(call.func, q, *call.args[1:], **call.keywords | rest | {"cache_seqlens": lengths})
 
 
 def _is_uniform(x: Inputs) -> bool:
@@ -231,6 +242,28 @@ def _fa3(x: Inputs, paged: bool = True, planned: bool = False) -> Call | None:
     )
 
 
+def _vllm_chain(x: Inputs) -> Call | None:
+    """Its fused norms and rotary, its write to the cache, and FA3. The first changes q and k at every call."""
+    w = x.workload
+    if not w.norms or w.fp8 or w.padding or w.dim not in (64, 128, 256):
+        return None
+    ops = importlib.import_module("vllm._custom_ops")
+    (k_cache, v_cache, table), heads = x.paged, [w.heads[0], w.heads[1], w.heads[1]]
+    qkv = torch.cat([x.unturned_q, x.new_k, x.new_v], 1)
+    q, k, v = qkv.split(heads, 1)
+    positions, tables, one = x.positions.long(), torch.cat([x.cos, x.sin], 1), torch.ones((), device=w.device)
+    slots = table[torch.repeat_interleave(x.integers(x.q_lens)), positions // w.page] * w.page + positions % w.page
+    attend: Any = _fa3(x)
+
+    def call() -> Tensor:
+        ops.fused_qk_norm_rope(qkv.flatten(1), *heads, w.dim, NORM_EPS, x.norm, x.norm, tables, True, positions)
+        ops.reshape_and_cache_flash(k, v, k_cache, v_cache, slots, "auto", one, one)
+        out: Tensor = attend.func(q, *attend.args[1:], **attend.keywords)
+        return out
+
+    return call
+
+
 @functools.cache
 def _vllm_flashmla() -> Any:
     try:
@@ -306,4 +339,5 @@ def installed_peers(device: str) -> dict[str, Contender]:
         peers["fa3"] = _fa3
         peers["fa3_planned"] = functools.partial(_fa3, planned=True)
         peers["fa3_unpaged"] = functools.partial(_fa3, paged=False)
+        peers["vllm_chain"] = _vllm_chain
     return peers

@@ -121,6 +121,7 @@ class Workload(Named):
     tree: bool = False  # a binary one, for sequences of up to 64 queries
     bias: str = ""  # "mask" gives the mask as booleans; "heads" adds numbers for each head to that
     rotary: bool = False
+    norms: bool = False  # with `rotary`: of q and k
     groups: list[int] | None = None  # how many, the sequences in each, their shared keys, and their own
     chosen: int = 0  # entries of key_indices
     block: int = 1
@@ -133,7 +134,7 @@ class Workload(Named):
     @property
     def is_basic(self) -> bool:
         """Every peer takes such shapes."""
-        return not (self.dim_v or self.fp8 or self.chosen or self.bias or self.has_extras)
+        return not (self.dim_v or self.fp8 or self.chosen or self.bias or self.rotary or self.has_extras)
 
     @property
     def has_extras(self) -> bool:
@@ -143,7 +144,7 @@ class Workload(Named):
             or self.chunk
             or self.sinks
             or self.tree
-            or self.rotary
+            or (self.rotary and not self.norms)
             or (self.fp8 in ("tokens", "row") and not self.chosen)
         )
 
@@ -291,6 +292,7 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
     require(
         not w.rotary or (w.causal and not w.latent and w.dim % 2 == 0), "causal, an even dim and no latent, with rotary"
     )
+    require(w.rotary or not w.norms, "rotary, with norms")
     require(not w.groups or not (w.window or w.chunk or w.rotary), "no window, chunk or rotary, with groups")
     require(
         not w.tree or not (w.chunk or w.rotary or 0 < w.window < 8), "no chunk, rotary or window under 8, with tree"

@@ -88,7 +88,14 @@ def _variations(dtype: torch.dtype, batch: list[tuple[int, int]]) -> Iterator[tu
     new = dict(zip("kv", torch.randn(2, count, 3, KV_HEADS, 128).to(dtype), strict=True))
     angles = 7 * torch.rand(1024, 32)
     yield "append", paged(**new)
-    yield "rotary", paged(**new, rotary_cos=angles.cos().to(dtype), rotary_sin=angles.sin().to(dtype))
+    tables = {"rotary_cos": angles.cos().to(dtype), "rotary_sin": angles.sin().to(dtype)}
+    yield "rotary", paged(**new, **tables)
+    call = paged(**tables, q_norm=torch.rand(128) + 0.5, k_norm=torch.rand(128) + 0.5)
+    tokens = call["q"].shape[:-2]
+    call |= dict(zip("kv", torch.randn(2, *tokens, KV_HEADS, 128).to(dtype), strict=True))
+    call |= {"rotary_positions": torch.randint(1024, tokens), "out_gate": 3 * torch.randn_like(call["q"])}
+    call["cache_seqlens"] -= torch.tensor([queries for queries, _ in batch])
+    yield "whole layer", call | {"cu_seqlens_k_new": call.get("cu_seqlens_q")}
     if dtype != torch.float32:
         call = paged(**new, k_descale=torch.rand(count, KV_HEADS) + 0.5, v_descale=torch.rand(KV_HEADS) + 0.5)
         call |= {name: call[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}

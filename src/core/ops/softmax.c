@@ -68,12 +68,20 @@ void rapt_require_rows(rapt_checker *c, const rapt_attention *p, const char *nam
     rapt_require(c, p->rows >= p->batch, "%s has %d rows, expected at least B = %d", name, p->rows, p->batch);
 }
 
+rapt_shape rapt_output_shape(const rapt_attention *p, const rapt_tensor *q) {
+    return rapt_shape_like(q, q->ndim == 4 ? "[B, Lq, H, Dv]" : "[total_q, H, Dv]", p->cache.dim_v);
+}
+
+rapt_shape rapt_token_shape(const rapt_attention *p) {
+    return p->queries.offsets.width ? (rapt_shape){"[total_q]", 1, {p->queries.count}}
+                                    : (rapt_shape){"[B, Lq]", 2, {p->batch, p->queries.count}};
+}
+
 /* What every entry point ends with. */
 static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_tensor *q, const rapt_tensor *out,
                           const rapt_tensor *lse, const rapt_softmax *softmax, const rapt_exec *exec) {
     rapt_attention *p = &problem->attention;
-    const rapt_shape shape =
-        rapt_shape_like(q, q->ndim == 4 ? "[B, Lq, H, Dv]" : "[total_q, H, Dv]", p->cache.dim_v);
+    const rapt_shape shape = rapt_output_shape(p, q);
     if (rapt_given(&softmax->qv) &&
         rapt_expect(c, "qv", &softmax->qv, RAPT_TYPE(p->q.dtype), shape, RAPT_VECTORS))
         p->qv = rapt_vectors_of(&softmax->qv);
@@ -81,6 +89,9 @@ static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_ten
         return c->status;
     if (rapt_expect(c, "out", out, rapt_query_types(p), shape, RAPT_VECTORS | RAPT_WRITTEN))
         p->out = rapt_vectors_of(out);
+    rapt_require(c, !p->gate.dtype || p->gate.dtype == p->out.dtype,
+                 "out_gate is %s, expected the output's type, %s", rapt_dtype_name(p->gate.dtype),
+                 rapt_dtype_name(p->out.dtype));
     rapt_lower_softmax(c, p, softmax);
     if (rapt_given(lse))
         p->lse = rapt_expect_lse(c, "softmax_lse", lse, q, RAPT_WRITTEN);
@@ -104,26 +115,6 @@ static void lower_append(rapt_checker *c, rapt_attention *p, const rapt_kvcache_
     p->appended.count = (int32_t)a->k.shape[shape.ndim - 3];
     p->appended.offsets =
         rapt_optional_indices(c, "cu_seqlens_k_new", &a->cu_seqlens_k_new, "[B + 1]", p->batch + 1);
-}
-
-static void lower_rotary(rapt_checker *c, rapt_attention *p, const rapt_kvcache_args *a) {
-    const rapt_tensor *cos = &a->rotary_cos, *sin = &a->rotary_sin;
-    const char *layout = "[positions, R/2]";
-    rapt_require(c, rapt_given(cos) && rapt_given(sin), "rotary_cos and rotary_sin must be given together");
-    rapt_require(c, p->append, "rotary_cos is given without k and v, expected keys to rotate");
-    if (!rapt_expect(c, "rotary_cos", cos, rapt_query_types(p) | RAPT_TYPE(RAPT_FLOAT32),
-                     (rapt_shape){layout, 2, {RAPT_ANY, RAPT_ANY}}, RAPT_VECTORS) ||
-        !rapt_expect(c, "rotary_sin", sin, RAPT_TYPE(cos->dtype), rapt_shape_like(cos, layout, cos->shape[1]),
-                     RAPT_VECTORS) ||
-        !rapt_require(c, 2 * cos->shape[1] <= p->cache.dim,
-                      "rotary_cos has %" PRId64 " columns, expected at most D / 2 = %d", cos->shape[1],
-                      p->cache.dim / 2))
-        return;
-    p->rotary = (rapt_rotary){.cos = rapt_view_of(cos, -1, 0, -1),
-                              .sin = rapt_view_of(sin, -1, 0, -1),
-                              .positions = (int32_t)cos->shape[0],
-                              .pairs = (int32_t)cos->shape[1],
-                              .interleaved = a->rotary_interleaved != 0};
 }
 
 void rapt_lower_cache_lengths(rapt_checker *c, rapt_attention *p, const rapt_tensor *lengths,
@@ -170,8 +161,8 @@ rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *soft
         lower_append(&c, p, &a);
     rapt_require(&c, p->append || !rapt_given(&a.cu_seqlens_k_new),
                  "cu_seqlens_k_new is given without k and v");
-    if (rapt_given(&a.rotary_cos) || rapt_given(&a.rotary_sin))
-        lower_rotary(&c, p, &a);
+
+    rapt_lower_layer(&c, p, &a);
     rapt_lower_cache_lengths(&c, p, &a.cache_seqlens, a.has_cache_seqlen ? &a.cache_seqlen : NULL,
                              &a.block_table);
     return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, &options, exec);

@@ -14,8 +14,15 @@ void rapt_require_rows(rapt_checker *c, const rapt_attention *p, const char *nam
 void rapt_lower_cache_lengths(rapt_checker *c, rapt_attention *p, const rapt_tensor *lengths,
                               const int64_t *length, const rapt_tensor *table);
 
+/* That of the output; and that of a tensor with a number for each query. */
+rapt_shape rapt_output_shape(const rapt_attention *p, const rapt_tensor *q);
+rapt_shape rapt_token_shape(const rapt_attention *p);
+
 /* The types that go with the queries', as those of sinks and rotary tables. */
 unsigned rapt_query_types(const rapt_attention *p);
+
+/* The norms, the rotary embedding and the gate; after the append. */
+void rapt_lower_layer(rapt_checker *c, rapt_attention *p, const rapt_kvcache_args *a);
 
 /* After the queries, qv, the output, the cache and the rotary tables. */
 void rapt_lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax);

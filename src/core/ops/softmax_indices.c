@@ -74,6 +74,9 @@ static bool sequences_are_legal(const rapt_attention *p, rapt_fault *fault) {
             return false;
         if (!s.q_len || !s.k_len)
             continue;
+        for (int i = 0; p->rotary.rows.width && i < s.q_len; i++)
+            if (rapt_query_rope_position(p, &s, i, fault) < 0)
+                return false;
         if (p->chosen.block
                 ? !choices_are_legal(p, &s, fault)
                 : !seen_pages_exist(p, &s, (rapt_range){0, s.q_len}, rapt_visible(p, &s, 0, s.q_len - 1),
@@ -125,14 +128,14 @@ static void list_moves(rapt_job_builder *b, const rapt_attention *p) {
             count = p->rotary.pairs && rapt_has_tree(p, &s)
                         ? 1
                         : rapt_min(s.new_len - t, page_size - position % page_size);
-            moves[b->job.move_count++] =
-                (rapt_move){.outer = p->appended.offsets.width ? 0 : i,
-                            .token = s.new_start + t,
-                            .count = count,
-                            .page = rapt_page_of(p, s.row, position / page_size),
-                            .offset = position % page_size,
-                            .turn = p->rotary.pairs ? rapt_key_rope_position(p, &s, t) : position,
-                            .sequence = i};
+            moves[b->job.move_count++] = (rapt_move){
+                .outer = p->appended.offsets.width ? 0 : i,
+                .token = s.new_start + t,
+                .count = count,
+                .page = rapt_page_of(p, s.row, position / page_size),
+                .offset = position % page_size,
+                .turn = p->rotary.pairs ? rapt_key_rope_position(p, &s, t, &(rapt_fault){0}) : position,
+                .sequence = i};
         }
     }
 }
@@ -153,8 +156,8 @@ static rapt_span span_of(const rapt_attention *p, int sequence) {
                        .k_start = s.k_start + keys.begin,
                        .k_len = keys.end - keys.begin,
                        .hidden = keys.begin,
-                       .turn =
-                           has_tree ? s.k_start + s.k_len - s.q_len : rapt_query_rope_position(p, &s, blind)};
+                       .turn = has_tree ? s.k_start + s.k_len - s.q_len
+                                        : rapt_query_rope_position(p, &s, blind, &(rapt_fault){0})};
 }
 
 static void list_spans(rapt_job_builder *b, const rapt_attention *p) {

@@ -55,10 +55,9 @@ static void lower_mask(rapt_checker *c, rapt_attention *p, const rapt_softmax *s
 
 static void lower_tree(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax) {
     const bool packed = p->queries.offsets.width != 0;
-    const rapt_shape shape = packed ? (rapt_shape){"[total_q]", 1, {p->queries.count}}
-                                    : (rapt_shape){"[B, Lq]", 2, {p->batch, p->queries.count}};
+
     const bool may_be_long = p->max_q_len > RAPT_MAX_TREE_SIZE;
-    if (!rapt_expect(c, "tree_mask", &softmax->tree_mask, RAPT_TYPE(RAPT_INT64), shape, 0) ||
+    if (!rapt_expect(c, "tree_mask", &softmax->tree_mask, RAPT_TYPE(RAPT_INT64), rapt_token_shape(p), 0) ||
         !rapt_require(c, packed || !may_be_long, "tree_mask is given for %d queries, expected at most %d",
                       p->max_q_len, RAPT_MAX_TREE_SIZE))
         return;

@@ -1,5 +1,6 @@
 // Softmax attention: launches the kernels of its route, in order.
 #include "cuda/runtime/launch.cuh"
+#include "plan/append.h"
 
 static cudaError_t launch_attention(attention_params a, const rapt_launch &l, const launch_site &site) {
     rapt_fit_to_launch(&a, &site.route, &l);
@@ -10,7 +11,8 @@ static cudaError_t launch_attention(attention_params a, const rapt_launch &l, co
             l.kernel == RAPT_SM90_PREFILL_FP8)
             return launch_prefill_sm90(a, site);
     }
-    return l.kernel == RAPT_FALLBACK                                       ? launch_plain(a, site)
+    return l.kernel == RAPT_FALLBACK ? launch_plain(a, site)
+
            : rapt_is_small_decode(&l)                                      ? launch_small_decode(a, site)
            : l.kernel == RAPT_SPARSE                                       ? launch_sparse(a, site)
            : l.kernel == RAPT_SM80_PREFILL || l.kernel == RAPT_SM80_BIASED ? launch_prefill_mma(a, site)
@@ -21,17 +23,20 @@ cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, c
     const rapt_attention &p = problem.attention;
     const rapt_route &r = site.route;
     attention_params a = params_of(p, scratch, site);
-    // A rotated query goes to its own row of `out`, where attention reads it before it writes the result.
-    const bool rotates_queries = p.rotary.pairs && r.prefill.kernel != RAPT_FALLBACK;
-    const bool combines = r.decode.kernel && r.schedule.splits != 1 && !r.schedule.merges;
+    // A normed or rotated query goes to its own row of `out`, where attention reads it before it writes the
+    // result.
+    const bool changes_queries =
+        rapt_changes_queries(&p) && r.prefill.kernel != RAPT_FALLBACK && !r.decode.appends;
+    const bool combines = r.decode.kernel && r.schedule.splits != 1 && !r.schedule.merger;
     cudaError_t error = r.prefix_bytes ? launch_prefix_search(a, site) : cudaSuccess;
-    if (!error && p.append && p.batch)
-        error = launch_append(a, rotates_queries, site);
-    if (rotates_queries)
+    if (!error && (p.append || changes_queries) && p.batch && !r.decode.appends)
+        error = launch_append(a, changes_queries, site);
+    if (changes_queries)
         a.p.q = p.out, a.p.q.dtype = p.q.dtype;
-    a.fills_empty_rows = !combines;
+    a.fills_empty_rows = !combines && !r.prefill.kernel;
     if (!error && r.decode.kernel)
         error = launch_attention(a, r.decode, site);
+    a.fills_empty_rows = !combines;
     if (!error && r.prefill.kernel)
         error = launch_attention(a, r.prefill, site);
     a.fills_empty_rows = true;

@@ -6,7 +6,7 @@
 // A block for each record that a decode block may leave, unless the multiprocessors are limited. The first
 // `fillers` start beside the decode kernel, and fill what no other kernel writes before the wait.
 template <bool NARROW, bool SPARSE>
-static __global__ void __maxnreg__(88) rapt_combine_kernel(const __grid_constant__ attention_params a,
+static __global__ void __maxnreg__(96) rapt_combine_kernel(const __grid_constant__ attention_params a,
                                                            int records, int fillers, rapt_sparse_grid grid) {
     pdl_launch_dependents();
     const bool fills = threadIdx.x < 32 && (int)blockIdx.x < fillers;

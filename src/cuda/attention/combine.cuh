@@ -2,7 +2,7 @@
 // arithmetic is spelled out, because batch invariance needs the same bits wherever it runs.
 #pragma once
 
-#include "cuda/attention/softmax.cuh"
+#include "cuda/attention/output.cuh"
 
 // Some of a row's columns, over some of the keys. `o` is not yet divided by the sum.
 template <int QUADS>
@@ -86,15 +86,37 @@ DEVICE auto combine(int first, int step, int count, float factor, Load load) {
     return total;
 }
 
-// Where a finished row goes. Either pointer may be null.
+// The same one split after another, so that empty ones change no bit.
+template <int BATCH, typename Load>
+DEVICE auto combine_in_order(int count, float factor, Load load) {
+    decltype(load(0)) total = {{}, -INFINITY, 0};
+#pragma unroll 1
+    for (int first = 0; first < count; first += BATCH) {
+        decltype(total) x[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            x[i] = load(rapt_min(first + i, count - 1));
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            if (first + i < count) {
+                total = rescaled(total, fmaxf(total.row_max, x[i].row_max), factor);
+                add_split(total, x[i], factor);
+            }
+        }
+    }
+    return total;
+}
+
+// Where a finished row goes. Any pointer may be null.
 struct row_target {
     char *out;
+    const char *gate;
     float *lse;
     float sink, v_descale;
 };
 
 DEVICE row_target target_of(const rapt_attention &p, int sequence, int token, int head) {
-    return {rapt_at(&p.out, sequence, token, head),
+    return {rapt_at(&p.out, sequence, token, head), gate_of(p, sequence, token, head),
             p.lse.data ? rapt_float_at(&p.lse, sequence, token, head) : nullptr, rapt_sink(&p, head), 1};
 }
 
@@ -108,14 +130,28 @@ DEVICE void write_quads(const attention_params &a, const row_target &to, int fir
             *to.lse = lse;
     }
     const float by = __fmul_rn(__fdividef(1, x.row_sum), to.v_descale);
+    const int left = to.out ? (a.p.cache.dim_v >> 2) - first : 0;
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) {
+        float4 &o = x.o[i];
+        o = {__fmul_rn(o.x, by), __fmul_rn(o.y, by), __fmul_rn(o.z, by), __fmul_rn(o.w, by)};
+    }
+    if (a.p.gate.dtype && to.gate) {
+        uint2 gates[QUADS];
+#pragma unroll
+        for (int i = 0; i < QUADS; i++)
+            gates[i] = i * step < left ? ((const uint2 *)to.gate)[first + i * step] : uint2{};
+#pragma unroll
+        for (int i = 0; i < QUADS; i++)
+            gate_pair(x.o[i].x, x.o[i].y, gates[i].x, a.p.out.dtype),
+                gate_pair(x.o[i].z, x.o[i].w, gates[i].y, a.p.out.dtype);
+    }
     const auto pair = [&](float low, float high) {
-        low = __fmul_rn(low, by), high = __fmul_rn(high, by);
         const uint32_t bits =
             a.p.out.dtype == RAPT_BFLOAT16 ? pack<__nv_bfloat16>(low, high) : pack<__half>(low, high);
         // A row that saw no key is 0, even if a neighbour's NaN value reached it through a weight of 0.
         return x.row_sum == 0 ? 0 : bits;
     };
-    const int left = to.out ? (a.p.cache.dim_v >> 2) - first : 0;
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
         const uint2 bits = {pair(x.o[i].x, x.o[i].y), pair(x.o[i].z, x.o[i].w)};
@@ -206,12 +242,14 @@ DEVICE rapt_split_record *split_records(const attention_params &a) {
     return (rapt_split_record *)a.scratch->metadata;
 }
 
-// By a block, from the workspace. Where there are many splits, several lanes share an item.
+// By a block, from the workspace. Where there are many splits, the lanes that it has to spare share an item.
 template <bool NARROW = false>
 DEVICE void combine_work_tile(const attention_params &a, const rapt_split_record &record) {
-    constexpr int BATCH = 4;
+    constexpr int BATCH = RAPT_MERGE_BATCH;
     const rapt_splits &s = record.splits;
-    const int lanes_log2 = rapt_min(32 - __clz((unsigned)(s.count - 1) / BATCH), 5),
+    const int spare_log2 =
+        rapt_max(__clz(record.items.end - record.items.begin - 1) - __clz((int)blockDim.x - 1), 0);
+    const int lanes_log2 = rapt_min(32 - __clz((unsigned)(s.count - 1) / BATCH), rapt_min(spare_log2, 5)),
               warp_items = 32 >> lanes_log2;
     const int lane = lane_id() >> (5 - lanes_log2), half = a.p.cache.dim_v >> 3;
 #pragma unroll 1

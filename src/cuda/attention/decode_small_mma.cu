@@ -2,10 +2,10 @@
 //
 // A block takes its splits one after another, and its teams take a split's tiles in turn. A team is the warps
 // that have all the work tile's rows. It has a ring of its own, and meets the others only at the split's end.
+#include "cuda/attention/decode/scheduler.cuh"
 #include "cuda/attention/decode_small_mma/loader.cuh"
 #include "cuda/attention/decode_small_mma/products.cuh"
 #include "cuda/attention/decode_small_mma/rows.cuh"
-#include "cuda/attention/empty_rows.cuh"
 
 #include <stdlib.h>
 
@@ -18,6 +18,8 @@ struct split {
     const rapt_decode_job &j;
     const tile_rows<F> rows;
     tile_loader<F> loader;
+    rapt_range *needed; // see run_jobs()
+    cache_slot guess;
 
     METHOD int teams() const { return loader.teams(); }
     METHOD int team() const { return rows.warp >> d.team_log2; }
@@ -34,11 +36,13 @@ struct split {
         F::PARTS > 1 || d.team_log2 ? bar_sync(1 + team(), 32 << d.team_log2) : __syncwarp();
     }
 
-    METHOD void start(bool waits, cache_slot guess) {
-        loader.begin(team(), guess);
+    METHOD void start(bool has_guess, bool waits) {
+        loader.begin(team(), has_guess, guess);
         if (waits)
             pdl_wait_and_launch_dependents();
         rows.load_queries();
+        if constexpr (F::APPENDS)
+            rows.added().load(rows.warp);
         cp_async_commit();
         if ((int)threadIdx.x < rows.padded_rows())
             rows.describe((int)threadIdx.x);
@@ -73,7 +77,7 @@ struct split {
                 bool is_seen = key >= row.keys.begin && key < row.keys.end;
                 if (a.score_mod) {
                     x = a.softcap > 0 ? a.softcap * tanhf(x * d.scale_over_softcap) : x * a.scale;
-                    x -= row.slope * fabsf((float)(row.q_pos - k_pos));
+                    x = fmaf(-row.slope, fabsf((float)(row.q_pos - k_pos)), x);
                     is_seen &= rapt_tree_shows(row.tree_start, row.tree, key);
                 }
                 x = is_seen ? x : -INFINITY;
@@ -161,7 +165,7 @@ struct split {
 
     // The first steps only fill the ring. They are part of the loop so that its code is there once: a launch
     // prefetches only 64 KB.
-    METHOD void run(const rapt_destination &to) {
+    METHOD void run(const int &partial_at) {
         online_softmax state[N];
         typename F::outputs o = {};
         uint32_t nans = 0;
@@ -175,10 +179,22 @@ struct split {
             if (tile >= 0)
                 d.stages == 2 ? cp_async_wait<0>() : cp_async_wait<1>();
             team_sync(); // the team waits for this tile's copies, and for the last one's readers
-            if (tile + ahead < tiles && loader.member < F::PARTS)
+            if (tile + ahead < tiles && loader.member < F::PARTS) {
+                new_slots{d, rows.memory}.note_writers(needed, loader.slot, j.e.s,
+                                                       loader.first_of(tile + ahead) + lane_id());
                 loader.load(tile + ahead, stage_at(stage));
+            }
             cp_async_commit();
             stage = stage + 1 == d.stages ? 0 : stage + 1;
+            if constexpr (F::APPENDS) {
+                if (tile >= 0 && needed &&
+                    __any_sync(FULL_WARP,
+                               d.a.p.append && loader.first_of(tile) + F::KEYS > rows.added().first_key())) {
+                    if (!loader.member)
+                        rows.put_new_keys(stage_at(stage), loader.first_of(tile));
+                    team_sync(); // the team waits for the new keys
+                }
+            }
             if (tile >= 0 && has_rows) {
                 compute(o, state, nans, stage_at(stage), loader.first_of(tile));
             } else if (tile >= 0 && F::PARTS > 1) {
@@ -193,7 +209,7 @@ struct split {
         const bool is_poisoned = __syncthreads_or(loader.is_poisoned || has_lost_nans(nans));
         rows.stage(o, state, team(), first_row(), part() * F::BLOCKS, is_poisoned);
         __syncthreads(); // all wait for every team's output
-        rows.finish(to.partial_at);
+        rows.finish(partial_at);
     }
 };
 
@@ -217,89 +233,37 @@ static __global__ void __maxnreg__(F::REGISTERS)
     rapt_small_decode_kernel(const __grid_constant__ small_params given) {
     extern __shared__ __align__(128) char memory[];
     __shared__ control c;
-    __shared__ rapt_choice choice;
     const small_params d = params_in<F>(given);
     const rapt_attention &p = d.a.p;
     const int warp = warp_id();
-    const rapt_static_block own = static_block_of(d);
     cache_slot guess = {};
-    if (!d.follows_append)
-        pdl_wait_and_launch_dependents();
-    else
-        see_finished_kernels();
-    if (F::IS_LEAN && d.schedule.splits)
-        guess = guess_slot<F>(d, own, warp);
-    if (p.chosen.block) {
-        if (is_scheduler())
-            c.jobs[0] = rapt_sparse_job(&p, &d.sparse, (int)blockIdx.x, F::KEYS, &choice, &c.to),
-            c.at.records = 2;
-    } else if (!d.schedule.splits) {
-        prefetch_table(p, (int)blockIdx.x, (int)threadIdx.x);
-        if (threadIdx.x == 0) // an empty job, in which the scheduler finds the first
-            c.jobs[0].keys = 0, c.jobs[0].is_last = false;
-        find_share<16>(d, block_of(d, F::KEYS), c.at, memory);
-    } else if (is_scheduler()) {
-        const rapt_block block = block_of(d, F::KEYS);
-        c.at.records = 0, c.jobs[0] = rapt_static_job(&block, own, d.by_splits, !F::IS_LEAN);
-    } else {
-        if (!F::IS_LEAN)
+    begin_block<F>(d, c, d.sparse, memory, [&](rapt_static_block own) {
+        if constexpr (F::IS_LEAN)
+            guess = guess_slot<F>(d, own, warp);
+        else
             prefetch_table(p, own.sequence, (int)threadIdx.x);
-        if (threadIdx.x == 0) {
-            const rapt_range owned = rapt_owned_tokens(&p.queries, p.batch);
-            c.has_padding = owned.end - owned.begin < p.queries.count;
-        }
-    }
-
-#pragma unroll 1
-    for (unsigned n = 0;; n++) {
-        __syncthreads(); // all wait for the job, and the writers of shared memory for the last job's readers
-        const rapt_decode_job &j = c.jobs[n % 2];
-        split<F> s = {d,
-                      j,
-                      {d, j, memory, warp},
-                      {d, j, choice, p.tree.width && j.keys ? tree_of_sequence(p, j.e.s) : 0,
-                       warp & ((1 << d.team_log2) - 1)}};
-        const bool has_keys = __any_sync(FULL_WARP, j.keys);
-        if (has_keys)
-            s.start(d.follows_append && n < 2, guess); // the first job with keys
-        if (is_scheduler() && !p.chosen.block) {       // while the first keys are on their way
-            const rapt_block block = block_of(d, F::KEYS);
-            if (j.keys)
-                c.to = rapt_destination_of(&block, &c.at, &j, static_block_of(d).split);
-            if (!j.is_last)
-                rapt_next_decode_job(&block, &c.at, &j, &c.jobs[~n % 2]);
-        }
-        if (has_keys)
-            s.run(c.to);
-        combine_in_kernel(d, j, c.to);
-        if (__any_sync(FULL_WARP, j.is_last))
-            break;
-    }
-
-    if (d.follows_append) // it may have had no keys; a second wait passes at once
-        pdl_wait_and_launch_dependents();
-#pragma unroll 1
-    for (int i = is_scheduler() ? c.at.records : 2; i < d.block_records; i++)
-        block_of(d, F::KEYS).records[i].items.end = 0;
-    if (!d.a.fills_empty_rows) // the combining kernel does the rest, whose code is then never fetched
-        return;
-    // This falls to each sequence's first block.
-    if (warp == 0 && (p.chosen.block || (!own.work_tile && !own.split && (c.has_padding || !c.jobs[0].keys))))
-        fill_empty_rows(d.a, p.chosen.block ? (int)blockIdx.x : recomputed_uniform(own.sequence),
-                        p.chosen.block ? (int)gridDim.x : p.batch);
+    });
+    run_jobs<F>(d, c, [&](const rapt_decode_job &j, rapt_range *needed) {
+        const uint64_t tree = p.tree.width && j.keys ? tree_of_sequence(p, j.e.s) : 0;
+        const cache_slot first = guess;
+        guess = {}; // it is for the first job alone, and the main loop needs its registers
+        return split<F>{
+            d, j, {d, j, memory, warp}, {d, j, c.choice, tree, warp & ((1 << d.team_log2) - 1)}, needed, first};
+    });
+    end_block<F>(d, c);
 }
 
 template <typename K, typename V, int D, int ROW_TILES>
 static cudaError_t launch_form(const small_params &d, const launch_site &site) {
-    const rapt_launch &l = site.route.decode;
-    launch_site own = site;
-    own.cluster_size = d.schedule.merges ? d.schedule.splits : 1;
     // Where teams pass barriers of their own, racecheck loses track of the block's, even in a kernel that only
     // writes, waits and reads. So under RAPT_RACECHECK such a block has one team.
     static const bool is_checked = getenv("RAPT_RACECHECK");
-    const int warps = is_checked && d.team_log2 ? 1 << d.team_log2 : l.warps;
-    return launch<rapt_small_decode_kernel<form<K, V, D, ROW_TILES>>>(
-        own, (int64_t)d.schedule.workers * d.schedule.worker_blocks, 32 * warps, l.shared_bytes, d);
+    const int warps = is_checked && d.team_log2 ? 1 << d.team_log2 : site.route.decode.warps;
+    if constexpr (K::DTYPE && D * ROW_TILES <= 256) { // as in the route
+        if (site.route.decode.appends)
+            return launch_decode_form<rapt_small_decode_kernel<form<K, V, D, ROW_TILES, true>>>(d, site, warps);
+    }
+    return launch_decode_form<rapt_small_decode_kernel<form<K, V, D, ROW_TILES>>>(d, site, warps);
 }
 
 // As in the route, the narrowest and the widest heads have only the taller form.

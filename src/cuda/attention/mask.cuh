@@ -28,7 +28,7 @@ DEVICE void modify_scores(float (&s)[N][4], int half, const attention_params &a,
     for (int i = 0; i < 2 * N; i++) {
         float &x = s[i / 2][2 * half + i % 2];
         const int column = i / 2 * 8 + i % 2;
-        x = x * scale - slope * fabsf(from_lane - (float)column);
+        x = fmaf(-slope, fabsf(from_lane - (float)column), __fmul_rn(x, scale));
     }
 }
 

@@ -3,6 +3,30 @@
 
 #include "cuda/attention/softmax.cuh"
 
+// Null without a gate.
+DEVICE const char *gate_of(const rapt_attention &p, int sequence, int token, int head) {
+    return p.gate.dtype ? rapt_at(&p.gate, sequence, token, head) : nullptr;
+}
+
+// Two elements of the output, and their gates in its type.
+DEVICE void gate_pair(float &low, float &high, uint32_t gates, int dtype) {
+    const float2 wide = dtype == RAPT_BFLOAT16 ? unpack<__nv_bfloat16>(gates) : unpack<__half>(gates);
+    low = rapt_gated(low, wide.x), high = rapt_gated(high, wide.y);
+}
+
+// Multiplies one of the lane's rows by `by` and by its gate, and leaves `by` at 1.
+template <int N>
+DEVICE void gate_row(int dtype, const char *gate, int columns, float (&o)[N][4], int half, float &by) {
+    const uint32_t *pairs = (const uint32_t *)gate + fresh_lane() % 4;
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+        float &low = o[n][2 * half], &high = o[n][2 * half + 1];
+        low = __fmul_rn(low, by), high = __fmul_rn(high, by);
+        gate_pair(low, high, 8 * n < columns ? __ldg(pairs + 4 * n) : 0, dtype);
+    }
+    by = 1;
+}
+
 // Writes one of the lane's rows, times `by`, or zeros. A quad transposes each 32 columns, so that every lane
 // stores 16 bytes and no shared memory is needed. With EITHER_TYPE, `dtype` may name bfloat16 in place of T.
 template <typename T, bool EITHER_TYPE, int N>

@@ -68,9 +68,12 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
     const rapt_choice c = rapt_choice_of(&p, &s, i, head / p.group);
     const rapt_range indices = p.chosen.block ? rapt_range{0, rapt_chosen_count(&p, &c)} : c.seen;
     __syncwarp(); // the writers of q wait for the readers of the last row's
+    rapt_row_move query = rapt_move_query(&p, s.index, s.q_start + i, head);
+    rapt_fault unused; // the append reports it
+    query.position = rapt_query_rope_position(&p, &s, i, &unused);
+    rapt_set_norm(&query, &p.q_norm);
     for (int d = lane_id(); d < p.cache.dim; d += 32)
-        q[d] = rapt_query_element(&p, rapt_query_rope_position(&p, &s, i),
-                                  rapt_at(&p.q, s.index, s.q_start + i, head), d);
+        q[d] = rapt_query_element(&query, d);
     for (int d = lane_id(); p.qv.dtype && d < p.cache.dim_v; d += 32)
         q[p.cache.dim + d] = rapt_decode(rapt_at(&p.qv, s.index, s.q_start + i, head), p.qv.dtype, d);
     rapt_rotate_row(q, p.cache.dim, p.cache.k.format.rotation, false); // and the readers for the writers
@@ -135,10 +138,16 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS, 4)
                                          ? rapt_row_end{0, rapt_sink(&p, head)}
                                          : rapt_finish_row(&p, owner.sequence, head, r.row_max, r.row_sum);
 #pragma unroll
-        for (int i = 0; i < LANE_COLUMNS; i++)
-            if (32 * i + lane_id() < p.cache.dim_v)
-                rapt_store(rapt_at(&p.out, owner.sequence, owner.token, head), p.out.dtype, 32 * i + lane_id(),
-                           r.row_sum == 0 ? 0 : r.o[i] * closing.factor);
+        for (int i = 0, d = lane_id(); i < LANE_COLUMNS; i++, d += 32) {
+            if (d >= p.cache.dim_v)
+                break;
+            float x = r.o[i] * closing.factor;
+            if (p.gate.dtype)
+                x = rapt_gated(x,
+                               rapt_load(rapt_at(&p.gate, owner.sequence, owner.token, head), p.gate.dtype, d));
+            rapt_store(rapt_at(&p.out, owner.sequence, owner.token, head), p.out.dtype, d,
+                       r.row_sum == 0 ? 0 : x);
+        }
         if (p.lse.data && lane_id() == 0)
             *rapt_float_at(&p.lse, owner.sequence, owner.token, head) = closing.lse;
     }

@@ -1,6 +1,7 @@
 // Attention for sequences with many queries, with mma.sync: a block takes one tile of a KV head's rows through
 // the keys that they see. K and V have one buffer each, and each is refilled while the other is in use.
 #include "cuda/attention/empty_rows.cuh"
+#include "cuda/attention/output.cuh"
 #include "cuda/attention/prefill_mma/bias.cuh"
 #include "cuda/attention/products.cuh"
 #include "cuda/cache/dequantise_tile.cuh"
@@ -26,8 +27,8 @@ DEVICE char *row_address(const attention_params &a, const rapt_view &view, const
 // Through the warp's own rows of Q's tile, so that global memory gets whole rows.
 template <typename T, int D, bool BIASED, int M>
 DEVICE void write_rows(const attention_params &a, const rapt_sequence &s, int kv_head, int tile_row,
-                       const float (&o)[M][D / 8][4], const online_softmax (&state)[M], bool poisoned,
-                       float descale, uint32_t q_tile) {
+                       float (&o)[M][D / 8][4], const online_softmax (&state)[M], bool poisoned, float descale,
+                       uint32_t q_tile) {
     const int first = 16 * M * warp_id();
 #pragma unroll
     for (int i = 0; i < 2 * M; i++) {
@@ -35,11 +36,13 @@ DEVICE void write_rows(const attention_params &a, const rapt_sequence &s, int kv
         float sum = poisoned ? NAN : quad_sum(state[m].row_sum[half]);
         const float sink = rapt_sink(&a.p, rapt_query_of_row(&a, kv_head, tile_row + r).head);
         const float row_lse = finish_row(a, a.factor, state[m].row_max[half], sum, sink);
+        float by = __fdividef(1, sum) * descale;
+        if (const char *gate = a.p.gate.dtype ? row_address(a, a.p.gate, s, kv_head, tile_row + r) : nullptr)
+            gate_row(is_half<T> ? RAPT_FLOAT16 : RAPT_BFLOAT16, gate, a.p.cache.dim_v, o[m], half, by);
 #pragma unroll
         for (int n = 0; n < D / 8; n++)
             store_shared(q_tile + chunk_offset<ROWS<M>>(r, n) + 2 * lane_column(),
-                         pack<T>(normalised(o[m][n][2 * half], sum) * descale,
-                                 normalised(o[m][n][2 * half + 1], sum) * descale));
+                         sum == 0 ? 0 : pack<T>(o[m][n][2 * half] * by, o[m][n][2 * half + 1] * by));
         float *lse = a.p.lse.data ? (float *)row_address(a, a.p.lse, s, kv_head, tile_row + r) : nullptr;
         if (lse && lane_column() == 0)
             *lse =
@@ -97,9 +100,10 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
         const int offset = warp * WARP_KEYS + lane_id(), key = first_key + offset;
         return find_slot(a, s.row, s.k_start + key,
                          lane_id() < WARP_KEYS &&
-                             (BIASED ? bias.shown >> offset & 1
-                                     : key < keys.end && (!p.tree.width ||
-                                                          rapt_tree_shows(work.tree_start, work.tree, key))));
+                             (BIASED
+                                  ? bias.shown >> offset & 1
+                                  : key >= keys.begin && key < keys.end &&
+                                        (!p.tree.width || rapt_tree_shows(work.tree_start, work.tree, key))));
     };
     const auto load = [&](uint32_t to, const rapt_kv &kv, int dim, cache_slot slot) {
         gather_rows<KEYS, D, WARP_KEYS, F::bytes(1)>(to, warp * WARP_KEYS, slot_address(kv, slot, kv_head),
@@ -110,7 +114,9 @@ static __global__ void __launch_bounds__(32 * WARPS, 2)
         cp_async_wait<0>();
         widen_gathered<F, T, KEYS, D, WARP_KEYS>(tile, warp * WARP_KEYS);
     };
-    int next_key = next_tile(keys.begin);
+    // Under batch invariance a key has the same place in its tile, whichever rows see it.
+    int next_key =
+        next_tile(!BIASED && p.batch_invariant && keys.begin < keys.end ? keys.begin & -KEYS : keys.begin);
     cache_slot slot = find(next_key);
     const char *query = row_address(a, p.q, s, kv_head, tile_row + warp_row + lane_id());
     if (F::has_codes(p.q)) {

@@ -43,7 +43,7 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
     __syncthreads(); // all wait for the barriers, and the scheduler for the weights
 
     const int role = warp_id();
-    if (role < 4) {
+    if (role < 4 * S::LOADER_GROUPS) {
         setmaxnreg_dec<S::LOADER_REGISTERS>();
         if (S::EXPANDS || !h.box_keys) {
             gathering_warp<S>{h, shared}.run();
@@ -59,8 +59,9 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
             pdl_wait(); // so that the end of this kernel means the end of both
     } else {
         setmaxnreg_inc<S::CONSUMER_REGISTERS>();
-        fill_empty_rows(h.a, (role - 4) * (int)gridDim.x + (int)blockIdx.x, S::CONSUMER_WARPS * (int)gridDim.x);
-        consumer_warp<S>(h, shared, role - 4).run();
+        fill_empty_rows(h.a, (role - 4 * S::LOADER_GROUPS) * (int)gridDim.x + (int)blockIdx.x,
+                        S::CONSUMER_WARPS * (int)gridDim.x);
+        consumer_warp<S>(h, shared, role - 4 * S::LOADER_GROUPS).run();
     }
 }
 
@@ -71,13 +72,13 @@ static cudaError_t launch_shape(const attention_params &a, const launch_site &si
     h.headroom = RESCALE_LOG2 / a.factor;
     h.box_keys = S::IS_SMALL ? 0 : rapt_box_keys(&a.p, S::IS_QUANTISED ? S::KEYS / 4 : S::KEYS);
     h.has_runs = rapt_has_runs(&a.p);
-    h.tiling = rapt_tiling_of(&a, &site.route, site.gpu.usable, S::GROUPS, S::KEYS, h.box_keys);
+    h.tiling = rapt_tiling_of(&a, &site.route, site.gpu.usable, S::GROUPS, S::KEYS, h.box_keys, S::DV);
     h.pack_heads = rapt_divisor_of(h.tiling.pack_heads), h.subtile_queries = h.tiling.queries / S::GROUPS;
     if (!describe_queries(h, site) || !describe_keys<S>(h, site))
         return cudaErrorInvalidValue;
     constexpr int BYTES = sizeof(shared_memory<S>);
-    static_assert(BYTES <= RAPT_SM90_BYTES && S::CONSUMER_WARPS <= MAX_CONSUMER_WARPS);
-    return launch<rapt_sm90_prefill_kernel<S>>(site, site.gpu.usable, S::THREADS, BYTES, h);
+    static_assert(BYTES <= RAPT_SM90_BYTES);
+    return launch<rapt_sm90_prefill_kernel<S>>(site, h.tiling.blocks, S::THREADS, BYTES, h);
 }
 
 // As in the route, codes come in fewer sizes.
@@ -86,9 +87,13 @@ struct hopper_launcher {
     static constexpr int DIM = Format::IS_QUANTISED && D == 192 ? 256 : D;
 
     static cudaError_t run(const attention_params &a, const launch_site &site) {
-        return site.route.prefill.features & RAPT_FEATURE_SOFTCAP
-                   ? launch_shape<shape<Format, DIM, true, false>>(a, site)
-                   : launch_shape<shape<Format, DIM, false, false>>(a, site);
+        const bool modifies = site.route.prefill.features & RAPT_FEATURE_SOFTCAP;
+        if constexpr (D <= 128 && !shape<Format, DIM, false, false>::EXPANDS) {
+            if (!modifies && !a.p.gate.dtype && !a.p.batch_invariant)
+                return launch_shape<shape<Format, DIM, false, false, true>>(a, site);
+        }
+        return modifies ? launch_shape<shape<Format, DIM, true, false>>(a, site)
+                        : launch_shape<shape<Format, DIM, false, false>>(a, site);
     }
 };
 

@@ -95,7 +95,7 @@ struct online_softmax {
         const bool moves = largest > row_max[half] + rule.headroom;
         const float shrink = moves ? rapt_split_weight(row_max[half], largest, rule.factor) : 1;
         row_max[half] = moves ? largest : row_max[half];
-        row_sum[half] *= shrink;
+        row_sum[half] = __fmul_rn(row_sum[half], shrink);
         return shrink;
     }
 
@@ -141,11 +141,6 @@ DEVICE void pack_weights(uint32_t (&p)[4], const float (&s)[N][4], int k) {
 #pragma unroll
     for (int i = 0; i < 4; i++)
         p[i] = pack<T>(s[2 * k + i / 2][2 * (i % 2)], s[2 * k + i / 2][2 * (i % 2) + 1]);
-}
-
-// A row that saw no key is 0, even if a neighbour's NaN value reached it through a weight of 0.
-DEVICE float normalised(float x, float sum) {
-    return sum == 0 ? 0 : x * __fdividef(1, sum);
 }
 
 // Gives a whole row's LSE, and adds its sink to its sum.

@@ -39,12 +39,19 @@ DEVICE void multiply_values(const wide_params &w, shared_memory<F> &shared, int 
             const bool is_split = slots == handover::ENDS_SPLIT;
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                char *out = shared.out[own / 32 * 16 + own % 32 / 4 + 8 * half];
-                const float factor = half ? factors.y : factors.x;
+                const int row = own / 32 * 16 + own % 32 / 4 + 8 * half;
+                float factor = half ? factors.y : factors.x;
+                const bool is_empty = factor == 0;
+                char *out = shared.out[row];
+                if ((uintptr_t)out & 1) {
+                    gate_row(w.a.p.out.dtype, address_of_gated_row(w.a.p, w.a.p.gate, out) + group * 2 * WIDTH,
+                             w.a.p.cache.dim_v - group * WIDTH, o, half, factor);
+                    out = address_of_gated_row(w.a.p, w.a.p.out, out);
+                }
                 store_row<__half, F::IS_QUANTISED || !is_half<typename F::operand>>(
                     is_split ? RAPT_FLOAT16 : w.a.p.out.dtype, out + group * 2 * WIDTH,
                     out ? w.a.p.cache.dim_v - group * WIDTH : 0, o, half,
-                    is_split ? scale_partial(out, group, o, half, factor) : factor, factor == 0);
+                    is_split ? scale_partial(out, group, o, half, factor) : factor, is_empty);
             }
             clear(o);
             continue;

@@ -50,10 +50,15 @@ struct e4m3 : format<__half, RAPT_FLOAT8_E4M3, 8> {
 using quantised_queries = e4m3;
 static_assert(quantised_queries::DTYPE == RAPT_QUANTISED_QUERIES);
 
-// rapt_encode() for the index-th eight elements of a row without scales, which are divided by `scale`.
+// rapt_encode() for four elements of a row without scales, which are divided by `scale`.
+DEVICE uint32_t encode_quad(float4 x, float scale) {
+    return e4m3::narrow(x.x / scale, x.y / scale) | e4m3::narrow(x.z / scale, x.w / scale) << 16;
+}
+
+// The same for its index-th eight.
 DEVICE void encode_octet(char *row, int index, const octet &x, float scale) {
-    const auto pair = [&](int i) { return e4m3::narrow(x.x[i] / scale, x.x[i + 1] / scale); };
-    ((uint2 *)row)[index] = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    ((uint2 *)row)[index] = {encode_quad({x.x[0], x.x[1], x.x[2], x.x[3]}, scale),
+                             encode_quad({x.x[4], x.x[5], x.x[6], x.x[7]}, scale)};
 }
 
 // Calls Launcher<F, D>::run, for the format of this type and the first of the head sizes that holds `dim`.

@@ -10,18 +10,18 @@ DEVICE void butterfly(float &low, float &high) {
 }
 
 // With the lane `apart` away.
-DEVICE void butterfly_across(float &x, int apart, int lane = lane_id()) {
+DEVICE void butterfly_across(float &x, int apart, int lane) {
     x = fmaf(x, lane & apart ? -1.f : 1.f, __shfl_xor_sync(FULL_WARP, x, apart));
 }
 
 // Lane l has channels 128 i + 4 l to 128 i + 4 l + 3 in x[i]. `n` is not 0.
 template <int QUADS>
 DEVICE void rotate_quads(float4 (&x)[QUADS], int n, bool back) {
+    const int lane = fresh_lane();
     const float norm = rapt_rotation_norm(n);
     const auto multiply = [&](int i, float by, bool has_signs) {
-        const int first = 128 * i + 4 * lane_id();
-        const float low = has_signs ? rapt_signed(by, first, n) : by,
-                    high = has_signs && lane_id() % 2 ? -low : low;
+        const int first = 128 * i + 4 * lane;
+        const float low = has_signs ? rapt_signed(by, first, n) : by, high = has_signs && lane % 2 ? -low : low;
         x[i] = {__fmul_rn(x[i].x, low), __fmul_rn(x[i].y, low), __fmul_rn(x[i].z, high),
                 __fmul_rn(x[i].w, has_signs ? -high : high)};
     };
@@ -35,8 +35,8 @@ DEVICE void rotate_quads(float4 (&x)[QUADS], int n, bool back) {
     for (int apart = 1; apart < rapt_min(n / 4, 32); apart *= 2) {
 #pragma unroll
         for (float4 &quad : x)
-            butterfly_across(quad.x, apart), butterfly_across(quad.y, apart), butterfly_across(quad.z, apart),
-                butterfly_across(quad.w, apart);
+            butterfly_across(quad.x, apart, lane), butterfly_across(quad.y, apart, lane),
+                butterfly_across(quad.z, apart, lane), butterfly_across(quad.w, apart, lane);
     }
 #pragma unroll
     for (int apart = 1; apart < QUADS; apart *= 2) {

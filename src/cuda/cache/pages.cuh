@@ -38,6 +38,12 @@ DEVICE bool is_bad(const attention_params &a, cache_slot slot) {
     return is_used & (is_far | is_past);
 }
 
+// The same slot, unless it is bad. A plain copy would be made after the next page id's load has started, and
+// the warp would then wait for that load.
+DEVICE cache_slot settled(const attention_params &a, cache_slot slot) {
+    return {(int)min((unsigned)slot.page, (unsigned)a.p.cache.pages), 0, slot.offset};
+}
+
 // Reports a page outside the pool, empties the slot, and returns false.
 DEVICE bool check_slot(const attention_params &a, int sequence, cache_slot &slot) {
     if (!is_bad(a, slot))

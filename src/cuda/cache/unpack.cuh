@@ -26,6 +26,7 @@ struct unpacker : format<Operand, TYPE, ELEMENT_BITS> {
     // Whether the operands take in the scales, one for each 16 channels; `by` is then operand_scales() of each
     // half's.
     static constexpr bool HOLDS_SCALES = false;
+    static constexpr int SCALE_DTYPE = RAPT_FLOAT32;
 
     DEVICE void unpack(uint32_t (&pairs)[4], const uint32_t *words, uint32_t) {
         memcpy(pairs, words, sizeof pairs);
@@ -80,6 +81,7 @@ struct from_e4m3 : unpacker<RAPT_FLOAT8_E4M3, 8> {
 template <bool WITH_SCALES>
 struct from_fp4 : unpacker<RAPT_FLOAT4_E2M1X2, 4> {
     static constexpr bool HOLDS_SCALES = WITH_SCALES;
+    static constexpr int SCALE_DTYPE = RAPT_FLOAT8_E4M3;
 
     // One product copies a code to where its sign belongs, and to where the rest does.
     DEVICE void unpack(uint32_t (&pairs)[4], const uint32_t *words, uint32_t by) {

@@ -105,17 +105,15 @@ struct score_block {
     }
 
     DEVICE void add_heads(float *sums, const float (&s)[STEP_COLUMNS / 8][4], const float4 (&weights)[4]) {
-        float odd[2] = {};
 #pragma unroll
         for (int n = 0; n < STEP_COLUMNS / 8; n++) {
             const float4 &w = weights[n / 2];
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 sums[half] = fmaf(n % 2 ? w.z : w.x, rectified(s[n][2 * half]), sums[half]);
-                odd[half] = fmaf(n % 2 ? w.w : w.y, rectified(s[n][2 * half + 1]), odd[half]);
+                sums[half] = fmaf(n % 2 ? w.w : w.y, rectified(s[n][2 * half + 1]), sums[half]);
             }
         }
-        sums[0] += odd[0], sums[1] += odd[1];
     }
 
     // A column past the last head holds zeros, whose product with an infinite key is NaN.
@@ -125,11 +123,13 @@ struct score_block {
             s[i / 4][i % 4] = i / 4 * 2 + i % 2 < heads ? s[i / 4][i % 4] : 0;
     }
 
-    // With CLEARS, the lane has only that many `heads` in this step.
+    // With CLEARS, the lane has only that many `heads` in this step. A query's first lane adds up its heads by
+    // sixteens and in order, so that a score does not depend on how many lanes share the query.
     template <bool CLEARS>
     METHOD void add_step(float (&sums)[4], operand &keys, int step, int heads = 0) const {
         step_sums s;
         float4 weights[4];
+        float own[4] = {};
         const uint32_t tile = columns + step * STEP_BYTES;
         Product::start(s, keys, tile);
 #pragma unroll
@@ -138,11 +138,21 @@ struct score_block {
         Product::template finish<0>(s, keys, tile);
         if constexpr (CLEARS)
             clear_absent_heads(s[0], heads);
-        add_heads(sums, s[0], weights);
+        add_heads(own, s[0], weights);
         Product::template finish<1>(s, keys, tile);
         if constexpr (CLEARS)
             clear_absent_heads(s[1], heads);
-        add_heads(sums + 2, s[1], weights);
+        add_heads(own + 2, s[1], weights);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            sums[i] += own[i];
+        if (layout.lanes_log2) {
+#pragma unroll
+            for (int i = 0; i < 12; i++) {
+                const float other = __shfl_down_sync(FULL_WARP, own[i % 4], 1 + i / 4);
+                sums[i % 4] += i < 4 || layout.lanes_log2 == 2 ? other : 0;
+            }
+        }
     }
 
     // Each lane gives the scale of its own key. Bit r of `bad` is for the quad's key r.
@@ -159,13 +169,6 @@ struct score_block {
             if (clears)
                 add_step<true>(sums, keys, step++,
                                d.a.p.heads - layout.first_head(layout.head_steps - 1, lane_id()));
-            if (layout.lanes_log2) {
-                for (float &sum : sums) {
-                    sum += __shfl_xor_sync(FULL_WARP, sum, 1);
-                    const float other = __shfl_xor_sync(FULL_WARP, sum, 2);
-                    sum = layout.lanes_log2 == 2 ? sum + other : sum;
-                }
-            }
             uint32_t scores[4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
@@ -249,7 +252,7 @@ DEVICE void score_pass(const select_params &d) {
     int total;
     bool unused = false;
     const int through = shared.through[r] =
-        block_scan<WARPS>(counts ? START_TILES + tiles : 0, shared.warp_tiles, total, unused);
+        block_scan(counts ? START_TILES + tiles : 0, shared.warp_tiles, total, unused);
     const rapt_share share = rapt_share_of((unsigned)rapt_max(recomputed_uniform(total) - START_TILES, 0),
                                            START_TILES, 1, (int)gridDim.x, (int)blockIdx.x);
 #pragma unroll 1

@@ -80,20 +80,23 @@ DEVICE Integer warp_scan(Integer x) {
     return x;
 }
 
-// The same over a block of up to WARPS, with a sum for each warp in shared memory. Every thread also gets the
-// `total`, and whether `flag` is set in any.
-template <int WARPS, typename Integer>
+// Of numbers from 0 to 2^50.
+DEVICE int64_t warp_sum(int64_t x) {
+    return (int64_t)__reduce_add_sync(FULL_WARP, (unsigned)(x >> 24)) * (1 << 24) +
+           __reduce_add_sync(FULL_WARP, (unsigned)x & 0xffffff);
+}
+
+// warp_scan() over a block, with a sum for each warp in shared memory. Every thread also gets the `total`, and
+// whether `flag` is set in any.
+template <typename Integer>
 DEVICE Integer block_scan(Integer x, Integer *sums, Integer &total, bool &flag) {
-    x = warp_scan(x), total = 0;
+    x = warp_scan(x);
     if (lane_id() == 31)
         sums[threadIdx.x / 32] = x;
     flag = __syncthreads_or(flag); // all wait for every warp's sum
-#pragma unroll
-    for (unsigned warp = 0; warp < WARPS; warp++) {
-        const Integer sum = warp < blockDim.x / 32 ? sums[warp] : 0;
-        total += sum, x += warp < threadIdx.x / 32 ? sum : 0;
-    }
-    return x;
+    const Integer sum = lane_id() < (int)blockDim.x / 32 ? sums[lane_id()] : 0;
+    total = (Integer)warp_sum(sum);
+    return x + (Integer)warp_sum(lane_id() < (int)threadIdx.x / 32 ? sum : 0);
 }
 
 DEVICE uint32_t shared_address(const void *pointer) {

@@ -9,13 +9,12 @@
 
 #include <string.h>
 
-constexpr int MAX_CONSUMER_WARPS = 12;
-
 // Every counter is 0 between calls.
 struct workspace_counters {
     unsigned long long next_tile;
     unsigned prefix;
-    unsigned splits[RAPT_MAX_BLOCKS * MAX_CONSUMER_WARPS]; // that have left their partial results
+    unsigned splits[RAPT_MAX_SPLIT_ROWS / 4];        // of prefill, that have left their partial results
+    unsigned work_tiles[2 * RAPT_MAX_DECODE_BLOCKS]; // the same for decode
 };
 
 struct workspace {
@@ -52,7 +51,7 @@ static inline attention_params params_of(const rapt_attention &p, workspace *scr
 
 // The steps of softmax attention.
 cudaError_t launch_prefix_search(const attention_params &a, const launch_site &site);
-cudaError_t launch_append(const attention_params &a, bool rotates_queries, const launch_site &site);
+cudaError_t launch_append(const attention_params &a, bool changes_queries, const launch_site &site);
 cudaError_t launch_decode(const attention_params &a, const launch_site &site);
 cudaError_t launch_small_decode(const attention_params &a, const launch_site &site);
 cudaError_t launch_prefill_mma(const attention_params &a, const launch_site &site);

@@ -27,10 +27,13 @@ typedef struct rapt_decode_costs {
     double per_split, per_partial_byte;  /* of combining */
     double cluster_merge;                /* in place of a launch */
     double small_combining;              /* what that launch takes more, behind a decode over a small cache */
-    double planning, per_work_tile;      /* of stream-K */
-    double mean_length;                  /* of a batch's sequences, as a share of the bound */
-    double straggling;      /* the share of the longest split's time for which memory is not busy */
-    double regret;          /* what a static schedule may lose on the worst lengths */
+    double merging, per_merge;      /* by the last block in its place, and each round of that block's loads */
+    double merging_regret;          /* what that may lose on the worst lengths */
+    double one_launch;              /* what a step may lose on the GPU so as to be one kernel */
+    double planning, per_work_tile; /* of stream-K */
+    double mean_length;             /* of a batch's sequences, as a share of the bound */
+    double straggling;              /* the share of the longest split's time for which memory is not busy */
+    double regret;                  /* what a static schedule may lose on the worst lengths */
     double wide_break_even; /* the time of reading from which the wide kernel makes up for its later start */
 } rapt_decode_costs;
 

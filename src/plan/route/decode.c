@@ -1,14 +1,15 @@
 /* The decode kernel's blocks and schedule, by the cost model of costs.h. */
-#include "plan/divide.h"
+#include "plan/append.h"
+#include "plan/new_rows.h"
 #include "plan/records.h"
 #include "plan/route/softmax.h"
+#include "plan/schedule/append.h"
 
 #include <math.h>
 
 enum {
     MAX_WORKER_BLOCKS = 8,
     MIN_WORKERS = 4,
-    SEGMENT_BYTES = 256 * RAPT_KIB, /* the least of a batch-invariant split */
     LEAST_SHARE_BYTES = 16 * RAPT_KIB,
     /* With this many heads for each multiprocessor, stream-K pays more for changing work tiles than for smaller
        blocks. */
@@ -41,7 +42,14 @@ static const struct {
     {.blocks = 1, .warps = 2, .stages = 2},
 };
 
-static bool fit(int blocks, const rapt_launch *l, const rapt_gpu *gpu) {
+/* Adds what a block needs to append, and says whether so many fit on a multiprocessor. */
+static bool fit(int blocks, rapt_launch *l, const rapt_attention *p, const rapt_gpu *gpu) {
+    if (l->appends) {
+        const int slots_log2 = rapt_new_slots_log2(p);
+        l->new_rows_at = l->shared_bytes, l->shared_bytes += rapt_new_rows_bytes(p, l->dim);
+        l->new_slots_at = slots_log2 ? l->shared_bytes : 0;
+        l->shared_bytes += slots_log2 ? RAPT_NEW_SLOT_BYTES << slots_log2 : 0;
+    }
     return blocks * (l->shared_bytes + RAPT_DECODE_STATIC_BYTES + RAPT_BLOCK_RESERVE) <=
            rapt_shared_bytes(gpu) + RAPT_BLOCK_RESERVE;
 }
@@ -52,7 +60,7 @@ int rapt_size_small_block(rapt_launch *l, const rapt_attention *p, int rows, int
     const int tile_bytes = RAPT_SMALL_TILE_KEYS * records.pitch,
               staged_bytes = RAPT_STAGED_ROW_BYTES(rapt_min(l->dim, RAPT_LATENT_DIM_V));
     l->rows = rapt_least_rows_log2(l) == RAPT_MMA_ROWS_LOG2 ? 16 : rapt_min(rows, is_lean ? 16 : 8);
-    const int team = rows / l->rows * RAPT_SMALL_PARTS(l->dim),
+    const int team = rapt_max(rows / l->rows, 1) * RAPT_SMALL_PARTS(l->dim),
               score_bytes =
                   RAPT_SMALL_PARTS(l->dim) > 1 ? RAPT_SMALL_TILE_KEYS * l->rows * (int)sizeof(float) : 0;
     /* Integers leave a warp little to do, and fewer warps leave the kernels before and behind room to wait. */
@@ -71,7 +79,7 @@ int rapt_size_small_block(rapt_launch *l, const rapt_attention *p, int rows, int
                 l->ring_bytes = teams / blocks * rapt_max(l->stages * tile_bytes, rows * staged_bytes);
                 l->shared_bytes =
                     l->ring_bytes + rows * (records.q_pitch + RAPT_RECORD_ROW_BYTES) + l->warps * score_bytes;
-                if (fit(blocks, l, gpu))
+                if (fit(blocks, l, p, gpu))
                     return blocks;
             }
         }
@@ -96,7 +104,7 @@ static int size_decode_block(rapt_launch *l, const rapt_attention *p, int rows, 
         l->warps = block_shapes[i].warps, l->stages = block_shapes[i].stages;
         l->shared_bytes =
             l->stages * l->warps * warp_bytes + rows * (RAPT_HALF_BYTES * l->dim + RAPT_DECODE_ROW_BYTES);
-        if (block_shapes[i].blocks <= most && l->warps >= least_warps && fit(block_shapes[i].blocks, l, gpu))
+        if (block_shapes[i].blocks <= most && l->warps >= least_warps && fit(block_shapes[i].blocks, l, p, gpu))
             return block_shapes[i].blocks;
     }
     return 0;
@@ -113,7 +121,7 @@ typedef struct choice {
     double rate, start, combining;               /* of a block */
     double shared_rate;                          /* of all the blocks on a multiprocessor */
     double time;
-    bool merges;
+    rapt_merger merger;
 } choice;
 
 static void price_block(choice *c, const rapt_attention *p, int rows) {
@@ -130,8 +138,42 @@ static void price_block(choice *c, const rapt_attention *p, int rows) {
         c->rate = fmin(warps * costs->warp_rate,
                        (warps >> (c->rows_log2 - RAPT_MMA_ROWS_LOG2)) * costs->warp_group_rate);
     }
-    c->start = costs->start + warps * costs->per_warp + elements * costs->per_element;
+    /* A team starts by itself, while the other kernel's warps wait for each other. */
+    c->start = costs->start + !rapt_is_small_decode(&c->launch) * warps * costs->per_warp +
+               elements * costs->per_element;
     c->combining = costs->per_split + (int)sizeof(float) * elements * costs->per_partial_byte;
+}
+
+static double combining_time(const choice *c, const rapt_gpu *gpu, int blocks) {
+    return rapt_architecture_of(gpu)->launch_ns / 1e3 +
+           (rapt_is_small_decode(&c->launch) ? costs->small_combining : 0) + blocks * c->combining;
+}
+
+/* The same for the last block of a work tile, whose threads each load some splits of eight columns at a time.
+ */
+static double merging_time(const choice *c, const rapt_attention *p, int rows, int splits) {
+    const int items = rapt_min(rows, 1 << c->rows_log2) * (p->cache.dim_v >> 3);
+    return costs->merging + costs->per_merge * rapt_ceil_div(items * rapt_ceil_div(splits, RAPT_MERGE_BATCH),
+                                                             32 * c->launch.warps);
+}
+
+/* For a static schedule, and gives its time. A step that appends is one kernel unless that costs too much. */
+static double choose_merger(choice *c, const rapt_attention *p, const rapt_gpu *gpu, int rows,
+                            bool is_cluster) {
+    const int blocks = c->work_tiles * p->batch * c->splits;
+    const double merging = merging_time(c, p, rows, c->splits), combining = combining_time(c, gpu, blocks),
+                 limit = combining + c->launch.appends * costs->one_launch;
+    c->merger = RAPT_COMBINING_KERNEL;
+    if (c->splits == 1)
+        return 0;
+    if (is_cluster) {
+        c->merger = RAPT_OWN_CLUSTER;
+        return costs->cluster_merge + blocks * c->combining;
+    }
+    if (merging > limit)
+        return limit;
+    c->merger = RAPT_LAST_BLOCK;
+    return fmin(merging, (merging + combining) / 2); /* a step would rather pay that than have fewer blocks */
 }
 
 /* The static schedule that is fastest, or stream-K. The host knows only a bound on the lengths, which in a
@@ -139,9 +181,7 @@ static void price_block(choice *c, const rapt_attention *p, int rows) {
  * others empty, loses little by it. */
 static choice choose_schedule(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
     const int sms = gpu->multiprocessors, area_rows = r->decode_bytes / RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v);
-    const double bytes = rapt_head_bytes(p), heads = (double)p->batch * p->cache.kv_heads,
-                 launch = rapt_architecture_of(gpu)->launch_ns / 1e3;
-    const double combining_launch = launch + (rapt_is_small_decode(&r->decode) ? costs->small_combining : 0);
+    const double bytes = rapt_head_bytes(p), heads = (double)p->batch * p->cache.kv_heads;
     const double expected = costs->mean_length * bytes * heads, memory_rate = rapt_memory_rate(gpu);
     choice c = {r->decode, .rows_log2 = rows_log2_for(&r->decode, rows)};
     while (!size_decode_block(&c.launch, p, 1 << c.rows_log2, 1, gpu) &&
@@ -149,13 +189,15 @@ static choice choose_schedule(const rapt_route *r, const rapt_attention *p, cons
         c.rows_log2--;
     price_block(&c, p, rows);
     choice best = c;
-    best.time = c.start + costs->planning + costs->per_work_tile * heads / sms +
-                expected / fmin(memory_rate, sms * c.rate) + combining_launch + sms * c.combining;
+    /* Stream-K evens out sequences, so a single one has nothing to gain from it. */
+    best.time = p->batch == 1 ? INFINITY
+                              : c.start + costs->planning + costs->per_work_tile * heads / sms +
+                                    expected / fmin(memory_rate, sms * c.rate) + combining_time(&c, gpu, sms);
     for (; c.rows_log2 >= rapt_least_rows_log2(&c.launch) && heads * rows < RAPT_MAX_SIZE; c.rows_log2--) {
         c.work_tiles = rapt_ceil_div(rows, 1 << c.rows_log2) * p->cache.kv_heads;
         const int work_tiles = c.work_tiles * p->batch,
                   room = rapt_min(area_rows >> c.rows_log2, RAPT_MAX_DECODE_BLOCKS);
-        for (int most = MOST_RESIDENT; most && work_tiles; most = c.resident / 2) {
+        for (int most = MOST_RESIDENT; most && work_tiles; most = rapt_min(c.resident, most) / 2) {
             c.resident = size_decode_block(&c.launch, p, 1 << c.rows_log2, most, gpu);
             if (!c.resident)
                 break;
@@ -168,16 +210,13 @@ static choice choose_schedule(const rapt_route *r, const rapt_attention *p, cons
                 c.splits = rapt_max(depth < 0 ? rapt_min(clustered, MOST_CLUSTER_BLOCKS)
                                               : rapt_min(depth * sms, room) / work_tiles,
                                     1);
-                c.merges = depth < 0 && c.splits > 1;
                 const int blocks = work_tiles * c.splits, later_waves = (blocks - 1) / (c.resident * sms);
                 const int neighbours = rapt_min(rapt_ceil_div(blocks, sms), c.resident);
                 const double alone = bytes / (c.splits * c.rate),
                              split = fmax(alone, bytes * neighbours / (c.splits * c.shared_rate));
-                c.time =
-                    fmax((c.start + split) * (1 + later_waves * costs->mean_length),
-                         c.start + expected / memory_rate + costs->straggling * split) +
-                    (c.splits > 1 ? (c.merges ? costs->cluster_merge : combining_launch) + blocks * c.combining
-                                  : 0);
+                const double merge = choose_merger(&c, p, gpu, rows, depth < 0);
+                c.time = merge + fmax((c.start + split) * (1 + later_waves * costs->mean_length),
+                                      c.start + expected / memory_rate + costs->straggling * split);
                 if (c.time < best.time && alone - bytes * p->cache.kv_heads / memory_rate < costs->regret)
                     best = c;
             }
@@ -197,18 +236,34 @@ static int aligned_workers(int workers, int64_t work_tiles) {
     return 100 * aligned >= (int64_t)LEAST_ALIGNED_PERCENT * workers ? (int)aligned : workers;
 }
 
-/* Under batch invariance, nothing that shapes a sum may depend on the batch, or on the limit on
- * multiprocessors. */
+/* A work tile has few splits if the batch is even, and as many as there are workers if one sequence is all. */
+static rapt_merger merger_of_stream_k(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu,
+                                      int rows) {
+    const rapt_decode_schedule *d = &r->schedule;
+    choice c = {r->decode, .rows_log2 = d->rows_log2};
+    price_block(&c, p, rows);
+    const int most = rapt_ceil_div(d->workers, d->head_groups) + 1;
+    const double combining =
+        combining_time(&c, gpu, d->workers * d->worker_blocks) + c.launch.appends * costs->one_launch;
+    return !r->prefix_bytes && merging_time(&c, p, rows, most / rapt_max(p->batch, 1) + 1) <= combining &&
+                   merging_time(&c, p, rows, most) <= combining + costs->merging_regret
+               ? RAPT_LAST_BLOCK
+               : RAPT_COMBINING_KERNEL;
+}
+
+/* Under batch invariance no work tile is split, and a block's shape depends on the cache and the heads alone.
+ */
 static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
     rapt_decode_schedule *d = &r->schedule;
     const int bits = p->cache.v.format.bits;
     const bool is_small = rapt_is_small_decode(&r->decode), is_limited = gpu->usable < gpu->multiprocessors;
-    const int area_rows = r->decode_bytes / RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) / 2;
+    const int area_rows =
+        p->batch_invariant ? RAPT_MAX_SIZE : r->decode_bytes / RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) / 2;
     const int64_t depth = (int64_t)p->batch * p->cache.kv_heads / gpu->multiprocessors;
     const bool pairs = !p->batch_invariant && !r->side_by_side_percent && !is_limited &&
                        depth >= (r->prefix_bytes ? PAIRED_PREFIX_DEPTH : PAIRED_DEPTH - is_small);
     int blocks = 0;
-    d->rows_log2 = p->batch_invariant ? rapt_min(rows_log2_for(&r->decode, p->group), RAPT_MMA_ROWS_LOG2)
+    d->rows_log2 = p->batch_invariant ? RAPT_MMA_ROWS_LOG2
                                       : rapt_max(rows_log2_for(&r->decode, rows),
                                                  r->prefix_bytes ? RAPT_WGMMA_ROWS_LOG2 - pairs : 0);
     /* Tall work tiles read the keys less often, as long as their partial results leave room for enough blocks.
@@ -227,8 +282,12 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
     const int tile_bytes =
         is_small ? RAPT_SMALL_TILE_KEYS * rapt_records_of(p).pitch
                  : RAPT_DECODE_TILE_KEYS(r->decode.dim, bits) * RAPT_DECODE_DATA_BYTES(r->decode.dim, bits);
-    d->area_rows = p->batch_invariant ? area_rows / blocks : 1 << d->rows_log2;
-    d->segment_step = p->batch_invariant ? SEGMENT_BYTES / tile_bytes : 0;
+    d->area_rows = 1 << d->rows_log2;
+    d->whole_teams = !p->batch_invariant ? 0
+                     : is_small
+                         ? r->decode.warps * r->decode.rows / RAPT_SMALL_PARTS(r->decode.dim) >> d->rows_log2
+                         : r->decode.warps * RAPT_DECODE_WARP_KEYS(r->decode.dim, bits) /
+                               RAPT_DECODE_TILE_KEYS(r->decode.dim, bits);
     d->short_len = r->short_len;
     d->overhead = rapt_ceil_div(rapt_architecture_of(gpu)->overhead_bytes, tile_bytes);
     d->least_share = rapt_ceil_div(LEAST_SHARE_BYTES, tile_bytes);
@@ -239,8 +298,9 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
         d->worker_blocks--;
     d->head_groups = p->cache.kv_heads / d->worker_blocks;
     d->workers = blocks / d->worker_blocks;
-    if (is_small && !p->batch_invariant)
+    if (is_small)
         d->workers = aligned_workers(d->workers, (int64_t)p->batch * d->head_groups);
+    d->merger = p->batch_invariant ? RAPT_LAST_BLOCK : merger_of_stream_k(r, p, gpu, rows);
 }
 
 /* Prompts that no prefill kernel takes. With a block for each work tile, each skips the keys that its rows do
@@ -257,10 +317,41 @@ static choice choose_for_prompts(const rapt_route *r, const rapt_attention *p, c
     return c;
 }
 
+/* Every query then comes with its own key, or none does, so that some block reads each new key. */
+static bool has_own_keys(const rapt_attention *p) {
+    const rapt_indices *queries = &p->queries.offsets, *keys = &p->appended.offsets;
+    return !p->append || (p->appended.count == p->queries.count && keys->data == queries->data &&
+                          keys->width == queries->width && keys->row == queries->row);
+}
+
+/* Whether the kernel has a form that does the append kernel's work too. */
+static bool can_append(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
+    rapt_launch l = r->decode;
+    l.appends = true;
+    const bool has_form =
+        l.kernel == RAPT_DECODE_LEAN
+            ? l.dim == 1 << rapt_ceil_log2(l.dim)
+            : l.kernel == RAPT_SMALL_DECODE_LEAN && p->q.dtype == RAPT_BFLOAT16 &&
+                  l.dim <
+                      (rows_log2_for(&l, rows) < RAPT_MMA_ROWS_LOG2 ? RAPT_LATENT_DIM : RAPT_MAX_PREFILL_DIM);
+    const bool lists_slots =
+        !rapt_new_slots_log2(p) || ((int64_t)p->batch * p->max_q_len <= RAPT_MAX_NEW_SLOTS &&
+                                    (int64_t)p->cache.pages * p->cache.page_size < INT32_MAX);
+    return has_form && lists_slots && !r->prefill.kernel && !r->prefix_bytes && !p->cache.latent &&
+           !rapt_is_quantised(&p->q) && p->max_q_len <= RAPT_DRAFT_TOKENS && has_own_keys(p) &&
+           rapt_changes_vectors(p) && rapt_is_aligned(&p->new_k, RAPT_VECTOR_BYTES) &&
+           rapt_is_aligned(&p->new_v, RAPT_VECTOR_BYTES) &&
+           size_decode_block(&l, p, 1 << rapt_least_rows_log2(&l), 1, gpu);
+}
+
 void rapt_schedule_decode(rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
     const int rows = rapt_min(p->max_q_len, r->short_len) * p->group;
     const bool is_free =
         !p->batch_invariant && !r->prefix_bytes && !r->prefill.kernel && gpu->usable == gpu->multiprocessors;
+    r->decode.appends = (p->append || rapt_changes_queries(p) || p->gate.dtype) && can_append(r, p, gpu, rows);
+    if (p->gate.dtype && r->decode.kernel == RAPT_DECODE_LEAN &&
+        !r->decode.appends) /* only that form of it has the gate */
+        r->decode.kernel = RAPT_DECODE;
     choice c = is_free && r->short_len == RAPT_MAX_SIZE && p->max_q_len > RAPT_DRAFT_TOKENS
                    ? choose_for_prompts(r, p, gpu, rows)
                    : (choice){.splits = 0};
@@ -279,5 +370,6 @@ void rapt_schedule_decode(rapt_route *r, const rapt_attention *p, const rapt_gpu
                                          .splits = c.splits,
                                          .sequence_workers = c.work_tiles * c.splits,
                                          .area_rows = 1 << c.rows_log2,
-                                         .merges = c.merges};
+                                         .by_splits = rapt_divisor_of(c.splits),
+                                         .merger = c.merger};
 }

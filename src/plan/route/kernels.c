@@ -5,7 +5,7 @@
 #define LEAN                                                                                                   \
     (RAPT_FEATURE_SOFTMAX | RAPT_FEATURE_PAGED | RAPT_FEATURE_VARLEN | RAPT_FEATURE_APPEND |                   \
      RAPT_FEATURE_ROTARY | RAPT_FEATURE_CAUSAL | RAPT_FEATURE_WINDOW | RAPT_FEATURE_LSE |                      \
-     RAPT_FEATURE_VALUE_SIZE | RAPT_FEATURE_SINKS | RAPT_FEATURE_SHARED_PREFIX)
+     RAPT_FEATURE_VALUE_SIZE | RAPT_FEATURE_SINKS | RAPT_FEATURE_SHARED_PREFIX | RAPT_LAYER_OPTIONS)
 #define INDIRECT                                                                                               \
     (RAPT_FEATURE_BATCH_IDX | RAPT_FEATURE_LEFTPAD | RAPT_FEATURE_CHUNK | RAPT_FEATURE_BATCH_INVARIANT |       \
      RAPT_TRAIT_KEY_OFFSETS)
@@ -34,12 +34,12 @@ const rapt_kernel_spec rapt_kernel_table[] = {
      .dims = {128, 256, 512, RAPT_LATENT_DIM}},
     {"small decode, lean", RAPT_SMALL_DECODE_LEAN, RAPT_ROLE_DECODE,
      .features = LEAN | SMALL | RAPT_TRAIT_NO_TMA | RAPT_TRAIT_LATENT, .dims = {64, 128, 256, RAPT_LATENT_DIM}},
-    {"small decode", RAPT_SMALL_DECODE, RAPT_ROLE_DECODE | RAPT_ROLE_SMALL_SPARSE,
+    {"small decode", RAPT_SMALL_DECODE, RAPT_ROLE_DECODE | RAPT_ROLE_ANY_DECODE,
      .features =
          ALIGNED | ANY_SMALL | RAPT_TRAIT_PLACED_TREE | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_FINE_SCALES,
      .dims = {128, 256, RAPT_LATENT_DIM}},
     {"hopper, FP8 products", RAPT_SM90_PREFILL_FP8, RAPT_ROLE_FP8_PREFILL, .needs_wgmma = true,
-     .features = LEAN | INDIRECT | RAPT_FEATURE_FP8_CACHE | RAPT_FEATURE_FP8_QUERIES, .dims = {128}},
+     .features = (LEAN & ~RAPT_FEATURE_OUT_GATE) | INDIRECT | QUANTISED, .dims = {128}},
     {"hopper, lean", RAPT_SM90_PREFILL_LEAN, RAPT_ROLE_PREFILL, .needs_wgmma = true,
      .features = LEAN | INDIRECT | QUANTISED, .dims = {64, 128, 192, 256}},
     {"hopper", RAPT_SM90_PREFILL, RAPT_ROLE_PREFILL, .needs_wgmma = true,

@@ -19,7 +19,8 @@ enum {
     RAPT_ROLE_DELTA_STEP = 1 << 10,
     RAPT_ROLE_DELTA_TOKENS = 1 << 11,
     RAPT_ROLE_DELTA_CHUNKS = 1 << 12,
-    RAPT_ROLE_SMALL_SPARSE = 1 << 16,  /* the decode kernel for small caches, on chosen keys */
+    RAPT_ROLE_ANY_DECODE = 1
+        << 16, /* the general decode for small caches, which takes any cache and chosen keys */
     RAPT_ROLE_SMALL_PREFILL = 1 << 17, /* its tiles are in bfloat16, and so must the queries be */
     /* Each operator's last resort, and the only role of the family `plain`. */
     RAPT_ROLE_PLAIN = 1 << 13,

@@ -28,12 +28,13 @@ static bool is_sm90(const rapt_launch *prefill) {
 
 /* ---- The kernels that have the problem's features ---- */
 
-static rapt_launch decode_kernel(const rapt_route *r, int dim, const rapt_gpu *gpu) {
-    rapt_launch l = rapt_choose_kernel(RAPT_ROLE_DECODE, r->features, dim, gpu);
-    if (rapt_is_small_decode(&l))
-        return l;
-    l.scaled = r->features & RAPT_FEATURE_TOKEN_SCALES ||
-               (r->features & RAPT_QUANTISED_FEATURES && dim > RAPT_MAX_PREFILL_DIM);
+/* With scales for each token, a row's bits in the usual kernel depend on keys that only other rows see. */
+static rapt_launch decode_kernel(const rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu) {
+    const bool is_scaled = r->features & RAPT_FEATURE_TOKEN_SCALES ||
+                           (r->features & RAPT_QUANTISED_FEATURES && dim > RAPT_MAX_PREFILL_DIM);
+    rapt_launch l = rapt_choose_kernel(
+        is_scaled && p->batch_invariant ? RAPT_ROLE_ANY_DECODE : RAPT_ROLE_DECODE, r->features, dim, gpu);
+    l.scaled = is_scaled && !rapt_is_small_decode(&l);
     if (l.scaled && l.dim < RAPT_MAX_PREFILL_DIM)
         l.dim = next_power_of_two(l.dim);
     return l;
@@ -114,8 +115,10 @@ static void route_all_wide(rapt_route *r, const rapt_attention *p, rapt_launch w
 /* Up to this many queries, a batch needs no prefill kernel. */
 static int longest_decode(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
     int length = rapt_max(rapt_architecture_of(gpu)->decode_rows / p->group, 1);
+    if (p->batch_invariant) /* one kernel takes every token, or prefill and decode would differ in their bits */
+        length = -1;
     /* A small call is all fixed cost, and decode's is the lower. */
-    if (!p->batch_invariant && p->max_q_len <= RAPT_DRAFT_TOKENS && rapt_batch_bytes(p) <= SMALL_CALL_BYTES)
+    else if (p->max_q_len <= RAPT_DRAFT_TOKENS && rapt_batch_bytes(p) <= SMALL_CALL_BYTES)
         length = rapt_max(length, RAPT_DRAFT_TOKENS);
     return r->features & RAPT_TRAIT_PLACED_TREE ? rapt_max(length, RAPT_MAX_TREE_SIZE) : length;
 }
@@ -124,9 +127,7 @@ static int longest_decode(const rapt_route *r, const rapt_attention *p, const ra
 static int longest_beside_prefill(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
     if (r->features & RAPT_TRAIT_PLACED_TREE)
         return r->short_len;
-    if (p->batch_invariant) /* the prefill kernel alone would be right too, but with other bits */
-        return p->queries.offsets.width ? r->short_len : 0;
-    if (!is_ragged(p))
+    if (p->batch_invariant || !is_ragged(p))
         return 0;
     return is_sm90(&r->prefill) ? rapt_max(rapt_architecture_of(gpu)->mixed_decode_rows / p->group, 1)
                                 : r->short_len;
@@ -146,13 +147,13 @@ static void route_by_length(rapt_route *r, const rapt_attention *p, rapt_launch 
                             const rapt_gpu *gpu) {
     const rapt_architecture *arch = rapt_architecture_of(gpu);
     r->short_len = prefill.kernel ? longest_decode(r, p, gpu) : RAPT_MAX_SIZE;
-    if (p->batch && p->max_q_len > r->short_len) {
+    if ((p->batch || r->short_len < 0) && p->max_q_len > r->short_len) {
         r->prefill = prefill;
         r->short_len = longest_beside_prefill(r, p, gpu);
     }
     r->cached_bytes = arch->cached_bytes;
     r->sharing_len = r->short_len;
-    rapt_divide_workspace(r, p, is_sm90(&r->prefill) && !p->batch_invariant);
+    rapt_divide_workspace(r, p, is_sm90(&r->prefill) && r->prefill.kernel != RAPT_SM90_WIDE);
     if (r->prefill.kernel == RAPT_SM90_WIDE)
         schedule_wide(r, p, gpu);
     if (r->short_len) {
@@ -167,7 +168,7 @@ static void route_by_length(rapt_route *r, const rapt_attention *p, rapt_launch 
 
 /* False if no tensor-core kernel has the route's features. */
 static bool route_dense(rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu) {
-    const rapt_launch decode = decode_kernel(r, dim, gpu);
+    const rapt_launch decode = decode_kernel(r, p, dim, gpu);
     if (!decode.kernel || !rapt_fits(decode, p, gpu))
         return false;
     const bool is_wide = dim > RAPT_MAX_PREFILL_DIM;
@@ -179,7 +180,7 @@ static bool route_dense(rapt_route *r, const rapt_attention *p, int dim, const r
     const bool has_prompts =
         p->max_q_len > 1 && (int64_t)p->max_q_len * p->group > rapt_architecture_of(gpu)->decode_rows;
     if (has_prompts && !prefill.kernel)
-        r->untuned = rapt_is_small_decode(&decode)
+        r->untuned = r->features & (RAPT_SMALL_CACHES | RAPT_TRAIT_MIXED_TYPES)
                          ? "prompts over a small cache run on the decode kernel, but for heads of 64, 128 or "
                            "256 in bfloat16 on Hopper, in the formats of allocate_cache"
                      : is_wide ? "prompts with heads past 256 run on the decode kernel, except on Hopper"

@@ -74,7 +74,7 @@ bool rapt_route_sparse(rapt_route *r, const rapt_attention *p, int dim, const ra
     const int roles = RAPT_ROLE_SPARSE | (prefers_wide(r, p, gpu) ? RAPT_ROLE_WIDE_SPARSE : 0);
     r->decode = rapt_choose_kernel(roles, r->features, dim, gpu);
     if (!r->decode.kernel)
-        r->decode = rapt_choose_kernel(RAPT_ROLE_SMALL_SPARSE, r->features, dim, gpu);
+        r->decode = rapt_choose_kernel(RAPT_ROLE_ANY_DECODE, r->features, dim, gpu);
     if (!r->decode.kernel || !rapt_fits(r->decode, p, gpu))
         return false;
     const bool is_wide = r->decode.kernel == RAPT_SM90_WIDE;

@@ -1,4 +1,5 @@
 /* What tells softmax attention's kernels apart, beside the features of rapt.h. */
+#include "plan/append.h"
 #include "plan/features.h"
 #include "plan/records.h"
 #include "plan/route/softmax.h"
@@ -21,11 +22,18 @@ static bool is_usual_side(const rapt_kv *kv, int dim, bool is_latent) {
                                        kv->scales.width == (is_latent ? RAPT_LATENT_GROUP : dim);
 }
 
+static bool is_usual_size(int dim) {
+    return dim == 64 || dim == 128 || dim == 256;
+}
+
+static bool is_usual_latent(const rapt_cache *c) {
+    return rapt_keys_hold_values(c) && c->dim == RAPT_LATENT_DIM && c->dim_v == RAPT_LATENT_DIM_V;
+}
+
 static bool is_usual_cache(const rapt_attention *p) {
     const rapt_cache *c = &p->cache;
     const bool is_latent = rapt_keys_hold_values(c);
-    const bool has_sizes = is_latent ? c->dim == RAPT_LATENT_DIM && c->dim_v == RAPT_LATENT_DIM_V
-                                     : c->dim == c->dim_v && (c->dim == 64 || c->dim == 128 || c->dim == 256);
+    const bool has_sizes = is_latent ? is_usual_latent(c) : c->dim == c->dim_v && is_usual_size(c->dim);
     const bool is_usual_pair =
         c->k.rows.dtype == c->v.rows.dtype ||
         (c->v.format.bits < c->k.format.bits && rapt_format_has(c->v.rows.dtype, RAPT_ROTATED));
@@ -45,7 +53,8 @@ uint64_t rapt_softmax_features(const rapt_attention *p) {
     const rapt_cache *c = &p->cache;
     const int k_bytes = rapt_row_bytes(&c->k, c->dim), v_bytes = rapt_row_bytes(&c->v, c->dim_v);
     const bool is_latent = has_latent_form(p);
-    bool aligned = (k_bytes | v_bytes) % RAPT_VECTOR_BYTES == 0 && rapt_is_aligned(&p->qv, RAPT_VECTOR_BYTES),
+    bool aligned = (k_bytes | v_bytes) % RAPT_VECTOR_BYTES == 0 && rapt_is_aligned(&p->qv, RAPT_VECTOR_BYTES) &&
+                   rapt_is_aligned(&p->gate, RAPT_VECTOR_BYTES),
          tma = true;
     const rapt_view *views[] = {&p->q, &p->out, &c->k.rows, &c->v.rows};
     for (size_t i = 0; i < sizeof views / sizeof views[0]; i++) {
@@ -66,7 +75,8 @@ uint64_t rapt_softmax_features(const rapt_attention *p) {
            rapt_when(!has_groups_of(c, RAPT_SCALE_STEP), RAPT_TRAIT_ODD_SCALES) |
            rapt_when(!is_latent && (p->qv.dtype || rapt_max(c->dim, c->dim_v) > RAPT_LATENT_DIM_V),
                      RAPT_TRAIT_WIDE) |
-           rapt_when(p->rotary.pairs && c->dim * rapt_dtype_bytes(p->q.dtype) > RAPT_HALF_BYTES * c->dim_v,
+           rapt_when(rapt_changes_queries(p) &&
+                         c->dim * rapt_dtype_bytes(p->q.dtype) > RAPT_HALF_BYTES * c->dim_v,
                      RAPT_TRAIT_UNEVEN_ROPE) |
            rapt_when(p->scale < RAPT_MIN_FOLDED_SCALE, RAPT_TRAIT_TINY_SCALE) |
            rapt_when(p->chosen.block && !has_groups_of(c, RAPT_SPARSE_CHANNELS), RAPT_TRAIT_FINE_SCALES) |
@@ -77,12 +87,13 @@ const char *rapt_plain_reason(uint64_t features, const rapt_gpu *gpu) {
     if (features & RAPT_TRAIT_FLOAT32)
         return "the tensor cores take 16-bit types and FP8, not float32";
     if (features & RAPT_TRAIT_UNALIGNED)
-        return "the rows of q, the cache and the output are not all whole, aligned vectors of 16 bytes";
+        return "the rows of q, the cache, the gate and the output are not all whole, aligned vectors of 16 "
+               "bytes";
     if (features & RAPT_TRAIT_WIDE)
         return "heads past 512 must be a latent cache's, with values up to 512, and with qv the keys must be "
                "at most 64";
     if (features & RAPT_TRAIT_UNEVEN_ROPE)
-        return "rotated queries are larger than the output's rows";
+        return "normed or rotated queries are larger than the output's rows";
     if (features & RAPT_TRAIT_ODD_SCALES)
         return "a group of channels with one scale is not a multiple of 32";
     if (gpu->family == RAPT_FAMILY_PLAIN)

@@ -17,7 +17,7 @@ void rapt_divide_workspace(rapt_route *r, const rapt_attention *p, bool splits_p
     const bool shares = r->short_len && may_share(p);
     if (splits_prefill) {
         r->prefix_bytes = shares ? MIXED_PREFIX_BYTES : 0;
-        r->decode_bytes = shares ? MIXED_SHARING_DECODE_BYTES : MIXED_DECODE_BYTES;
+        r->decode_bytes = p->batch_invariant ? 0 : shares ? MIXED_SHARING_DECODE_BYTES : MIXED_DECODE_BYTES;
     } else {
         r->prefix_bytes = shares ? PREFIX_BYTES : 0;
         r->decode_bytes = RAPT_PARTIAL_BYTES - r->prefix_bytes;

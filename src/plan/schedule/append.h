@@ -1,65 +1,84 @@
-/* How a GPU's threads share out the rows that are written to a cache. A thread takes eight elements of a row,
- * and a block some of the rows of one token. */
+/* How a GPU's warps share out the rows that are written to a cache, and the queries that are changed. A warp
+ * takes some heads of one token's keys, values or queries, and a lane eight elements of every 256 of a row. */
 #ifndef RAPT_PLAN_SCHEDULE_APPEND_H
 #define RAPT_PLAN_SCHEDULE_APPEND_H
 
 #include "plan/route.h"
 
-enum { RAPT_APPEND_THREADS = 128, RAPT_APPEND_RESIDENT = 4 }; /* of a block; blocks on a multiprocessor */
+enum { RAPT_APPEND_WARPS = 4 }; /* of a block */
 
 typedef struct rapt_row_grid {
-    int32_t token_rows;
-    int32_t lanes_log2;   /* threads for each row */
-    int32_t token_blocks; /* for each token */
-    int32_t passes;       /* of a block over its rows */
-    rapt_divisor by_token_blocks;
-    bool vectors;  /* every row is made of aligned vectors of a 16-bit type */
-    bool by_warps; /* a warp takes a whole row, as scales need */
-    int32_t blocks;
+    int32_t heads;
+    int32_t lanes_log2;  /* for each row */
+    int32_t token_warps; /* for each token */
+    int32_t passes;      /* of a warp over its rows */
+    rapt_divisor by_token_warps;
+    int32_t warps;
 } rapt_row_grid;
 
-/* A block takes more of a token's rows where that keeps the grid within one wave, unless a row is much work. */
-static inline rapt_row_grid rapt_row_grid_of(int64_t tokens, int token_rows, int dim, bool by_warps,
-                                             bool vectors, const rapt_gpu *gpu) {
-    rapt_row_grid g = {token_rows, by_warps ? 5 : rapt_max(rapt_ceil_log2(dim) - 3, 0)};
-    const int passes = (token_rows - 1) / (RAPT_APPEND_THREADS >> g.lanes_log2) + 1;
-    const int most = by_warps ? INT32_MAX : RAPT_APPEND_RESIDENT * gpu->usable;
-    g.passes = rapt_ceil_div(passes, tokens && tokens < most ? rapt_min(most / (int)tokens, passes) : 1);
-    g.token_blocks = rapt_ceil_div(passes, rapt_max(g.passes, 1));
-    g.by_token_blocks = rapt_divisor_of(g.token_blocks);
-    g.vectors = vectors, g.by_warps = by_warps;
-    g.blocks = (int)(tokens * g.token_blocks);
+/* A warp takes more of a token's rows where the GPU is full anyway. `by_warps`: it takes one row at a time. */
+static inline rapt_row_grid rapt_row_grid_of(int64_t tokens, int heads, int dim, bool by_warps,
+                                             const rapt_gpu *gpu) {
+    enum { BUSY_WARPS = 16 }; /* on a multiprocessor */
+    rapt_row_grid g = {heads, by_warps ? 5 : rapt_min(rapt_max(rapt_ceil_log2(dim) - 3, 0), 5)};
+    const int passes = rapt_ceil_div(rapt_max(heads, 1), 32 >> g.lanes_log2), most = BUSY_WARPS * gpu->usable;
+    g.passes =
+        rapt_ceil_div(passes, tokens && tokens < most ? rapt_min(rapt_ceil_div(most, (int)tokens), passes) : 1);
+    g.token_warps = rapt_ceil_div(passes, g.passes);
+    g.by_token_warps = rapt_divisor_of(g.token_warps);
+    g.warps = heads && dim ? (int)(tokens * g.token_warps) : 0;
     return g;
 }
 
-static inline bool rapt_rotates_vectors(const rapt_rotary *r) {
-    return r->pairs % 8 == 0 && rapt_is_aligned(&r->cos, 16) && rapt_is_aligned(&r->sin, 16);
-}
-
-/* For the new rows k and v. A token has K's heads and then V's. */
-static inline rapt_row_grid rapt_cache_grid(const rapt_cache *c, const rapt_view *k, const rapt_view *v,
-                                            int64_t tokens, const rapt_gpu *gpu) {
-    const bool vectors = rapt_dtype_bytes(k->dtype) == 2 && (c->dim | c->dim_v) % 8 == 0 &&
-                         rapt_is_aligned(&c->k.rows, rapt_row_bytes(&c->k, 8)) &&
-                         rapt_is_aligned(&c->v.rows, rapt_row_bytes(&c->v, 8)) && rapt_is_aligned(k, 16) &&
-                         rapt_is_aligned(v, 16);
-    return rapt_row_grid_of(tokens, (c->latent ? 1 : 2) * c->kv_heads, rapt_max(c->dim, c->dim_v),
-                            c->k.scales.width || c->v.scales.width, vectors, gpu);
-}
-
-/* A thread's eight elements in some of a token's rows. */
+/* A lane's eight elements in some of a token's rows. */
 typedef struct rapt_thread_rows {
     int32_t token, octet;
     int32_t first, step, end;
 } rapt_thread_rows;
 
-RAPT_SHARED rapt_thread_rows rapt_rows_of_thread(const rapt_row_grid *g, int block, int thread) {
-    const int token = rapt_divide(block, g->by_token_blocks), step = RAPT_APPEND_THREADS >> g->lanes_log2;
-    const int first = (block - token * g->token_blocks) * g->passes * step;
-    const rapt_thread_rows rows = {token, thread & ((1 << g->lanes_log2) - 1),
-                                   first + (thread >> g->lanes_log2), step,
-                                   rapt_min(first + g->passes * step, g->token_rows)};
+RAPT_SHARED rapt_thread_rows rapt_rows_of_thread(const rapt_row_grid *g, int warp, int lane) {
+    const int token = rapt_divide(warp, g->by_token_warps), step = 32 >> g->lanes_log2;
+    const int first = (warp - token * g->token_warps) * g->passes * step;
+    const rapt_thread_rows rows = {token, lane & ((1 << g->lanes_log2) - 1), first + (lane >> g->lanes_log2),
+                                   step, rapt_min(first + g->passes * step, g->heads)};
     return rows;
+}
+
+/* A call's keys, values or queries on their way. */
+typedef struct rapt_rows_move {
+    rapt_row_grid grid;
+    rapt_view from;
+    rapt_kv to;
+    int32_t dim;
+    bool vectors; /* every row, and all that changes it, is made of aligned vectors, and a warp has all that
+                     changes */
+    rapt_norm norm;
+    rapt_rotary rotary;
+} rapt_rows_move;
+
+/* Whether the norms' weights and the rotary tables are aligned vectors. */
+static inline bool rapt_changes_vectors(const rapt_attention *p) {
+    const rapt_rotary *r = &p->rotary;
+    return r->pairs % 8 == 0 && rapt_is_aligned(&r->cos, 16) && rapt_is_aligned(&r->sin, 16) &&
+           ((uintptr_t)p->q_norm.weights | (uintptr_t)p->k_norm.weights) % 16 == 0;
+}
+
+/* They are normed by `norm`, and rotated as `p` says, unless those are null. */
+static inline rapt_rows_move rapt_rows_move_of(const rapt_view *from, const rapt_kv *to, int64_t tokens,
+                                               int heads, int dim, const rapt_attention *p,
+                                               const rapt_norm *norm, const rapt_gpu *gpu) {
+    rapt_rows_move m = {{0}, *from, *to, dim};
+    m.vectors = rapt_dtype_bytes(from->dtype) == 2 && dim % 8 == 0 && rapt_is_aligned(from, 16) &&
+                rapt_is_aligned(&to->rows, rapt_row_bytes(to, 8));
+    if (p) {
+        m.norm = *norm, m.rotary = p->rotary;
+        m.vectors =
+            m.vectors && rapt_changes_vectors(p) && (norm->weights ? dim : 2 * p->rotary.pairs) <= 8 * 32;
+    }
+    if (rapt_is_quantised(from))
+        m.to.descale.data = NULL;
+    m.grid = rapt_row_grid_of(tokens, heads, dim, to->scales.width || (m.norm.weights && !m.vectors), gpu);
+    return m;
 }
 
 #endif

@@ -86,7 +86,7 @@ RAPT_SHARED rapt_entry_row rapt_row_of_entry(const rapt_gpu_attention *a, const 
                                              const rapt_entry *e, int kv_head, int index) {
     const rapt_query_row at = rapt_query_of_row(a, kv_head, index);
     rapt_entry_row row = {e->s, at.query, at.head, e->first_token + at.query};
-    if (e->group.members) {
+    if (plan && e->group.members) {
         const int member = (int)((unsigned)row.query / (unsigned)e->group.q_len);
         const rapt_member_queries m = plan->members[e->group.first_member + member];
         row.s.index = m.index, row.s.q_start = m.q_start, row.s.q_len = m.q_len, row.s.k_len = m.k_len;

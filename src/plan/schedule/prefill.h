@@ -1,13 +1,27 @@
 /* How the persistent prefill kernel cuts a batch into items, which its blocks take in order.
  *
  * An item is a tile of queries for a pack of query heads that share a KV head, with all the keys that they see
- * or, where there are too few items to fill the GPU, one split of those keys. */
+ * or, where there are too few items to fill the GPU, one split of those keys.
+ *
+ * Under batch invariance the splits are chunks, which lie at fixed positions and are merged in order. Either
+ * the blocks share out an item's chunks, or one block takes them one after another: the bits are the same. */
 #ifndef RAPT_PLAN_SCHEDULE_PREFILL_H
 #define RAPT_PLAN_SCHEDULE_PREFILL_H
 
 #include "plan/arguments.h"
 
-enum { RAPT_MIN_SPLIT_TILES = 4, RAPT_SUBTILE_ROWS = 64 };
+enum { RAPT_MIN_SPLIT_TILES = 4, RAPT_SUBTILE_ROWS = 64, RAPT_WARP_ROWS = 16 };
+
+/* Chunks have 4 tiles at first. From tile 64 on there are 8 of them wherever the position doubles. */
+RAPT_SHARED int rapt_chunk_of_tile(int tile) {
+    const int size_log2 = rapt_max(rapt_ceil_log2(tile + 1) - 4, 2);
+    return 8 * (size_log2 - 2) + (tile >> size_log2);
+}
+
+RAPT_SHARED int rapt_first_tile_of_chunk(int chunk) {
+    const int doublings = rapt_max((chunk >> 3) - 1, 0);
+    return (chunk - 8 * doublings) << (2 + doublings);
+}
 
 typedef struct rapt_tiling {
     int32_t pack_heads, packs;  /* packs * pack_heads is H */
@@ -16,6 +30,10 @@ typedef struct rapt_tiling {
     int32_t cached_keys;        /* how many keys of one head stay in L2 */
     int32_t last_section_items; /* at least, in a prompt, so that its long items do not start last */
     int32_t most_splits;        /* of all split items together */
+    int32_t blocks;
+    /* The rows of partial results that split items may leave. Under batch invariance each block's own follow
+     * them, in `own_floats`, for what it has merged of an item's chunks so far. */
+    int32_t split_rows, own_floats;
 } rapt_tiling;
 
 /* The divisor of the group that needs the fewest tiles for `q_len` queries; of equals the largest, whose tiles
@@ -40,7 +58,8 @@ static inline int rapt_pack_heads(int group, int q_len, int subtile_rows, int su
 /* The largest box of a copy by TMA that fits both a tile and a page a whole number of times, or 0. The swizzle
  * needs a multiple of 8. */
 static inline int rapt_box_keys(const rapt_attention *p, int tile_keys) {
-    int keys = tile_keys;
+    /* Under batch invariance the tiles start where the padding ends, which may be inside a box. */
+    int keys = p->batch_invariant && p->table.width && p->leftpad.width ? 0 : tile_keys;
     while (p->table.width && keys && (tile_keys % keys || p->cache.page_size % keys))
         keys -= 8;
     return keys;
@@ -63,25 +82,43 @@ static inline rapt_joint_axis rapt_joint_axis_of(const rapt_cache *c, const rapt
     return axis;
 }
 
-/* Under batch invariance, tiles lie on a fixed grid of keys and no item is split. */
+/* What a warp keeps of an item between its chunks: its lanes' accumulators, maxima and sums. */
+RAPT_SHARED int rapt_warp_floats(int columns) {
+    return RAPT_WARP_ROWS * (columns + 8);
+}
+
+/* `columns` are those of the kernel's accumulators. */
 static inline rapt_tiling rapt_tiling_of(const rapt_gpu_attention *a, const rapt_route *r, int blocks,
-                                         int subtiles, int keys, int box_keys) {
+                                         int subtiles, int keys, int box_keys, int columns) {
+    enum { LEAST_SPLIT_BYTES = RAPT_MIB };
     const rapt_attention *p = &a->p;
-    const int heads = rapt_pack_heads(p->group, p->batch_invariant ? RAPT_MAX_SIZE : p->max_q_len,
-                                      RAPT_SUBTILE_ROWS, subtiles);
-    const int room = (int)((a->partials.heads - a->partials.columns) / a->partials.column_step) /
-                     (subtiles * RAPT_SUBTILE_ROWS);
-    const rapt_tiling t = {heads,
-                           p->heads / heads,
-                           RAPT_SUBTILE_ROWS / heads * subtiles,
-                           keys,
-                           p->batch_invariant           ? keys
-                           : p->table.width && box_keys ? box_keys
-                                                        : 1,
-                           r->cached_bytes / rapt_row_bytes(&p->cache.k, p->cache.dim + p->cache.dim_v),
-                           2 * blocks,
-                           p->batch_invariant ? 1 : rapt_min(blocks, room)};
+    const int heads = rapt_pack_heads(p->group, p->max_q_len, RAPT_SUBTILE_ROWS, subtiles);
+    const int bytes = (int)(a->partials.heads - a->partials.columns), row_bytes = (int)a->partials.column_step;
+    rapt_tiling t = {
+        heads,
+        p->heads / heads,
+        RAPT_SUBTILE_ROWS / heads * subtiles,
+        keys,
+        p->table.width && box_keys ? box_keys : 1,
+        r->cached_bytes / rapt_row_bytes(&p->cache.k, p->cache.dim + p->cache.dim_v),
+        2 * blocks,
+        rapt_min(blocks, rapt_min(bytes / row_bytes, RAPT_MAX_SPLIT_ROWS) / (subtiles * RAPT_SUBTILE_ROWS)),
+        blocks,
+        rapt_min(bytes / row_bytes, RAPT_MAX_SPLIT_ROWS)};
+    if (!p->batch_invariant)
+        return t;
+    const int rows = p->max_q_len <= t.queries / subtiles ? p->max_q_len * heads : subtiles * RAPT_SUBTILE_ROWS;
+    t.own_floats = rapt_ceil_div(rapt_max(rows, 1), RAPT_WARP_ROWS) * rapt_warp_floats(columns);
+    const int own_bytes = t.own_floats * (int)sizeof(float);
+    t.most_splits = t.blocks = rapt_min(blocks, (bytes - LEAST_SPLIT_BYTES) / own_bytes);
+    t.split_rows = rapt_min((bytes - t.blocks * own_bytes) / row_bytes, RAPT_MAX_SPLIT_ROWS);
     return t;
+}
+
+/* Of the partial result of each of a sequence's splits. */
+RAPT_SHARED int rapt_split_rows(const rapt_tiling *t, const rapt_sequence *s, int subtiles) {
+    return s->q_len * subtiles <= t->queries ? rapt_round_up(s->q_len * t->pack_heads, 4)
+                                             : subtiles * RAPT_SUBTILE_ROWS;
 }
 
 /* A sequence before any split. */
@@ -111,6 +148,13 @@ RAPT_SHARED int rapt_splits_of(const rapt_tiling *t, rapt_cost cost, int64_t tot
     return splits;
 }
 
+/* The chunks that have some keys; one, if there are no keys. */
+RAPT_SHARED rapt_range rapt_chunks_of(rapt_range keys, int tile_keys) {
+    const rapt_range chunks = {rapt_chunk_of_tile(keys.begin / tile_keys),
+                               rapt_chunk_of_tile(rapt_max(keys.end - 1, keys.begin) / tile_keys) + 1};
+    return chunks;
+}
+
 typedef struct rapt_item {
     int32_t first_query, first_head, kv_head;
     int32_t split;
@@ -118,15 +162,20 @@ typedef struct rapt_item {
     int32_t tiles;     /* at least one, even if it sees no key */
     rapt_range keys;   /* that any of its queries sees; empty if none lies in this split */
     rapt_range common; /* that all of them see */
+    int32_t number;    /* among its sequence's items */
 } rapt_item;
 
 /* A sequence's items come in sections of as many KV heads as stay in L2. Within a section the last queries come
- * first, because under a causal mask they take the longest. The splits of an item are neighbours. */
+ * first, because under a causal mask they take the longest. The splits of an item are neighbours, unless they
+ * are chunks. */
 RAPT_SHARED void rapt_place_item(const rapt_attention *p, const rapt_tiling *t, const rapt_sequence *s,
                                  int splits, int index, rapt_item *item) {
-    item->split = index % splits;
-    index /= splits;
     const int query_tiles = rapt_ceil_div(s->q_len, t->queries);
+    /* The last chunks are the longest, so they come first. */
+    const int divisor = p->batch_invariant ? query_tiles * t->packs : splits, quotient = index / divisor,
+              rest = index - quotient * divisor;
+    item->split = p->batch_invariant ? splits - 1 - quotient : rest;
+    item->number = index = p->batch_invariant ? rest : quotient;
     const int section_heads = rapt_min(rapt_max(t->cached_keys / s->k_len, 1), p->cache.kv_heads);
     const int section_packs = section_heads * (p->group / t->pack_heads);
     const int least_packs =
@@ -141,22 +190,35 @@ RAPT_SHARED void rapt_place_item(const rapt_attention *p, const rapt_tiling *t, 
     item->first_query = (query_tiles - 1 - index / packs) * t->queries;
 }
 
-/* Fills in the rest of a placed item. */
-RAPT_SHARED void rapt_bound_item(const rapt_attention *p, const rapt_tiling *t, const rapt_sequence *s,
-                                 int splits, rapt_item *item) {
+/* Fills in the rest of a placed item. Under batch invariance, one that has no `splits` is the turn-th of its
+ * own chunks. Gives how many turns it takes. */
+RAPT_SHARED int rapt_bound_item(const rapt_attention *p, const rapt_tiling *t, const rapt_sequence *s,
+                                int splits, int turn, int tile_keys, rapt_item *item) {
     const int first = item->first_query, last = rapt_min(first + t->queries, s->q_len) - 1;
     const rapt_range keys = rapt_visible(p, s, first, last);
-    /* Where packed keys start depends on the neighbours. */
-    const int aligned = keys.begin - ((p->key_offsets.width ? 0 : s->k_start) + keys.begin) % t->key_alignment;
-    const int tiles = keys.begin < keys.end ? rapt_ceil_div(keys.end - aligned, t->keys) : 0;
-    const int begin = tiles * item->split / splits, end = tiles * (item->split + 1) / splits;
-
-    item->first_key = aligned + begin * t->keys;
+    int origin = 0, begin, end, turns = 1;
+    if (p->batch_invariant) {
+        const rapt_range chunks =
+            rapt_chunks_of(splits > 1 ? rapt_visible(p, s, 0, s->q_len - 1) : keys, tile_keys);
+        const int chunk = chunks.begin + item->split + turn;
+        turns = splits > 1 ? 1 : chunks.end - chunks.begin;
+        begin = rapt_max(rapt_first_tile_of_chunk(chunk), keys.begin / tile_keys);
+        end = keys.begin < keys.end
+                  ? rapt_min(rapt_first_tile_of_chunk(chunk + 1), rapt_ceil_div(keys.end, tile_keys))
+                  : 0;
+    } else {
+        /* Where packed keys start depends on the neighbours. */
+        origin = keys.begin - ((p->key_offsets.width ? 0 : s->k_start) + keys.begin) % t->key_alignment;
+        const int tiles = keys.begin < keys.end ? rapt_ceil_div(keys.end - origin, tile_keys) : 0;
+        begin = tiles * item->split / splits, end = tiles * (item->split + 1) / splits;
+    }
+    item->first_key = origin + begin * tile_keys;
     item->tiles = rapt_max(end - begin, 1);
     item->keys.begin = begin < end ? keys.begin : 0;
     item->keys.end = begin < end ? keys.end : 0;
     item->common = rapt_common_keys(p, s, first, last);
     item->common.end = begin < end ? item->common.end : 0;
+    return turns;
 }
 
 #endif

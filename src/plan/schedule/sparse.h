@@ -49,7 +49,7 @@ RAPT_SHARED rapt_split_record rapt_sparse_record(const rapt_attention *p, const 
 /* For the decode kernel, whose keys are then indices. Every split has a tile, if only of holes, and so leaves a
  * result. */
 RAPT_SHARED rapt_decode_job rapt_sparse_job(const rapt_attention *p, const rapt_sparse_grid *g, int block,
-                                            int tile_keys, rapt_choice *choice, rapt_destination *to) {
+                                            int tile_keys, rapt_choice *choice, int *partial_at) {
     const rapt_sparse_block b = rapt_sparse_block_of(g, block);
     rapt_decode_job j = {0};
     int query = 0;
@@ -62,7 +62,7 @@ RAPT_SHARED rapt_decode_job rapt_sparse_job(const rapt_attention *p, const rapt_
     j.kv_head = b.kv_head, j.first_row = query * p->group + b.first_row,
     j.rows = rapt_min(p->group - b.first_row, g->rows);
     j.first_key = b.split * tile_keys, j.keys = rapt_max(tiles, 1) * tile_keys;
-    to->partial_at = g->splits > 1 ? g->rows * block : -1;
+    *partial_at = g->splits > 1 ? g->rows * block : -1;
     return j;
 }
 

@@ -11,7 +11,12 @@
 
 #include "plan/schedule/stream_k.h"
 
-enum { RAPT_MAX_SEGMENTS = 32 };
+/* Who merges a work tile's splits. */
+typedef enum rapt_merger {
+    RAPT_COMBINING_KERNEL,
+    RAPT_OWN_CLUSTER, /* under a static schedule, its blocks together */
+    RAPT_LAST_BLOCK   /* the last of its blocks to end */
+} rapt_merger;
 
 typedef struct rapt_decode_schedule {
     int32_t short_len;                  /* sequences with more queries are left out */
@@ -21,11 +26,12 @@ typedef struct rapt_decode_schedule {
     /* Of a static schedule, whose workers are single blocks: for each work tile and each sequence. Or 0. */
     int32_t splits, sequence_workers;
     int32_t overhead, least_share; /* in iterations */
-    /* For batch invariance a work tile's splits are segments that depend on it alone, each a multiple of this
-     * many tiles, and a share has those that start in it. Otherwise 0. */
-    int32_t segment_step;
+    /* For batch invariance a share has the whole of the work tiles that start in it, and a tile goes to the
+     * same warps, of this many sets, wherever its work tile starts. Otherwise 0. */
+    int32_t whole_teams;
     int32_t area_rows; /* of partial results. In stream-K a block has two such areas */
-    bool merges; /* a static schedule's splits are a cluster, which combines them without another launch */
+    rapt_divisor by_splits;
+    rapt_merger merger;
 } rapt_decode_schedule;
 
 /* A sequence, or a group of them with a shared prefix. Tiles lie at multiples of their size. */
@@ -56,7 +62,7 @@ RAPT_SHARED int64_t rapt_iterations_of(const rapt_decode_schedule *d, const rapt
 
 /* That a block may leave for the combining kernel. A static schedule's blocks have one work tile. */
 static inline int rapt_block_records(const rapt_decode_schedule *d) {
-    return d->splits ? d->splits > 1 && !d->merges : 2;
+    return d->merger ? 0 : d->splits ? d->splits > 1 : 2;
 }
 
 #endif

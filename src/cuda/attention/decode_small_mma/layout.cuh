@@ -1,8 +1,11 @@
 // What the parts of the decode kernel for small caches share.
 #pragma once
 
-#include "cuda/attention/decode_mma/scheduler.cuh"
+#include "cuda/attention/decode/append.cuh"
+#include "cuda/attention/mask.cuh"
 #include "cuda/cache/unpack.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/tile.cuh"
 #include "plan/hadamard.h"
 #include "plan/records.h"
 #include "plan/schedule/sparse.h"
@@ -15,11 +18,12 @@ struct any_format : usual_format {};
 
 // A warp has ROW_TILES of 8 rows, and up to 128 channels: one of the PARTS of a head. A lean form has heads of
 // exactly D. Its queries are in bfloat16 if it knows its formats, and otherwise in fp16.
-template <typename K, typename V, int D, int WARP_ROW_TILES>
+template <typename K, typename V, int D, int WARP_ROW_TILES, bool WITH_APPEND = false>
 struct form {
     using keys = K;
     using values = V;
-    static constexpr bool IS_LEAN = !is_same<K, any_format>, KNOWS_FORMATS = K::DTYPE;
+    static constexpr bool IS_LEAN = !is_same<K, any_format>, KNOWS_FORMATS = K::DTYPE, TAKES_PROMPTS = !IS_LEAN,
+                          APPENDS = WITH_APPEND;
     static constexpr int DIM = D, DIM_V = D == RAPT_LATENT_DIM ? RAPT_LATENT_DIM_V : D;
     static constexpr int KEYS = RAPT_SMALL_TILE_KEYS, KEY_TILES = KEYS / 16, ROW_TILES = WARP_ROW_TILES,
                          ROWS = 8 * ROW_TILES;
@@ -54,6 +58,9 @@ DEVICE void fix_side(rapt_kv &kv, rapt_record_side &side, int dim) {
     if constexpr (F::KNOWS_FORMATS) {
         kv.format.is_quantised = true, kv.format.bits = U::BITS, side.bytes = side.room = U::bytes(dim);
         kv.format.rotation = U::HOLDS_SCALES ? 0 : rapt_rotation_of(F::DIM, F::DIM_V);
+        kv.rows.dtype = U::DTYPE, kv.scales.rows.dtype = U::SCALE_DTYPE;
+        if (F::APPENDS)
+            kv.scales.width = U::HOLDS_SCALES ? RAPT_HELD_SCALE_WIDTH : dim, kv.scales.step = U::HOLDS_SCALES;
         kv.descale.data = U::HOLDS_SCALES ? kv.descale.data : nullptr;
         side.scale_bytes = U::HOLDS_SCALES ? dim / RAPT_HELD_SCALE_WIDTH : 4 * side.blocks / side.group_blocks;
     }
@@ -66,17 +73,17 @@ DEVICE small_params params_in(const small_params &given) {
     small_params d = given;
     rapt_attention &p = d.a.p;
     if constexpr (F::IS_LEAN) {
-        p.tree.width = p.key_offsets.width = p.row_of.width = p.leftpad.width = p.mask.chunk = p.chosen.block =
-            0;
+        p.chosen.block = 0;
         p.qv.dtype = 0, p.q.dtype = p.out.dtype = F::KNOWS_FORMATS ? RAPT_BFLOAT16 : RAPT_FLOAT16,
         p.q_descale.data = nullptr;
         p.cache.dim = F::DIM, p.cache.dim_v = F::DIM_V;
-        d.a.score_mod = false, d.schedule.segment_step = 0;
+
         fix_side<F, typename F::keys>(p.cache.k, d.records.k, F::DIM);
         fix_side<F, typename F::values>(p.cache.v, d.records.v, F::DIM_V);
         rapt_lay_out_records(&d.records, &p, F::DIM != F::DIM_V);
         d.records.splits_weights = !F::KNOWS_FORMATS;
     }
+    fix_features<F>(d);
     return d;
 }
 

@@ -38,7 +38,7 @@ struct tile_loader {
     METHOD int first_of(int tile) const {
         return rapt_key_past_hole(&j.e, j.first_key + tile * KEYS * d.tile_step);
     }
-    METHOD int teams() const { return (int)blockDim.x / 32 >> d.team_log2; }
+    METHOD int teams() const { return block_warps() >> d.team_log2; }
 
     METHOD void find_entry_of(int tile) {
         entry = find_entry(d.a.p, choice, tile * KEYS < j.keys ? first_of(tile) + lane_id() : 0,
@@ -62,12 +62,12 @@ struct tile_loader {
 
     // `guess` is the slot if the keys start at the head of the sequence's own row, and L2 has then been asked
     // for it.
-    METHOD void begin(int tile, cache_slot guess) {
+    METHOD void begin(int tile, bool has_guess, cache_slot guess) {
         const rapt_entry &e = j.e;
         is_poisoned = false;
         if (d.a.p.chosen.block)
             find_entry_of(tile);
-        if (F::IS_LEAN && d.schedule.splits && !e.keys.begin) {
+        if (F::IS_LEAN && has_guess && d.schedule.splits && !e.keys.begin) {
             slot = guess, slot.offset = first_of(tile) + lane_id() < e.keys.end ? guess.offset : -1;
         } else {
             find(tile);
@@ -144,7 +144,11 @@ struct tile_loader {
         const int first = F::PARTS > 1 ? member : 0,
                   other = F::PARTS - 1 - first; // V, and K's scales, start there
         char *record = to + lane_id() * d.records.pitch;
-        cache_slot from = slot;
+        cache_slot from = settled(d.a, slot);
+        if (__any_sync(FULL_WARP, is_bad(d.a, slot))) {
+            is_poisoned |= !check_slot(d.a, j.e.s.index, slot);
+            from.offset = slot.offset;
+        }
         if (d.a.p.chosen.block && !member)
             *(int *)(record + d.records.position_at) = key;
         find(tile + teams());
@@ -153,8 +157,7 @@ struct tile_loader {
             if (F::IS_LEAN ? F::DIM == F::DIM_V : d.records.v.room)
                 copy_side(d.records.v, cache.v, other, first);
         };
-        if (__all_sync(FULL_WARP, d.has_runs & (((from.offset ^ lane_id()) & (INT32_MIN | 7)) == 0) &
-                                      !is_bad(d.a, from))) {
+        if (__all_sync(FULL_WARP, d.has_runs & (((from.offset ^ lane_id()) & (INT32_MIN | 7)) == 0))) {
             copy([&](const rapt_record_side &side, const rapt_kv &kv, int first_line, int first_word) {
                 copy_runs(shared_address(to), side, kv.rows, from, first_line);
                 copy_scales(record, side, kv.scales, near_row(kv.scales.rows, from.page, from.offset), true,
@@ -162,7 +165,6 @@ struct tile_loader {
             });
             return;
         }
-        is_poisoned |= !check_slot(d.a, j.e.s.index, from);
         copy([&](const rapt_record_side &side, const rapt_kv &kv, int first_line, int first_word) {
             copy_rows(shared_address(to), side, slot_address(kv, from, j.kv_head), first_line);
             copy_scales(record, side, kv.scales, slot_address(kv.scales.rows, from, j.kv_head),

@@ -14,7 +14,7 @@ struct tile_rows {
     METHOD char *query(int r) const { return memory + d.ring_bytes + r * d.records.q_pitch; }
     METHOD tile_row &row(int r) const { return ((tile_row *)query(1 << d.schedule.rows_log2))[r]; }
     METHOD int padded_rows() const { return (j.rows + F::ROWS - 1) & -F::ROWS; }
-    METHOD static int warps() { return (int)blockDim.x / 32; }
+    METHOD new_rows<F> added() const { return {d, j, memory}; }
 
     METHOD rapt_entry_row row_at(int r) const {
         return rapt_row_of_entry(&d.a, d.prefix.plan, &j.e, j.kv_head, j.first_row + rapt_min(r, j.rows - 1));
@@ -24,7 +24,7 @@ struct tile_rows {
     METHOD void load_queries() const {
         const rapt_attention &p = d.a.p;
 #pragma unroll 1
-        for (int r = warp; r < padded_rows(); r += warps()) {
+        for (int r = warp; r < padded_rows(); r += block_warps()) {
             const rapt_entry_row own = row_at(r);
             const auto load = [&](const rapt_record_side &side, const rapt_view &view, int dim) {
                 const int bytes = r < j.rows && own.query < own.s.q_len ? dim * rapt_dtype_bytes(p.q.dtype) : 0;
@@ -50,6 +50,7 @@ struct tile_rows {
                              unit_of(p.cache.k),
                          q_descale * v_descale};
         mine.target.v_descale = v_descale;
+        prefetch_row(mine.target.gate, mine.target.gate ? 2 * p.cache.dim_v : 0);
         if (d.a.score_mod) {
             mine.tree = rapt_tree_bits(&p, &own.s, query, query), mine.tree_start = rapt_tree_start(&p, &own.s);
             mine.q_pos = rapt_q_pos(&p, &own.s, query), mine.slope = slope_of(d.a, own.s.index, own.head);
@@ -57,10 +58,10 @@ struct tile_rows {
         row(r) = mine;
     }
 
-    // Rotates a query in place, and orders each block's channels as unpack() does a key's.
+    // Rotates a query in place.
     METHOD void prepare_query(char *at, const rapt_record_side &side, const rapt_kv &kv) const {
         constexpr int QUADS = (F::DIM + 127) / 128;
-        const int dtype = d.a.p.q.dtype, bits = kv.format.bits, quad = lane_id() % 8;
+        const int dtype = d.a.p.q.dtype;
         float4 x[QUADS];
 #pragma unroll
         for (int i = 0; i < QUADS; i++) {
@@ -75,6 +76,14 @@ struct tile_rows {
         }
         if (kv.format.rotation)
             rotate_quads(x, kv.format.rotation, false);
+        write_query(x, at, side, kv);
+    }
+
+    // With each block's channels in the order in which unpack() gives a key's.
+    template <int QUADS>
+    METHOD void write_query(const float4 (&x)[QUADS], char *at, const rapt_record_side &side,
+                            const rapt_kv &kv) const {
+        const int bits = kv.format.bits, quad = lane_id() % 8;
         __syncwarp(); // the writers wait for the readers
         const int first = bits == 4   ? quad / 2 * 8 + quad % 2
                           : bits == 8 ? quad % 4 * 8 + quad / 4 * 4
@@ -96,10 +105,32 @@ struct tile_rows {
         }
     }
 
+    // By the team's first warp, for a tile that has come.
+    METHOD void put_new_keys(char *tile, int tile_key) const {
+        const rapt_range tokens = added().tokens_in(tile_key);
+        const int lane = fresh_lane();
+#pragma unroll 1
+        for (int i = 2 * tokens.begin; i < 2 * tokens.end; i++) {
+            const rapt_record_side side = i & 1 ? d.records.v : d.records.k;
+            const int token = i >> 1, kind = new_rows<F>::KEY + (i & 1);
+            char *record = tile + (added().first_key() + token - tile_key) * d.records.pitch;
+            if (16 * lane < side.bytes)
+                ((uint4 *)(record + side.at))[lane] = ((const uint4 *)added().input(token, kind))[lane];
+            if (4 * lane < side.scale_bytes)
+                ((int *)(record + side.scales_at))[lane] = ((const int *)added().scales(token, kind))[lane];
+        }
+    }
+
     METHOD void prepare_queries() const {
+        if constexpr (F::APPENDS) {
+            added().prepare(
+                warp, [&](int r, int index) { return (const uint2 *)query(r) + index; },
+                [&](const auto &x, int r) { write_query(x, query(r), d.records.k, d.a.p.cache.k); });
+            return;
+        }
         __syncwarp(); // each lane waits for the others' copies
 #pragma unroll 1
-        for (int r = warp; r < padded_rows(); r += warps()) {
+        for (int r = warp; r < padded_rows(); r += block_warps()) {
 #pragma unroll 1
             for (int is_v = 0; is_v <= !!d.a.p.qv.dtype; is_v++) {
                 const rapt_record_side side = is_v ? d.records.v : d.records.k;
@@ -156,9 +187,9 @@ struct tile_rows {
     // Combines the teams' results, into the output or into a partial result.
     METHOD void finish(int partial_at) const {
         constexpr int QUADS = (F::DIM_V + 127) / 128;
-        const int teams = rapt_min(warps() >> d.team_log2, j.keys / F::KEYS), lane = lane_id();
+        const int teams = rapt_min(block_warps() >> d.team_log2, j.keys / F::KEYS), lane = fresh_lane();
 #pragma unroll 1
-        for (int r = warp; r < j.rows; r += warps()) {
+        for (int r = warp; r < j.rows; r += block_warps()) {
             const float2 own =
                 lane < teams ? *(float2 *)(staged(lane, r) + F::DIM_V / 4) : float2{-INFINITY, 0};
             partial<QUADS> x = {{}, max_of_lanes(own.x, 1, 32)};

@@ -295,7 +295,7 @@ struct consumer_warp {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             shrink[half] = state.update_max(half, scaled(tile_max(s, half), half), {factor, h.headroom});
-            offset[half] = rapt_finite_max(state.row_max[half]) * factor;
+            offset[half] = __fmul_rn(rapt_finite_max(state.row_max[half]), factor);
             large[half] = fabsf(offset[half]) > (S::MULTIPLIES_CODES ? MAX_FP8_SCORE : MAX_FOLDED_SCORE);
             offset[half] -= S::WEIGHT_LOG2;
             gain[half] = scaled(factor, half) < FLT_MIN ? FLT_MIN : scaled(factor, half);
@@ -361,7 +361,7 @@ struct consumer_warp {
         if constexpr (FOLLOWS) {
             await_values();
             keep_weights();
-            write_output<S>(h, before, recomputed_uniform(warp), o, sums_before);
+            write_output<S, false>(h, before, recomputed_uniform(warp), o, sums_before);
             give_back_job();
         } else {
             keep_weights();
@@ -411,16 +411,17 @@ struct consumer_warp {
             ping_pong_arrive();
         for (const job *j = take_job(); j; j = take_job()) {
             first_step<false>(*j, *j);
-            // Items follow each other in the pipeline up to a split one, whose combine needs the registers. So
-            // does matching the queries to a small cache.
-            bool is_split = false;
+            // Items follow each other in the pipeline up to one that is split or gated. The combine needs the
+            // registers, as does matching the queries to a small cache, and the gate's code would crowd the
+            // instruction cache.
+            bool is_apart = false;
             for (;;) {
                 later_steps(*j);
-                is_split = __any_sync(FULL_WARP, j->splits > 1);
-                if (is_split)
+                is_apart = S::IS_SMALL || __any_sync(FULL_WARP, j->splits + j->turns > 2 || h.a.p.gate.dtype);
+                if (is_apart)
                     break;
                 finish_rows(h, *j, recomputed_uniform(warp), state);
-                const job *next = S::IS_SMALL ? nullptr : take_job();
+                const job *next = take_job();
                 if (!next)
                     break;
                 if constexpr (!S::IS_SMALL)
@@ -430,12 +431,20 @@ struct consumer_warp {
             start_values();
             await_values();
             match_output();
-            if (!is_split) {
-                write_output<S>(h, *j, recomputed_uniform(warp), o, state.row_sum);
-                if (!S::IS_SMALL)
-                    break;
-            } else {
+            if (!is_apart) {
+                write_output<S, false>(h, *j, recomputed_uniform(warp), o, state.row_sum);
+                break;
+            }
+            if (__any_sync(FULL_WARP, j->splits > 1)) {
                 finish_split<S>(h, *j, recomputed_uniform(warp), o, state);
+            } else if constexpr (!S::IS_BARE) {
+                if (__any_sync(FULL_WARP, j->turns > 1))
+                    merge_turns(h, *j, recomputed_uniform(warp), o, state);
+                if (__any_sync(FULL_WARP, j->turn + 1 == j->turns)) {
+                    finish_rows(h, *j, recomputed_uniform(warp), state);
+                    // The form that multiplies codes has no registers for the gate.
+                    write_output<S, !S::MULTIPLIES_CODES>(h, *j, recomputed_uniform(warp), o, state.row_sum);
+                }
             }
             give_back_job();
         }

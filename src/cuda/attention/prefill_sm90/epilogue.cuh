@@ -40,17 +40,60 @@ DEVICE float value_scale(const hopper_params &h, const job &j) {
                              : 1;
 }
 
-template <typename S, int N>
-DEVICE void write_output(const hopper_params &h, const job &j, int warp, const float (&o)[N][4],
+template <typename S, bool MAY_GATE, int N>
+DEVICE void write_output(const hopper_params &h, const job &j, int warp, float (&o)[N][4],
                          const float (&sum)[2]) {
+    const rapt_attention &p = h.a.p;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const subtile_row row = row_of(h, j, warp, half);
+        const int columns = row.exists ? p.cache.dim_v : 0;
+        float by = __fmul_rn(__fdividef(1, sum[half]), value_scale<S>(h, j));
+        if (MAY_GATE && p.gate.dtype)
+            gate_row(S::IS_QUANTISED ? p.out.dtype : S::DTYPE,
+                     rapt_at(&p.gate, j.s.index, j.s.q_start + row.query, row.head), columns, o, half, by);
         store_row<typename S::operand, S::IS_QUANTISED>(
-            h.a.p.out.dtype, rapt_at(&h.a.p.out, j.s.index, j.s.q_start + row.query, row.head),
-            row.exists ? h.a.p.cache.dim_v : 0, o, half, __fdividef(1, sum[half]) * value_scale<S>(h, j),
+            p.out.dtype, rapt_at(&p.out, j.s.index, j.s.q_start + row.query, row.head), columns, o, half, by,
             sum[half] == 0);
     }
+}
+
+// Where a block takes all of an item's chunks: merges those before into this one, as combine_in_order() would,
+// and keeps the result unless this is the last. A lane reads only what it has written.
+template <int N>
+DEVICE void merge_turns(const hopper_params &h, const job &j, int warp, float (&o)[N][4],
+                        online_softmax &state) {
+    if (!__any_sync(FULL_WARP, row_of(h, j, warp, 0).exists))
+        return;
+    float4 *kept = partial_columns(h.a, h.tiling.split_rows) +
+                   (blockIdx.x * h.tiling.own_floats + warp * rapt_warp_floats(8 * N)) / 4 + fresh_lane();
+    if (j.turn) {
+        const float4 head = __ldcg(kept + 32 * N);
+        float earlier[2], own[2];
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float before = half ? head.y : head.x, both = fmaxf(before, state.row_max[half]);
+            earlier[half] = rapt_split_weight(before, both, h.a.factor);
+            own[half] = rapt_split_weight(state.row_max[half], both, h.a.factor);
+            state.row_sum[half] =
+                fmaf(own[half], state.row_sum[half], __fmul_rn(earlier[half], half ? head.w : head.z));
+            state.row_max[half] = both;
+        }
+#pragma unroll
+        for (int n = 0; n < N; n++) {
+            const float4 x = __ldcg(kept + 32 * n);
+            const float before[4] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                o[n][i] = fmaf(own[i / 2], o[n][i], __fmul_rn(earlier[i / 2], before[i]));
+        }
+    }
+    if (j.turn + 1 == j.turns)
+        return;
+    __stcg(kept + 32 * N, {state.row_max[0], state.row_max[1], state.row_sum[0], state.row_sum[1]});
+#pragma unroll
+    for (int n = 0; n < N; n++)
+        __stcg(kept + 32 * n, {o[n][0], o[n][1], o[n][2], o[n][3]});
 }
 
 // Leaves this split's partial result in the workspace. The last warp to do so for its rows merges all the
@@ -58,28 +101,35 @@ DEVICE void write_output(const hopper_params &h, const job &j, int warp, const f
 template <typename S, int N>
 DEVICE void finish_split(const hopper_params &h, const job &j, int warp, const float (&o)[N][4],
                          const online_softmax &state) {
-    constexpr int ROWS = 16 * S::CONSUMER_WARPS, LANES = 8, BATCH = 4; // the lanes of a row read whole lines
-    const int first_row = j.first_slot * ROWS + 16 * warp, splits = j.splits, lane = fresh_lane();
+    constexpr int LANES = 8, BATCH = N > 16 ? 2 : 4; // the lanes of a row read whole lines
+    const int first_row = j.first_row + 16 * warp, step = j.split_rows, splits = j.splits, lane = fresh_lane();
     int rows = 0;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const subtile_row row = row_of(h, j, warp, half);
-        const auto x = partial_of<false>(o, half, state.row_max[half], state.row_sum[half]);
-        row_target target = target_of(h.a.p, j.s.index, j.s.q_start + row.query, row.head);
-        target.v_descale = value_scale<S>(h, j), rows += __popc(__ballot_sync(FULL_WARP, row.exists)) / 4;
-        if (row.exists)
-            write_partial(h.a, first_row + j.item.split * ROWS + lane / 4 + 8 * half, target, first_quad(false),
-                          4, x);
+        const int at = first_row + j.item.split * step + lane / 4 + 8 * half;
+        rows += __popc(__ballot_sync(FULL_WARP, row.exists)) / 4;
+        if (row.exists && lane % 4 == 0) {
+            row_target target = target_of(h.a.p, j.s.index, j.s.q_start + row.query, row.head);
+            target.v_descale = value_scale<S>(h, j);
+            *partial_row(h.a, at) = {{state.row_max[half], state.row_sum[half]}, target};
+        }
+        float2 *to = (float2 *)partial_columns(h.a, at) + lane % 4;
+#pragma unroll
+        for (int n = 0; n < N; n++)
+            if (row.exists && 8 * n < h.a.p.cache.dim_v)
+                __stwb(to + 4 * n, {o[n][2 * half], o[n][2 * half + 1]});
     }
     __syncwarp(); // lane 0's arrival waits for every lane's stores
-    const bool is_last = lane == 0 && arrive_last(&h.a.scratch->counters.splits[first_row / 16], 1, splits);
+    const bool is_last =
+        lane == 0 && rows && arrive_last(&h.a.scratch->counters.splits[first_row / 4], 1, splits);
     __syncwarp(); // and every lane's loads for the arrival
     const int end = __any_sync(FULL_WARP, is_last) ? first_row + rows : 0;
 #pragma unroll 1
     for (int row = first_row + lane / LANES; row < end; row += 32 / LANES) {
         const row_target target = partial_row(h.a, row)->target;
-        const auto x = combine<BATCH>(0, 1, splits, h.a.factor, [&](int split) {
-            return load_partial<2 * N / LANES, false>(h.a, row + split * ROWS, lane % LANES, LANES);
+        const auto x = combine_in_order<BATCH>(splits, h.a.factor, [&](int split) {
+            return load_partial<2 * N / LANES, false>(h.a, row + split * step, lane % LANES, LANES);
         });
         write_quads(h.a, target, lane % LANES, LANES, x, h.a.factor);
     }

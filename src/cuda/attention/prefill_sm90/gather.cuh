@@ -1,5 +1,5 @@
-// Loading that takes work: pages that are not a multiple of 8 keys, and codes that must be widened. All four
-// warps take a quarter of each tile. The first two keep their own jobs beside.
+// Loading that takes work: pages that are not a multiple of 8 keys, and codes that must be widened. Four warps
+// take a quarter of each tile. The first two keep their own jobs beside.
 #pragma once
 
 #include "cuda/attention/prefill_sm90/loaders.cuh"
@@ -37,6 +37,11 @@ struct gathering_warp {
     METHOD static int warp() { return fresh_warp(); }
 
     template <bool IS_V>
+    METHOD static bool takes() {
+        return S::LOADER_GROUPS == 1 || (warp() >= 4) == IS_V;
+    }
+
+    template <bool IS_V>
     METHOD pipeline<S::STAGES> &stages() const {
         return IS_V ? shared.v_pipeline : shared.k_pipeline;
     }
@@ -54,9 +59,9 @@ struct gathering_warp {
 
     template <bool IS_V>
     METHOD void finish(pipeline_state<S::STAGES> stage) const {
-        if constexpr (S::LOADERS_FENCE) {
+        if (S::LOADERS_FENCE && takes<IS_V>()) {
             mbarrier_wait(&shared.landed[IS_V][stage.index], stage.lap);
-            const int thread = thread_id(), row = thread / 32 * COUNT + thread % 32;
+            const int thread = thread_id(), row = thread / 32 % 4 * COUNT + thread % 32;
             if (WIDENS<IS_V> && thread % 32 < COUNT)
                 widen_row<S, S::DIM, S::SCORE_MOD ? 0 : 2>(
                     tile<IS_V>(stage.index) + chunk_offset<S::KEYS>(row, 0), PANEL_BYTES);
@@ -77,6 +82,8 @@ struct gathering_warp {
         const uint32_t to = tile<IS_V>(at().index) + (WIDENS<IS_V> ? LANDING_PANEL<S::DIM> * PANEL_BYTES : 0);
         uint64_t *landed =
             S::LOADERS_FENCE ? &shared.landed[IS_V][at().index] : &stages<IS_V>().full[at().index];
+        if (!takes<IS_V>())
+            return;
         at().wait_until_empty(stages<IS_V>());
         if constexpr (S::IS_SMALL) {
             const rapt_kv &kv = IS_V ? c.v : c.k;
@@ -84,7 +91,7 @@ struct gathering_warp {
                        *scales = rapt_at(&kv.scales.rows, (unsigned)slot.page, (unsigned)slot.offset,
                                          (unsigned)kv_head);
             with_small_tile<IS_V>([&](auto, auto rows) {
-                rows.template gather<COUNT>(to, thread_id() / 32 * COUNT, codes, scales, is_whole,
+                rows.template gather<COUNT>(to, thread_id() / 32 % 4 * COUNT, codes, scales, is_whole,
                                             (int)kv.rows.token);
             });
             cp_async_mbarrier_arrive(landed);
@@ -103,7 +110,7 @@ struct gathering_warp {
                                  panel * PANEL_COLUMNS, key, kv_head, page);
             }
         } else {
-            gather_rows<S::KEYS, COLUMNS, COUNT>(to, thread_id() / 32 * COUNT,
+            gather_rows<S::KEYS, COLUMNS, COUNT>(to, thread_id() / 32 % 4 * COUNT,
                                                  slot_address(IS_V ? c.v : c.k, slot, kv_head),
                                                  S::bytes(IS_V ? c.dim_v : c.dim) / 2);
             cp_async_mbarrier_arrive(landed);
@@ -124,7 +131,7 @@ struct gathering_warp {
                   &first_key = held(j.item.first_key), &row = held(j.s.row), &k_start = held(j.s.k_start);
         const auto find = [&](int tile) {
             const int thread = thread_id(),
-                      key = first_key + tile * S::KEYS + thread / 32 * COUNT + thread % 32;
+                      key = first_key + tile * S::KEYS + thread / 32 % 4 * COUNT + thread % 32;
             const bool is_inside = (thread % 32 < COUNT) & (tile < tiles) & (key >= begin) & (key < end);
             return find_slot(
                 h.a, row, k_start + key,
@@ -134,7 +141,7 @@ struct gathering_warp {
 #pragma unroll 1
         for (int t = 0; __any_sync(FULL_WARP, t < tiles); t++, advance()) {
             cache_slot slot = S::SCORE_MOD ? find(t) : next;
-            check_page(h.a, j, slot, true);
+            check_page(h.a, j, slot, takes<false>());
             const int lane = fresh_lane();
             const int run = S::COPIES_RUNS ? 8 * h.has_runs : h.box_keys;
             const int misplaced = h.a.p.table.width ? (slot.offset ^ lane) & (run - 1) : 0;
@@ -169,7 +176,7 @@ struct gathering_warp {
                 return;
             load_item(j);
             if (warp() == 0)
-                draw_tile_index(h, shared.tile_index);
+                draw_tile_index(h, shared);
             else
                 job_in<ITEM_SLOTS>().release(shared.job_pipeline);
         }

@@ -10,11 +10,12 @@ constexpr int SUBTILE_ROWS = RAPT_SUBTILE_ROWS; // the query rows of one consume
 constexpr int ITEM_SLOTS = 4; // a consumer holds two items at a change, and the loaders run ahead
 
 // With ON_CODES the queries are in the cache's format too, the scores are products of codes, and only V is
-// widened.
-template <typename Format, int D, bool MODIFIES, bool ON_CODES>
+// widened. A BARE form has no code for the gate or for batch invariance, whose mere size costs a short prompt
+// 4%.
+template <typename Format, int D, bool MODIFIES, bool ON_CODES, bool BARE = false>
 struct shape : Format {
     using Format::IS_QUANTISED;
-    static constexpr bool SCORE_MOD = MODIFIES, MULTIPLIES_CODES = ON_CODES;
+    static constexpr bool SCORE_MOD = MODIFIES, MULTIPLIES_CODES = ON_CODES, IS_BARE = BARE;
     static constexpr bool IS_SMALL = is_same<Format, small_cache>,
                           EXPANDS = IS_QUANTISED || IS_SMALL; // its loaders
     static constexpr int DIM = D, DV = D == 192 ? 128 : D;
@@ -31,12 +32,17 @@ struct shape : Format {
     static constexpr bool COPIES_RUNS = IS_SMALL && D == 128;
     static constexpr int Q_STAGES = D == 64 ? 2 : 1;
     static constexpr int STAGES = D > 128 ? 2 : 3; // of K, and of V
-    static constexpr int LOADER_REGISTERS = GROUPS > 2            ? 32
-                                            : IS_SMALL && D < 256 ? 72
-                                            : !ON_CODES && (D == 64 || IS_SMALL || (!MODIFIES && IS_QUANTISED))
-                                                ? 56
-                                                : 40;
-    static constexpr int CONSUMER_REGISTERS = GROUPS > 2 ? 160 : (504 - LOADER_REGISTERS) / 2;
+    // Expanding a small cache is bound by each warp's latencies, so K and V each have a warpgroup.
+    static constexpr int LOADER_GROUPS = IS_SMALL ? 2 : 1;
+    static constexpr int LOADER_REGISTERS = GROUPS > 2 ? 32
+                                            : IS_SMALL ? (D == 256   ? 48
+                                                          : D == 128 ? 56
+                                                                     : 72)
+                                            : !ON_CODES && (D == 64 || (!MODIFIES && IS_QUANTISED)) ? 56
+                                                                                                    : 40;
+    static constexpr int CONSUMER_REGISTERS = GROUPS > 2 ? 160
+                                              : IS_SMALL ? 256 - LOADER_REGISTERS
+                                                         : (504 - LOADER_REGISTERS) / 2;
 
     // With codes the weights are half even under bfloat16. They are raised by this, so that small ones keep
     // their bits.
@@ -46,7 +52,7 @@ struct shape : Format {
     // it.
     static constexpr bool LOADERS_FENCE = EXPANDS || STAGES > 2;
 
-    static constexpr int CONSUMER_WARPS = 4 * GROUPS, THREADS = WARPGROUP * (1 + GROUPS);
+    static constexpr int CONSUMER_WARPS = 4 * GROUPS, THREADS = WARPGROUP * (LOADER_GROUPS + GROUPS);
     static constexpr int SUBTILE_BYTES = TILE_BYTES<SUBTILE_ROWS, D>;
     static constexpr int K_BYTES = TILE_BYTES < KEYS, ON_CODES ? D / 2 : D >, V_BYTES = TILE_BYTES<KEYS, DV>;
 };
@@ -75,10 +81,11 @@ struct hopper_params {
 struct job {
     rapt_sequence s;
     rapt_item item;
-    int splits;     // 0: there are no more items
-    int first_slot; // of the partial results of the item's splits
-    int poisoned;   // set by K's loader, before the tile with the bad page is full
-    uint64_t tree;  // of all the sequence's queries
+    int splits;                // 0: there are no more items
+    int first_row, split_rows; // of the partial results of the item's splits
+    int turn, turns;           // where the block takes all of an item's chunks; otherwise 0 and 1
+    int poisoned;              // set by K's loader, before the tile with the bad page is full
+    uint64_t tree;             // of all the sequence's queries
     float score_descale, v_descale;
     rapt_range whole_tiles; // of which every row sees every key
 };
@@ -87,14 +94,15 @@ struct job {
 struct scheduler {
     int64_t items; // in the window and before it
     int next;      // the first sequence after the window
-    int slots;
-    bool light; // the pass
+    int rows;      // of partial results
+    int turn;      // of the next job
+    bool light;    // the pass
 };
 
 // 32 consecutive sequences, as the scheduler sees them.
 struct sequence_window {
     rapt_sequence s[32];
-    int splits[32], first_slot[32];
+    int splits[32], first_row[32];
     int64_t first_item[32];
 };
 

@@ -28,11 +28,12 @@ DEVICE void sum_costs(const hopper_params &h, int64_t *warp_cost) {
         warp_cost[threadIdx.x / 32] = sum;
 }
 
-// By the scheduler's warp.
-DEVICE void draw_tile_index(const hopper_params &h, int64_t &index) {
+// By the scheduler's warp, unless the item has more turns.
+template <typename S>
+DEVICE void draw_tile_index(const hopper_params &h, shared_memory<S> &shared) {
     __syncwarp(); // the writer waits for the readers of the last one
-    if (lane_id() == 0)
-        index = (int64_t)atomicAdd(&h.a.scratch->counters.next_tile, 1ull);
+    if (lane_id() == 0 && !shared.scheduler_state.turn)
+        shared.tile_index = (int64_t)atomicAdd(&h.a.scratch->counters.next_tile, 1ull);
 }
 
 // False at the end of the second pass.
@@ -55,16 +56,25 @@ DEVICE bool slide(const hopper_params &h, shared_memory<S> &shared) {
         total += share;
     if (light == ((int64_t)cost.key_tiles * HEAVY_SHARE * gridDim.x >= total))
         cost.items = 0;
-    const int splits = rapt_splits_of(&h.tiling, cost, total), count = cost.items * splits;
-    window.splits[lane] = splits;
-
-    const int slots_through = state.slots + warp_scan(splits > 1 ? count : 0);
-    window.first_slot[lane] = slots_through - count;
+    int splits = rapt_splits_of(&h.tiling, cost, total), rows = 0;
+    if (splits > 1) {
+        const rapt_sequence &s = window.s[lane];
+        const rapt_range chunks = rapt_chunks_of(rapt_visible(&h.a.p, &s, 0, s.q_len - 1), S::KEYS);
+        splits = h.a.p.batch_invariant ? chunks.end - chunks.begin : splits;
+        rows = cost.items * splits * rapt_split_rows(&h.tiling, &s, S::GROUPS);
+    }
+    // Only chunks can be too many.
+    if (rows > h.tiling.split_rows)
+        splits = 1, rows = 0;
+    const int rows_through = rapt_min(state.rows + warp_scan(rows), h.tiling.split_rows + 1);
+    splits = rows_through > h.tiling.split_rows ? 1 : splits;
+    window.splits[lane] = splits, window.first_row[lane] = rows_through - rows;
+    const int count = cost.items * splits;
     const int64_t items_through = state.items + warp_scan((int64_t)count);
     window.first_item[lane] = items_through - count;
     __syncwarp(); // the state's writer waits for its readers
     if (lane == 31)
-        state = {items_through, next + 32, slots_through, light};
+        state = {items_through, next + 32, rows_through, 0, light};
     __syncwarp(); // lane 0 waits for the window
     return true;
 }
@@ -72,7 +82,7 @@ DEVICE bool slide(const hopper_params &h, shared_memory<S> &shared) {
 // Fills the slot with the block's next job. False if there is none.
 template <typename S>
 DEVICE bool hand_out(const hopper_params &h, shared_memory<S> &shared, pipeline_state<ITEM_SLOTS> at) {
-    const scheduler &state = shared.scheduler_state;
+    scheduler &state = shared.scheduler_state;
     __syncwarp(); // all wait for the index
     while (__any_sync(FULL_WARP, shared.tile_index >= state.items) && slide(h, shared)) {
     }
@@ -87,7 +97,8 @@ DEVICE bool hand_out(const hopper_params &h, shared_memory<S> &shared, pipeline_
         j.s = window.s[owner];
         j.poisoned = 0;
         rapt_place_item(&h.a.p, &h.tiling, &window.s[owner], window.splits[owner], index, &j.item);
-        j.first_slot = window.first_slot[owner] + index - j.item.split;
+        j.split_rows = rapt_split_rows(&h.tiling, &window.s[owner], S::GROUPS);
+        j.first_row = window.first_row[owner] + j.item.number * window.splits[owner] * j.split_rows;
     }
     __syncwarp(); // orders nothing: it ends the life of the registers above, of which there are few
     if (S::SCORE_MOD && exists && h.a.p.tree.width) {
@@ -104,7 +115,9 @@ DEVICE bool hand_out(const hopper_params &h, shared_memory<S> &shared, pipeline_
     if (lane_id() == 0) {
         j.splits = exists ? window.splits[owner] : 0;
         if (exists) {
-            rapt_bound_item(&h.a.p, &h.tiling, &j.s, j.splits, &j.item);
+            j.turn = state.turn;
+            j.turns = rapt_bound_item(&h.a.p, &h.tiling, &j.s, j.splits, j.turn, S::KEYS, &j.item);
+            state.turn = j.turn + 1 < j.turns ? j.turn + 1 : 0;
             j.whole_tiles = {rapt_ceil_div(rapt_max(j.item.common.begin - j.item.first_key, 0), S::KEYS),
                              rapt_max(j.item.common.end - j.item.first_key, 0) / S::KEYS};
         }
@@ -122,6 +135,6 @@ DEVICE void schedule(const hopper_params &h, shared_memory<S> &shared) {
     for (unsigned parity = 0; hand_out(h, shared, at); parity ^= 1) {
         at.advance();
         mbarrier_wait(&shared.job_wanted, parity);
-        draw_tile_index(h, shared.tile_index);
+        draw_tile_index(h, shared);
     }
 }

@@ -148,6 +148,18 @@ DEVICE int next_in_ring(int index) {
     return index + 1 == SIZE ? 0 : index + 1;
 }
 
+// Shared memory has no room for a gate's address beside the output's. In place of both, an odd number names the
+// row.
+DEVICE char *gated_row(const rapt_attention &p, const rapt_entry_row &row) {
+    const int token = (p.queries.offsets.width ? row.s.q_start : row.s.index * p.queries.count) + row.query;
+    return (char *)(uintptr_t)(2u * (token * p.heads + row.head) + 1);
+}
+
+DEVICE char *address_of_gated_row(const rapt_attention &p, const rapt_view &view, const char *name) {
+    const unsigned row = (unsigned)(uintptr_t)name / 2, token = row / p.heads;
+    return rapt_at(&view, token / p.queries.count, token % p.queries.count, row % p.heads);
+}
+
 DEVICE rapt_entry_row row_of(const wide_params &w, const job &j, int row) {
     return rapt_row_of_entry(&w.a, w.prefix.plan, &j.e, j.kv_head,
                              rapt_min(j.first_row + row, j.e.work.rows - 1));

@@ -298,6 +298,8 @@ struct score_warp {
             if (target.lse && exists)
                 *target.lse = lse;
         }
+        if (target.gate && j.partial_at < 0)
+            target.out = gated_row(w.a.p, row);
         const float descale = F::IS_QUANTISED ? rapt_descale(&w.a.p.cache.v.descale, row.s.index, j.kv_head) *
                                                     (half ? units.from_units(1) : units.from_units(0))
                                               : 1;

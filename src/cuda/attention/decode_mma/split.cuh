@@ -1,0 +1,189 @@
+// One split, from its first copies to its result.
+#pragma once
+
+#include "cuda/attention/decode_mma/products.cuh"
+
+template <typename F>
+struct split : split_products<F> {
+    using base = split_products<F>;
+    using base::d, base::e, base::j, base::memory, base::warp, base::KEYS, base::TILE, base::key_at,
+        base::q_tiles, base::tile_rows, base::scales_of, base::k_has_codes, base::step_keys, base::stage_bytes,
+        base::steps_ahead, base::loads_late;
+    using typename base::role, typename base::queries, typename base::outputs;
+
+    slots_ahead &slots;
+
+    // Where a column of a warp's output lies in the ring, spread over the banks; and a row's maximum and sum.
+    METHOD int staged(unsigned of_warp, unsigned row, unsigned column) const {
+        return 4 * ((16 * of_warp + row) * F::COLUMNS + (column ^ ((row & 7) * 8)));
+    }
+    METHOD int staged_sums(int of_warp, int row) const {
+        return d.stages * stage_bytes() + 8 * (16 * of_warp + row);
+    }
+
+    METHOD void stage_output(const outputs &o, const online_softmax &state, role me, bool is_poisoned) const {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int row = lane_row(half);
+            const float sum = quad_sum(state.row_sum[half]);
+            if (16 * me.row_tile + row >= j.rows)
+                continue;
+            if (lane_column() == 0)
+                *(float2 *)(memory + staged_sums(warp, row)) = {state.row_max[half], is_poisoned ? NAN : sum};
+            const int first = staged(warp, row, (F::IS_QUANTISED ? 2 : 1) * lane_column());
+            const auto column = [&](int n) { return memory + (first ^ n % 8 * 32) + n / 8 * 256; };
+#pragma unroll
+            for (int n = 0; n < F::COLUMNS / 8; n += 2) {
+                const float *even = o[0][n] + 2 * half, *odd = o[0][n + 1] + 2 * half;
+                if constexpr (F::IS_QUANTISED) {
+                    *(float4 *)column(n) = {even[0], odd[0], even[1], odd[1]};
+                } else {
+                    *(float2 *)column(n) = {even[0], even[1]};
+                    *(float2 *)column(n + 1) = {odd[0], odd[1]};
+                }
+            }
+        }
+    }
+
+    // Combines the warp groups' results, into the output or into a partial result. Eight lanes take a row.
+    METHOD void finish(role me, int partial_at) const {
+        constexpr int WARP_QUADS = F::COLUMNS / 32, QUADS = F::HALVES * WARP_QUADS;
+        const int warp_groups = rapt_min(me.warp_groups, (int)((unsigned)rapt_min(j.keys, step_keys()) / KEYS)),
+                  lane = lane_id() % 8;
+#pragma unroll 1
+        for (int first = 4 * warp; first < j.rows; first += (int)(blockDim.x / 8)) {
+            const unsigned wanted = first + lane_id() / 8, r = rapt_min(wanted, j.rows - 1),
+                           from = r / 16 * F::HALVES;
+            const float2 own =
+                lane < warp_groups
+                    ? *(float2 *)(memory + staged_sums((lane << me.warp_group_log2) + from, r % 16))
+                    : float2{-INFINITY, 0};
+            const row_target target = tile_rows()[r].target;
+            partial<QUADS> x = {{}, max_of_lanes(own.x, 1, 8)};
+            const float weight = rapt_split_weight(own.x, x.row_max, d.a.factor),
+                        sum = __fmul_rn(weight, own.y);
+            int at = staged(from, r % 16, 4 * lane);
+#pragma unroll 1
+            for (int warp_group = 0; warp_group < warp_groups;
+                 warp_group++, at += 64 * F::COLUMNS << me.warp_group_log2) {
+                const float by = __shfl_sync(FULL_WARP, weight, warp_group, 8);
+                x.row_sum = __fadd_rn(x.row_sum, __shfl_sync(FULL_WARP, sum, warp_group, 8));
+#pragma unroll
+                for (int i = 0; i < QUADS; i++)
+                    add_weighted(x.o[i], by,
+                                 *(float4 *)(memory + (at ^ i % 2 * 128) + i % WARP_QUADS / 2 * 256 +
+                                             i / WARP_QUADS * 64 * F::COLUMNS));
+            }
+            if (wanted != r)
+                continue;
+            if (partial_at < 0)
+                write_quads(d.a, target, lane, 8, x, d.a.factor);
+            else
+                write_partial(d.a, partial_at + r, target, lane, 8, x);
+        }
+    }
+
+    // Fills the ring. Loads return in order, so a step's page ids are asked for before the copies of the step
+    // before it.
+    METHOD void start(bool has_guess, bool waits) const {
+        cache_slot(&steps)[MAX_STAGES] = slots.steps;
+        if (!F::IS_CROWDED && has_guess && d.schedule.splits && !e.keys.begin &&
+            !(F::TAKES_PROMPTS && e.work.first_tile) && !e.s.k_start && e.s.row == e.s.index &&
+            !d.a.p.tree.width) {
+#pragma unroll
+            for (int step = 0; step < MAX_STAGES; step++)
+                if (j.first_key + key_distance<F>(d, offset_of_lane<F>(step)) >= e.keys.end)
+                    steps[step].offset = -1;
+        } else {
+#pragma unroll
+            for (int step = 0; step < MAX_STAGES; step++)
+                steps[step] = this->find(step);
+        }
+        if (waits) {
+#pragma unroll 1
+            for (int step = 0; step < 2; step++)
+                prefetch_keys<F>(d.a, step ? steps[1] : steps[0], j.kv_head);
+            pdl_wait_and_launch_dependents();
+        }
+        slots.bad.offset = -1;
+#pragma unroll 1
+        for (int step = 0; step < steps_ahead(); step++) {
+            if (step == 0)
+                this->load_queries();
+            if constexpr (F::APPENDS) {
+                if (step == 0)
+                    this->added().load(warp), cp_async_commit();
+            }
+            this->load(step, step, this->checked(steps[0], slots.bad));
+            cp_async_commit();
+            steps[0] = steps[1], steps[1] = steps[2];
+        }
+        if ((int)threadIdx.x < ((j.rows + 15) & ~15))
+            this->describe_row((int)threadIdx.x);
+    }
+
+    METHOD void run(const int &partial_at) const {
+        if constexpr (F::APPENDS) {
+            steps_ahead() == 1 ? cp_async_wait<1>() : cp_async_wait<2>();
+            this->change_rows();
+        }
+        const role me = this->role_of_warp();
+        const bool has_rows = 16 * me.row_tile < j.rows;
+        online_softmax state = online_softmax::empty();
+        output_units units = {};
+        queries q;
+        outputs o;
+        clear(o[0]);
+#pragma unroll 1
+        for (int step = 0, stage = 0, refilled = steps_ahead(); step * step_keys() < j.keys; step++) {
+#pragma unroll 1
+            for (int phase = 0; phase < 2; phase++) {
+                if (phase == loads_late()) {
+                    d.stages == MAX_STAGES ? cp_async_wait<MAX_STAGES - 2>() : cp_async_wait<0>();
+                    if (F::IS_QUANTISED && step == 0)
+                        this->prepare_queries();
+                    __syncthreads(); // all wait for this step's copies and the last step's readers
+                } else {
+                    const cache_slot slot = this->checked(slots.steps[0], slots.bad);
+                    slots.steps[0] = this->find(step + steps_ahead() + 1);
+                    this->load(step + steps_ahead(), refilled, slot);
+                    cp_async_commit();
+                }
+            }
+            if constexpr (F::APPENDS) {
+                if (this->needed && __any_sync(FULL_WARP, (step + 1) * step_keys() > j.keys - 2 * KEYS &&
+                                                              this->added().tokens()))
+                    this->put_new_keys(step * step_keys(), stage);
+            }
+            if constexpr (F::Q_IN_REGISTERS) {
+                if (step == 0 && has_rows) {
+#pragma unroll
+                    for (int i = 0; i < F::DIM / 16; i++)
+                        ldmatrix(q[i][0], this->q_cursor(me).at(0, 2 * i));
+                }
+            }
+            const int first = step * step_keys(), end = has_rows ? rapt_min(step_keys(), j.keys - first) : 0;
+            const int span = F::TAKES_PAIRS && me.warp_group_log2 ? 2 * KEYS : KEYS;
+#pragma unroll 1
+            for (int offset = me.warp_group * span; offset < end; offset += me.warp_groups * span) {
+                const uint32_t tile = shared_address(memory) + stage * stage_bytes() + offset * F::KEY_BYTES;
+                if (span > KEYS && offset + KEYS < end)
+                    this->template compute<F::TAKES_PAIRS ? 2 : 1>(o, state, units, q, me, tile,
+                                                                   first + offset);
+                else
+                    this->template compute<1>(o, state, units, q, me, tile, first + offset);
+            }
+            stage = stage + 1 == d.stages ? 0 : stage + 1;
+            refilled = refilled + 1 == d.stages ? 0 : refilled + 1;
+        }
+        // The output waits for the ring's readers, and all learn of any warp's bad page.
+        const bool is_poisoned = __syncthreads_or(slots.bad.offset >= 0);
+        if constexpr (F::IS_SCALED)
+            scale_rows(o[0], 0, units.from_units(0)), scale_rows(o[0], 1, units.from_units(1));
+        stage_output(o, state, me, is_poisoned);
+        __syncthreads(); // all wait for every warp group's output
+        finish(me, partial_at);
+        if (is_poisoned)
+            check_slot(d.a, e.s.index, slots.bad);
+    }
+};
