@@ -111,6 +111,8 @@ def register_seeded_weights() -> None:
                 weight.data.uniform_(-4, 0, generator=seeded)
             elif name.endswith("q_norm.weight") and model_config.hf_config.model_type == "gemma4_text":
                 weight.data.fill_(2 * len(weight) ** -0.5)  # it has no other scale, and rounding would pick the keys
+            elif name.endswith(("q_norm.weight", "k_norm.weight")):
+                weight.data.add_(torch.empty_like(weight).uniform_(-0.3, 0.3, generator=seeded))
             elif weight.ndim > 1:
                 weight.data.normal_(0, weight.shape[-1] ** -0.5, generator=seeded)
 
@@ -183,6 +185,29 @@ class Engine:
             for o in outputs
         ]
 
+    def is_invariant(self) -> bool:
+        """Samples in a batch and alone, and scores the same tokens in prefills that are cut elsewhere."""
+        batch = prompts(2, [3, 150, 700, 1300, 2300], 260)
+        sampled = [x.outputs[0] for x in self.generate(batch, CHECKED_TOKENS, logprobs=0)]
+        self.llm.reset_prefix_cache()
+        alone = [self.generate([prompt], CHECKED_TOKENS, logprobs=0)[0].outputs[0] for prompt in batch]
+        whole = [
+            {"prompt_token_ids": [*p["prompt_token_ids"], *o.token_ids]} for p, o in zip(batch, sampled, strict=True)
+        ]
+        scored = self.generate(whole[::-1], 1, prompt_logprobs=0)[::-1]
+        ways = [o.logprobs for o in sampled], [o.logprobs for o in alone], [x.prompt_logprobs for x in scored]
+        first, *others = (
+            [
+                steps[i - CHECKED_TOKENS].get(token)
+                for steps, o in zip(way, sampled, strict=True)
+                for i, token in enumerate(o.token_ids)
+            ]
+            for way in ways
+        )
+        counts = [sum(not b or a.logprob != b.logprob for a, b in zip(first, way, strict=True)) for way in others]
+        print(f"Of {len(first)} log-probabilities, {counts[0]} differ alone and {counts[1]} in a prefill.", flush=True)
+        return not any(counts)
+
     def milliseconds(self, seed: int, lengths: list[int], shared: int) -> tuple[float, float]:
         """Until every request has its first token, and the median of the steps in which all of them decode."""
         from vllm import SamplingParams
@@ -225,7 +250,10 @@ def serve(name: str, on_rapt: bool, args: argparse.Namespace, log: Path, pipe: C
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    os.environ |= ENVIRONMENT | {"RAPT_VLLM": str(int(on_rapt))}
+    os.environ |= ENVIRONMENT | {
+        "RAPT_VLLM": str(int(on_rapt)),
+        "VLLM_BATCH_INVARIANT": str(int(on_rapt and args.invariant)),
+    }
     engine = Engine(name, args.cache if on_rapt else args.stock_cache, args)
     answers = engine.answers()
     log.with_suffix(".json").write_text(json.dumps(answers))
@@ -280,6 +308,11 @@ def compare(name: str, stock: Contender, ours: Contender, args: argparse.Namespa
     mean, layers = statistics.mean(found), re.findall("Attention runs on Rapt.*", ours.log.read_text(errors="replace"))
     print(f"{name}: {len(found)} log-probabilities differ by {mean:.3f} on average, and {max(found):.3f} at most.")
     print(*layers[:1] or ["Rapt takes no layer."], flush=True)
+    if args.invariant:
+        is_invariant = ours.call("is_invariant")
+        print(*re.findall(r"Of \d+ log-probabilities.*", ours.log.read_text(errors="replace")), flush=True)
+        if not is_invariant:
+            return False
     if args.cache == args.stock_cache:
         return mean <= MEAN_TOLERANCE and bool(layers)
     for contender, cache in ((ours, args.cache), (stock, args.stock_cache)):
@@ -338,6 +371,9 @@ def main() -> None:
     parser.add_argument("--stock-cache", default="auto", help="vLLM's own")
     parser.add_argument(
         "--long", action="store_true", help="time only 16 requests of 16k, in a cache of 8 bits or less"
+    )
+    parser.add_argument(
+        "--invariant", action="store_true", help="set VLLM_BATCH_INVARIANT for Rapt, and compare sampling with scoring"
     )
     parser.add_argument("--together", type=int, default=1, help="models that are loaded at once, each twice")
     parser.add_argument(

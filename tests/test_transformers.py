@@ -372,3 +372,15 @@ def test_a_mask_that_the_model_changes():
     mask[..., :1] = torch.finfo(mask.dtype).min
     expected = (q @ k.mT / 8**0.5 + mask).softmax(-1) @ v
     assert_close(attend(None, q, k, v, mask)[0][:, 1:], expected.transpose(1, 2)[:, 1:])
+
+
+def test_the_switch_gives_a_decode_the_bits_of_a_prefill(here):
+    """The projections' bits are PyTorch's matter, so one layer's attention is called alone."""
+    model = copy.deepcopy(pair("llama", here.device)[0])
+    rapt.integrations.transformers.set_batch_invariant(model)
+    layer, (q, k, v) = model.model.layers[0].self_attn, here.randn(3, 2, 4, 700, 64)
+    visible = here.to(torch.ones(2, 1, 700, 700, dtype=torch.bool).tril())
+    visible[1, :, :, :37] = False
+    whole = attend(layer, q, k, v, visible)[0]
+    assert torch.equal(attend(layer, q[:, :, -1:], k, v, visible[:, :, -1:])[0], whole[:, -1:])
+    assert torch.equal(attend(layer, q[1:, :, -1:], k[1:, :, 37:], v[1:, :, 37:], None)[0], whole[1:, -1:])

@@ -21,8 +21,8 @@ PAGE, DIM = 16, 64
 class Batch:
     """A chunk, a decode and padding, in buffers that a graph may hold. Block 0 is vLLM's null block."""
 
-    def __init__(self, here, layer, head_major):
-        self.here, self.layer = here, layer
+    def __init__(self, here, layer, head_major, is_one_call=False):
+        self.here, self.layer, self.is_one_call = here, layer, is_one_call
         size = pages.token_bytes(layer.format, DIM, DIM) if layer.format in pages.SMALL.values() else 2 * DIM
         cache = torch.full((9, 2, PAGE, size), 255, dtype=torch.uint8)
         cache = here.to(cache.bfloat16() * math.nan if layer.format == "auto" else cache)
@@ -48,6 +48,10 @@ class Batch:
 
     def run(self):
         q, k, v = self.qkv.split([8, 2, 2], 1)
+        if self.is_one_call:
+            stored = self.step.stored_lengths()
+            self.layer.run(q, self.cache, self.out, self.step, self.scales, k=k, v=v, cache_seqlens=stored)
+            return
         self.layer.store(k, v, self.cache, self.step.slot_mapping, self.scales)
         self.layer.attend(q, self.cache, self.out, self.step, self.scales)
 
@@ -73,11 +77,11 @@ class Batch:
         assert not self.out[sum(counts) :].any()
 
 
-@pytest.mark.parametrize("head_major", [False, True])
+@pytest.mark.parametrize("head_major, is_one_call", [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("format", ["auto", "fp8", *pages.SMALL.values()])
-def test_steps(here, head_major, format):
+def test_steps(here, head_major, is_one_call, format):
     sinks, slopes = here.randn(8), torch.rand(8)
-    batch = Batch(here, Layer(DIM, 0.1, 20, 30.0, slopes, sinks, format), head_major)
+    batch = Batch(here, Layer(DIM, 0.1, 20, 30.0, slopes, sinks, format), head_major, is_one_call)
     run = batch.run
     for number, counts in enumerate(([40, 17], [13, 1], [1, 1])):
         batch.prepare(counts)
@@ -89,6 +93,15 @@ def test_steps(here, head_major, format):
             run = graph.replay
         run()
         batch.assert_right(counts, window=(19, 0), softcap=30.0, sinks=sinks, slopes=slopes)
+
+
+def test_a_dummy_step_appends_nothing(here):
+    """Its table is left from an earlier step, and only its slots say that it is none."""
+    batch = Batch(here, Layer(DIM, 0.1), True, is_one_call=True)
+    batch.prepare([3, 1])
+    batch.step.slot_mapping.fill_(-1)
+    batch.run()
+    assert batch.cache.isnan().all() and not batch.out.any()
 
 
 def test_small_formats_have_the_bytes_of_vllms_own():

@@ -1,7 +1,6 @@
-"""Hands recurrent layers to the runner, as the attention interface does the others."""
+"""Recurrent layers, on a runner."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import rapt
 from rapt.integrations.transformers.minimax import run_layer
 
 
-def _lightning(layer: Any, hidden_states: Tensor, runner: Any) -> Any:
+def lightning(layer: Any, hidden_states: Tensor, runner: Any, *_: Any, **__: Any) -> Any:
     recur = functools.partial(runner.recur, layer.layer_idx, rapt.lightning_attn)
     return run_layer(layer, hidden_states, recur), None
 
@@ -31,7 +30,7 @@ def _convolve(x: Tensor, weight: Tensor, earlier: Tensor, offsets: Tensor) -> Te
     return result.to(x.dtype)
 
 
-def _gated_delta_net(layer: Any, hidden_states: Tensor, runner: Any) -> Any:
+def gated_delta_net(layer: Any, hidden_states: Tensor, runner: Any, *_: Any, **__: Any) -> Any:
     """Qwen3.5's."""
     x, weight = hidden_states[0], layer.conv1d.weight[:, 0]
     earlier = runner.state_of((layer.layer_idx, "convolution"), x, (weight.shape[1] - 1, len(weight)), x.dtype)
@@ -45,25 +44,3 @@ def _gated_delta_net(layer: Any, hidden_states: Tensor, runner: Any) -> Any:
     )  # fmt: skip
     gated = layer.norm(out.flatten(0, 1), layer.in_proj_z(x).view(-1, layer.head_v_dim))
     return layer.out_proj(gated.view(1, len(x), -1))
-
-
-_LAYERS = {
-    "MiniMaxLightningAttention": _lightning,
-    "Qwen3_5GatedDeltaNet": _gated_delta_net,
-    "Qwen3_5MoeGatedDeltaNet": _gated_delta_net,
-}
-
-
-def _forward(
-    layer: Any, run: Callable[..., Any], hidden_states: Tensor, *args: Any, rapt_runner: Any = None, **keywords: Any
-) -> Any:
-    if rapt_runner is None:
-        return type(layer).forward(layer, hidden_states, *args, **keywords)
-    return run(layer, hidden_states, rapt_runner)
-
-
-def route_recurrent_layers(model: Any) -> None:
-    """Steps that bring a `rapt_runner` then run on Rapt; others stay stock."""
-    for layer in model.modules():
-        if run := _LAYERS.get(type(layer).__name__):
-            layer.forward = functools.partial(_forward, layer, run)

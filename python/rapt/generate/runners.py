@@ -1,5 +1,6 @@
 """Steps a model through a batch with Rapt's attention and paged cache."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from transformers import AttentionInterface
 
 import rapt
 from rapt.generate.graphs import Replayed
-from rapt.generate.recurrent import route_recurrent_layers
+from rapt.generate.layers import route_layers
 
 IMPLEMENTATION = "rapt_paged"  # hands each attention layer to the `rapt_runner` of the model's call
+_USUAL_HEAD = 128
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Step:
     offsets: Tensor  # of each request's tokens
     stored: Tensor  # keys that each request has before the step
     longest: int
+
+    @functools.cached_property
+    def rows(self) -> Tensor:
+        """Of Transformers' rotary tables, which have one for each token."""
+        return torch.arange(len(self.tokens), device=self.tokens.device)
 
 
 class PagedRunner:
@@ -44,7 +51,13 @@ class PagedRunner:
         self.chunk, self.format = chunk, format
         self.plans: dict[str, dict[rapt.Plan, None]] = {"prefill": {}, "decode": {}}  # as ordered sets
         self.explained: set[tuple[str, int]] = set()
-        route_recurrent_layers(model)
+        self.norms: dict[object, list[Tensor]] = {}
+        plain, whole = (
+            rapt.supports(model.device, model.dtype, _USUAL_HEAD, page_size, ["append", *more], provider=provider).plan
+            for more in ([], ["rotary", "qk_norm", "rotary_positions", "out_gate"])
+        )
+        self.has_whole_layers = bool(plain and whole and plain.provider == whole.provider)  # a vendor's library has not
+        route_layers(model)
 
     def _tensor(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self.model.device)
@@ -113,9 +126,7 @@ class PagedRunner:
         logits: Tensor = output.logits[0]
         return logits
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """Takes [1, heads, tokens, D] and gives [1, tokens, H, D]."""
-        q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if layer not in self.caches:
             self.caches[layer] = rapt.allocate_cache(
                 self.pages, self.page_size, k.shape[1], k.shape[2], self.format, value_size=v.shape[2], like=k
@@ -126,7 +137,7 @@ class PagedRunner:
             cache_seqlens=step.stored, block_table=self.table, causal=True, cu_seqlens_q=step.offsets,
             cu_seqlens_k_new=step.offsets, max_seqlen_q=step.longest, provider=self.provider,
         )  # fmt: skip
-        return self._call(layer, rapt.flash_attn_with_kvcache, q, **options)[None]
+        return self._call(layer, rapt.flash_attn_with_kvcache, q, **options)
 
     def token_bytes(self) -> int:
         """Of the cache, over all layers."""
@@ -160,10 +171,10 @@ def _attention(
         raise NotImplementedError(f"{type(module).__name__} is not causal here, so Rapt cannot generate with it")
     window = keywords.get("sliding_window")
     out = keywords["rapt_runner"].attend(
-        module.layer_idx, query, key, value, softmax_scale=keywords.get("scaling"),
+        module.layer_idx, *(x[0].transpose(0, 1) for x in (query, key, value)), softmax_scale=keywords.get("scaling"),
         softcap=keywords.get("softcap") or 0.0, window_size=(window - 1, 0) if window else (-1, -1),
     )  # fmt: skip
-    return out, None
+    return out[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -6,14 +6,14 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from rapt.integrations.transformers import batching, minimax
-from rapt.integrations.transformers.attention import NAME, attend
+from rapt.integrations.transformers.attention import NAME, attend, set_batch_invariant
 from rapt.integrations.transformers.cache import SmallCache
 from rapt.integrations.transformers.delta import adopt_delta_layers
 from rapt.integrations.transformers.indexers import adopt_indexers
 from rapt.integrations.transformers.mask import make_mask
 from rapt.integrations.transformers.packing import keep_sequences_apart
 
-__all__ = ["SmallCache"]
+__all__ = ["SmallCache", "set_batch_invariant"]
 
 _stock_check: Any = PreTrainedModel.get_correct_attn_implementation
 _stock_post_init: Any = PreTrainedModel.post_init

@@ -166,6 +166,12 @@ def _reaches_back(chosen: dict[str, Any], offsets: Tensor) -> bool:
     return bool(((keys >= 0) & (keys < starts[..., None, None])).any())
 
 
+def set_batch_invariant(model: torch.nn.Module, is_on: bool = True) -> None:
+    """The model's attention then runs with `batch_invariant`."""
+    for module in model.modules():
+        vars(module)["rapt_batch_invariant"] = bool(is_on)
+
+
 def attend(
     module: Any,
     query: Tensor,
@@ -193,6 +199,7 @@ def attend(
         "softmax_scale": scaling,
         "softcap": keywords.get("softcap") or 0.0,
         "sinks": sinks if sinks is None or sinks.dtype == q.dtype else sinks.float(),
+        "batch_invariant": getattr(module, "rapt_batch_invariant", False),
     }
     planes = planes_of(key, value)
     if planes and key.shape[0] == len(q) and all(keywords.get(name) is None for name in _NEED_THE_KEYS):

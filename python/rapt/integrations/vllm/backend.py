@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
+from vllm.compilation import backends
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
@@ -30,7 +32,7 @@ _logger = init_logger("vllm.rapt")
 
 def shares_prefixes(vllm_config: Any, lengths: Tensor) -> bool:
     """A captured graph cannot change its mind, so only the number of requests decides."""
-    may_share = vllm_config.cache_config.enable_prefix_caching
+    may_share = vllm_config.cache_config.enable_prefix_caching and not envs.VLLM_BATCH_INVARIANT
     return bool(may_share) and (lengths.is_cpu or len(lengths) >= _LEAST_SHARING_BATCH)
 
 
@@ -83,12 +85,19 @@ class RaptImpl(AttentionImpl[Step]):
         self.kv_cache_dtype, self.is_encoder = kv_cache_dtype, attn_type in _ENCODERS
         slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         format = "auto" if self.is_encoder else (pages.PLAIN | pages.SMALL)[kv_cache_dtype]
-        self.layer = Layer(head_size, scale, sliding_window, logits_soft_cap or 0.0, slopes, sinks, format)
+        is_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self.layer = Layer(
+            head_size, scale, sliding_window, logits_soft_cap or 0.0, slopes, sinks, format, is_invariant
+        )
         # vLLM builds a model with its type as torch's default, after it has chosen the worker's GPU.
         device = f"cuda:{torch.cuda.current_device()}" if current_platform.is_cuda() else current_platform.device_type
         if warning := self.layer.check(device, torch.get_default_dtype(), num_heads, num_kv_heads or num_heads):
             _logger.warning_once("%s.", warning)
-        self.supports_quant_query_input = current_platform.is_cuda() and format == "fp8"
+        self.supports_quant_query_input = current_platform.is_cuda() and format == "fp8" and not is_invariant
+        # A drafter leaves single tokens unwritten, which an append cannot.
+        self.may_append = backends.model_tag == "backbone" and not (
+            self.is_encoder or kv_sharing_target_layer_name or self.supports_quant_query_input
+        )
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -165,4 +174,4 @@ class RaptBackend(AttentionBackend):
     def supports_sink(cls) -> bool:
         return True
 
-    supports_sliding_window = supports_non_causal = supports_sink
+    supports_sliding_window = supports_non_causal = supports_batch_invariance = supports_sink

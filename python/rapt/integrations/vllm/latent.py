@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.attention import mla_attention as mla
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionType, MultipleOf
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
@@ -13,6 +14,8 @@ import rapt
 from rapt.integrations.vllm.backend import RaptBackend, shares_prefixes
 from rapt.integrations.vllm.layer import PAGE_STEP, LatentLayer, Step
 from rapt.integrations.vllm.pages import PLAIN
+
+_EVERY_REQUEST = 2**31 - 1
 
 
 @dataclass
@@ -24,8 +27,8 @@ class LatentBuilder(mla.MLACommonMetadataBuilder[Any]):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = mla.QueryLenSupport.VARLEN
     # Over a long history, expanding the keys takes fewer products from about 170 queries on, and from about twice
-    # that it also makes up for writing them.
-    reorder_batch_threshold = 320
+    # that it also makes up for writing them. But it rounds differently.
+    reorder_batch_threshold = _EVERY_REQUEST if envs.VLLM_BATCH_INVARIANT else 320
 
     def _build_decode(
         self,
@@ -70,7 +73,9 @@ class LatentImpl(mla.MLACommonImpl[Any]):
             kv_sharing_target_layer_name, **sizes,
         )  # fmt: skip
         self.supports_quant_query_input = False  # the kernel would only widen them again
-        self.layer = LatentLayer(sizes["kv_lora_rank"], scale, PLAIN[kv_cache_dtype] == "fp8")
+        self.layer = LatentLayer(
+            sizes["kv_lora_rank"], scale, PLAIN[kv_cache_dtype] == "fp8", bool(envs.VLLM_BATCH_INVARIANT)
+        )
 
     def do_kv_cache_update(
         self,
@@ -149,6 +154,10 @@ class LatentBackend(mla.MLACommonBackend):
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
         return RaptBackend.supports_compute_capability(capability)
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:

@@ -27,6 +27,12 @@ class Step:
     causal: bool
     shared_prefix: bool = False
 
+    def stored_lengths(self) -> Tensor:
+        """Of each request before the step. vLLM marks what must not be written by its slot, and that becomes -1."""
+        assert self.slot_mapping is not None
+        slots = self.slot_mapping[self.query_start_loc[:-1].clamp(max=len(self.slot_mapping) - 1)]
+        return (self.seq_lens - self.query_start_loc.diff()).masked_fill(slots < 0, -1)
+
 
 @dataclass
 class Layer:
@@ -37,6 +43,7 @@ class Layer:
     slopes: Tensor | None = None
     sinks: Tensor | None = None
     format: str = "auto"
+    is_invariant: bool = False
 
     def check(self, device: object, dtype: torch.dtype, heads: int, kv_heads: int) -> str | None:
         """Raises if the layer cannot run, and returns a warning if it will be slow."""
@@ -58,15 +65,19 @@ class Layer:
             k=k[: len(slots)], v=v[: len(slots)], slots=slots, **self._keywords(cache, v.shape[-1], scales)
         )
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step, **keys: Any) -> None:
+    def _options(self, q: Tensor, step: Step) -> dict[str, Any]:
         if self.slopes is not None:
             self.slopes = self.slopes.to(q.device)
         side, sinks = (self.window or 0) - 1, self.sinks
-        rapt.flash_attn_varlen_func(
-            q, k, v, step.query_start_loc, max_seqlen_q=step.max_query_len, max_seqlen_k=None, softmax_scale=self.scale,
-            window_size=(side, side), softcap=self.softcap, alibi_slopes=self.slopes, out=out,
-            sinks=sinks if sinks is None or sinks.dtype == q.dtype else sinks.float(), **keys,
-        )  # fmt: skip
+        return {
+            "cu_seqlens_q": step.query_start_loc, "max_seqlen_q": step.max_query_len, "softmax_scale": self.scale,
+            "window_size": (side, side), "softcap": self.softcap, "alibi_slopes": self.slopes,
+            "sinks": sinks if sinks is None or sinks.dtype == q.dtype else sinks.float(),
+            "batch_invariant": self.is_invariant,
+        }  # fmt: skip
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step, **keys: Any) -> None:
+        rapt.flash_attn_varlen_func(q, k, v, max_seqlen_k=None, out=out, **self._options(q, step), **keys)
 
     def attend(
         self,
@@ -85,6 +96,16 @@ class Layer:
             q_descale=q_scale if q.dtype == torch.float8_e4m3fn else None,
         )  # fmt: skip
 
+    def run(
+        self, q: Tensor, cache: Tensor, out: Tensor, step: Step, scales: tuple[Tensor, Tensor], **rest: Any
+    ) -> None:
+        """Appends and attends. `rest` has k, v, `cache_seqlens` and the keywords of the rest of the layer."""
+        rapt.flash_attn_with_kvcache(
+            q, cu_seqlens_k_new=step.query_start_loc, block_table=step.block_table, causal=step.causal, out=out,
+            shared_prefix=step.shared_prefix, **self._keywords(cache, out.shape[-1], scales), **self._options(q, step),
+            **rest,
+        )  # fmt: skip
+
     def encode(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step) -> None:
         self._attend(q, k, v, out, step, cu_seqlens_k=step.query_start_loc)
 
@@ -96,6 +117,7 @@ class LatentLayer:
     rank: int
     scale: float
     is_fp8: bool = False
+    is_invariant: bool = False
 
     def _parts(self, cache: Tensor, scale: Tensor) -> tuple[tuple[Tensor, Tensor], dict[str, Any]]:
         rows = (cache.view(torch.float8_e4m3fn) if self.is_fp8 else cache)[:, :, None]
@@ -113,5 +135,5 @@ class LatentLayer:
         return rapt.flash_attn_varlen_func(
             rotated, *caches, step.query_start_loc, None, step.max_query_len, None, softmax_scale=self.scale,
             causal=step.causal, block_table=step.block_table, seqused_k=step.seq_lens, qv=absorbed, key_indices=indices,
-            shared_prefix=step.shared_prefix, **descales,
+            shared_prefix=step.shared_prefix, batch_invariant=self.is_invariant, **descales,
         )  # fmt: skip

@@ -50,8 +50,6 @@ def _is_gemma4(vllm_config: Any) -> bool:
 def _objection(selected: Any, config: Any) -> str | None:
     """Why a layer keeps vLLM's backend."""
     model = get_current_vllm_config().model_config
-    if envs.VLLM_BATCH_INVARIANT:
-        return kinds.NOT_INVARIANT
     if model and model.is_diffusion:
         return "a diffusion model has causal and bidirectional requests in one step"
     if current_platform.is_cpu():  # which takes no name
@@ -124,6 +122,9 @@ def _start(stock: Any, vllm_config: Any) -> None:
     """Each worker calls this once its model is built."""
     layers = vllm_config.compilation_config.static_forward_context.values()
     _logger.info_once("%s", kinds.summary(layers, _reasons, current_platform.is_cpu(), rapt.__version__))
+    from rapt.integrations.vllm import fused
+
+    fused.adopt(vllm_config)
     if current_platform.is_cuda():
         _watch_for_faults(vllm_config.parallel_config.world_size > 1)
     stock(vllm_config)
