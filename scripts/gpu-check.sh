@@ -64,8 +64,8 @@ racecheck() {
 
 bench() {
     unset OMP_NUM_THREADS
-    "$python" -m rapt bench {random_,}decode decode_{bounds,features} layer prefix prefill{,_more,_features} \
-        trees bias latent wide scales low_bits sparse{,_more} select lightning delta{,_pool} host model --batch-invariant --json "$results/bench.json"
+    "$python" -m rapt bench {random_,}{decode,prefix,latent,wide} decode_{bounds,features} layer prefill{,_more,_features} \
+        trees bias scales low_bits sparse{,_more} select lightning delta{,_pool} host model --batch-invariant --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- kernels tests memcheck racecheck bench

@@ -59,6 +59,14 @@ def test_a_seed_draws_the_batches():
     assert {len(set(w.lengths)) > 1 for w in first} == {False, True}
 
 
+def test_other_kinds_are_drawn_too():
+    drawn = workloads.load(None, 3)
+    latent, wide, prefix = ([w for w in drawn if w.suite == f"random_{kind}"] for kind in ("latent", "wide", "prefix"))
+    assert len(latent) == 24 and all(w.latent and w.dim_v == 512 for w in latent)
+    assert {w.fp8 for w in wide} == {"cache", "all"}
+    assert any(w.groups[2] for w in prefix) and all(w.groups[2] % w.page == 0 and w.groups[3] for w in prefix)
+
+
 def test_the_best_peer_and_ties():
     def row(noise, **times):
         result = report.Result("s", "x", "float32", 1, 1, {"rapt": 100, "floor": 1, **times}, {}, {"rapt": noise})

@@ -47,7 +47,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     )
     add("--workloads", type=Path, metavar="FILE", help="a TOML file in the form of bench/workloads.toml")
     add("--rounds", type=_positive, default=5, metavar="N", help="turns that each contender gets (default: 5)")
-    add("--seed", type=int, default=0, metavar="N", help="draws the batches of `random_decode` (default: 0)")
+    add("--seed", type=int, default=0, metavar="N", help="draws the shapes of the suites random_* (default: 0)")
     add("--peers", nargs="*", metavar="NAME", help="only these beside Rapt (default: all that are installed)")
     add("--provider", help="default: the device's own")
     add("--batch-invariant", action="store_true", help="also time Rapt with batch_invariant=True")

@@ -312,8 +312,13 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
 def _drawn(suite: str, rules: dict[str, Any], seed: int) -> dict[str, Any]:
     """A suite's shapes, from its lists and ranges."""
     lists, ranges = ("heads", "dim", "page", "tokens"), ("batch", "length")
+    features, shared = rules.get("features", [{}]), rules.get("shared")
     if not (
-        rules.keys() == {"count", "max_keys", *lists, *ranges}
+        rules.keys() - {"features", "shared"} == {"count", "max_keys", *lists, *ranges}
+        and isinstance(features, list)
+        and features
+        and all(isinstance(x, dict) for x in features)
+        and (shared is None or (_whole(shared, 2) and max(shared) < 100))
         and all(isinstance(rules[name], list) and rules[name] for name in lists)
         and all(_whole(rules[name], 2) for name in ranges)
         and _whole([rules["count"], rules["max_keys"], *rules["tokens"]], 2 + len(rules["tokens"]))
@@ -327,8 +332,15 @@ def _drawn(suite: str, rules: dict[str, Any], seed: int) -> dict[str, Any]:
         while sum(lengths) >= rules["max_keys"]:
             batch, mean = (round(math.exp(draw.uniform(*map(math.log, rules[name])))) for name in ranges)
             lengths = [max(round(mean * draw.uniform(1 - spread, 1 + spread)), tokens) for _ in range(batch)]
-        name = f"{number}:{batch}x{'~' * bool(spread)}{mean},q{tokens},h{'/'.join(map(str, heads))},d{dim},p{page}"
-        shapes[name] = {"seqs": [[1, tokens, n] for n in lengths], "heads": heads, "dim": dim, "page": page}
+        shape = {"seqs": [[1, tokens, n] for n in lengths], "heads": heads, "dim": dim, "page": page}
+        sizes = f"{batch}x{'~' * bool(spread)}{mean}"
+        if shared:
+            groups, prefix = min(draw.choice([1, 1, 2, 8]), batch), mean * draw.randint(*sorted(shared)) // 100
+            shape["groups"] = [groups, batch // groups, prefix // page * page, mean - prefix // page * page]
+            sizes = "{}x{}x{}+{}".format(*shape["groups"])
+        more = draw.choice(features) if "features" in rules else {}
+        words = [sizes, f"q{tokens}", "h" + str(heads).strip("[]").replace(", ", "/"), f"d{dim}", f"p{page}"]
+        shapes[f"{number}:" + ",".join([*words, *(f"{key}={x}" for key, x in more.items())])] = shape | more
     return shapes
 
 
