@@ -20,6 +20,7 @@ def test_logits_equal_the_stock_models(here, model_type, chunk):
     runner = PagedRunner(model, 33, 4, None, chunk)
     result = loop.generate(runner, ids, 33, keep_logits=True)
     assert runner.replayed.is_graph == (here.device == "cuda") or model_type not in ("llama", "qwen3", "gemma2")
+    assert bool(runner.norms) == model_type.startswith("qwen3"), "these run as whole layers"
     model.set_attn_implementation("eager")
     for request, prompt in enumerate(ids):
         with torch.no_grad():

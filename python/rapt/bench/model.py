@@ -39,6 +39,7 @@ def _steps(name: str, model: Any, prompts: list[list[int]], fed: Tensor, provide
         peer = padded.PaddedRunner(model, PEERS[name](), prompts, NEW_TOKENS)
         return [peer.prefill, *(functools.partial(peer.decode, tokens, i) for i, tokens in enumerate(fed))]
     runner = PagedRunner(model, NEW_TOKENS, PAGE_SIZE, provider)
+    runner.has_whole_layers = False  # so that only the attention differs
     runner.begin([len(prompt) for prompt in prompts])
     decodes = (runner.decode_step(tokens, [len(prompt) + i for prompt in prompts]) for i, tokens in enumerate(fed))
     return [functools.partial(runner.run, step) for step in (*runner.prefill_steps(prompts), *decodes)]

@@ -67,6 +67,8 @@ class FastestSdpa:
 
 
 class PaddedRunner:
+    has_whole_layers = False
+
     def __init__(self, model: Any, attention: Attention, prompts: list[list[int]], new_tokens: int) -> None:
         self.model, self.attention, self.longest = model, attention, max(map(len, prompts))
         self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)

@@ -21,7 +21,7 @@ def _normed(
         runner.norms[layer] = [norm.weight.detach().float() + has_gate for norm in norms]
     cos, sin = (table[0].chunk(2, -1)[0] for table in position_embeddings)
     window = getattr(layer, "sliding_window", None)
-    out = runner.attend(
+    out = runner.attend_packed(
         layer.layer_idx, q[..., :size], k, v, softmax_scale=layer.scaling, q_norm=runner.norms[layer][0],
         k_norm=runner.norms[layer][1], norm_eps=layer.config.rms_norm_eps, rotary_cos=cos, rotary_sin=sin,
         rotary_interleaved=False, rotary_positions=runner.step.rows, out_gate=q[..., size:] if has_gate else None,

@@ -126,7 +126,11 @@ class PagedRunner:
         logits: Tensor = output.logits[0]
         return logits
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def attend(self, layer: int, *qkv: Tensor, **options: Any) -> Tensor:
+        """Takes [1, heads, tokens, D] and gives [1, tokens, H, D]."""
+        return self.attend_packed(layer, *(x[0].transpose(0, 1) for x in qkv), **options)[None]
+
+    def attend_packed(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if layer not in self.caches:
             self.caches[layer] = rapt.allocate_cache(
                 self.pages, self.page_size, k.shape[1], k.shape[2], self.format, value_size=v.shape[2], like=k
@@ -171,10 +175,10 @@ def _attention(
         raise NotImplementedError(f"{type(module).__name__} is not causal here, so Rapt cannot generate with it")
     window = keywords.get("sliding_window")
     out = keywords["rapt_runner"].attend(
-        module.layer_idx, *(x[0].transpose(0, 1) for x in (query, key, value)), softmax_scale=keywords.get("scaling"),
+        module.layer_idx, query, key, value, softmax_scale=keywords.get("scaling"),
         softcap=keywords.get("softcap") or 0.0, window_size=(window - 1, 0) if window else (-1, -1),
     )  # fmt: skip
-    return out[None], None
+    return out, None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

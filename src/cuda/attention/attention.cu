@@ -11,8 +11,7 @@ static cudaError_t launch_attention(attention_params a, const rapt_launch &l, co
             l.kernel == RAPT_SM90_PREFILL_FP8)
             return launch_prefill_sm90(a, site);
     }
-    return l.kernel == RAPT_FALLBACK ? launch_plain(a, site)
-
+    return l.kernel == RAPT_FALLBACK                                       ? launch_plain(a, site)
            : rapt_is_small_decode(&l)                                      ? launch_small_decode(a, site)
            : l.kernel == RAPT_SPARSE                                       ? launch_sparse(a, site)
            : l.kernel == RAPT_SM80_PREFILL || l.kernel == RAPT_SM80_BIASED ? launch_prefill_mma(a, site)
