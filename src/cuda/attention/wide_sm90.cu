@@ -19,6 +19,44 @@ DEVICE float scale_partial(char *out, int group, const float (&o)[N][4], int hal
     return power_of_two(shift);
 }
 
+// Where two rows that gated_row() may have named lie in a view; another row is `kept` as it is, or is null.
+DEVICE void find_rows(const rapt_attention &p, const rapt_view &view, bool kept, char *(&rows)[2]) {
+#pragma unroll 1
+    for (int half = 0; half < 2; half++) {
+        const bool is_named = (uintptr_t)rows[0] & 1;
+        char *named = address_of_gated_row(p, view, is_named ? rows[0] : nullptr),
+             *row = is_named ? named
+                    : kept   ? rows[0]
+                             : nullptr;
+        rows[0] = rows[1], rows[1] = row;
+    }
+}
+
+// Multiplies the lane's rows by their factors and gates. The registers take turns at the front, since unrolled
+// this would crowd every call's instruction cache.
+template <int N>
+DEVICE void gate_rows(const rapt_attention &p, int first_column, float (&o)[N][4], char *const (&gates)[2],
+                      const float2 &factors) {
+    constexpr int TURN = 2;
+#pragma unroll 1
+    for (int column = first_column; column < first_column + 8 * N; column += 8 * TURN) {
+        float front[TURN][4];
+#pragma unroll
+        for (int i = 0; i < 2 * TURN; i++) {
+            const int half = i % 2, at = column + i / 2 * 8 + fresh_lane() % 4 * 2;
+            const float by = ((const volatile float *)&factors)[half];
+            float &low = front[i / 2][2 * half], &high = front[i / 2][2 * half + 1];
+            low = __fmul_rn(o[i / 2][2 * half], by), high = __fmul_rn(o[i / 2][2 * half + 1], by);
+            uint32_t pair = 0;
+            load_element(pair, gates[half] + 2 * at, gates[half] && at < p.cache.dim_v ? 4 : 0);
+            gate_pair(low, high, pair, p.out.dtype);
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * N; i++)
+            o[i / 4][i % 4] = i / 4 + TURN < N ? o[(i / 4 + TURN) % N][i % 4] : front[i / 4 % TURN][i % 4];
+    }
+}
+
 template <typename F>
 DEVICE void multiply_values(const wide_params &w, shared_memory<F> &shared, int group) {
     constexpr int WIDTH = F::COLUMNS / 2, STEP = 128;
@@ -37,21 +75,26 @@ DEVICE void multiply_values(const wide_params &w, shared_memory<F> &shared, int 
             return;
         if (slots < 0) {
             const bool is_split = slots == handover::ENDS_SPLIT;
+            const auto row_of_lane = [] { return thread_id() % WARPGROUP / 32 * 16 + fresh_lane() / 4; };
+            char *out[2] = {shared.out[row_of_lane()], shared.out[row_of_lane() + 8]};
+            const bool is_gated =
+                w.a.p.gate.dtype && __any_sync(FULL_WARP, ((uintptr_t)out[0] | (uintptr_t)out[1]) & 1);
+            if (is_gated) {
+                find_rows(w.a.p, w.a.p.gate, false, out);
+                gate_rows(w.a.p, group * WIDTH, o, out, handed.factors[own / 4]);
+                out[0] = shared.out[row_of_lane()], out[1] = shared.out[row_of_lane() + 8];
+                find_rows(w.a.p, w.a.p.out, true, out);
+            }
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const int row = own / 32 * 16 + own % 32 / 4 + 8 * half;
-                float factor = half ? factors.y : factors.x;
-                const bool is_empty = factor == 0;
-                char *out = shared.out[row];
-                if ((uintptr_t)out & 1) {
-                    gate_row(w.a.p.out.dtype, address_of_gated_row(w.a.p, w.a.p.gate, out) + group * 2 * WIDTH,
-                             w.a.p.cache.dim_v - group * WIDTH, o, half, factor);
-                    out = address_of_gated_row(w.a.p, w.a.p.out, out);
-                }
+                const float factor = ((const volatile float *)&handed.factors[own / 4])[half];
                 store_row<__half, F::IS_QUANTISED || !is_half<typename F::operand>>(
-                    is_split ? RAPT_FLOAT16 : w.a.p.out.dtype, out + group * 2 * WIDTH,
-                    out ? w.a.p.cache.dim_v - group * WIDTH : 0, o, half,
-                    is_split ? scale_partial(out, group, o, half, factor) : factor, is_empty);
+                    is_split ? RAPT_FLOAT16 : w.a.p.out.dtype, out[half] + group * 2 * WIDTH,
+                    out[half] ? w.a.p.cache.dim_v - group * WIDTH : 0, o, half,
+                    is_split   ? scale_partial(out[half], group, o, half, factor)
+                    : is_gated ? 1
+                               : factor,
+                    factor == 0);
             }
             clear(o);
             continue;

@@ -53,6 +53,14 @@ struct output_units {
         return of_row[half] == before ? 1 : __fdividef(before, of_row[half]);
     }
 
+    // The same if the row itself needs it, so that its bits do not depend on its neighbours.
+    METHOD float grow_if_short(int half, float largest) {
+        const float before = of_row[half], by = grow(half, largest);
+        const bool is_short = fmaxf(quad_max(largest), LEAST_SCALE) > before;
+        of_row[half] = is_short ? of_row[half] : before;
+        return is_short ? by : 1;
+    }
+
     METHOD float to_units(int half) const { return __fdividef(TOP, of_row[half]); }
     METHOD float from_units(int half) const { return of_row[half] * (1 / TOP); }
 

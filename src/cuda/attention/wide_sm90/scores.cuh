@@ -221,7 +221,7 @@ struct score_warp {
         for (int half = 0; half < 2; half++)
             units.shrink(half, shrink[half]), shrink[half] = 1;
         if (units.are_too_small(largest[0], largest[1]))
-            shrink[0] = units.grow(0, largest[0]), shrink[1] = units.grow(1, largest[1]);
+            shrink[0] = units.grow_if_short(0, largest[0]), shrink[1] = units.grow_if_short(1, largest[1]);
         scale_scores(units.to_units(0), units.to_units(1));
     }
 
