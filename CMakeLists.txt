@@ -31,7 +31,8 @@ if(RAPT_FUZZ)
 endif()
 
 # The shared and the static library are made of the same objects.
-file(GLOB sources CONFIGURE_DEPENDS src/base/*.c src/core/*.c src/core/ops/*.c src/plan/route/*.c src/reference/*.c src/cpu/*.c)
+file(GLOB sources CONFIGURE_DEPENDS src/base/*.c src/core/*.c src/core/ops/*.c src/plan/*.c src/plan/route/*.c
+     src/reference/*.c src/cpu/*.c)
 add_library(rapt_objects OBJECT ${sources} src/cpu/simd/portable.c)
 # An offset that loses its upper bits is a wrong address.
 target_compile_options(rapt_objects PRIVATE "$<$<COMPILE_LANGUAGE:C>:-Wconversion;-Wno-sign-conversion>")

@@ -72,7 +72,7 @@ MEAN_TOLERANCE = 0.05
 COARSE_TOLERANCE = 0.3
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_KIMI_K3_GEMM_AR": "0",
 }  # fmt: skip
 
 Choice = tuple[int, dict[int, float]]  # a token, and the log-probabilities of the likeliest
@@ -129,6 +129,8 @@ def workloads(args: argparse.Namespace) -> dict[str, tuple[list[int], int]]:
     """Each request's own tokens, and those that all share."""
     if args.long:
         return {"16 of 16k": ([16384] * 16, 0)}
+    if args.many:
+        return {"128 of 256": ([256] * 128, 0)}
     if args.small:
         return {
             "1 of 2k": ([2048], 0),
@@ -142,25 +144,30 @@ def workloads(args: argparse.Namespace) -> dict[str, tuple[list[int], int]]:
 
 
 class Engine:
-    def __init__(self, name: str, cache: str, args: argparse.Namespace) -> None:
+    def __init__(self, name: str, on_rapt: bool, args: argparse.Namespace) -> None:
         from vllm import LLM
 
         register_seeded_weights()
+        gigabytes = 8 if args.many else 2 if name != "qwen3" or args.small else 20 if args.long else 11
         options: dict[str, Any] = {
             "load_format": "seeded", "skip_tokenizer_init": True, "dtype": "bfloat16", "enable_prefix_caching": True,
-            "max_model_len": 4096 if args.small else 33000, "max_num_seqs": 64, "enforce_eager": args.small,
-            "max_num_batched_tokens": 512 if args.small else 16384,
-            "kv_cache_memory_bytes": (2 if name != "qwen3" or args.small else 20 if args.long else 11) << 30,
-            "kv_cache_dtype": cache,
+            "max_model_len": 4096 if args.small else 33000, "max_num_seqs": 128 if args.many else 64,
+            "enforce_eager": args.small, "max_num_batched_tokens": 512 if args.small else 16384,
+            "kv_cache_memory_bytes": gigabytes << 30,
+            "kv_cache_dtype": args.cache if on_rapt else args.stock_cache,
             "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         }  # fmt: skip
+        if args.many or args.invariant:  # as Qwen3.5's own config asks
+            options["mamba_ssm_cache_dtype"] = "float32"
         if args.small:  # see docs/guides/vllm.md
             options["compilation_config"]["custom_ops"] = ["all", "-rotary_embedding"]
         else:  # vLLM wants this much to be free, and other engines share the GPU
             options["gpu_memory_utilization"] = 0.05
         with tempfile.TemporaryDirectory() as folder:
             write_config(name, args.small, folder)
-            self.llm = LLM(folder, **options | json.loads(args.options))
+            self.llm = LLM(
+                folder, **options | json.loads(args.options) | json.loads("{}" if on_rapt else args.stock_options)
+            )
 
     def generate(self, batch: list[Any], count: int, **sampling: Any) -> Any:
         from vllm import SamplingParams
@@ -254,7 +261,7 @@ def serve(name: str, on_rapt: bool, args: argparse.Namespace, log: Path, pipe: C
         "RAPT_VLLM": str(int(on_rapt)),
         "VLLM_BATCH_INVARIANT": str(int(on_rapt and args.invariant)),
     }
-    engine = Engine(name, args.cache if on_rapt else args.stock_cache, args)
+    engine = Engine(name, on_rapt, args)
     answers = engine.answers()
     log.with_suffix(".json").write_text(json.dumps(answers))
     pipe.send(answers)
@@ -367,6 +374,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of which the fastest counts; 0 only compares")
     parser.add_argument("--profile", action="store_true", help="write the GPU's time for each kernel beside the logs")
     parser.add_argument("--options", default="{}", help="more keywords of vllm.LLM, as JSON")
+    parser.add_argument("--stock-options", default="{}", help="the same for vLLM's own attention alone")
+    parser.add_argument("--many", action="store_true", help="time only 128 short requests")
     parser.add_argument("--cache", default="auto", help="Rapt's --kv-cache-dtype")
     parser.add_argument("--stock-cache", default="auto", help="vLLM's own")
     parser.add_argument(

@@ -32,7 +32,15 @@ def delta_rule(pool, x):
     rapt.gated_delta_rule(x, x, x, None, torch.ones(1, 1, 1), pool[0].transpose(1, 2), SLOT, SLOT)
 
 
-WRITERS = [write_cache, append, given_out, lightning, delta_rule]
+def mamba2(pool, x):
+    rapt.mamba2(x, torch.ones(1, 1, 1), -torch.ones(1), x, x, pool[0].transpose(1, 2), SLOT, SLOT)
+
+
+def convolution(pool, x):
+    rapt.causal_conv(x[0], torch.ones(8, 4), pool[0, :, :, 0, :3], SLOT, SLOT)
+
+
+WRITERS = [write_cache, append, given_out, lightning, delta_rule, mamba2, convolution]
 
 
 def new_pool():

@@ -16,6 +16,7 @@ import torch
 from cases import Case, Sequence, check_case
 from conftest import Target, needs_gpu
 from recurrent_cases import HARD, Delta, check_requests
+from recurrent_layers import Layer, Request, check_conv, check_layer
 from select_cases import SCORES, Selection, check_selection
 from small_formats import FORMATS, check_round_trip
 
@@ -511,7 +512,7 @@ def _step(state):
     yield from lightning([1, 1], dtype=C_DTYPES[state], narrow_pool=True)
 
 
-@recipe(r"rapt_checkpoint_kernel")
+@recipe(r"rapt_check_kernel")
 def _checkpoints():
     """More than its list holds at once."""
     yield from delta_rule(
@@ -541,7 +542,10 @@ def _delta_step(state, rows):
 
 
 @recipe(r"rapt_delta_chunked_kernel<")
-def _delta_chunked(dtype, dim, per_channel):
+def _delta_chunked(dtype, dim, per_channel, is_layer):
+    if is_layer:
+        yield from _layer_prompts(dtype, dim, per_channel)
+        return
     options = {"gates": ["channel" if per_channel else "head"], "dtype": dtype}
     yield from delta_rule([(150, 0, 0, {20: 1, 21: 2, 63: 3})], dims=(dim, 72), **options)
     yield from delta_rule(
@@ -554,10 +558,99 @@ def _delta_chunked(dtype, dim, per_channel):
     yield from delta_rule([(3000, 0, 0, {1500: 1}), (40, 2, 2)], kinds=["no_decay"], dims=(dim, 72), **options)
 
 
+def _layer_prompts(dtype, dim, per_channel):
+    """From slots that keep some tokens. With few heads the longest is cut into segments."""
+    calls = (
+        [Request(13), Request(3, 1, 1)], [Request(4), Request(20, 5, 5)],
+        [Request(1500, checkpoints={1: 3, 20: 4}), Request(19, 1, 2)],
+    )  # fmt: skip
+    raw = Delta("channel" if per_channel else "head", "softplus", group=2, sigmoid=True)
+    for delta, dim_v, width in ((raw, 72, 4), (raw, 40, 3), (None, 64, 4))[: 3 - per_channel]:
+        layer = Layer(delta, dtype, dims=(dim - 8 * (width == 3), dim_v), width=width, drafts=3, extras=per_channel)
+        yield lambda target, layer=layer: check_layer(target, layer, *calls)
+
+
+STEPS = (
+    [Request(13, provisional=False), Request(1, 1, 1), Request(0, 2, 3)],
+    [Request(7, parents=(-1, 0, 0, 2, 1, -1, 3), checkpoints={4: 4}), Request(6, 1, 1), Request(8, 3, 2)],
+    [Request(8, kept=0b1001101), Request(3, 1, 1, kept=0b11), Request(45, 2, 5, checkpoints={1: 3, 31: 2})],
+)
+
+
+def layers(calls=STEPS, kinds=("", *HARD), family="", **fields):
+    """For each rule. Hard values come without the convolution, which would change them."""
+
+    def check(layer, target):
+        check_layer(dataclasses.replace(target, provider=target.provider + family), layer, *calls)
+
+    fields = {"drafts": 7} | fields
+    yield functools.partial(check, Layer(None, extras=True, **fields))
+    for gate in ("head", "channel"):
+        raw = Delta(gate, "softplus", group=2, sigmoid=True, narrow_gates=True)
+        yield functools.partial(check, Layer(raw, transposed=gate == "head", **fields))
+        for values in kinds:
+            yield functools.partial(check, Layer(Delta(gate, values=values), **{"width": 0} | fields))
+
+
+@recipe(r"recurrent_layer")
+def _cpu_layer():
+    yield from layers(dims=(43, 70), dtype=torch.float32)
+    yield from layers(kinds=(), dims=(64, 32), invariant=True)
+
+
+@recipe(r"rapt_layer_kernel<")
+def _layer(dtype, dim):
+    options = {"dtype": C_DTYPES[dtype or 3]}
+    yield from layers(dims=(dim, 128), **options)
+    yield from layers(kinds=(), dims=(dim - 8, 200), invariant=True, **options)
+    yield from layers(kinds=(), dims=(dim - 56, 24), narrow_pool=True, width=3, **options)
+    yield from layers([[Request(16, checkpoints={3: 1}), Request(0, 2, 3)]], (), dims=(dim, 64), drafts=None, **options)
+    if not dtype:  # the first is too large for shared memory
+        yield from layers(kinds=(), dims=(dim, 256), drafts=15, family=":mma", **options)
+        yield from layers(kinds=(), dims=(dim - 5, 43), layout="unaligned", dtype=torch.float16)
+
+
+@recipe(r"rapt_history_kernel")
+def _history():
+    yield from layers(kinds=(), dims=(256, 256))
+    calls = [[Request(2, checkpoints={0: 1}), Request(3100, 2, 3, checkpoints={1: 2, 3099: 4})]]
+    yield from layers(calls, (), dims=(13, 7), width=3, drafts=None, dtype=torch.float32)
+
+
+@recipe(r"rapt_gated_norm_kernel<")
+def _gated_norm(dtype, quads):
+    for size in (1, 1e-4, 4000):
+        fields = {"dtype": C_DTYPES[dtype or 1], "dims": (64, 128 * quads - 8), "sizes": (size, size), "width": 0}
+        yield functools.partial(
+            lambda layer, target: check_layer(target, layer, [Request(33), Request(2, 1, 1)]), Layer(**fields)
+        )
+
+
+@recipe(r"rapt_settle_kernel")
+def _settle():
+    yield from layers(STEPS[:2], dims=(250, 130), dtype=torch.float32)
+
+
+@recipe(r"causal_conv|rapt_conv_kernel<")
+def _conv(dtype=2):
+    requests = [Request(200, checkpoints={0: 1, 70: 0}), Request(1, 2, 3), Request(0, 2, 4)]
+    for size, width in ((1, 4), (1e-4, 3), (300, 2)):
+        options = {"dtype": C_DTYPES[dtype or 3], "channels": 600 + (not dtype), "size": size, "width": width}
+        yield functools.partial(check_conv, requests=requests, extras=width == 3, **options)
+
+
 def calls_for(name):
     [make] = [make for pattern, make in RECIPES.items() if re.match(pattern, name)]
     words = re.findall(r"\w+", name.partition("<")[2].replace("from_fp4<true>", "from_fp4"))
-    return list(make(*(int(w) if w.isdigit() else WORDS[w] for w in words if w not in ("form", "shape", "chunk_form"))))
+    return list(
+        make(
+            *(
+                int(w) if w.isdigit() else WORDS[w]
+                for w in words
+                if w not in ("form", "shape", "chunk_form", "layer_form")
+            )
+        )
+    )
 
 
 KERNELS = list(rapt.kernels())

@@ -100,7 +100,7 @@ def test_every_step(here, model_type, side, cache):
 @pytest.mark.parametrize("model_type", HYBRID_TYPES)
 def test_delta_layers_follow_the_config(here, model_type):
     def launches():
-        return sum(count for (_, name), count in rapt.kernels().items() if "delta" in name)
+        return sum(count for (_, name), count in rapt.kernels().items() if re.search("delta|layer", name))
 
     inputs, options = padded("left", here.device), {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
     logits, counts = [], [launches()]
@@ -109,6 +109,54 @@ def test_delta_layers_follow_the_config(here, model_type):
         counts.append(launches())
     assert_close(*logits)
     assert counts[0] + 6 <= counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("model_type", HYBRID_TYPES)
+def test_a_decode_step_is_one_call_on_the_states_in_the_cache(model_type):
+    model, tokens = pair(model_type, "cpu")[0], torch.randint(3, 300, (2, 6))
+    cache = model(tokens[:, :5]).past_key_values
+    state, seen = cache.layers[0].recurrent_states[0], []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), keywords=None):
+            result = function(*args, **(keywords or {}))
+            seen.append((function.__name__, getattr(result, "shape", None)))
+            return result
+
+    with Watch():
+        model(tokens[:, 5:], cache=cache)
+    assert cache.layers[0].recurrent_states[0] is state
+    assert not [name for name, shape in seen if shape == state.shape or "convolution" in name]
+
+
+@pytest.mark.parametrize("model_type", HYBRID_TYPES)
+def test_invariant_recurrent_layers_ignore_cuts_and_padding_and_hand_their_cache_back(here, model_type):
+    ours, stock = pair(model_type, here.device)
+    layer = next(module for module in ours.modules() if hasattr(module, "rapt_config"))
+    ours, tokens = copy.deepcopy(ours), torch.randint(3, 300, (1, 40), device=here.device)
+    rapt.integrations.transformers.set_batch_invariant(ours)
+    cache = ours(tokens[:, :37]).past_key_values
+    rapt.integrations.transformers.set_batch_invariant(ours, False)
+    assert_close(ours(tokens[:, 37:], cache=cache).logits, stock(tokens).logits[:, 37:])
+
+    layer = copy.deepcopy(layer)
+    rapt.integrations.transformers.set_batch_invariant(layer)
+    for linear in (module for module in layer.modules() if isinstance(module, torch.nn.Linear)):
+        linear.forward = lambda x, w=linear.weight: (x[..., None, :] * w).sum(-1)  # a product's bits follow its rows
+    x = torch.randn(1, 43, stock.config.hidden_size, device=here.device)
+    mask, cache = (torch.arange(43, device=here.device) >= 3)[None], transformers.DynamicCache(config=stock.config)
+    pieces = [layer(part, cache=cache) for part in x[:, 3:].split([19, 1, 1, 19], 1)]
+    assert torch.equal(torch.cat(pieces, 1), layer(x, attention_mask=mask)[:, 3:])
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["beams", "drafts"])
+def test_hybrid_caches_are_reordered_and_rolled_back(here, options):
+    tokens = torch.randint(3, 9, (1, 24), device=here.device)
+    ours, stock = (
+        model.generate(tokens, max_new_tokens=8, do_sample=False, **options)
+        for model in pair("qwen3_5_text", here.device)
+    )
+    assert torch.equal(ours, stock)
 
 
 @pytest.mark.parametrize("model_type", SPARSE_TYPES[:2])

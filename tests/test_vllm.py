@@ -237,6 +237,30 @@ def test_a_draft_resumes_from_its_last_accepted_token():
     torch.testing.assert_close((drafted[:2], resumed, pool[3]), (prompt[0], decoded[:, 0], pool[5]))
 
 
+def test_provisional_drafts_stay_in_their_first_slot_and_store_copies_only_near_a_page_end():
+    slots, offsets, accepted = torch.arange(1, 9).view(2, 4), torch.tensor([0, 4, 7]), torch.tensor([3, 1])
+    copied = requests.near_page_end(torch.tensor([40, 62]), 64, 4)
+    own = requests.provisional_drafts(7, offsets, slots, accepted, copied)
+    assert own.sources.tolist() == own.destinations.tolist() == [1, 5] and own.options["kept"].tolist() == [7, 1]
+    assert own.checkpoints.tolist() == [-1, -1, -1, -1, -1, 6, 7]
+
+
+def test_a_short_piece_of_a_prompt_is_final_though_vllm_reports_one_accepted_token():
+    x, beta, slot = torch.randn(4, 1, 8), torch.rand(4, 1), torch.tensor([0])
+    state = torch.zeros(1, 1, 8, 8)
+    recent = torch.zeros(1, rapt.recent_bytes(1, 1, 8, 8, x.dtype, drafts=3), dtype=torch.uint8)
+
+    def run(own, rows):
+        tokens = [x[rows], x[rows], x[rows], -beta[rows], beta[rows]]
+        return own.run(rapt.gated_delta_rule, tokens, state, normalize_qk=True, recent=recent, drafts=3)
+
+    run(requests.beside_drafts(requests.Requests(slot, slot, torch.tensor([0, 3]))), slice(3))
+    last = run(requests.provisional_drafts(1, torch.tensor([0, 1]), slot[None], torch.tensor([1]), None), slice(3, 4))
+    assert torch.allclose(
+        last, run(requests.Requests(slot - 1, slot - 1, torch.tensor([0, 4])), slice(4))[3:], atol=1e-6
+    )
+
+
 def test_a_checkpoint_is_the_state_of_a_shorter_prompt():
     (q, k, v), (g, beta), pool = torch.randn(3, 1, 12, 2, 8), torch.rand(2, 1, 12, 2), torch.zeros(6, 2, 8, 8)
 

@@ -30,9 +30,11 @@ extern "C" {
 #define RAPT_MAX_HEAD_SIZE 576
 #define RAPT_MAX_STATE_SIZE 256         /* Dk and Dv of the recurrent operators */
 #define RAPT_MAX_CHECKPOINT_BATCH 65536 /* requests of a call with checkpoint_indices */
-#define RAPT_MAX_TREE_SIZE 64           /* queries of a sequence that a tree mask applies to */
-#define RAPT_MAX_SELECTED 4096          /* keys that rapt_select_keys() gives a query */
-#define RAPT_MAX_COPIED 524288          /* pairs of a call of rapt_copy_slots() */
+#define RAPT_MAX_CONV_WIDTH 4
+#define RAPT_MAX_DRAFTS 15
+#define RAPT_MAX_TREE_SIZE 64  /* queries of a sequence that a tree mask applies to */
+#define RAPT_MAX_SELECTED 4096 /* keys that rapt_select_keys() gives a query */
+#define RAPT_MAX_COPIED 524288 /* pairs of a call of rapt_copy_slots() */
 /* The limit on each size of a tensor, on a sequence's length, and on query tokens times heads. */
 #define RAPT_MAX_SIZE 1000000000
 
@@ -198,6 +200,11 @@ typedef enum rapt_feature {
 #define RAPT_FEATURE_QK_NORM (UINT64_C(1) << 40)
 #define RAPT_FEATURE_ROTARY_POSITIONS (UINT64_C(1) << 41)
 #define RAPT_FEATURE_OUT_GATE (UINT64_C(1) << 42)
+#define RAPT_FEATURE_CAUSAL_CONV (UINT64_C(1) << 43) /* alone, or inside a recurrent operator */
+#define RAPT_FEATURE_SETTLE_STATES (UINT64_C(1) << 44)
+#define RAPT_FEATURE_GATED_NORM (UINT64_C(1) << 45)
+#define RAPT_FEATURE_RECENT (UINT64_C(1) << 46) /* with drafts, trees and batch invariance */
+#define RAPT_FEATURE_MAMBA2 (UINT64_C(1) << 47)
 
 /* Such as "paged"; null for anything but one feature. */
 RAPT_API const char *rapt_feature_name(uint64_t feature);
@@ -481,9 +488,93 @@ typedef struct rapt_gated_delta_rule_args {
      * [H, Dk] as g. */
     rapt_tensor A_log, dt_bias;
     double lower_bound;
+
+    /* First, each channel becomes silu(bias + sum over w of weight[w] * x[t - W + 1 + w]). The channels are
+     * those of q, k and v in that order: C = 2 Hk Dk + H Dv. */
+    rapt_tensor conv_weight, conv_bias; /* [C, W] with W from 2 to 4, and [C]; float32 or q's type */
+    /* [slots, C, W - 1] in q's type: the last inputs, oldest first. With `recent` it is optional, and is only
+     * read, for a slot whose `recent` is zeros. */
+    rapt_tensor conv_state;
+
+    /* uint8 [slots, rapt_recent_bytes()], with slots at multiples of 16 bytes. A slot is then `state` as it
+     * stood some tokens ago and the tokens since, so that a decode step seldom writes `state`. */
+    rapt_tensor recent;
+    int64_t drafts; /* the same in every call on a pool */
+    /* bool [B], by default true: the tokens of a request of at most drafts + 1 can be taken back. */
+    rapt_tensor provisional;
+    /* [B]: bit t keeps the t-th provisional token of the source. They are the first n, or one path of a tree
+     * from a root. -1, the default, keeps a whole chain. */
+    rapt_tensor kept;
+    /* [B, T] or [total]: a token follows those of its request whose bits are set. A request of more than
+     * drafts + 1 tokens gives -1. */
+    rapt_tensor tree_mask;
+    /* With a state in float32: a token's bits do not depend on how its request is cut or batched. */
+    int64_t batch_invariant;
+
+    /* [Dv] in float32 or q's type, and a tensor like `out`. Last, each head's output becomes
+     * o / sqrt(mean(o^2) + norm_eps) * weight * silu(gate). */
+    rapt_tensor norm_weight, norm_gate;
+    double norm_eps;      /* 0: 1e-6 */
+    int64_t norm_sigmoid; /* in place of silu */
 } rapt_gated_delta_rule_args;
 
 RAPT_API rapt_status rapt_gated_delta_rule(const rapt_gated_delta_rule_args *args, const rapt_exec *exec);
+
+/* d = dt[t] + dt_bias, or its softplus;   S = exp(d * A) * S + d * outer(B[t], x[t]);
+ * out[t] = C[t] @ S + D * x[t] */
+typedef struct rapt_mamba2_args {
+    uint64_t size;
+    rapt_tensor x, out;     /* [batch, T, H, P], or with cu_seqlens [total, H, P], as are the next three */
+    rapt_tensor dt;         /* [batch, T, H]; float32 or x's type */
+    rapt_tensor B, C;       /* [batch, T, G, N]; G divides H */
+    rapt_tensor A;          /* [H], at most 0; float32 or x's type */
+    rapt_tensor D, dt_bias; /* optional, as A */
+    int64_t dt_softplus;
+    double dt_min, dt_max; /* d is clamped to these, unless both are 0 */
+    rapt_tensor state;     /* [slots, H, N, P]; this and the next four as in rapt_lightning_args */
+    rapt_tensor initial_state_indices, final_state_indices, cu_seqlens, checkpoint_indices;
+    /* The rest as in rapt_gated_delta_rule_args. The channels are those of x, B and C in that order. */
+    rapt_tensor conv_weight, conv_bias, conv_state, recent;
+    int64_t drafts;
+    rapt_tensor provisional, kept, tree_mask;
+    int64_t batch_invariant;
+} rapt_mamba2_args;
+
+RAPT_API rapt_status rapt_mamba2(const rapt_mamba2_args *args, const rapt_exec *exec);
+
+typedef struct rapt_recent_sizes {
+    uint64_t size;
+    int64_t heads, key_heads, key_size, value_size;
+    int64_t dtype;         /* q's */
+    int64_t channel_gates; /* g has one for each channel */
+    int64_t conv_width, drafts;
+} rapt_recent_sizes;
+
+/* The size of a slot of `recent`. */
+RAPT_API rapt_status rapt_recent_bytes(const rapt_recent_sizes *sizes, int64_t *bytes);
+
+/* Folds the kept tokens of some slots into `state`, for others to read. The slots stay usable. */
+typedef struct rapt_settle_states_args {
+    uint64_t size;
+    rapt_tensor state, recent;
+    rapt_tensor slots;      /* [count]; -1 is skipped, and no other may come twice */
+    rapt_tensor kept;       /* optional [count] */
+    rapt_tensor conv_state; /* optional: gets the slots' history */
+} rapt_settle_states_args;
+
+RAPT_API rapt_status rapt_settle_states(const rapt_settle_states_args *args, const rapt_exec *exec);
+
+/* The recurrent layers' convolution by itself. */
+typedef struct rapt_causal_conv_args {
+    uint64_t size;
+    rapt_tensor x, out;       /* [B, T, C], or with cu_seqlens [total, C] */
+    rapt_tensor weight, bias; /* [C, W] with W from 2 to 4, and optional [C]; float32 or x's type */
+    rapt_tensor state;        /* [slots, C, W - 1] in x's type: the last inputs, oldest first */
+    rapt_tensor initial_state_indices, final_state_indices, cu_seqlens, checkpoint_indices;
+    int64_t linear; /* leaves out the silu */
+} rapt_causal_conv_args;
+
+RAPT_API rapt_status rapt_causal_conv(const rapt_causal_conv_args *args, const rapt_exec *exec);
 
 #ifdef __cplusplus
 }

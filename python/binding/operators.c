@@ -17,6 +17,14 @@
         OPTION(qv, MAYBE_INPUT), OPTION(k_scales, MAYBE_CACHE), OPTION(v_scales, MAYBE_CACHE),                 \
         OPTION(key_indices, MAYBE_INPUT), OPTION(key_block, INTEGER), OPTION(bias, MAYBE_INPUT)
 
+#define REQUESTS                                                                                               \
+    ARG(initial_state_indices, INPUT), ARG(final_state_indices, INPUT), ARG(cu_seqlens, MAYBE_INPUT),          \
+        ARG(checkpoint_indices, MAYBE_INPUT)
+#define LAYER                                                                                                  \
+    ARG(conv_weight, MAYBE_INPUT), ARG(conv_bias, MAYBE_INPUT), ARG(conv_state, MAYBE_OUTPUT),                 \
+        ARG(recent, MAYBE_OUTPUT), ARG(drafts, INTEGER), ARG(provisional, MAYBE_INPUT),                        \
+        ARG(kept, MAYBE_INPUT), ARG(tree_mask, MAYBE_INPUT), ARG(batch_invariant, FLAG)
+
 #define OPERATOR(name, call, ...)                                                                              \
     _Static_assert(sizeof(ARGS) <= offsetof(operands, softmax), "operands has room");                          \
     static const parameter name##_parameters[] = {__VA_ARGS__, {0}};                                           \
@@ -89,7 +97,26 @@ OPERATOR(gated_delta_rule, rapt_gated_delta_rule(args, exec),
     ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), ARG(g, MAYBE_INPUT), ARG(beta, INPUT),
     ARG(state, OUTPUT), ARG(initial_state_indices, INPUT), ARG(final_state_indices, INPUT),
     ARG(cu_seqlens, MAYBE_INPUT), ARG(scale, MAYBE_REAL), ARG(normalize_qk, FLAG), ARG(beta_sigmoid, FLAG),
-    ARG(A_log, MAYBE_INPUT), ARG(dt_bias, MAYBE_INPUT), ARG(lower_bound, REAL), ARG(checkpoint_indices, MAYBE_INPUT))
+    ARG(A_log, MAYBE_INPUT), ARG(dt_bias, MAYBE_INPUT), ARG(lower_bound, REAL), ARG(checkpoint_indices, MAYBE_INPUT),
+    LAYER, ARG(norm_weight, MAYBE_INPUT), ARG(norm_gate, MAYBE_INPUT), ARG(norm_eps, REAL), ARG(norm_sigmoid, FLAG))
+#undef ARGS
+
+#define ARGS rapt_mamba2_args
+OPERATOR(mamba2, rapt_mamba2(args, exec),
+    ARG(x, INPUT), ARG(dt, INPUT), ARG(A, INPUT), ARG(B, INPUT), ARG(C, INPUT), ARG(out, OUTPUT), ARG(state, OUTPUT),
+    REQUESTS, ARG(D, MAYBE_INPUT), ARG(dt_bias, MAYBE_INPUT), ARG(dt_softplus, FLAG), ARG(dt_min, REAL),
+    ARG(dt_max, REAL), LAYER)
+#undef ARGS
+
+#define ARGS rapt_causal_conv_args
+OPERATOR(causal_conv, rapt_causal_conv(args, exec),
+    ARG(x, INPUT), ARG(weight, INPUT), ARG(out, OUTPUT), ARG(state, OUTPUT), REQUESTS, ARG(bias, MAYBE_INPUT),
+    ARG(linear, FLAG))
+#undef ARGS
+
+#define ARGS rapt_settle_states_args
+OPERATOR(settle_states, rapt_settle_states(args, exec),
+    ARG(state, OUTPUT), ARG(recent, OUTPUT), ARG(slots, INPUT), ARG(kept, MAYBE_INPUT), ARG(conv_state, MAYBE_OUTPUT))
 #undef ARGS
 
 #define ARGS rapt_select_keys_args
@@ -103,6 +130,7 @@ OPERATOR(select_keys, rapt_select_keys(args, exec),
 const operator_row operators[] = {
     ROW(kvcache, SOFTMAX), ROW(varlen, SOFTMAX), ROW(dense, SOFTMAX), ROW(merge, MERGE), ROW(write_cache, WRITE_CACHE),
     ROW(lightning, LIGHTNING), ROW(gated_delta_rule, GATED_DELTA_RULE), ROW(select_keys, SELECT_KEYS),
-    ROW(copy_slots, COPY_SLOTS), ROW(read_cache, READ_CACHE), {0}};
+    ROW(copy_slots, COPY_SLOTS), ROW(read_cache, READ_CACHE), ROW(mamba2, MAMBA2), ROW(causal_conv, CAUSAL_CONV),
+    ROW(settle_states, SETTLE_STATES), {0}};
 const operator_row paged_step = {"kvcache", run_step, sizeof(rapt_kvcache_args), step_parameters, RAPT_FEATURE_SOFTMAX};
 /* clang-format on */

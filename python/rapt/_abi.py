@@ -32,6 +32,14 @@ def raise_status(status: int) -> None:
         raise ERRORS[status](last_error())
 
 
+def dtype_of(dtype: object) -> int:
+    name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
+    for number, known in DTYPES.items():
+        if known == name:
+            return number
+    raise TypeError(f"dtype is {dtype!r}, expected float16, bfloat16 or float32")
+
+
 def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
@@ -61,6 +69,12 @@ class ProviderInfo(Structure):
         (c_uint64, "size"), (c_char_p, "name"), (c_int64, "device_type slot is_default"), (c_uint64, "dtypes"),
         (c_int64, "max_head_size"), (c_uint64, "features"), (c_char_p, "tested_on absent"),
     )  # fmt: skip
+
+
+class RecentSizes(Structure):
+    _fields_ = fields(
+        (c_uint64, "size"), (c_int64, "heads key_heads key_size value_size dtype channel_gates conv_width drafts")
+    )
 
 
 class KernelInfo(Structure):

@@ -3,7 +3,7 @@
 import operator
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 
-from rapt._arrays import MAX_HEAD_SIZE, MAX_SELECTED, MAX_STATE_SIZE, Framework, Written
+from rapt._arrays import MAX_HEAD_SIZE, MAX_SELECTED, Framework, Written
 from rapt._frameworks import KNOWN, framework_of
 from rapt._native import OPERATORS
 
@@ -11,8 +11,6 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
-    "gated_delta_rule",
-    "lightning_attn",
     "merge_states",
     "select_keys",
 ]  # fmt: skip
@@ -416,84 +414,4 @@ def select_keys(
         bool(fast_accum),
     )  # fmt: skip
     framework.call(OPERATORS["select_keys"], q, arguments)
-    return out
-
-
-def lightning_attn(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    slope: Tensor,
-    state: Tensor,
-    initial_state_indices: Tensor,
-    final_state_indices: Tensor,
-    *,
-    cu_seqlens: Tensor | None = None,
-    scale: SupportsFloat = 1.0,
-    checkpoint_indices: Tensor | None = None,
-    out: Tensor | None = None,
-    provider: Provider = None,
-) -> Tensor:
-    """MiniMax lightning attention over a pool of states, [slots, H, Dk, Dv].
-
-    q and k are [B, T, H, Dk] and v is [B, T, H, Dv]; with `cu_seqlens` they are packed. Request b starts from slot
-    `initial_state_indices[b]` (-1: zeros) and leaves its state in slot `final_state_indices[b]` (-1: nowhere).
-    `checkpoint_indices` has a slot or -1 for each token, for the state after it.
-    """
-    framework = framework_of("q", q)
-    framework.require_writable("state", state)
-    out, _ = _outputs(framework, q, v, out, None, False, MAX_STATE_SIZE)
-    arguments = (q, k, v, out, slope, state, initial_state_indices, final_state_indices, cu_seqlens)
-    framework.call(
-        OPERATORS["lightning"], q, (_provider(provider), *arguments, _real("scale", scale), checkpoint_indices)
-    )
-    framework.mark((out, state), (q, k, v, slope))
-    return out
-
-
-def gated_delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None,
-    beta: Tensor,
-    state: Tensor,
-    initial_state_indices: Tensor,
-    final_state_indices: Tensor,
-    *,
-    cu_seqlens: Tensor | None = None,
-    scale: SupportsFloat | None = None,
-    normalize_qk: bool = False,
-    beta_sigmoid: bool = False,
-    A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    lower_bound: SupportsFloat | None = None,
-    checkpoint_indices: Tensor | None = None,
-    out: Tensor | None = None,
-    provider: Provider = None,
-) -> Tensor:
-    """Gated DeltaNet and KDA over a pool of states, which follows `lightning_attn`'s rules.
-
-    q and k are [B, T, Hk, Dk], v is [B, T, H, Dv] and beta [B, T, H]. The log decay g is [B, T, H], or for KDA
-    [B, T, H, Dk]; with `A_log` it is raw, and the call applies the model's activation.
-    """
-    framework = framework_of("q", q)
-    framework.require_writable("state", state)
-    if out is None:
-        out = (
-            framework.empty_output(v, v, MAX_STATE_SIZE)
-            if type(v) is type(q)
-            else framework.empty(q, framework.legal(framework.shape(v), MAX_STATE_SIZE))
-        )
-    framework.require_writable("out", out)
-    bound = 0.0 if lower_bound is None else _real("lower_bound", lower_bound)
-    if lower_bound is not None and bound == 0:  # which in C stands for none
-        raise ValueError(f"lower_bound is {lower_bound}, expected a negative number")
-    arguments = (
-        _provider(provider), q, k, v, out, g, beta, state, initial_state_indices, final_state_indices, cu_seqlens,
-        None if scale is None else _real("scale", scale), bool(normalize_qk), bool(beta_sigmoid), A_log, dt_bias,
-        bound, checkpoint_indices,
-    )  # fmt: skip
-    framework.call(OPERATORS["gated_delta_rule"], q, arguments)
-    framework.mark((out, state), (q, k, v, g, beta, A_log, dt_bias))
     return out

@@ -82,14 +82,6 @@ def _device(device: object) -> tuple[int, int]:
     return _abi.DEVICES.get(match[1], _abi.OTHER_DEVICE), int(match[2] or 0)
 
 
-def _dtype(dtype: object) -> int:
-    name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
-    for number, known in _abi.DTYPES.items():
-        if known == name:
-            return number
-    raise TypeError(f"dtype is {dtype!r}, expected float16, bfloat16 or float32")
-
-
 def _size(name: str, value: SupportsIndex | None) -> int:
     if value is not None and not 0 < _integer(name, value) < 2**63:
         raise ValueError(f"{name} is {value}, expected a positive integer of 64 bits")
@@ -117,7 +109,7 @@ def supports(
         raise ValueError(f"features has {name!r}, expected names among {', '.join(_abi.FEATURES)}")
     sizes = dict(head_size=head_size, value_size=value_size, page_size=page_size, heads=heads, kv_heads=kv_heads)
     needs = _abi.Needs(
-        ctypes.sizeof(_abi.Needs), *_device(device), _dtype(dtype), *(_size(*size) for size in sizes.items()),
+        ctypes.sizeof(_abi.Needs), *_device(device), _abi.dtype_of(dtype), *(_size(*size) for size in sizes.items()),
         sum(_abi.FEATURES[name] for name in names),
     )  # fmt: skip
     plan = _abi.Plan(ctypes.sizeof(_abi.Plan))

@@ -63,7 +63,11 @@ const char *rapt_feature_name(uint64_t feature) {
                                           NULL,
                                           "qk_norm",
                                           "rotary_positions",
-                                          "out_gate"};
+                                          "out_gate",
+                                          NULL,
+                                          NULL,
+                                          "gated_norm",
+                                          "recent"};
     for (size_t i = 0; i < sizeof options / sizeof *options; i++)
         if (feature == (uint64_t)RAPT_FEATURE_GRAPH << i)
             return options[i];
@@ -99,6 +103,40 @@ void rapt_fail_more(const char *format, ...) {
     va_end(args);
 }
 
+static rapt_status fail_layer_fault(const rapt_fault *f) {
+    switch (f->kind) {
+    case RAPT_FAULT_RATE:
+        return rapt_fail(RAPT_ERROR_VALUE, "A: head %d has %g, expected 0 or less", f->sequence,
+                         rapt_from_bits((uint32_t)f->value));
+    case RAPT_FAULT_RECORD:
+        return rapt_fail(RAPT_ERROR_VALUE,
+                         "recent: request %d has slot %" PRId64
+                         ", expected one of zeros or one that Rapt wrote with these sizes, types and drafts",
+                         f->sequence, f->value);
+    case RAPT_FAULT_KEPT:
+        return rapt_fail(RAPT_ERROR_VALUE,
+                         "kept: request %d has %" PRId64
+                         ", expected the bits of the first of its slot's %" PRId64
+                         " provisional tokens, or in a tree of one path from a root",
+                         f->sequence, f->value, f->high);
+    case RAPT_FAULT_TREE:
+        return rapt_fail(RAPT_ERROR_VALUE,
+                         "tree_mask: request %d has %" PRId64 " for token %" PRId64
+                         ", expected its own bit with the mask of an earlier token, or alone",
+                         f->sequence, f->value, f->low);
+    case RAPT_FAULT_LONG_TREE:
+        return rapt_fail(RAPT_ERROR_VALUE,
+                         "tree_mask: request %d has %" PRId64 " for token %" PRId64
+                         ", expected -1, since it has more than drafts + 1 = %" PRId64 " tokens",
+                         f->sequence, f->value, f->low, f->high);
+    default:
+        return rapt_fail(RAPT_ERROR_VALUE,
+                         "slots: entries %d and %" PRId64 " both have slot %" PRId64
+                         ", expected each slot once",
+                         f->sequence, f->low, f->value);
+    }
+}
+
 rapt_status rapt_fail_fault(const rapt_fault *fault) {
     static const struct {
         const char *argument, *owner, *what;
@@ -127,7 +165,10 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
         [RAPT_FAULT_SOURCE] = {"initial_state_indices", "request", "has slot"},
         [RAPT_FAULT_DESTINATION] = {"final_state_indices", "request", "has slot"},
         [RAPT_FAULT_CHECKPOINT] = {"checkpoint_indices", "request", "has slot"},
+        [RAPT_FAULT_SETTLED_SLOT] = {"slots", "entry", "has slot"},
     };
+    if (fault->kind > RAPT_FAULT_SLOPE && !words[fault->kind].argument)
+        return fail_layer_fault(fault);
     if (fault->kind == RAPT_FAULT_SHARED_SLOT || fault->kind == RAPT_FAULT_SHARED_CHECKPOINT)
         return rapt_fail(RAPT_ERROR_VALUE,
                          "%s: request %d has slot %" PRId64 ", which request %" PRId64

@@ -12,7 +12,8 @@ typedef struct rapt_operator {
     void (*example)(const rapt_needs *needs, rapt_problem *problem);
     /* Optional. Checks every index value that a problem in host memory will use. */
     rapt_status (*check_values)(const rapt_problem *problem);
-    /* For a plug-in: the first, which is optional, copies the index tensors to the host. */
+    /* For a plug-in, if one can have the operator: the first, which is optional, copies the index tensors to
+     * the host. */
     void (*fetch)(rapt_job_builder *b);
     void (*describe)(rapt_job_builder *b);
 } rapt_operator;

@@ -2,6 +2,7 @@
 
 #include "core/operands.h"
 #include "core/operator.h"
+#include "core/recurrent_layer.h"
 #include "plan/host_rows.h"
 
 #include <float.h>
@@ -9,31 +10,29 @@
 #include <stdlib.h>
 
 static bool lower_tokens(rapt_checker *c, rapt_recurrent *p, const rapt_recurrent_tensors *a) {
-    const bool packed = rapt_given(a->cu_seqlens);
-    static const char *const keys[2][2] = {{"[B, T, H, Dk]", "[total, H, Dk]"},
-                                           {"[B, T, Hk, Dk]", "[total, Hk, Dk]"}};
-    const rapt_shape shape = {
-        keys[a->may_group][packed], packed ? 3 : 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}};
-    const char *values = packed ? "[total, H, Dv]" : "[B, T, H, Dv]";
+    const rapt_recurrent_words *words = a->words;
+    const bool packed = rapt_given(a->requests.cu_seqlens);
+    const rapt_shape shape = {words->keys[packed], packed ? 3 : 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY, RAPT_ANY}};
+    const char *values = words->values[packed];
     const int last = shape.ndim - 1;
-    rapt_expect(c, "q", a->q, RAPT_FLOAT_TYPES, shape, RAPT_VECTORS);
-    rapt_expect_head_size(c, "q", a->q, RAPT_MAX_STATE_SIZE);
-    if (!rapt_expect_row_count(c, "q", a->q))
+    rapt_expect(c, words->q, a->q, RAPT_FLOAT_TYPES, shape, RAPT_VECTORS);
+    rapt_expect_head_size(c, words->q, a->q, RAPT_MAX_STATE_SIZE);
+    if (!rapt_expect_row_count(c, words->q, a->q))
         return false;
     const unsigned type = RAPT_TYPE(a->q->dtype);
-    rapt_expect(c, "k", a->k, type, rapt_shape_like(a->q, shape.layout, a->q->shape[last]), RAPT_VECTORS);
+    rapt_expect(c, words->k, a->k, type, rapt_shape_like(a->q, shape.layout, a->q->shape[last]), RAPT_VECTORS);
     rapt_shape of_v = rapt_shape_like(a->q, values, RAPT_ANY);
     const int64_t key_heads = of_v.sizes[last - 1];
-    of_v.sizes[last - 1] = a->may_group ? RAPT_ANY : key_heads;
-    rapt_expect(c, "v", a->v, type, of_v, RAPT_VECTORS);
-    rapt_expect_head_size(c, "v", a->v, RAPT_MAX_STATE_SIZE);
-    if (!rapt_expect_row_count(c, "v", a->v))
+    of_v.sizes[last - 1] = words->may_group ? RAPT_ANY : key_heads;
+    rapt_expect(c, words->v, a->v, type, of_v, RAPT_VECTORS);
+    rapt_expect_head_size(c, words->v, a->v, RAPT_MAX_STATE_SIZE);
+    if (!rapt_expect_row_count(c, words->v, a->v))
         return false;
-    p->batch = packed ? rapt_expect_offsets(c, "cu_seqlens", a->cu_seqlens) : (int32_t)a->q->shape[0];
+    p->batch = packed ? rapt_expect_offsets(c, "cu_seqlens", a->requests.cu_seqlens) : (int32_t)a->q->shape[0];
     if (!rapt_expect(c, "out", a->out, type, rapt_shape_like(a->v, values, a->v->shape[last]),
                      RAPT_VECTORS | RAPT_WRITTEN))
         return false;
-    p->tokens = (rapt_tokens){rapt_indices_of(a->cu_seqlens), (int32_t)a->q->shape[last - 2]};
+    p->tokens = (rapt_tokens){rapt_indices_of(a->requests.cu_seqlens), (int32_t)a->q->shape[last - 2]};
     p->heads = (int32_t)a->v->shape[last - 1];
     p->group = key_heads ? p->heads / (int32_t)key_heads : 0;
     p->dim = (int32_t)a->q->shape[last];
@@ -42,18 +41,14 @@ static bool lower_tokens(rapt_checker *c, rapt_recurrent *p, const rapt_recurren
     p->k = rapt_vectors_of(a->k);
     p->v = rapt_vectors_of(a->v);
     p->out = rapt_vectors_of(a->out);
-    rapt_require(c, p->group * key_heads == p->heads, "v has %d heads, expected a multiple of q's %d", p->heads,
-                 (int)key_heads);
+    rapt_require(c, p->group * key_heads == p->heads, "%s has %d heads, expected a multiple of %s's %d",
+                 words->v, p->heads, words->q, (int)key_heads);
     return rapt_require(c, p->heads > 0 && (int64_t)p->batch * p->heads <= RAPT_MAX_SIZE / 8,
                         "%s has %d heads in %d requests, expected 1 or more, and at most %d in all",
-                        a->may_group ? "v" : "q", p->heads, p->batch, RAPT_MAX_SIZE / 8);
+                        words->may_group ? words->v : words->q, p->heads, p->batch, RAPT_MAX_SIZE / 8);
 }
 
-static void lower_state(rapt_checker *c, rapt_recurrent *p, const rapt_tensor *state) {
-    if (!rapt_expect(c, "state", state, RAPT_TYPE(RAPT_FLOAT32) | RAPT_TYPE(p->q.dtype),
-                     (rapt_shape){"[slots, H, Dk, Dv]", 4, {RAPT_ANY, p->heads, p->dim, p->dim_v}},
-                     RAPT_WRITTEN))
-        return;
+void rapt_lower_state(rapt_checker *c, rapt_recurrent *p, const rapt_tensor *state) {
     rapt_pool *pool = &p->pool;
     pool->state = rapt_view_of(state, 0, 2, 1);
     pool->slots = (int32_t)state->shape[0];
@@ -65,32 +60,36 @@ static void lower_state(rapt_checker *c, rapt_recurrent *p, const rapt_tensor *s
                  state->strides[2], state->strides[3]);
 }
 
-static void lower_checkpoints(rapt_checker *c, rapt_recurrent *p, const rapt_tensor *checkpoints) {
-    const bool packed = p->tokens.offsets.width != 0;
-    rapt_require(c, p->batch <= RAPT_MAX_CHECKPOINT_BATCH,
+rapt_indices rapt_lower_token_indices(rapt_checker *c, const rapt_recurrent *p, const char *name,
+                                      const rapt_tensor *t) {
+    const rapt_shape shape = p->tokens.offsets.width ? (rapt_shape){"[total]", 1, {p->tokens.count}}
+                                                     : (rapt_shape){"[B, T]", 2, {p->batch, p->tokens.count}};
+    return rapt_given(t) && rapt_expect(c, name, t, RAPT_INDEX_TYPES, shape, 0) ? rapt_token_indices_of(t)
+                                                                                : (rapt_indices){0};
+}
+
+bool rapt_lower_slots(rapt_checker *c, rapt_recurrent *p, const rapt_request_tensors *a) {
+    const rapt_shape requests = {"[B]", 1, {p->batch}};
+    rapt_expect(c, "initial_state_indices", a->sources, RAPT_INDEX_TYPES, requests, 0);
+    rapt_expect(c, "final_state_indices", a->destinations, RAPT_INDEX_TYPES, requests, 0);
+    rapt_require(c, !rapt_given(a->checkpoints) || p->batch <= RAPT_MAX_CHECKPOINT_BATCH,
                  "checkpoint_indices is given for %d requests, expected at most %d", p->batch,
                  RAPT_MAX_CHECKPOINT_BATCH);
-    if (rapt_expect(c, "checkpoint_indices", checkpoints, RAPT_INDEX_TYPES,
-                    packed ? (rapt_shape){"[total]", 1, {p->tokens.count}}
-                           : (rapt_shape){"[B, T]", 2, {p->batch, p->tokens.count}},
-                    0))
-        p->pool.checkpoints = rapt_token_indices_of(checkpoints);
+    p->pool.checkpoints = rapt_lower_token_indices(c, p, "checkpoint_indices", a->checkpoints);
+    if (!c->status)
+        p->pool.sources = rapt_indices_of(a->sources), p->pool.destinations = rapt_indices_of(a->destinations);
+    return !c->status;
 }
 
 bool rapt_lower_recurrent(rapt_checker *c, rapt_recurrent *p, const rapt_recurrent_tensors *a, double scale) {
-    if (!lower_tokens(c, p, a))
+    if (!lower_tokens(c, p, a) ||
+        !rapt_expect(c, "state", a->state, RAPT_TYPE(RAPT_FLOAT32) | RAPT_TYPE(p->q.dtype),
+                     (rapt_shape){a->words->state, 4, {RAPT_ANY, p->heads, p->dim, p->dim_v}}, RAPT_WRITTEN))
         return false;
-    const rapt_shape requests = {"[B]", 1, {p->batch}};
-    lower_state(c, p, a->state);
-    rapt_expect(c, "initial_state_indices", a->sources, RAPT_INDEX_TYPES, requests, 0);
-    rapt_expect(c, "final_state_indices", a->destinations, RAPT_INDEX_TYPES, requests, 0);
-    if (rapt_given(a->checkpoints))
-        lower_checkpoints(c, p, a->checkpoints);
-    if (!rapt_require(c, fabs(scale) <= FLT_MAX, "scale is %g, expected a finite float32", scale))
-        return false;
+    rapt_lower_state(c, p, a->state);
+    rapt_lower_slots(c, p, &a->requests);
     p->scale = scale;
-    p->pool.sources = rapt_indices_of(a->sources), p->pool.destinations = rapt_indices_of(a->destinations);
-    return true;
+    return rapt_require(c, fabs(scale) <= FLT_MAX, "scale is %g, expected a finite float32", scale);
 }
 
 rapt_needs rapt_recurrent_needs(const rapt_problem *problem) {
@@ -111,7 +110,8 @@ void rapt_recurrent_example(const rapt_needs *n, rapt_problem *problem) {
                                   .checkpoints.width = n->features & RAPT_FEATURE_CHECKPOINTS ? 4 : 0,
                                   .transposed = n->features & RAPT_FEATURE_TRANSPOSED_STATE},
                          .group = 1,
-                         .gates.beta.dtype = problem->op == RAPT_OP_LIGHTNING ? RAPT_ABSENT : RAPT_FLOAT32};
+                         .gates.erases = problem->op == RAPT_OP_GATED_DELTA_RULE};
+    rapt_layer_example(n, problem);
 }
 
 /* A slot that a request names. Of those for one slot, the sources come last. */
@@ -161,18 +161,23 @@ static bool writers_are_alone(use *uses, int64_t count, rapt_fault *fault) {
     return true;
 }
 
+static rapt_status fail_request(const rapt_recurrent *p, rapt_fault *fault) {
+    rapt_name_fault(p, fault);
+    return rapt_fail_fault(fault);
+}
+
 rapt_status rapt_check_requests(const rapt_problem *problem) {
     const rapt_recurrent *p = &problem->recurrent;
     rapt_fault fault;
     const int64_t count = list_uses(p, NULL, &fault);
     if (count < 0)
-        return rapt_fail_fault(&fault);
+        return fail_request(p, &fault);
     use *uses = malloc(((size_t)count + 1) * sizeof *uses);
     if (!uses)
         return rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate memory to check %d requests", p->batch);
     const bool legal = writers_are_alone(uses, list_uses(p, uses, &fault), &fault);
     free(uses);
-    return legal ? RAPT_OK : rapt_fail_fault(&fault);
+    return legal ? rapt_check_layer(p) : fail_request(p, &fault);
 }
 
 void rapt_fetch_requests(rapt_job_builder *b) {

@@ -15,6 +15,8 @@ static const struct {
 
 #define OTHER_OPERATORS (RAPT_OPERATOR_FEATURES & ~(uint64_t)RAPT_FEATURE_SOFTMAX)
 
+#define WITH_RECENT (RAPT_FEATURE_GATED_DELTA_RULE | RAPT_FEATURE_MAMBA2 | RAPT_FEATURE_SETTLE_STATES)
+
 static bool require_size(rapt_checker *c, const char *name, int64_t size, int least, int most) {
     return rapt_require(c, size >= least && size <= most, "%s is %" PRId64 ", expected %d to %d", name, size,
                         least, most);
@@ -39,8 +41,10 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
     n->kv_heads = n->kv_heads ? n->kv_heads : n->heads;
     n->features |= rapt_when(n->page_size, RAPT_FEATURE_PAGED);
     if (!(asked & OTHER_OPERATORS) ||
-        n->features & ~(OTHER_OPERATORS | RAPT_POOL_OPTIONS | RAPT_FEATURE_GRAPH |
-                        rapt_when(asked & RAPT_FEATURE_SELECT_KEYS, RAPT_SELECTING_OPTIONS)))
+        n->features &
+            ~(OTHER_OPERATORS | RAPT_POOL_OPTIONS | RAPT_RECURRENT_LAYER_OPTIONS | RAPT_FEATURE_GRAPH |
+              rapt_when(asked & RAPT_FEATURE_RECENT, RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_BATCH_INVARIANT) |
+              rapt_when(asked & RAPT_FEATURE_SELECT_KEYS, RAPT_SELECTING_OPTIONS)))
         n->features |= RAPT_FEATURE_SOFTMAX |
                        rapt_when(n->value_size != n->head_size, RAPT_FEATURE_VALUE_SIZE) |
                        rapt_when(asked & RAPT_FEATURE_ROTARY, RAPT_FEATURE_APPEND);
@@ -49,9 +53,13 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
     return rapt_expect_device(c, n->device) &&
            rapt_require(c,
                         !(asked & RAPT_POOL_OPTIONS) ||
-                            asked & (RAPT_FEATURE_LIGHTNING | RAPT_FEATURE_GATED_DELTA_RULE),
+                            asked & (RAPT_FEATURE_LIGHTNING | RAPT_FEATURE_CAUSAL_CONV | WITH_RECENT),
                         "checkpoints or transposed_state is asked for, expected lightning or gated_delta_rule "
                         "with it") &&
+           rapt_require(c, !(asked & RAPT_FEATURE_RECENT) || asked & WITH_RECENT,
+                        "recent is asked for, expected gated_delta_rule or mamba2 with it") &&
+           rapt_require(c, !(asked & RAPT_FEATURE_GATED_NORM) || asked & RAPT_FEATURE_GATED_DELTA_RULE,
+                        "gated_norm is asked for, expected gated_delta_rule with it") &&
            rapt_require(c, !(asked & RAPT_FEATURE_SHARED_PREFIX) || !(asked & RAPT_FEATURE_BATCH_INVARIANT),
                         "shared_prefix is asked for with batch_invariant, which no call combines") &&
            rapt_require(c, n->dtype >= RAPT_FLOAT16 && n->dtype <= RAPT_FLOAT32,

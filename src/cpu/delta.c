@@ -5,7 +5,9 @@
  * which stays in L1 through a few tokens. That is four operations for each element and token; chunks would need
  * nearly as many. */
 #include "cpu/columns.h"
+#include "cpu/conv.h"
 #include "cpu/operators.h"
+#include "plan/features.h"
 #include "plan/gates.h"
 #include "plan/host_rows.h"
 
@@ -39,13 +41,8 @@ static char *key_row(const item *w, const rapt_view *view, int token) {
     return rapt_at(view, w->r.index, token, w->head / w->p->group);
 }
 
-static void widen_padded(const item *w, float *to, const char *from, int dtype, int count) {
-    w->simd->widen(to, from, dtype, count);
-    memset(to + count, 0, (size_t)(rapt_round_up(count, w->simd->panel) - count) * sizeof *to);
-}
-
 static void load_key(const item *w, float *to, const rapt_view *view, int token, float scale) {
-    widen_padded(w, to, key_row(w, view, token), view->dtype, w->p->dim);
+    rapt_widen_vector(w->simd, to, key_row(w, view, token), view->dtype, w->p->dim);
     if (w->p->gates.normalizes)
         scale /= sqrtf(w->simd->sum_of_squares(to, w->p->dim) + RAPT_NORM_EPSILON);
     w->simd->scale(to, scale, w->p->dim);
@@ -56,11 +53,12 @@ static void load_token(const item *w, rapt_delta_token *x, int token, double *pe
     const rapt_gates *gates = &p->gates;
     load_key(w, x->query, &p->q, token, (float)p->scale);
     load_key(w, x->write, &p->k, token, 1);
-    widen_padded(w, x->v, token_row(w, &p->v, token), p->v.dtype, w->columns);
+    rapt_widen_vector(w->simd, x->v, token_row(w, &p->v, token), p->v.dtype, w->columns);
     x->beta = rapt_beta(gates, rapt_raw_beta(p, w->r.index, token, w->head));
     x->erase = rapt_erases(p) ? x->beta : 0;
     if (gates->per_channel) {
-        widen_padded(w, x->keep, rapt_at(&gates->g, w->r.index, token, w->head), gates->g.dtype, p->dim);
+        rapt_widen_vector(w->simd, x->keep, rapt_at(&gates->g, w->r.index, token, w->head), gates->g.dtype,
+                          p->dim);
         if (gates->a_log.data)
             w->simd->activate(x->keep, w->memory->bias, w->rate, gates->lower_bound, p->dim);
     } else {
@@ -117,8 +115,9 @@ static void load_state(const item *w) {
             continue;
         memset(m->lines + count, 0, (size_t)(width - count) * sizeof *m->lines);
         for (int c = 0; c < count; c++)
-            widen_padded(w, m->lines[c], rapt_state_at(pool, w->r.source, w->head, 0, w->first + column + c),
-                         pool->state.dtype, dim);
+            rapt_widen_vector(w->simd, m->lines[c],
+                              rapt_state_at(pool, w->r.source, w->head, 0, w->first + column + c),
+                              pool->state.dtype, dim);
         w->simd->transpose(panel, width, m->lines[0], SIZE, width, w->rows);
     }
 }
@@ -198,6 +197,8 @@ static void run_item(const rapt_cpu_columns *c) {
 
 rapt_status rapt_cpu_gated_delta_rule(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {
     const rapt_recurrent *p = &problem->recurrent;
+    if (rapt_is_whole_layer(p))
+        return rapt_cpu_layer(p, isa, exec);
     for (int b = 0; b < p->batch; b++) {
         const rapt_request r = rapt_request_at(p, b);
         rapt_count_launch(is_step(p, &r) ? &isa->kernels->delta_step : &isa->kernels->delta_panels);

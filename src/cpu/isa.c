@@ -47,6 +47,8 @@ static void list_kernels(rapt_cpu_kernels *kernels, const char *provider, const 
     rapt_list_kernel(&kernels->select_keys, provider, "select_keys");
     rapt_list_kernel(&kernels->delta_step, provider, "delta_step");
     rapt_list_kernel(&kernels->delta_panels, provider, "delta_panels");
+    rapt_list_kernel(&kernels->layer, provider, "recurrent_layer");
+    rapt_list_kernel(&kernels->causal_conv, provider, "causal_conv");
     if (simd->panel <= RAPT_CPU_CHUNK) {
         rapt_list_kernel(&kernels->lightning_step, provider, "lightning_step");
         rapt_list_kernel(&kernels->lightning_chunked, provider, "lightning_chunked");

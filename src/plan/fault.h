@@ -32,6 +32,13 @@ typedef enum rapt_fault_kind {
     RAPT_FAULT_CHECKPOINT,
     RAPT_FAULT_SHARED_CHECKPOINT, /* as the one above it */
     RAPT_FAULT_SLOPE,             /* `sequence` is the head */
+    RAPT_FAULT_RATE,              /* likewise */
+    RAPT_FAULT_RECORD,            /* `value` is the slot */
+    RAPT_FAULT_KEPT,              /* `high` is the number of provisional tokens */
+    RAPT_FAULT_TREE,              /* `low` is the token, and `high` the most that a tree may have */
+    RAPT_FAULT_LONG_TREE,         /* likewise */
+    RAPT_FAULT_SETTLED_SLOT,
+    RAPT_FAULT_SETTLED_TWICE, /* as RAPT_FAULT_SHARED_SLOT */
     RAPT_FAULT_KINDS
 } rapt_fault_kind;
 
@@ -46,6 +53,16 @@ RAPT_SHARED bool rapt_within(rapt_fault *fault, rapt_fault_kind kind, int64_t va
                              int64_t high) {
     if (value >= low && value <= high)
         return true;
+    fault->kind = kind;
+    fault->value = value;
+    fault->low = low;
+    fault->high = high;
+    return false;
+}
+
+/* A fault that is no range. Always false. */
+RAPT_SHARED bool rapt_faulted(rapt_fault *fault, rapt_fault_kind kind, int64_t value, int64_t low,
+                              int64_t high) {
     fault->kind = kind;
     fault->value = value;
     fault->low = low;

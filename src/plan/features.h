@@ -18,9 +18,11 @@ enum {
     RAPT_POOL_OPTIONS = RAPT_FEATURE_CHECKPOINTS | RAPT_FEATURE_TRANSPOSED_STATE
 };
 #define RAPT_LAYER_OPTIONS (RAPT_FEATURE_QK_NORM | RAPT_FEATURE_ROTARY_POSITIONS | RAPT_FEATURE_OUT_GATE)
+#define RAPT_RECURRENT_LAYER_OPTIONS (RAPT_FEATURE_CAUSAL_CONV | RAPT_FEATURE_GATED_NORM | RAPT_FEATURE_RECENT)
 #define RAPT_OWN_FEATURES                                                                                      \
     (RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS | RAPT_POOL_OPTIONS | RAPT_FEATURE_TREE_POSITIONS |         \
-     RAPT_FEATURE_BIAS | RAPT_SMALL_CACHES | RAPT_FEATURE_COPY_SCALES | RAPT_LAYER_OPTIONS)
+     RAPT_FEATURE_BIAS | RAPT_SMALL_CACHES | RAPT_FEATURE_COPY_SCALES | RAPT_LAYER_OPTIONS |                   \
+     RAPT_RECURRENT_LAYER_OPTIONS)
 
 static inline uint64_t rapt_when(bool condition, uint64_t feature) {
     return condition ? feature : 0;
@@ -70,9 +72,21 @@ static inline uint64_t rapt_selecting_features(const rapt_selecting *p) {
 }
 
 static inline uint64_t rapt_recurrent_features(const rapt_recurrent *p) {
-    return (p->gates.beta.dtype ? RAPT_FEATURE_GATED_DELTA_RULE : RAPT_FEATURE_LIGHTNING) |
+    const uint64_t rule = p->gates.erases        ? RAPT_FEATURE_GATED_DELTA_RULE
+                          : p->steps.rates.dtype ? RAPT_FEATURE_MAMBA2
+                          : p->settles           ? RAPT_FEATURE_SETTLE_STATES
+                          : p->conv.width        ? RAPT_FEATURE_CAUSAL_CONV
+                                                 : RAPT_FEATURE_LIGHTNING;
+    return rule | rapt_when(p->conv.width, RAPT_FEATURE_CAUSAL_CONV) |
+           rapt_when(p->gated_norm.norm.weights, RAPT_FEATURE_GATED_NORM) |
+           rapt_when(p->recent.records.dtype, RAPT_FEATURE_RECENT) |
            rapt_when(p->pool.checkpoints.width, RAPT_FEATURE_CHECKPOINTS) |
            rapt_when(p->pool.transposed, RAPT_FEATURE_TRANSPOSED_STATE);
+}
+
+/* Whether it runs as chunks.h says. */
+static inline bool rapt_is_whole_layer(const rapt_recurrent *p) {
+    return rapt_recurrent_features(p) & (RAPT_RECURRENT_LAYER_OPTIONS | RAPT_FEATURE_MAMBA2);
 }
 
 #endif

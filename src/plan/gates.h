@@ -1,9 +1,12 @@
 /* From a recurrent operator's raw inputs to a token's gates. Lightning attention is the delta rule with a
- * constant decay and a beta of 1 that erases nothing. */
+ * constant decay and a beta of 1 that erases nothing, and Mamba-2 takes its decay and its beta from one step.
+ */
 #ifndef RAPT_PLAN_GATES_H
 #define RAPT_PLAN_GATES_H
 
 #include "plan/element.h"
+
+#include <float.h>
 
 #define RAPT_NORM_EPSILON 1e-6f
 
@@ -16,7 +19,7 @@
 #endif
 
 RAPT_SHARED bool rapt_erases(const rapt_recurrent *p) {
-    return p->gates.beta.dtype != RAPT_ABSENT;
+    return p->gates.erases;
 }
 
 RAPT_SHARED float rapt_sigmoid(float x) {
@@ -81,6 +84,59 @@ RAPT_SHARED float rapt_log_decay(const rapt_gates *gates, float raw, float rate,
 
 RAPT_SHARED float rapt_beta(const rapt_gates *gates, float raw) {
     return gates->beta_sigmoid ? rapt_sigmoid(raw) : raw;
+}
+
+/* ---- Of any rule ---- */
+
+RAPT_SHARED float rapt_of_head(const rapt_view *view, int head) {
+    return view->data ? rapt_load(rapt_at(view, 0, 0, head), view->dtype, 0) : 0;
+}
+
+typedef struct rapt_head_gates {
+    float rate, bias; /* the second leaves out a channel's own */
+} rapt_head_gates;
+
+/* Where those come from: A_log or A, and dt_bias. */
+RAPT_SHARED const rapt_view *rapt_head_rates(const rapt_recurrent *p) {
+    return p->steps.rates.dtype ? &p->steps.rates : &p->gates.a_log;
+}
+
+RAPT_SHARED const rapt_view *rapt_head_biases(const rapt_recurrent *p) {
+    return p->steps.rates.dtype ? &p->steps.biases : &p->gates.dt_bias;
+}
+
+RAPT_SHARED rapt_head_gates rapt_head_gates_from(const rapt_recurrent *p, float rate, float bias) {
+    const rapt_gates *gates = &p->gates;
+    /* A step of 0 times a rate of -inf is no decay. */
+    const rapt_head_gates of_steps = {fmaxf(rate, -FLT_MAX), bias},
+                          of_gates = {rapt_gate_rate(gates, rate),
+                                      (gates->per_channel ? 0 : bias) + rapt_gate_shift(gates, rate)};
+    return p->steps.rates.dtype ? of_steps : of_gates;
+}
+
+RAPT_SHARED rapt_head_gates rapt_head_gates_of(const rapt_recurrent *p, int head) {
+    return rapt_head_gates_from(p, rapt_of_head(rapt_head_rates(p), head),
+                                rapt_of_head(rapt_head_biases(p), head));
+}
+
+typedef struct rapt_token_gates {
+    float log_decay, beta;
+} rapt_token_gates;
+
+/* From g and beta as they are given. With a gate for each channel the log decay means nothing. */
+RAPT_SHARED rapt_token_gates rapt_token_gates_of(const rapt_recurrent *p, rapt_head_gates head, float g,
+                                                 float beta) {
+    const rapt_steps *steps = &p->steps;
+    rapt_token_gates token;
+    if (steps->rates.dtype) {
+        const float step = steps->softplus ? rapt_softplus(g + head.bias) : g + head.bias;
+        token.beta = step < steps->least ? steps->least : step > steps->most ? steps->most : step;
+        token.log_decay = token.beta * head.rate;
+    } else {
+        token.log_decay = rapt_log_decay(&p->gates, p->slopes.data ? -g : g, head.rate, head.bias);
+        token.beta = rapt_erases(p) ? rapt_beta(&p->gates, beta) : 1;
+    }
+    return token;
 }
 
 #endif

@@ -74,14 +74,14 @@ RAPT_SHARED bool rapt_slots_are_apart(const rapt_recurrent *p, const rapt_reques
            rapt_shared_slot(fault, other, destination, r->index, false);
 }
 
-/* One of the requests first, first + step, ... that shares a written slot with r; or r itself. */
-RAPT_SHARED int rapt_find_clash(const rapt_recurrent *p, const rapt_request *r, int first, int step) {
+/* One of the requests first, first + step, ... below `end` that shares a written slot with r; or r itself. */
+RAPT_SHARED int rapt_find_clash(const rapt_recurrent *p, const rapt_request *r, int first, int step, int end) {
     rapt_fault unused;
     int clash = r->index;
 #ifdef __CUDA_ARCH__
 #pragma unroll 2
 #endif
-    for (int other = first; other < p->batch; other += step)
+    for (int other = first; other < end; other += step)
         clash = rapt_slots_are_apart(p, r, other, &unused) ? clash : other;
     return clash;
 }
@@ -98,7 +98,24 @@ RAPT_SHARED bool rapt_read_slope(const rapt_recurrent *p, int head, float *slope
     return false;
 }
 
-/* All of the above, for one head of a request and one other request. */
+/* The same for Mamba-2's A, which must not be positive. */
+RAPT_SHARED bool rapt_rate_is_sound(const rapt_recurrent *p, int head, rapt_fault *fault) {
+    const rapt_view *rates = &p->steps.rates;
+    const float given = rates->data ? rapt_load(rapt_at(rates, 0, 0, head), rates->dtype, 0) : 0;
+    if (given <= 0)
+        return true;
+    fault->sequence = head;
+    return rapt_faulted(fault, RAPT_FAULT_RATE, rapt_to_bits(given), 0, 0);
+}
+
+/* settle_states has one tensor for its sources and its destinations, under another name. */
+RAPT_SHARED void rapt_name_fault(const rapt_recurrent *p, rapt_fault *fault) {
+    if (p->settles && fault->kind >= RAPT_FAULT_SOURCE && fault->kind <= RAPT_FAULT_SHARED_SLOT)
+        fault->kind =
+            fault->kind == RAPT_FAULT_SHARED_SLOT ? RAPT_FAULT_SETTLED_TWICE : RAPT_FAULT_SETTLED_SLOT;
+}
+
+/* All of the above but Mamba-2's, for one head of a request and one other request. */
 RAPT_SHARED bool rapt_request_is_sound(const rapt_recurrent *p, int b, int head, int other, rapt_fault *fault) {
     rapt_request r;
     float slope;

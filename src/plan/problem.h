@@ -198,14 +198,63 @@ typedef struct rapt_pool {
     bool transposed;          /* Dk is contiguous, and Dv is not */
 } rapt_pool;
 
+/* Mamba-2's, for each head. Its dt stands for both g and beta. */
+typedef struct rapt_steps {
+    rapt_view rates, biases, skips; /* A, dt_bias and D */
+    float least, most;
+    bool softplus;
+} rapt_steps;
+
 /* The delta rule's. See gates.h. */
 typedef struct rapt_gates {
     rapt_view g, beta, a_log, dt_bias; /* each is absent unless it has a type */
     float lower_bound;                 /* or 0 */
     bool per_channel, normalizes, beta_sigmoid;
+    bool erases;
 } rapt_gates;
 
-/* What any recurrent operator takes. */
+typedef enum rapt_part { RAPT_QUERY_PART, RAPT_KEY_PART, RAPT_VALUE_PART, RAPT_TOKEN_PARTS } rapt_part;
+
+/* See conv.h. */
+typedef struct rapt_conv {
+    rapt_view weights, bias; /* `head` is the channel, and `token` the tap */
+    rapt_view history;       /* `outer` is the slot, and `token` the age, oldest first */
+    int32_t width;           /* 0 is off */
+    int32_t first_channel[RAPT_TOKEN_PARTS];
+    bool is_linear;
+    bool has_quads; /* the weights are contiguous, aligned vectors of four, and so are the biases */
+} rapt_conv;
+
+typedef struct rapt_gated_norm {
+    rapt_norm norm;
+    rapt_view gate;
+    bool is_sigmoid;
+} rapt_gated_norm;
+
+/* See recent.h. These bytes are stored. */
+typedef struct rapt_record_sizes {
+    uint8_t version, dtype, rule, conv_width;
+    uint16_t dim, dim_v;
+    uint32_t heads, key_heads, drafts;
+} rapt_record_sizes;
+
+typedef struct rapt_record_layout {
+    rapt_record_sizes sizes;
+    int32_t key_bytes, value_bytes;
+    int32_t input_bytes, inputs; /* of the ring */
+    int32_t rows_at, row_bytes, rows;
+    int32_t bytes;
+} rapt_record_layout;
+
+typedef struct rapt_recent {
+    rapt_view records;         /* absent unless it has a type; `outer` is the slot */
+    rapt_record_layout layout; /* with a convolution or a norm too; when settling, each slot has its own */
+    rapt_indices kept, provisional, tree;
+    bool batch_invariant;
+} rapt_recent;
+
+/* What any recurrent operator takes. To causal_conv, x is v with one head; settle_states has requests without
+ * tokens. */
 typedef struct rapt_recurrent {
     int32_t batch, heads, dim, dim_v;
     rapt_view q, k, v, out;
@@ -215,6 +264,11 @@ typedef struct rapt_recurrent {
     rapt_view slopes; /* lightning attention's */
     int32_t group;    /* heads for each of q's and k's */
     rapt_gates gates;
+    bool settles;
+    rapt_recent recent;
+    rapt_conv conv;
+    rapt_gated_norm gated_norm;
+    rapt_steps steps;
 } rapt_recurrent;
 
 /* The table of operators. X(name, FEATURE) stands for RAPT_FEATURE_<FEATURE>, for rapt_<name>_operator in
@@ -225,7 +279,9 @@ typedef struct rapt_recurrent {
     X(merge, MERGE)                                                                                            \
     X(write_cache, WRITE_CACHE)                                                                                \
     X(gated_delta_rule, GATED_DELTA_RULE)                                                                      \
-    X(select_keys, SELECT_KEYS) X(copy_slots, COPY_SLOTS) X(read_cache, READ_CACHE)
+    X(select_keys, SELECT_KEYS)                                                                                \
+    X(copy_slots, COPY_SLOTS)                                                                                  \
+    X(read_cache, READ_CACHE) X(mamba2, MAMBA2) X(causal_conv, CAUSAL_CONV) X(settle_states, SETTLE_STATES)
 
 #define RAPT_OP_ID(name, FEATURE) RAPT_OP_##FEATURE,
 #define RAPT_OP_BIT(name, FEATURE) | RAPT_FEATURE_##FEATURE

@@ -53,6 +53,8 @@ typedef struct rapt_gpu {
 /* A small cache that is not as allocate_cache gives it for heads of 64, 128 or 256;
  * nor a latent one of 576. */
 #define RAPT_TRAIT_UNUSUAL_CACHE RAPT_TRAIT(14)
+/* A recurrent layer whose every token must have the bits of a decode. */
+#define RAPT_TRAIT_SAME_BITS RAPT_TRAIT(15)
 #define RAPT_SCALAR_TRAITS (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_WIDE)
 
 typedef enum rapt_kernel_id {
@@ -81,6 +83,8 @@ typedef enum rapt_kernel_id {
     RAPT_DELTA_RECURRENT,
     RAPT_DELTA_GENERAL,
     RAPT_DELTA_CHUNKED,
+    RAPT_LAYER_LEAN,
+    RAPT_LAYER,
     RAPT_KERNEL_IDS
 } rapt_kernel_id;
 
@@ -125,8 +129,12 @@ enum {
     RAPT_DELTA_CHUNK = 16,
     RAPT_DELTA_SHORT_TOKENS = 8, /* the most that the tuned kernel takes one by one */
     RAPT_DELTA_STAGES = 8,
-    RAPT_DELTA_STATIC_BYTES = 512,
-    RAPT_MAX_SEGMENTED_DIM = 128
+    RAPT_DELTA_STATIC_BYTES = 640,
+    RAPT_MAX_SEGMENTED_DIM = 128,
+    RAPT_LAYER_WARPS = 8, /* or half as many */
+    RAPT_LAYER_STATIC_BYTES = 2560,
+    RAPT_MOST_COMPARED = 1024, /* requests, with which a block compares its own by itself */
+    RAPT_METADATA_BYTES = 128 * RAPT_KIB
 };
 #define RAPT_PANEL_BYTES(bytes) (((bytes) + 127) / 128 * 128)
 #define RAPT_SM80_PREFILL_BYTES(dim, biased)                                                                   \
@@ -235,6 +243,7 @@ typedef struct rapt_route {
     int32_t segment_tokens; /* a chunked kernel cuts longer requests into segments of this many */
     rapt_state_tiling state_tiling;
     rapt_select_tiling tiling;
+    bool norms_apart; /* a recurrent layer's norm is a kernel of its own */
 } rapt_route;
 
 /* With placed trees decode takes every tree, and to the prefill kernel the other sequences are simply causal.

@@ -1,33 +1,13 @@
 /* Lightning attention and the gated delta rule as their recurrences, one column of the state at a time. */
+#include "reference/gates.h"
 #include "reference/reference.h"
 
+#include "plan/features.h"
 #include "plan/host_rows.h"
 
 typedef struct token {
     double q[RAPT_MAX_STATE_SIZE], k[RAPT_MAX_STATE_SIZE], decay[RAPT_MAX_STATE_SIZE], beta;
 } token;
-
-static double sigmoid(double x) {
-    return 1 / (1 + exp(-x));
-}
-
-static double log_softplus(double x) {
-    return x < -40 ? x : log(fmax(x, 0) + log1p(exp(-fabs(x))));
-}
-
-static double log_decay(const rapt_recurrent *p, int b, int t, int h, int channel) {
-    const rapt_gates *gates = &p->gates;
-    if (!gates->g.dtype)
-        return p->slopes.data ? -(double)*rapt_float_at(&p->slopes, 0, 0, h) : 0;
-    const double g = rapt_load(rapt_at(&gates->g, b, t, h), gates->g.dtype, channel);
-    if (!gates->a_log.dtype)
-        return g;
-    const double a_log = *rapt_float_at(&gates->a_log, 0, 0, h);
-    const double x = g + (gates->dt_bias.dtype ? rapt_float_at(&gates->dt_bias, 0, 0, h)[channel] : 0);
-    /* Each product is a sum of logarithms, since one factor may overflow where the other underflows. */
-    return gates->lower_bound != 0 ? gates->lower_bound * sigmoid(copysign(exp(a_log + log(fabs(x))), x))
-                                   : -exp(a_log + log_softplus(x));
-}
 
 static void load_key(const rapt_recurrent *p, double *to, const char *from) {
     double squares = 1e-6;
@@ -43,8 +23,7 @@ static void load_token(const rapt_recurrent *p, int b, int t, int h, token *x) {
     load_key(p, x->k, rapt_at(&p->k, b, t, h / p->group));
     for (int d = 0; d < p->dim; d++)
         x->decay[d] = d && !gates->per_channel ? x->decay[0] : exp(log_decay(p, b, t, h, d));
-    x->beta = gates->beta.dtype ? rapt_load(rapt_at(&gates->beta, b, t, h), gates->beta.dtype, 0) : 1;
-    x->beta = gates->beta_sigmoid ? sigmoid(x->beta) : x->beta;
+    x->beta = beta_of(p, b, t, h);
 }
 
 /* Returns the column's output, unscaled. Lightning attention erases nothing. */
@@ -86,6 +65,8 @@ static void run_columns(const rapt_recurrent *p, const rapt_request *r, int h, i
 
 rapt_status rapt_reference_gated_delta_rule(const rapt_problem *problem) {
     const rapt_recurrent *p = &problem->recurrent;
+    if (rapt_is_whole_layer(p))
+        return rapt_reference_layer(p);
     rapt_clear_unowned_tokens(p);
     for (int b = 0; b < p->batch; b++) {
         const rapt_request r = rapt_request_at(p, b);

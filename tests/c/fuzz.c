@@ -2,135 +2,9 @@
  * strides, types and values. Each tensor gets exactly the memory that it describes, so a sanitizer sees every
  * stray access. A refused call must leave a message and write nothing. */
 #include "fuzz.h"
-
-#include "check.h"
-#include "plan/format.h"
-
-enum { MAX_TENSORS = 40, MAX_ELEMENTS = 1 << 15 };
-enum { RARE = 254 }; /* a byte from here on spoils something */
+#include "fuzz_input.h"
 
 long fuzz_accepted;
-
-static const uint8_t *input, *input_end;
-static struct {
-    char *memory, *before;
-    size_t bytes;
-} buffers[MAX_TENSORS];
-static int buffer_count;
-static bool is_huge; /* some tensor has no memory, so the call may only be validated */
-
-static int byte(void) {
-    return input < input_end ? *input++ : 0;
-}
-
-static int below(int count) {
-    return count > 256 ? (byte() << 8 | byte()) % count : count > 0 ? byte() % count : 0;
-}
-
-#define PICK(...) ((const int[]){__VA_ARGS__})[below(sizeof((int[]){__VA_ARGS__}) / sizeof(int))]
-
-static int64_t wild(int64_t value) {
-    static const int64_t edges[] = {0,
-                                    -1,
-                                    -2,
-                                    65,
-                                    257,
-                                    577,
-                                    65536,
-                                    RAPT_MAX_SIZE,
-                                    RAPT_MAX_SIZE + 1,
-                                    INT32_MAX,
-                                    INT32_MIN,
-                                    INT64_C(1) << 32,
-                                    INT64_C(1) << 61,
-                                    INT64_MAX,
-                                    INT64_MIN};
-    const int kind = below(2 * sizeof edges / sizeof *edges);
-    return kind % 2 ? edges[kind / 2] : (int64_t)((uint64_t)value + (uint64_t)PICK(-1, 1, 2, 16));
-}
-
-static int64_t spoiled(int64_t value) {
-    return byte() < RARE ? value : wild(value);
-}
-
-static double real(double value) {
-    static const double edges[] = {0, -1, 1e-45, 1e-300, 3e38, 1e300, INFINITY, -INFINITY, NAN};
-    return byte() < RARE - 16 ? value : edges[below(sizeof edges / sizeof *edges)];
-}
-
-static void give_memory(rapt_tensor *t) {
-    double lowest = 0, highest = 0, elements = 1;
-    for (int i = 0; i < t->ndim && i < RAPT_MAX_DIMS; i++) {
-        *(t->strides[i] < 0 ? &lowest : &highest) += (double)t->strides[i] * ((double)t->shape[i] - 1);
-        elements *= t->shape[i] < 0 ? INFINITY : fmax((double)t->shape[i], 1);
-    }
-    const bool fits = elements <= MAX_ELEMENTS && highest - lowest <= 4 * MAX_ELEMENTS;
-    bool is_empty = false;
-    for (int i = 0; i < t->ndim && i < RAPT_MAX_DIMS; i++)
-        is_empty |= t->shape[i] == 0;
-    is_huge |= !fits;
-    const int width = rapt_dtype_bytes(t->dtype);
-    const size_t bytes = fits && !is_empty ? (size_t)(highest - lowest + 1) * (size_t)width : 0;
-    char *memory = malloc(bytes + !bytes);
-    CHECK(memory && buffer_count < MAX_TENSORS);
-    memset(memory, PICK(0x3c, 0x3c, 0x3c, 0x00, 0xbb, 0x7b, 0xff), bytes);
-    buffers[buffer_count].memory = memory;
-    buffers[buffer_count++].bytes = bytes;
-    t->data = byte() == 255 ? NULL : memory - (bytes ? (ptrdiff_t)lowest * width : 0);
-}
-
-/* Its dimensions lie in memory in any order, with gaps, and forwards or backwards. */
-static rapt_tensor make(int dtype, int ndim, const int64_t *shape) {
-    rapt_tensor t = {.dtype = byte() == 255 ? below(14) - 1 : dtype, .device = {RAPT_CPU, 0}, .ndim = ndim};
-    const int layout = byte(), turn = layout % 4;
-    uint64_t stride = 1;
-    for (int n = 0; n < ndim; n++) {
-        const int i = n ? ndim - 2 - (n - 1 + turn) % (ndim - 1) : ndim - 1;
-        t.shape[i] = byte() == 255 ? wild(shape[i]) : shape[i];
-        t.strides[i] = (int64_t)(n && layout >> (2 + n) & 1 && layout > 200 ? -stride : stride);
-        t.strides[i] = byte() == 255 ? wild(t.strides[i]) : t.strides[i];
-        stride *= (uint64_t)t.shape[i] + (layout % 7 == 1);
-    }
-    t.ndim = byte() == 255 ? below(8) - 1 : ndim;
-    give_memory(&t);
-    return t;
-}
-
-static rapt_tensor without_last_axis(rapt_tensor t) {
-    t.ndim -= t.ndim > 0;
-    give_memory(&t); /* that axis may have had size 0 */
-    return t;
-}
-
-#define TENSOR(dtype, ...)                                                                                     \
-    make(dtype, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (const int64_t[]){__VA_ARGS__})
-#define MAYBE(tensor) (byte() % 3 == 1 ? (tensor) : (rapt_tensor){0})
-
-/* Values from `low` to `high`, or with `step` rising from `low` to at most `high`. */
-static rapt_tensor filled(rapt_tensor t, int low, int high, int step) {
-    if (!t.data || !buffers[buffer_count - 1].bytes || (t.dtype != RAPT_INT32 && t.dtype != RAPT_INT64) ||
-        t.ndim < 1 || t.ndim > RAPT_MAX_DIMS)
-        return t;
-    int64_t count = 1;
-    for (int i = 0; i < t.ndim; i++)
-        count *= t.shape[i];
-    for (int64_t n = 0, rising = low; n < count; n++) {
-        int64_t at = 0;
-        for (int64_t i = t.ndim - 1, rest = n; i >= 0; rest /= t.shape[i--])
-            at += rest % t.shape[i] * t.strides[i];
-        const int64_t value = spoiled(step ? rising : low + below(high - low + 1));
-        rising = rapt_min((int)rising + below(step + 1), high);
-        if (t.dtype == RAPT_INT64)
-            ((int64_t *)t.data)[at] = value;
-        else
-            ((int32_t *)t.data)[at] = (int32_t)value;
-    }
-    return t;
-}
-
-#define INDICES(low, high, ...) filled(TENSOR(PICK(RAPT_INT32, RAPT_INT64), __VA_ARGS__), low, high, 0)
-#define OFFSETS(batch, most)                                                                                   \
-    filled(TENSOR(PICK(RAPT_INT32, RAPT_INT64), (batch) + 1), 0, (batch) * (most), most)
 
 typedef struct sizes {
     int dtype, cache_dtypes[2], batch, queries, keys, heads, kv_heads, dim, dim_v, page, pages;
@@ -405,6 +279,54 @@ static rapt_status lightning(const sizes *s) {
     return rapt_lightning(&a, ready());
 }
 
+/* A new pool for these sizes, if they are legal. */
+static rapt_tensor new_recent(const sizes *s, bool per_channel, int width, int drafts) {
+    const rapt_recent_sizes wanted = {sizeof wanted, s->heads,    s->kv_heads, s->dim, s->dim_v,
+                                      s->dtype,      per_channel, width,       drafts};
+    int64_t bytes = 16;
+    rapt_recent_bytes(&wanted, &bytes);
+    const rapt_tensor t = TENSOR(RAPT_UINT8, s->pages, bytes);
+    memset(buffers[buffer_count - 1].memory, 0, buffers[buffer_count - 1].bytes);
+    return t;
+}
+
+/* Changes bytes of a pool that a call has written, most often in a slot's first header. */
+static void spoil_recent(const rapt_tensor *t) {
+    for (int i = 0; i < buffer_count; i++)
+        for (int left = buffers[i].memory == t->data && buffers[i].bytes >= 32 ? below(3) : 0; left; left--)
+            buffers[i].memory[below(4) ? below(32) : below((int)buffers[i].bytes)] = (char)byte();
+}
+
+/* The fields that the delta rule and Mamba-2 share. */
+#define ADD_LAYER(a, s, packed, per_channel)                                                                   \
+    do {                                                                                                       \
+        const int width = PICK(0, 2, 3, 4), channels = 2 * (s)->kv_heads * (s)->dim + (s)->heads * (s)->dim_v; \
+        if (width) {                                                                                           \
+            (a).conv_weight = TENSOR(PICK(RAPT_FLOAT32, (s)->dtype), channels, width);                         \
+            (a).conv_bias = MAYBE(TENSOR((s)->dtype, channels));                                               \
+            (a).conv_state = TENSOR((s)->dtype, (s)->pages, channels, width - 1);                              \
+        }                                                                                                      \
+        if (below(3)) {                                                                                        \
+            const int drafts = PICK(0, 1, 4, 15);                                                              \
+            (a).recent = new_recent(s, per_channel, width, drafts), (a).drafts = spoiled(drafts);              \
+            (a).provisional = MAYBE(TENSOR(RAPT_BOOL, (s)->batch)), (a).batch_invariant = below(4) == 3;       \
+            (a).kept = MAYBE(filled(TENSOR(RAPT_INT64, (s)->batch), -1, 1, 0));                                \
+            if (below(4) == 3)                                                                                 \
+                (a).tree_mask = filled((packed) ? TENSOR(RAPT_INT64, (s)->batch * (s)->queries)                \
+                                                : TENSOR(RAPT_INT64, (s)->batch, (s)->queries),                \
+                                       -1, 1, 0);                                                              \
+        }                                                                                                      \
+    } while (0)
+
+static const rapt_exec earlier = {.size = sizeof earlier, .parallel_for = in_turn, .max_workers = 1};
+
+static rapt_status settle_states(const sizes *s, const rapt_gated_delta_rule_args *of) {
+    rapt_settle_states_args a = {.size = sizeof a, .state = of->state, .recent = of->recent};
+    a.slots = INDICES(-1, s->pages - 1, s->batch), a.conv_state = of->conv_state;
+    a.kept = MAYBE(filled(TENSOR(RAPT_INT64, s->batch), -1, 1, 0));
+    return rapt_settle_states(&a, ready());
+}
+
 static rapt_status gated_delta_rule(const sizes *s) {
     const bool packed = below(2), per_channel = below(2);
     rapt_gated_delta_rule_args a = {.size = sizeof a, .has_scale = below(2)};
@@ -431,13 +353,58 @@ static rapt_status gated_delta_rule(const sizes *s) {
     a.final_state_indices = INDICES(-1, s->pages - 1, s->batch);
     a.cu_seqlens = packed ? OFFSETS(s->batch, s->queries) : a.cu_seqlens;
     a.checkpoint_indices = checkpoints(s, packed);
-    return rapt_gated_delta_rule(&a, ready());
+    if (below(3)) {
+        ADD_LAYER(a, s, packed, per_channel);
+        if (below(2)) {
+            a.norm_weight = TENSOR(PICK(RAPT_FLOAT32, s->dtype), s->dim_v), a.norm_eps = real(0);
+            a.norm_gate = rows(s, packed, s->queries, s->heads, s->dim_v), a.norm_sigmoid = below(2);
+        }
+    }
+    for (int left = a.recent.ndim && !is_huge ? below(3) : 0; left; left--)
+        rapt_gated_delta_rule(&a, &earlier);
+    spoil_recent(&a.recent);
+    return a.recent.ndim && below(4) == 3 ? settle_states(s, &a) : rapt_gated_delta_rule(&a, ready());
+}
+
+static rapt_status mamba2(const sizes *s) {
+    const bool packed = below(2);
+    rapt_mamba2_args a = {.size = sizeof a, .dt_softplus = below(2), .dt_max = real(PICK(0, 2))};
+    a.x = rows(s, packed, s->queries, s->heads, s->dim_v),
+    a.out = rows(s, packed, s->queries, s->heads, s->dim_v);
+    a.B = rows(s, packed, s->queries, s->kv_heads, s->dim),
+    a.C = rows(s, packed, s->queries, s->kv_heads, s->dim);
+    a.dt = without_last_axis(rows(s, packed, s->queries, s->heads, 1));
+    a.A = TENSOR(PICK(RAPT_FLOAT32, s->dtype), s->heads), a.D = MAYBE(a.A), a.dt_bias = MAYBE(a.A);
+    memset(buffers[buffer_count - 1].memory, PICK(0xbb, 0xbb, 0x00, 0x3c), buffers[buffer_count - 1].bytes);
+    a.state = TENSOR(below(2) ? RAPT_FLOAT32 : s->dtype, s->pages, s->heads, s->dim, s->dim_v);
+    a.initial_state_indices = INDICES(-1, s->pages - 1, s->batch);
+    a.final_state_indices = INDICES(-1, s->pages - 1, s->batch);
+    a.cu_seqlens = packed ? OFFSETS(s->batch, s->queries) : a.cu_seqlens;
+    a.checkpoint_indices = checkpoints(s, packed);
+    ADD_LAYER(a, s, packed, false);
+    return rapt_mamba2(&a, ready());
+}
+
+static rapt_status causal_conv(const sizes *s) {
+    const bool packed = below(2);
+    const int width = PICK(2, 3, 4), tokens = s->batch * s->queries;
+    rapt_causal_conv_args a = {.size = sizeof a, .linear = below(2)};
+    a.x = packed ? TENSOR(s->dtype, tokens, s->dim) : TENSOR(s->dtype, s->batch, s->queries, s->dim);
+    a.out = packed ? TENSOR(s->dtype, tokens, s->dim) : TENSOR(s->dtype, s->batch, s->queries, s->dim);
+    a.weight = TENSOR(PICK(RAPT_FLOAT32, s->dtype), s->dim, width), a.bias = MAYBE(TENSOR(s->dtype, s->dim));
+    a.state = TENSOR(s->dtype, s->pages, s->dim, width - 1);
+    a.initial_state_indices = INDICES(-1, s->pages - 1, s->batch);
+    a.final_state_indices = INDICES(-1, s->pages - 1, s->batch);
+    a.cu_seqlens = packed ? OFFSETS(s->batch, s->queries) : a.cu_seqlens;
+    a.checkpoint_indices = checkpoints(s, packed);
+    return rapt_causal_conv(&a, ready());
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static rapt_status (*const operators[])(const sizes *) = {
-        kvcache, varlen,           dense,       merge,      write_cache, lightning, kvcache,
-        kvcache, gated_delta_rule, select_keys, copy_slots, write_cache};
+        kvcache,    varlen,           dense,       merge,      write_cache, lightning,        kvcache,
+        kvcache,    gated_delta_rule, select_keys, copy_slots, write_cache, gated_delta_rule, mamba2,
+        causal_conv};
     input = data, input_end = data + size, is_huge = false;
     const sizes s = make_sizes();
     const rapt_status status = operators[below(sizeof operators / sizeof *operators)](&s);

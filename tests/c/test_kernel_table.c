@@ -24,6 +24,7 @@ static const struct {
     {RAPT_TRAIT_PLACED_TREE, "trees under a window, chunks or ALiBi"},
     {RAPT_TRAIT_MIXED_TYPES, "K and V of two types"},
     {RAPT_TRAIT_UNUSUAL_CACHE, "small caches of unusual formats or sizes"},
+    {RAPT_TRAIT_SAME_BITS, "`batch_invariant`"},
 };
 
 static char page[1 << 16], tables[1 << 15];

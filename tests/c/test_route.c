@@ -1,6 +1,7 @@
 /* On five GPUs, every legal problem gets kernels that declare all of its features and fit. */
 #include "check.h"
 #include "plan/features.h"
+#include "plan/recent.h"
 #include "plan/route.h"
 
 #include <string.h>
@@ -224,8 +225,8 @@ static rapt_recurrent random_recurrent(void) {
 static void check_delta(const rapt_gpu *gpu) {
     rapt_recurrent p = random_recurrent();
     p.pool.checkpoints = maybe_indices(rarely()), p.pool.transposed = rarely(), p.pool.column = 1024;
-    p.gates =
-        (rapt_gates){view(RAPT_FLOAT32), view(ONE_OF(RAPT_ABSENT, RAPT_FLOAT32)), .per_channel = ONE_OF(0, 1)};
+    p.gates = (rapt_gates){view(RAPT_FLOAT32), view(ONE_OF(RAPT_ABSENT, RAPT_FLOAT32)),
+                           .per_channel = ONE_OF(0, 1), .erases = true};
     const rapt_route r = rapt_route_delta(&p, gpu);
     CHECK(r.name && (r.features & UINT32_MAX) == rapt_recurrent_features(&p));
     CHECK(r.decode.kernel || (r.prefill.kernel && p.tokens.count > r.short_len && !p.tokens.offsets.width));
@@ -241,6 +242,21 @@ static void check_delta(const rapt_gpu *gpu) {
     /* A wide item's state is parked in the stages. */
     CHECK(!saved ||
           (r.prefill.dim <= RAPT_MAX_SEGMENTED_DIM && r.prefill.shared_bytes >= 4 * 128 * r.prefill.dim));
+}
+
+static void check_layer(const rapt_gpu *gpu) {
+    rapt_recurrent p = random_recurrent();
+    p.gates = (rapt_gates){view(RAPT_FLOAT32), view(RAPT_FLOAT32), .erases = true};
+    p.pool.column = 1024, p.conv.width = RAPT_MAX_CONV_WIDTH, p.conv.weights = view(RAPT_FLOAT32);
+    p.recent.layout = rapt_record_layout_of(
+        (rapt_record_sizes){RAPT_RECENT_VERSION, (uint8_t)p.q.dtype, RAPT_HEAD_GATES, RAPT_MAX_CONV_WIDTH,
+                            (uint16_t)p.dim, (uint16_t)p.dim_v, .drafts = ONE_OF(0, 15)});
+    p.recent.records = view(ONE_OF(RAPT_ABSENT, RAPT_UINT8));
+    const rapt_route r = rapt_route_delta(&p, gpu);
+    CHECK(r.name &&
+          (r.decode.kernel || (r.prefill.kernel && p.tokens.count > r.short_len && !p.tokens.offsets.width)));
+    check_launch(&r, &r.decode, gpu, p.dim);
+    check_launch(&r, &r.prefill, gpu, p.dim);
 }
 
 static void check_lightning(const rapt_gpu *gpu) {
@@ -261,6 +277,7 @@ int main(void) {
         check_select(&gpu);
         check_lightning(&gpu);
         check_delta(&gpu);
+        check_layer(&gpu);
     }
     for (int id = 1; id < RAPT_KERNEL_IDS; id++)
         CHECK(reached[id]);

@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 import rapt
 from rapt._native import LIB
-from rapt.bench import delta, lightning, report, select, softmax, timing, workloads
+from rapt.bench import delta, layer, lightning, report, select, softmax, timing, workloads
 from rapt.bench.floors import FLOORS
-from rapt.bench.workloads import AnyWorkload, DeltaWorkload, LightningWorkload, SelectWorkload, Workload
+from rapt.bench.workloads import AnyWorkload, DeltaWorkload, LayerWorkload, LightningWorkload, SelectWorkload, Workload
 
 MAX_COPIES = 64
 PEERS = (
@@ -58,7 +58,8 @@ def _recorded(w: AnyWorkload, measured: dict[str, float]) -> dict[str, float]:
 
 
 def operator_of(w: AnyWorkload) -> Any:
-    return {Workload: softmax, LightningWorkload: lightning, DeltaWorkload: delta, SelectWorkload: select}[type(w)]
+    recurrent = {LightningWorkload: lightning, DeltaWorkload: delta, LayerWorkload: layer}
+    return {Workload: softmax, SelectWorkload: select, **recurrent}[type(w)]
 
 
 def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
@@ -70,8 +71,10 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
         )
         if can_run and (args.peers is None or name.removesuffix("_planned") in args.peers):
             entrants[name] = peer
-    if args.batch_invariant and operator is softmax:
-        entrants["invariant"] = functools.partial(softmax.rapt_call, provider=args.provider, invariant=True)
+    if args.batch_invariant and operator in (softmax, layer):
+        entrants["invariant"] = functools.partial(operator.rapt_call, provider=args.provider, invariant=True)
+    if getattr(w, "steps", 1) > 1 and not getattr(w, "drafts", 0):
+        entrants["no_recent"] = functools.partial(layer.rapt_call, provider=args.provider, has_recent=False)
     if operator is softmax and getattr(w, "groups", None):
         entrants["unshared"] = functools.partial(softmax.rapt_call, provider=args.provider, shares=False)
     if getattr(w, "norms", False):
@@ -87,7 +90,7 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
             continue
         if name not in FLOORS:
             copies[0].check(name, calls[0]())
-        clocks[name] = (timing.cpu_clock if w.device == "cpu" else timing.graph_clock)(calls)
+        clocks[name] = (timing.cpu_clock if w.device == "cpu" else timing.graph_clock)(calls * getattr(w, "steps", 1))
     rounds = [{name: clock() for name, clock in clocks.items()} for _ in range(args.rounds)]
     rapt.check()
     times = {name: statistics.median(r[name] for r in rounds) for name in clocks}

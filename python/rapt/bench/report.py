@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rapt.bench.floors import FLOORS
 
-NO_PEERS = ("rapt", "invariant", "unshared", "attention", "fast_accum", *FLOORS)
+NO_PEERS = ("rapt", "invariant", "no_recent", "unshared", "attention", "fast_accum", *FLOORS)
 LEAST_NOISE = 0.005
 
 

@@ -84,13 +84,13 @@ def _evictor() -> torch.Tensor:
 
 
 def cpu_clock(calls: Calls) -> Callable[[], float]:
-    def once() -> float:
+    def once(call: Callable[[], object]) -> float:
         _evictor().sum()
         start = time.perf_counter()
-        calls[0]()
+        call()
         return 1e6 * (time.perf_counter() - start)
 
-    return lambda: statistics.median(once() for _ in range(CPU_CALLS))
+    return lambda: statistics.median(statistics.mean(map(once, calls)) for _ in range(CPU_CALLS))
 
 
 def host_microseconds(provider: str | None) -> dict[str, float]:

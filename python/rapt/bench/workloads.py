@@ -16,6 +16,7 @@ else:
     import tomli as tomllib
 
 BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+FOLDED_TOKENS = 16  # of `recent`
 # The bits of K and of V in the formats with scales.
 CACHE_BITS = {"int8": (8, 8), "k8v4": (8, 4), "int4": (4, 4), "nvfp4": (4, 4)}
 LATENT_GROUP = 64  # channels of a latent cache of integers that share a scale
@@ -69,6 +70,47 @@ class DeltaWorkload(Named):
     @property
     def flops(self) -> int:
         return 6 * self.batch * self.tokens * self.heads[1] * self.dim**2
+
+
+@dataclass(frozen=True)
+class LayerWorkload(Named):
+    """A recurrent layer between its projections. Up to 16 tokens are drafts, of which the next step keeps some."""
+
+    batch: int
+    heads: list[int]
+    rule: str = "head"  # the delta rule's gate, "head" or "channel"; "mamba2"; or "conv" for the convolution alone
+    tokens: int = 1
+    dim: int = 128
+    dim_v: int = 128
+    tree: bool = False  # a binary one
+
+    @property
+    def widths(self) -> list[int]:
+        """Of q, k and v."""
+        return [self.heads[0] * self.dim] * 2 + [self.heads[1] * self.dim_v]
+
+    @property
+    def drafts(self) -> int:
+        return self.tokens - 1 if self.tokens <= FOLDED_TOKENS else 0
+
+    @property
+    def steps(self) -> int:
+        """That are timed together, so that the state is written as often as it is in a long run."""
+        return FOLDED_TOKENS if self.tokens <= FOLDED_TOKENS and self.rule != "conv" else 1
+
+    @property
+    def bytes_moved(self) -> int:
+        """The inputs and the output once, and the fp32 state in."""
+        if self.rule == "conv":
+            return self.batch * self.tokens * 2 * sum(self.widths) * BYTES[self.dtype]
+        gates = {"head": self.widths[2], "channel": self.widths[2] + self.heads[1] * self.dim}.get(self.rule, 0)
+        per_token = (sum(self.widths) + self.widths[2] + gates) * BYTES[self.dtype]
+        return self.batch * (self.tokens * per_token + 4 * self.dim * self.widths[2])
+
+    @property
+    def flops(self) -> int:
+        per_token = 8 * sum(self.widths) if self.rule == "conv" else 6 * self.dim * self.widths[2]
+        return self.batch * self.tokens * per_token
 
 
 @dataclass(frozen=True)
@@ -207,7 +249,7 @@ class Workload(Named):
         return 2 * pairs * self.heads[0] * (self.dim + self.value_size)
 
 
-AnyWorkload = Workload | LightningWorkload | DeltaWorkload | SelectWorkload
+AnyWorkload = Workload | LightningWorkload | DeltaWorkload | LayerWorkload | SelectWorkload
 
 
 def _whole(values: Any, count: int, least: int = 1) -> bool:
@@ -235,6 +277,8 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
     is_recurrent = isinstance(table, dict) and "tokens" in table
     kind: Any = (DeltaWorkload if "gate" in table else LightningWorkload) if is_recurrent else Workload
     kind = SelectWorkload if isinstance(table, dict) and "indexer_heads" in table else kind
+    if isinstance(table, dict) and "batch" in table and ("rule" in table or not is_recurrent):
+        kind = LayerWorkload
     keys = fields(kind)[len(fields(Named)) :]
     needed, known = {f.name for f in keys if f.default is MISSING}, {"dtypes", *(f.name for f in keys)}
     require(
@@ -251,7 +295,7 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         require(_whole([w.batch, w.tokens, w.heads, w.dim], 4), "positive integers")
         return shapes
     require(
-        isinstance(w, DeltaWorkload)
+        isinstance(w, DeltaWorkload | LayerWorkload)
         or (isinstance(w.seqs, list) and w.seqs and all(_whole(s, 3) and s[1] <= s[2] for s in w.seqs)),
         "seqs as a list of [count, queries, keys] with 1 <= queries <= keys",
     )
@@ -264,9 +308,16 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         )
         return shapes
     require(
-        _whole(w.heads, 2) and not w.heads[isinstance(w, DeltaWorkload)] % w.heads[isinstance(w, Workload)],
+        _whole(w.heads, 2) and not w.heads[not isinstance(w, Workload)] % w.heads[isinstance(w, Workload)],
         "heads as [query, kv], the first a multiple of the second; or with a gate as [key, value], the other way round",
     )
+    if isinstance(w, LayerWorkload):
+        require(
+            _whole([w.batch, w.tokens, w.dim, w.dim_v], 4) and w.rule in ("head", "channel", "mamba2", "conv"),
+            'positive integers, and rule as "head", "channel", "mamba2" or "conv"',
+        )
+        require(not w.tree or (w.drafts and w.rule != "conv"), f"2 to {FOLDED_TOKENS} tokens and a state, with tree")
+        return shapes
     if isinstance(w, DeltaWorkload):
         require(
             _whole([w.batch, w.tokens, w.dim], 3) and w.gate in ("head", "channel"),

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 import rapt
+from rapt.integrations.transformers import delta_layer
 from rapt.integrations.transformers.minimax import run_layer
 
 
@@ -30,8 +31,17 @@ def _convolve(x: Tensor, weight: Tensor, earlier: Tensor, offsets: Tensor) -> Te
     return result.to(x.dtype)
 
 
+def _whole(layer: Any, runner: Any, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
+    if (key := (layer.layer_idx, "recent")) not in runner.states:
+        runner.states[key] = delta_layer.new_recent(len(runner.slots), q, v, keywords)
+    rows, keywords = delta_layer.packed(q, k, v, keywords)
+    return runner.recur(layer.layer_idx, rapt.gated_delta_rule, *rows, recent=runner.states[key], **keywords)
+
+
 def gated_delta_net(layer: Any, hidden_states: Tensor, runner: Any, *_: Any, **__: Any) -> Any:
-    """Qwen3.5's."""
+    """Qwen3.5's. On a vendor's device the convolution and the norm are PyTorch's."""
+    if delta_layer.is_whole(layer, hidden_states, runner.provider):
+        return delta_layer.run_layer(layer, hidden_states, functools.partial(_whole, layer, runner))
     x, weight = hidden_states[0], layer.conv1d.weight[:, 0]
     earlier = runner.state_of((layer.layer_idx, "convolution"), x, (weight.shape[1] - 1, len(weight)), x.dtype)
     mixed = ACT2FN[layer.activation](_convolve(layer.in_proj_qkv(x), weight, earlier, runner.step.offsets))

@@ -172,6 +172,40 @@ def _other_operators(dtype: torch.dtype) -> Iterator[Check]:
             yield Check(f"delta rule, {gate} gates, {tokens} tokens", rapt.gated_delta_rule, gated, ("state",))
 
 
+def _drafted(state: Tensor, recent: Tensor, conv_state: Tensor, provider: str, **call: Any) -> tuple[Tensor, ...]:
+    """Steps that keep a path of the tree before. Providers may fill `recent` with other bits, so it is settled."""
+    pools: dict[str, Any] = {"state": state, "recent": recent, "conv_state": conv_state, "provider": provider}
+    outs = [rapt.gated_delta_rule(**call, **pools) for _ in range(7)]
+    rapt.settle_states(slots=call["final_state_indices"], kept=call["kept"], **pools)
+    return *outs, state, conv_state
+
+
+def _recurrent_layers(dtype: torch.dtype) -> Iterator[Check]:
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(*shape).to(dtype)
+
+    size, channels, slots = 64, 4 * 64, torch.tensor([2, 0])
+    pool = {"initial_state_indices": slots, "final_state_indices": slots}
+    conv = {"conv_weight": randn(channels, 4), "conv_bias": randn(channels), "conv_state": randn(3, channels, 3)}
+    for tokens in (1, 4, 150):
+        q, k, v = randn(2, tokens, channels).unflatten(2, (4, size)).split([1, 1, 2], 2)
+        gate, common = randn(2, tokens, 2), {"state": torch.randn(3, 2, size, size), **pool, **conv}
+        layer = common | {
+            "q": q, "k": k, "v": v, "g": -gate.abs(), "beta": gate, "normalize_qk": True, "beta_sigmoid": True,
+            "norm_weight": torch.rand(size) + 0.5, "norm_gate": randn(2, tokens, 2, size),
+        }  # fmt: skip
+        if tokens == 4:
+            recent = torch.zeros(3, rapt.recent_bytes(2, 1, size, size, dtype, conv_width=4, drafts=3)).byte()
+            tree = {"tree_mask": torch.tensor([[1, 3, 5, 11]] * 2), "kept": torch.tensor([11, 5]), "drafts": 3}
+            yield Check("recurrent layer, recent and trees", _drafted, layer | tree | {"recent": recent})
+            continue
+        yield Check(f"recurrent layer, {tokens} tokens", rapt.gated_delta_rule, layer, ("state", "conv_state"))
+        mamba = {"x": v, "B": k, "C": q, "dt": gate, "A": -torch.rand(2), "D": torch.randn(2), "dt_softplus": True}
+        yield Check(f"mamba2, {tokens} tokens", rapt.mamba2, common | mamba, ("state", "conv_state"))
+        alone = {name.removeprefix("conv_"): x for name, x in conv.items()} | {"x": randn(2, tokens, channels)}
+        yield Check(f"causal_conv, {tokens} tokens", rapt.causal_conv, alone | pool, ("state",))
+
+
 def checks(dtype: torch.dtype) -> Iterator[Check]:
     torch.manual_seed(0)
     for phase, batch in (("decode", DECODE), ("prefill", PREFILL)):
@@ -179,6 +213,7 @@ def checks(dtype: torch.dtype) -> Iterator[Check]:
             written = ("k_cache", "v_cache") if "k" in call else ()
             yield Check(f"{phase}, {name}", rapt.flash_attn_with_kvcache, call, written)
     yield from _other_operators(dtype)
+    yield from _recurrent_layers(dtype)
     for name in ("block_table", "cache_seqlens"):
         call = _step(dtype, DECODE)
         call[name][0] = 10**6

@@ -2,6 +2,7 @@
 #include "core/dispatch.h"
 #include "core/operands.h"
 #include "core/recurrent.h"
+#include "core/recurrent_layer.h"
 
 #include <float.h>
 #include <math.h>
@@ -38,6 +39,7 @@ static void lower_gates(rapt_checker *c, rapt_recurrent *p, const rapt_gated_del
     rapt_shape heads = channels;
     heads.layout = packed ? "[total, H]" : "[B, T, H]", heads.ndim--;
     gates->per_channel = rapt_given(&a->g) && a->g.ndim >= channels.ndim;
+    gates->erases = true;
     gates->normalizes = a->normalize_qk != 0, gates->beta_sigmoid = a->beta_sigmoid != 0;
     if (rapt_given(&a->g) && rapt_expect(c, "g", &a->g, types, gates->per_channel ? channels : heads,
                                          gates->per_channel ? RAPT_VECTORS : 0))
@@ -47,26 +49,45 @@ static void lower_gates(rapt_checker *c, rapt_recurrent *p, const rapt_gated_del
     lower_activation(c, p, a);
 }
 
+static void lower_norm(rapt_checker *c, rapt_recurrent *p, const rapt_gated_delta_rule_args *a) {
+    const rapt_tensor *weight = &a->norm_weight, *gate = &a->norm_gate;
+    rapt_require(c, a->norm_eps >= 0 && a->norm_eps <= FLT_MAX,
+                 "norm_eps is %g, expected a finite float32 of 0 or more", a->norm_eps);
+    rapt_require(c, rapt_given(weight) == rapt_given(gate), "norm_weight and norm_gate must be given together");
+    if (rapt_given(weight) &&
+        rapt_expect(c, "norm_weight", weight, RAPT_TYPE(RAPT_FLOAT32) | RAPT_TYPE(p->q.dtype),
+                    (rapt_shape){"[Dv]", 1, {p->dim_v}}, RAPT_VECTORS) &&
+        rapt_expect(
+            c, "norm_gate", gate, RAPT_TYPE(p->q.dtype),
+            rapt_shape_like(&a->v, p->tokens.offsets.width ? "[total, H, Dv]" : "[B, T, H, Dv]", p->dim_v),
+            RAPT_VECTORS))
+        p->gated_norm = (rapt_gated_norm){{weight->data, (int32_t)weight->dtype,
+                                           a->norm_eps != 0 ? (float)a->norm_eps : 1e-6f, 1 / (float)p->dim_v},
+                                          rapt_vectors_of(gate),
+                                          a->norm_sigmoid != 0};
+}
+
 rapt_status rapt_gated_delta_rule(const rapt_gated_delta_rule_args *args, const rapt_exec *exec) {
     rapt_checker c = {0};
     rapt_problem problem = {.op = RAPT_OP_GATED_DELTA_RULE};
     rapt_recurrent *p = &problem.recurrent;
     rapt_gated_delta_rule_args a;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
-    const rapt_recurrent_tensors tensors = {&a.q,
-                                            &a.k,
-                                            &a.v,
-                                            &a.out,
-                                            &a.cu_seqlens,
-                                            &a.state,
-                                            &a.initial_state_indices,
-                                            &a.final_state_indices,
-                                            &a.checkpoint_indices,
-                                            true};
+    static const rapt_recurrent_words words = {"q",
+                                               "k",
+                                               "v",
+                                               {"[B, T, Hk, Dk]", "[total, Hk, Dk]"},
+                                               {"[B, T, H, Dv]", "[total, H, Dv]"},
+                                               "[slots, H, Dk, Dv]",
+                                               true};
+    const rapt_recurrent_tensors tensors = {
+        &words, &a.q, &a.k, &a.v, &a.out, &a.state, RAPT_REQUEST_TENSORS(a)};
     if (!rapt_lower_recurrent(&c, p, &tensors, rapt_optional_scale(&c, a.has_scale, a.scale, 1)))
         return c.status;
     p->scale = a.has_scale ? a.scale : 1 / sqrt(p->dim);
     lower_gates(&c, p, &a);
+    rapt_lower_recurrent_layer(&c, p, &(rapt_layer_tensors)RAPT_LAYER_TENSORS(a));
+    lower_norm(&c, p, &a);
     return c.status ? c.status : rapt_dispatch(&c, &rapt_gated_delta_rule_operator, &problem, exec);
 }
 

@@ -9,15 +9,14 @@ rapt_status rapt_lightning(const rapt_lightning_args *args, const rapt_exec *exe
     rapt_recurrent *p = &problem.recurrent;
     rapt_lightning_args a;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
-    const rapt_recurrent_tensors tensors = {&a.q,
-                                            &a.k,
-                                            &a.v,
-                                            &a.out,
-                                            &a.cu_seqlens,
-                                            &a.state,
-                                            &a.initial_state_indices,
-                                            &a.final_state_indices,
-                                            &a.checkpoint_indices};
+    static const rapt_recurrent_words words = {"q",
+                                               "k",
+                                               "v",
+                                               {"[B, T, H, Dk]", "[total, H, Dk]"},
+                                               {"[B, T, H, Dv]", "[total, H, Dv]"},
+                                               "[slots, H, Dk, Dv]"};
+    const rapt_recurrent_tensors tensors = {
+        &words, &a.q, &a.k, &a.v, &a.out, &a.state, RAPT_REQUEST_TENSORS(a)};
     if (!rapt_lower_recurrent(&c, p, &tensors, rapt_optional_scale(&c, a.has_scale, a.scale, 1)) ||
         !rapt_expect(&c, "slope", &a.slope, RAPT_TYPE(RAPT_FLOAT32), (rapt_shape){"[H]", 1, {p->heads}}, 0))
         return c.status;

@@ -384,6 +384,7 @@ static void stream_values(float *o, const float *s, const float *keep, int rows,
 }
 
 #include "cpu/simd/delta.h"
+#include "cpu/simd/layer.h"
 
 /* A rapt_simd's initialiser. */
 #define KERNELS                                                                                                \
@@ -391,6 +392,6 @@ static void stream_values(float *o, const float *s, const float *keep, int rows,
     .transpose = transpose, .advance_row = advance_row, .softcap = softcap, .product = product,                \
     .half_product = half_product, .add_biases = add_biases, .softmax_panel = softmax_panel,                    \
     .rectified_sum = rectified_sum, .stream_scores = stream_scores, .softmax_rows = softmax_rows,              \
-    .stream_values = stream_values, DELTA_KERNELS
+    .stream_values = stream_values, DELTA_KERNELS, LAYER_KERNELS
 
 #endif

@@ -34,6 +34,29 @@ typedef struct rapt_delta_token {
     float skew[13]; /* keeps tokens out of each other's cache sets */
 } rapt_delta_token;
 
+/* A recurrent layer's vectors have this many floats from one to the next, which spreads them over the cache's
+ * sets. Past their size they are zeros, up to a whole panel. */
+enum { RAPT_LAYER_PITCH = RAPT_MAX_STATE_SIZE + RAPT_MAX_PANEL };
+typedef float rapt_vector[RAPT_LAYER_PITCH];
+
+typedef struct rapt_filter {
+    rapt_vector taps[RAPT_MAX_CONV_WIDTH], bias; /* by age */
+} rapt_filter;
+
+/* A token, for which S becomes decay * S + outer(k, beta * v - erase * k @ (decay * S)). */
+typedef struct rapt_layer_row {
+    rapt_vector k, v, decay;
+    float beta, erase, skew[14];
+} rapt_layer_row;
+
+/* A state whose lines are contiguous, and are its rows or else its columns. Their size is whole panels. */
+typedef struct rapt_lines {
+    float *data;
+    ptrdiff_t stride;
+    int count, size;
+    bool are_columns;
+} rapt_lines;
+
 typedef void rapt_product(float *c, const float *a, ptrdiff_t a_row, ptrdiff_t a_step, int rows, const float *b,
                           int depth, const float *keep);
 
@@ -95,6 +118,21 @@ typedef struct rapt_simd {
     void (*step_by_columns)(float *to, const float *from, ptrdiff_t stride, int dim, int columns,
                             rapt_delta_token *x);
     float (*sum_of_squares)(const float *x, int count);
+
+    /* A whole recurrent layer. All work on whole panels, and no vector's bits depend on the others'. */
+    void (*convolve)(float *to, const rapt_filter *filter, const float *const *inputs, const rapt_conv *conv,
+                     int count);
+    void (*gate)(float *x, const float *gates, bool is_sigmoid, int count); /* times their silu or sigmoid */
+    void (*exponentiate)(float *to, const float *from, int count);
+    /* With S the state after these rows and S0 that before them, x @ S + y becomes x @ S0 + y. With `is_key`, x
+     * and y begin as zeros, and end so that the sum is what the last row adds for its key. */
+    void (*pull_back)(float *x, float *y, const rapt_layer_row *rows, uint32_t which, bool is_key, int dim,
+                      int dim_v);
+    /* y[i] += x[i] @ S */
+    void (*apply_state)(rapt_vector *y, const rapt_vector *x, int count, const rapt_lines *state);
+    /* to = (whole + rest) * from + the sum of outer(keys[i], added[i]), with a decay for each row. */
+    void (*add_tokens)(const rapt_lines *to, const rapt_lines *from, const float *whole, const float *rest,
+                       const rapt_vector *keys, const rapt_vector *added, int count);
 } rapt_simd;
 
 /* Prefill in bfloat16. In an operand, each float's place holds two elements that are neighbours along the sum.

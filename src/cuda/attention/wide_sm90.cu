@@ -24,10 +24,9 @@ DEVICE void find_rows(const rapt_attention &p, const rapt_view &view, bool kept,
 #pragma unroll 1
     for (int half = 0; half < 2; half++) {
         const bool is_named = (uintptr_t)rows[0] & 1;
-        char *named = address_of_gated_row(p, view, is_named ? rows[0] : nullptr),
-             *row = is_named ? named
-                    : kept   ? rows[0]
-                             : nullptr;
+        char *named = address_of_gated_row(p, view, is_named ? rows[0] : nullptr), *row = is_named ? named
+                                                                                          : kept   ? rows[0]
+                                                                                                   : nullptr;
         rows[0] = rows[1], rows[1] = row;
     }
 }

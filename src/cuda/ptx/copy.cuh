@@ -23,6 +23,28 @@ DEVICE uint4 load_vector(const void *from, bool wanted) {
     return x;
 }
 
+// The same for 8 bytes, through L1.
+DEVICE uint2 load_pairs(const void *from, bool wanted) {
+    uint2 x = {};
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %3, 0;\n@wanted ld.global.v2.b32 {%0, %1}, [%2];\n}"
+        : "+r"(x.x), "+r"(x.y)
+        : "l"(from), "r"((int)wanted)
+        : "memory");
+    return x;
+}
+
+// And for 8 or 16.
+DEVICE uint4 load_pairs_or_words(const void *from, int bytes) {
+    uint4 x = {};
+    asm volatile("{\n.reg .pred pairs, words;\nsetp.eq.s32 pairs, %5, 8;\nsetp.eq.s32 words, %5, 16;\n"
+                 "@pairs ld.global.v2.b32 {%0, %1}, [%4];\n@words ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+                 : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+                 : "l"(from), "r"(bytes)
+                 : "memory");
+    return x;
+}
+
 // The same for 2 or 4 bytes, or none.
 DEVICE void load_element(uint32_t &bits, const void *from, int bytes) {
     asm volatile("{\n.reg .pred half, word;\nsetp.eq.s32 half, %2, 2;\nsetp.eq.s32 word, %2, 4;\n"
@@ -125,6 +147,15 @@ DEVICE void prefetch_row(const void *row, int bytes) {
 #pragma unroll 1
     for (int at = 0; at < bytes; at += 128)
         asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)row + at));
+}
+
+// The same by one instruction where the GPU has it. The address and the size are multiples of 16.
+DEVICE void prefetch_run(const void *run, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(run), "r"(bytes));
+#else
+    prefetch_row(run, bytes);
+#endif
 }
 
 DEVICE void prefetch_line(const void *line, bool wanted) {

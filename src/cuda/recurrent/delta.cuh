@@ -1,37 +1,15 @@
 // What the delta rule's kernels share. They run lightning attention too, where its own lack a feature.
 #pragma once
 
-#include "cuda/ptx/copy.cuh"
+#include "cuda/recurrent/elements.cuh"
 #include "cuda/recurrent/pool.cuh"
 
-cudaError_t launch_checkpoint_check(const recurrent_params &a, const launch_site &site);
 cudaError_t launch_delta_step(const recurrent_params &a, const launch_site &site);
 cudaError_t launch_delta_recurrent(const recurrent_params &a, const launch_site &site);
 cudaError_t launch_delta_chunked(const recurrent_params &a, const launch_site &site);
-
-// What that check leaves in the workspace's metadata, for each request.
-enum verdict : char { ALONE, WRITES_A_SLOT_TWICE, FAULTED };
-static_assert(RAPT_MAX_CHECKPOINT_BATCH <= sizeof(workspace::metadata));
-
-DEVICE verdict verdict_of(const recurrent_params &a, int b) {
-    return a.p.pool.checkpoints.width ? (verdict)a.scratch->metadata[b] : ALONE;
-}
-
-// An element of any type, or 0. Loading it does not wait for it, so several can be under way at once.
-struct raw_element {
-    uint32_t bits;
-
-    METHOD void load(const char *row, int dtype, int i, bool wanted) {
-        const int bytes = dtype == RAPT_FLOAT32 ? 4 : 2;
-        bits = 0;
-        load_element(bits, row + i * bytes, wanted ? bytes : 0);
-    }
-
-    METHOD float value(int dtype) const {
-        return dtype == RAPT_FLOAT16 ? unpack<__half>(bits).x
-                                     : __uint_as_float(dtype == RAPT_FLOAT32 ? bits : bits << 16);
-    }
-};
+cudaError_t launch_layer(const recurrent_params &a, const launch_site &site);
+cudaError_t launch_history(const recurrent_params &a, const launch_site &site);
+cudaError_t launch_gated_norm(const recurrent_params &a, const launch_site &site);
 
 // The launcher gives lightning's slopes as g.
 DEVICE float log_decay_of(const rapt_recurrent &p, raw_element g, float rate, float bias) {

@@ -6,6 +6,7 @@
 #include "cuda/recurrent/delta_chunked_mma/prepare.cuh"
 #include "cuda/recurrent/delta_chunked_mma/schedule.cuh"
 #include "cuda/recurrent/delta_chunked_mma/state.cuh"
+#include "plan/features.h"
 
 template <typename F>
 static __global__ void __launch_bounds__(32 * F::WARPS, 1)
@@ -59,7 +60,7 @@ static __global__ void __launch_bounds__(32 * F::WARPS, 1)
         item &w = shared.items[round % 2];
         if (fresh_warp() == F::WARPS - 1) {
             find_item(c, shared.at, round ? draw_number(c, shared.at.total) : blockIdx.x, w);
-            complete_item(c.a, w, state_warps);
+            complete_item(c.a, w, state_warps, F::IS_LAYER);
         }
         bar_sync(1, 32 * F::WARPS);
         if (!w.length)
@@ -74,13 +75,13 @@ static __global__ void __launch_bounds__(32 * F::WARPS, 1)
 
 template <typename Format, int D>
 struct delta_launcher {
-    template <bool CHANNELS>
+    template <int DIM, bool CHANNELS, bool IS_LAYER>
     static cudaError_t run_form(const recurrent_params &a, const launch_site &site) {
-        using F = chunk_form<typename Format::operand, D, CHANNELS>;
-        static_assert(sizeof(stage<F>) <= RAPT_DELTA_STAGE_BYTES(D, CHANNELS) &&
+        using F = chunk_form<typename Format::operand, DIM, CHANNELS, IS_LAYER>;
+        static_assert(sizeof(stage<F>) <= RAPT_DELTA_STAGE_BYTES(DIM, CHANNELS) &&
                       sizeof(control) <= RAPT_DELTA_STATIC_BYTES);
         const rapt_launch &l = site.route.prefill;
-        chunked_params c = {a, l.stages, RAPT_PARTIAL_BYTES / RAPT_SEGMENT_BYTES(D, a.p.dim_v) / a.p.heads};
+        chunked_params c = {a, l.stages, RAPT_PARTIAL_BYTES / RAPT_SEGMENT_BYTES(DIM, a.p.dim_v) / a.p.heads};
         const auto run_pass = [&] {
             return launch<rapt_delta_chunked_kernel<F>>(site, site.gpu.usable, 32 * F::WARPS, l.shared_bytes,
                                                         c);
@@ -91,23 +92,15 @@ struct delta_launcher {
     }
 
     static cudaError_t run(const recurrent_params &a, const launch_site &site) {
-        return a.p.gates.per_channel ? run_form<true>(a, site) : run_form<false>(a, site);
+        constexpr int WHOLE_PANELS = PANELS<D> * PANEL_COLUMNS, OF_LAYER = D < 128 ? 128 : D; // as in the route
+        if (rapt_is_whole_layer(&a.p))
+            return (a.p.gates.per_channel ? run_form<OF_LAYER, true, true>
+                                          : run_form<OF_LAYER, false, true>)(a, site);
+        return (a.p.gates.per_channel ? run_form<WHOLE_PANELS, true, false> : run_form<D, false, false>)(a,
+                                                                                                         site);
     }
 };
 
 cudaError_t launch_delta_chunked(const recurrent_params &a, const launch_site &site) {
     return specialise<delta_launcher, 64, 96, 128, 256>(a.p.q.dtype, site.route.prefill.dim, a, site);
-}
-
-cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *scratch,
-                                       const launch_site &site) {
-    const rapt_route &r = site.route;
-    recurrent_params a = params_of(problem.recurrent, scratch, site);
-    if (a.p.slopes.data)
-        a.p.gates.g = a.p.slopes;
-    cudaError_t error =
-        a.p.pool.checkpoints.width && a.p.batch ? launch_checkpoint_check(a, site) : cudaSuccess;
-    if (!error && r.decode.kernel)
-        error = (r.decode.kernel == RAPT_DELTA_STEP ? launch_delta_step : launch_delta_recurrent)(a, site);
-    return error || !r.prefill.kernel ? error : launch_delta_chunked(a, site);
 }

@@ -240,7 +240,7 @@ static __global__ void __maxnreg__(STATE == RAPT_ABSENT ? 255 : 128)
     };
     stage(0, THREADS);
     float slope;
-    if (!request_is_legal(a, r, head, resolved && verdict_of(a, b) != FAULTED,
+    if (!request_is_legal(a, r, head, resolved,
                           &slope)) // all also wait for the tokens
         return fill_output(p, b, {r.start, r.start + r.length}, head, at.first_column, a.tiling.columns, NAN);
     if (r.source >= 0)

@@ -45,14 +45,15 @@ DEVICE void stage_token(const rapt_recurrent &p, const raw_token &x, step_memory
 }
 
 // By a checker: a request that shares a slot with this one, or this one if it is bad in itself; otherwise -1.
-DEVICE int clash_of(const rapt_recurrent &p, int b, int &destination) {
+DEVICE int clash_of(const recurrent_params &a, int b, int &destination) {
+    const rapt_recurrent &p = a.p;
     rapt_request r;
     rapt_fault unused;
-    if (!rapt_resolve_request(&p, b, &r, &unused))
+    if (!rapt_resolve_request(&p, b, &r, &unused) || verdict_of(a, b) >= FAULTED)
         return b;
     if (threadIdx.x == THREADS - 1)
         destination = r.destination;
-    const int clash = rapt_find_clash(&p, &r, (int)threadIdx.x % CHECKERS, CHECKERS);
+    const int clash = rapt_find_clash(&p, &r, (int)threadIdx.x % CHECKERS, CHECKERS, a.compared);
     return clash == b ? -1 : clash;
 }
 
@@ -107,7 +108,7 @@ DEVICE bool begin(const recurrent_params &a, step_memory &shared, float4 (&s)[RO
         shared.of_row[at.thread] = {};
     if (!stages && lane_id() == 0)
         shared.products[at.thread / 32] = {};
-    const bool is_bad = at.thread >= THREADS - CHECKERS && clash_of(p, at.b, shared.destination) >= 0;
+    const bool is_bad = at.thread >= THREADS - CHECKERS && clash_of(a, at.b, shared.destination) >= 0;
     return !__syncthreads_or(is_bad); // all also wait for the token
 }
 
@@ -166,7 +167,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
     }
     // Last, so that the code of a legal request lies in one piece.
     int unused;
-    const int clash = !is_legal && thread >= THREADS - CHECKERS ? clash_of(p, b, unused) : -1;
+    const int clash = !is_legal && thread >= THREADS - CHECKERS ? clash_of(a, b, unused) : -1;
     if (clash >= 0)
         report_request(a, b, head, clash);
 }

@@ -100,8 +100,8 @@ cudaError_t rapt_cuda_lightning(const rapt_problem &problem, workspace *scratch,
         return rapt_cuda_gated_delta_rule(problem, scratch, site);
     const rapt_route &r = site.route;
     const recurrent_params a = params_of(problem.recurrent, scratch, site);
-    cudaError_t error = cudaSuccess;
-    if (r.decode.kernel)
+    cudaError_t error = launch_check(a, site);
+    if (!error && r.decode.kernel)
         error = (r.decode.kernel == RAPT_LIGHTNING_STEP ? launch_step : launch_recurrent)(a, site);
     return !error && r.prefill.kernel ? launch_chunked(a, site) : error;
 }

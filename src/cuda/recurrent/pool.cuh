@@ -5,19 +5,37 @@
 #include "plan/schedule/recurrent.h"
 
 struct recurrent_params {
-    rapt_recurrent p;
     fault_sink faults;
     workspace *scratch;
     int short_len;            // requests with at most this many tokens are not the chunked kernel's
     int segment_tokens;       // of the chunked kernel
     rapt_state_tiling tiling; // of the others
+    int compared;             // requests with which a block compares its own: all, or none after check.cu
+    bool is_checked;
+    bool norms_apart;
+    rapt_recurrent p;
 };
 
 constexpr int QUAD = RAPT_QUAD;
 
 static inline recurrent_params params_of(const rapt_recurrent &p, workspace *scratch, const launch_site &site) {
     const rapt_route &r = site.route;
-    return {p, site.device->faults, scratch, r.short_len, r.segment_tokens, r.state_tiling};
+    const bool is_checked =
+        p.batch && p.batch <= RAPT_METADATA_BYTES && (p.pool.checkpoints.width || p.batch > RAPT_MOST_COMPARED);
+    return {site.device->faults, scratch,        r.short_len,
+            r.segment_tokens,    r.state_tiling, is_checked ? 0 : p.batch,
+            is_checked,          r.norms_apart,  p};
+}
+
+// It launches nothing unless the call `is_checked`.
+cudaError_t launch_check(const recurrent_params &a, const launch_site &site);
+
+// What that leaves in the workspace's metadata, as bits of a byte for each request.
+enum verdict { ALONE = 0, WRITES_A_SLOT_TWICE = 1, FAULTED = 2 };
+static_assert(RAPT_MAX_CHECKPOINT_BATCH <= RAPT_METADATA_BYTES);
+
+DEVICE int verdict_of(const recurrent_params &a, int b) {
+    return a.is_checked ? a.scratch->metadata[b] : ALONE;
 }
 
 // Without requests there are blocks all the same, to clear the output.
@@ -40,7 +58,7 @@ static cudaError_t for_type(int dtype, Run run) {
 DEVICE void report_request(const recurrent_params &a, int b, int head, int other) {
     rapt_fault fault = {};
     if (!rapt_request_is_sound(&a.p, b, head, other, &fault))
-        report(a.faults, fault);
+        rapt_name_fault(&a.p, &fault), report(a.faults, fault);
 }
 
 // False for a bad one. Without slopes it is true.
@@ -52,8 +70,8 @@ DEVICE bool read_slope(const rapt_recurrent &p, int head, float *slope) {
 // By the whole block, which learns the same answer. `resolved` is what rapt_resolve_request returned.
 DEVICE bool request_is_legal(const recurrent_params &a, const rapt_request &r, int head, bool resolved,
                              float *slope) {
-    const bool legal = read_slope(a.p, head, slope) && resolved;
-    const int clash = rapt_find_clash(&a.p, &r, (int)threadIdx.x, (int)blockDim.x);
+    const bool legal = read_slope(a.p, head, slope) && resolved && verdict_of(a, r.index) < FAULTED;
+    const int clash = rapt_find_clash(&a.p, &r, (int)threadIdx.x, (int)blockDim.x, a.compared);
     if (!__syncthreads_or(!legal || clash != r.index))
         return true;
     if (clash != r.index || threadIdx.x == 0)

@@ -20,7 +20,7 @@ struct workspace_counters {
 struct workspace {
     workspace_counters counters;
     char to_next_line[128 - sizeof(workspace_counters) % 128];
-    alignas(16) char metadata[128 << 10]; // from one of a call's kernels to the next
+    alignas(16) char metadata[RAPT_METADATA_BYTES]; // from one of a call's kernels to the next
     char partials[RAPT_PARTIAL_BYTES];
 };
 static_assert(offsetof(workspace, partials) + RAPT_PARTIAL_BYTES <= RAPT_CUDA_WORKSPACE_BYTES);

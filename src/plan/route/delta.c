@@ -1,17 +1,22 @@
 #include "plan/features.h"
 #include "plan/route/kernels.h"
+#include "plan/schedule/layer.h"
 
 #include <math.h>
+#include <stdlib.h>
 
-enum { NARROW_COLUMNS = 64, WARP_LOG2 = 5, LEAST_LANES_LOG2 = 2 };
+enum { NARROW_COLUMNS = 64, WARP_LOG2 = 5, LEAST_LANES_LOG2 = 2, LEAST_LAYER_DIM = 128 };
 
 /* In microseconds, on an H100: a chunk of a narrow and of a wide item, joining a segment, and one more pass. */
-static const struct {
+typedef struct chunk_costs {
     double narrow, wide, join, pass;
-} costs = {.narrow = 0.54, .wide = 1.0, .join = 3, .pass = 12};
+} chunk_costs;
+static const chunk_costs of_rule = {.narrow = 0.54, .wide = 1.0, .join = 3, .pass = 12},
+                         with_conv = {.narrow = 0.8, .wide = 1.6, .join = 3, .pass = 16};
 
 /* With offsets the lengths are unknown here, and all the tokens may be one request's. */
 static int segment_tokens_for(const rapt_recurrent *p, const rapt_launch *l, const rapt_gpu *gpu) {
+    const chunk_costs costs = p->conv.width ? with_conv : of_rule;
     const int64_t heads = (int64_t)p->heads * (p->tokens.offsets.width ? 1 : p->batch);
     const int chunks = rapt_ceil_div(p->tokens.count, RAPT_DELTA_CHUNK);
     const int64_t segment_bytes = heads * RAPT_SEGMENT_BYTES(l->dim, p->dim_v);
@@ -45,7 +50,8 @@ static uint64_t delta_features(const rapt_recurrent *p) {
                             pool->transposed ? pool->column : pool->state.token, pool->state.head};
     const bool has_vectors =
         !p->gates.per_channel || rapt_is_aligned(&p->gates.g, p->gates.g.dtype == RAPT_FLOAT32 ? 8 : 16);
-    return rapt_recurrent_features(p) | rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
+    return rapt_recurrent_features(p) | rapt_when(p->recent.batch_invariant, RAPT_TRAIT_SAME_BITS) |
+           rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
            rapt_when(!rapt_has_whole_vectors(p) || !has_vectors, RAPT_TRAIT_UNALIGNED) |
            rapt_when((pool->transposed ? p->dim : p->dim_v) % 4 || !rapt_is_aligned(&rows, quad),
                      RAPT_TRAIT_UNALIGNED_POOL);
@@ -62,19 +68,92 @@ static rapt_state_tiling tiling_for(const rapt_recurrent *p, const rapt_launch *
     return rapt_state_tiling_of(p, lanes_log2, RAPT_QUAD * RAPT_DELTA_THREADS >> lanes_log2);
 }
 
+static void add_chunks(rapt_route *r, const rapt_recurrent *p, rapt_launch chunked, int short_len,
+                       const rapt_gpu *gpu) {
+    if (p->gates.per_channel) /* their decays are worked out in whole panels anyway */
+        chunked.dim = rapt_round_up(chunked.dim, RAPT_PANEL_COLUMNS);
+    const int stage_bytes = RAPT_DELTA_STAGE_BYTES(chunked.dim, p->gates.per_channel);
+    r->prefill = chunked;
+    r->prefill.stages =
+        rapt_min((rapt_shared_bytes(gpu) - RAPT_DELTA_STATIC_BYTES) / stage_bytes, RAPT_DELTA_STAGES);
+    r->prefill.shared_bytes = r->prefill.stages * stage_bytes;
+    r->short_len = short_len;
+    r->segment_tokens = segment_tokens_for(p, &chunked, gpu);
+}
+
+/* For 32 bits; those within a head's state with room for all of it. */
+static bool has_short_strides(const rapt_recurrent *p) {
+    const rapt_view *views[] = {&p->q,
+                                &p->k,
+                                &p->v,
+                                &p->out,
+                                &p->pool.state,
+                                &p->gates.g,
+                                &p->gates.beta,
+                                &p->gates.a_log,
+                                &p->gates.dt_bias,
+                                &p->gated_norm.gate,
+                                &p->recent.records,
+                                &p->steps.rates,
+                                &p->steps.biases};
+    int64_t all = llabs(p->pool.sources.row) | llabs(p->pool.destinations.row) | llabs(p->tokens.offsets.row) |
+                  llabs(p->recent.kept.row);
+    for (size_t i = 0; i < sizeof views / sizeof views[0]; i++)
+        all |= llabs(views[i]->outer) | llabs(views[i]->token) | llabs(views[i]->head);
+    return all <= INT32_MAX &&
+           (uint64_t)(p->pool.state.token | p->pool.column) < INT32_MAX / (2 * RAPT_MAX_STATE_SIZE);
+}
+
+/* The general body works in the workspace where a GPU has too little shared memory. */
+static rapt_launch layer_kernel(const rapt_route *r, const rapt_recurrent *p, const rapt_gpu *gpu) {
+    const int quad = RAPT_QUAD * rapt_dtype_bytes(p->q.dtype);
+    const bool has_quads =
+        has_short_strides(p) && rapt_is_aligned(&p->gated_norm.gate, quad) &&
+        (uintptr_t)p->gated_norm.norm.weights % RAPT_VECTOR_BYTES == 0 &&
+        (!p->gates.per_channel || rapt_is_aligned(&p->gates.g, RAPT_QUAD * rapt_dtype_bytes(p->gates.g.dtype)));
+    rapt_launch l = rapt_choose_kernel(RAPT_ROLE_LAYER | RAPT_ROLE_PLAIN_LAYER,
+                                       r->features | rapt_when(!has_quads, RAPT_TRAIT_UNALIGNED), p->dim, gpu);
+    l.warps =
+        2 * l.dim * p->dim_v > RAPT_LAYER_WARPS * RAPT_WARP_ELEMENTS ? RAPT_LAYER_WARPS : RAPT_LAYER_WARPS / 2;
+    const int bytes = rapt_layer_memory_of(p, &l).bytes;
+    l.shared_bytes = bytes + RAPT_LAYER_STATIC_BYTES <= rapt_shared_bytes(gpu) ? bytes : 0;
+    l.kernel = l.shared_bytes ? l.kernel : RAPT_LAYER;
+    return l;
+}
+
+/* A packed batch that may be all decodes and drafts is one launch, even if it turns out to have a prompt. */
+static rapt_route route_layer(const rapt_recurrent *p, const rapt_gpu *gpu) {
+    rapt_route r = {delta_features(p), .short_len = RAPT_MAX_SIZE};
+    const int64_t drafted =
+        p->tokens.offsets.width ? (int64_t)p->batch * (p->recent.layout.sizes.drafts + 1) : 0;
+    const bool has_prompts = p->batch && p->tokens.count > RAPT_FOLDED_TOKENS && p->tokens.count > drafted;
+    const rapt_launch chunked =
+        rapt_choose_kernel(RAPT_ROLE_DELTA_CHUNKS, r.features, rapt_max(p->dim, LEAST_LAYER_DIM), gpu);
+    if (has_prompts && chunked.kernel)
+        add_chunks(&r, p, chunked, RAPT_FOLDED_TOKENS, gpu);
+    if (!r.prefill.kernel || p->tokens.offsets.width) {
+        r.decode = layer_kernel(&r, p, gpu);
+        r.state_tiling = rapt_state_tiling_of(p, 0, p->dim_v);
+    }
+    r.norms_apart =
+        p->gated_norm.norm.weights && (r.prefill.kernel || p->dim_v > rapt_layer_columns(&r.decode));
+    r.name = !r.prefill.kernel ? "layer" : r.decode.kernel ? "layer+chunked" : "chunked";
+    r.untuned = gpu->family == RAPT_FAMILY_PLAIN ? "the family `plain` was asked for"
+                : !r.prefill.kernel && r.decode.kernel == RAPT_LAYER && p->batch
+                    ? "a recurrent layer needs a 16-bit type, keys of at most 128, and rows of whole, aligned "
+                      "vectors of 16 bytes"
+                    : NULL;
+    return r;
+}
+
 rapt_route rapt_route_delta(const rapt_recurrent *p, const rapt_gpu *gpu) {
+    if (rapt_is_whole_layer(p))
+        return route_layer(p, gpu);
     rapt_route r = {delta_features(p), .short_len = RAPT_MAX_SIZE};
     const bool is_plain = gpu->family == RAPT_FAMILY_PLAIN, is_long = p->tokens.count > RAPT_DELTA_SHORT_TOKENS;
     const rapt_launch chunked = rapt_choose_kernel(RAPT_ROLE_DELTA_CHUNKS, r.features, p->dim, gpu);
-    if (p->tokens.count > short_len_for(p, gpu) && chunked.kernel && p->batch) {
-        const int stage_bytes = RAPT_DELTA_STAGE_BYTES(chunked.dim, p->gates.per_channel);
-        r.prefill = chunked;
-        r.prefill.stages =
-            rapt_min((rapt_shared_bytes(gpu) - RAPT_DELTA_STATIC_BYTES) / stage_bytes, RAPT_DELTA_STAGES);
-        r.prefill.shared_bytes = r.prefill.stages * stage_bytes;
-        r.short_len = short_len_for(p, gpu);
-        r.segment_tokens = segment_tokens_for(p, &chunked, gpu);
-    }
+    if (p->tokens.count > short_len_for(p, gpu) && chunked.kernel && p->batch)
+        add_chunks(&r, p, chunked, short_len_for(p, gpu), gpu);
     if (!r.prefill.kernel || p->tokens.offsets.width) {
         const bool is_step = !p->tokens.offsets.width && p->tokens.count == 1 && p->batch &&
                              2 * p->dim * p->dim_v > STEP_ELEMENTS;

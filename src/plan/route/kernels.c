@@ -22,6 +22,8 @@
 #define SELECTING (RAPT_FEATURE_SELECT_KEYS | RAPT_SELECTING_OPTIONS)
 #define ANY_LIGHTNING (RAPT_FEATURE_LIGHTNING | RAPT_TRAIT_MANY_TOKENS | RAPT_TRAIT_UNALIGNED_POOL)
 #define RECURRENT (RAPT_FEATURE_GATED_DELTA_RULE | RAPT_FEATURE_LIGHTNING | RAPT_POOL_OPTIONS)
+#define LAYER                                                                                                  \
+    (RAPT_FEATURE_GATED_DELTA_RULE | RAPT_FEATURE_MAMBA2 | RAPT_POOL_OPTIONS | RAPT_RECURRENT_LAYER_OPTIONS)
 
 const rapt_kernel_spec rapt_kernel_table[] = {
     {"biased", RAPT_SM80_BIASED, RAPT_ROLE_BIASED,
@@ -81,11 +83,17 @@ const rapt_kernel_spec rapt_kernel_table[] = {
      .features = RAPT_FEATURE_GATED_DELTA_RULE | RAPT_SCALAR_TRAITS, .dims = {RAPT_MAX_STATE_SIZE}},
     {"recurrent, few tokens", RAPT_DELTA_RECURRENT, RAPT_ROLE_DELTA_TOKENS,
      .features = RECURRENT | RAPT_SCALAR_TRAITS, .dims = {RAPT_MAX_STATE_SIZE}},
-    {"chunked", RAPT_DELTA_CHUNKED, RAPT_ROLE_DELTA_CHUNKS, .features = RECURRENT | RAPT_TRAIT_UNALIGNED_POOL,
-     .dims = {64, 96, 128, 256}},
+    {"chunked", RAPT_DELTA_CHUNKED, RAPT_ROLE_DELTA_CHUNKS,
+     .features = RECURRENT | LAYER | RAPT_TRAIT_UNALIGNED_POOL, .dims = {64, 96, 128, 256}},
     {"recurrent", RAPT_DELTA_GENERAL, RAPT_ROLE_PLAIN_DELTA,
      .features = RECURRENT | RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNALIGNED_POOL | RAPT_TRAIT_MANY_TOKENS,
      .dims = {RAPT_MAX_STATE_SIZE}},
+    {"layer", RAPT_LAYER_LEAN, RAPT_ROLE_LAYER,
+     .features = LAYER | RAPT_TRAIT_SAME_BITS | RAPT_TRAIT_MANY_TOKENS, .dims = {128}},
+    {"layer, general", RAPT_LAYER, RAPT_ROLE_PLAIN_LAYER,
+     .features =
+         LAYER | RAPT_TRAIT_SAME_BITS | RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNALIGNED_POOL | RAPT_TRAIT_MANY_TOKENS,
+     .dims = {128, RAPT_MAX_STATE_SIZE}},
     {NULL}};
 
 rapt_launch rapt_choose_kernel(int roles, uint64_t features, int dim, const rapt_gpu *gpu) {

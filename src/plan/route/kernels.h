@@ -22,11 +22,14 @@ enum {
     RAPT_ROLE_ANY_DECODE = 1
         << 16, /* the general decode for small caches, which takes any cache and chosen keys */
     RAPT_ROLE_SMALL_PREFILL = 1 << 17, /* its tiles are in bfloat16, and so must the queries be */
+    RAPT_ROLE_LAYER = 1 << 18,
     /* Each operator's last resort, and the only role of the family `plain`. */
     RAPT_ROLE_PLAIN = 1 << 13,
     RAPT_ROLE_PLAIN_LIGHTNING = 1 << 14,
     RAPT_ROLE_PLAIN_DELTA = 1 << 15,
-    RAPT_PLAIN_ROLES = RAPT_ROLE_PLAIN | RAPT_ROLE_PLAIN_LIGHTNING | RAPT_ROLE_PLAIN_DELTA
+    RAPT_ROLE_PLAIN_LAYER = 1 << 19,
+    RAPT_PLAIN_ROLES = RAPT_ROLE_PLAIN_LAYER | RAPT_ROLE_PLAIN | RAPT_ROLE_PLAIN_LIGHTNING |
+        RAPT_ROLE_PLAIN_DELTA
 };
 
 enum { RAPT_MAX_KERNEL_DIMS = 6 };

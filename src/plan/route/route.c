@@ -13,7 +13,12 @@ rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu) {
         return rapt_recurrent_features(recurrent) & RAPT_POOL_OPTIONS ? rapt_route_delta(recurrent, gpu)
                                                                       : rapt_route_lightning(recurrent, gpu);
     case RAPT_OP_GATED_DELTA_RULE:
+    case RAPT_OP_MAMBA2:
         return rapt_route_delta(recurrent, gpu);
+    case RAPT_OP_CAUSAL_CONV:
+        return (rapt_route){.name = "conv"};
+    case RAPT_OP_SETTLE_STATES:
+        return (rapt_route){.name = "settle"};
     case RAPT_OP_MERGE:
         return (rapt_route){.name = "merge"};
     case RAPT_OP_WRITE_CACHE:

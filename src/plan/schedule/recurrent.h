@@ -3,7 +3,7 @@
 #define RAPT_PLAN_SCHEDULE_RECURRENT_H
 
 #include "plan/gates.h"
-#include "plan/pool.h"
+#include "plan/recent.h"
 #include "plan/schedule/row_tiles.h"
 
 /* ---- Token by token: a block has some columns of one head's state ---- */
@@ -68,8 +68,10 @@ typedef struct rapt_delta_pass {
 /* Where an item's inputs lie for token 0. */
 typedef struct __attribute__((aligned(16))) rapt_item_inputs {
     const char *q, *k, *v, *g, *beta;
-    float rate, bias; /* of the gates; the second leaves out a channel's own */
-    int32_t columns;  /* of v */
+    rapt_head_gates gates;
+    int32_t columns; /* of v */
+    float skip;      /* Mamba-2's D */
+    int32_t key_head;
 } rapt_item_inputs;
 
 /* Some columns of one head's state, through a request or a segment of one. */
@@ -83,6 +85,7 @@ typedef struct rapt_delta_item {
     bool is_legal;
     bool has_output;    /* otherwise it begins from nothing, and only finds what its segment does to a state */
     bool is_transition; /* the columns are the identity's, and have no values */
+    rapt_past past;
 } rapt_delta_item;
 
 typedef struct rapt_cut_request {
@@ -130,20 +133,20 @@ RAPT_SHARED rapt_delta_item rapt_delta_item_of(rapt_delta_pass pass, const rapt_
     return item;
 }
 
-RAPT_SHARED rapt_item_inputs rapt_inputs_of(const rapt_recurrent *p, const rapt_delta_item *w,
-                                            int state_warps) {
+RAPT_SHARED rapt_item_inputs rapt_inputs_of(const rapt_recurrent *p, const rapt_delta_item *w, int state_warps,
+                                            bool is_layer) {
     const rapt_gates *gates = &p->gates;
     const int b = w->r.index, key_head = (int)((unsigned)w->head / (unsigned)p->group);
-    const float a_log = rapt_a_log(gates, w->head);
-    const rapt_item_inputs inputs = {
-        rapt_at(&p->q, b, 0, key_head),
-        rapt_at(&p->k, b, 0, key_head),
-        rapt_at(&p->v, b, 0, w->head) + 2 * w->first_column,
-        rapt_at(&gates->g, b, 0, w->head),
-        rapt_at(&gates->beta, b, 0, w->head),
-        rapt_gate_rate(gates, a_log),
-        rapt_gate_shift(gates, a_log) + (gates->per_channel ? 0 : rapt_dt_bias(gates, w->head, 0)),
-        w->is_transition ? 0 : rapt_min(p->dim_v - w->first_column, 16 * state_warps)};
+    const rapt_item_inputs inputs = {rapt_at(&p->q, b, 0, key_head),
+                                     rapt_at(&p->k, b, 0, key_head),
+                                     rapt_at(&p->v, b, 0, w->head) + 2 * w->first_column,
+                                     rapt_at(&gates->g, b, 0, w->head),
+                                     rapt_at(&gates->beta, b, 0, w->head),
+                                     rapt_head_gates_of(p, w->head),
+                                     w->is_transition ? 0
+                                                      : rapt_min(p->dim_v - w->first_column, 16 * state_warps),
+                                     is_layer ? rapt_of_head(&p->steps.skips, w->head) : 0,
+                                     key_head};
     return inputs;
 }
 

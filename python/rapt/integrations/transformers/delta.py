@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from transformers.activations import ACT2FN
 
 from rapt import fla
+from rapt.integrations.transformers import delta_layer
 from rapt.integrations.transformers.attention import NAME
 
 _FUNCTIONS = (
@@ -56,9 +57,33 @@ def _packable(stock: Callable[..., Any]) -> Callable[..., Any]:
     return convolve
 
 
-def _choose(layer: Any, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A layer hands its keywords on to those functions."""
-    return args, {**keywords, "on_rapt": True} if layer.rapt_config._attn_implementation == NAME else keywords
+def _whole_if_it_can(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Else the layer's own code runs, and hands its keywords on to those functions."""
+    names = list(inspect.signature(stock).parameters)[1:]
+
+    @functools.wraps(stock)
+    def forward(layer: Any, *args: Any, **keywords: Any) -> Any:
+        if not hasattr(layer, "rapt_config"):
+            return stock(layer, *args, **keywords)
+        given, on_rapt = dict(zip(names, args, strict=False)) | keywords, layer.rapt_config._attn_implementation == NAME
+        x, cache, starts = given["hidden_states"], given.get("cache"), given.get("rapt_starts")
+        held = None if cache is None else cache.layers[layer.layer_idx]
+        is_invariant = on_rapt and getattr(layer, "rapt_batch_invariant", False)
+        is_plain = held is None or not (held.record_past or (held.has_previous_state[0] and starts is not None))
+        is_whole = on_rapt and "cache" in names and "cache_params" not in given and is_plain
+        is_whole = is_whole and delta_layer.is_whole(layer, x)
+        if is_invariant and not is_whole:
+            raise NotImplementedError(
+                f"this call of {type(layer).__name__} does not run as a whole layer, which `set_batch_invariant` needs"
+            )
+        if held is not None and not is_invariant:
+            delta_layer.settle(layer, held)
+        if is_whole:
+            return delta_layer.forward(layer, x, held, given.get("attention_mask"), starts)
+        return stock(layer, *args, **keywords, **{"on_rapt": True} if on_rapt else {})
+
+    forward.takes_rapt = True  # type: ignore[attr-defined]
+    return forward
 
 
 @functools.cache
@@ -69,6 +94,8 @@ def _make_switchable(kind: Any) -> bool:
     for name in [*called, _CONVOLUTION] if called else ():
         if not hasattr(stock := getattr(module, name), "takes_rapt"):
             setattr(module, name, (_packable if name == _CONVOLUTION else _switchable)(stock))
+    if called and not hasattr(kind.forward, "takes_rapt"):
+        kind.forward = _whole_if_it_can(kind.forward)
     return bool(called)
 
 
@@ -77,4 +104,3 @@ def adopt_delta_layers(model: Any) -> None:
     for layer in model.modules():
         if not hasattr(layer, "rapt_config") and _make_switchable(layer.__class__):
             layer.rapt_config = model.config
-            layer.register_forward_pre_hook(_choose, with_kwargs=True)

@@ -10,7 +10,7 @@ from transformers.models.minimax.modeling_minimax import MiniMaxLightningAttenti
 
 import rapt
 from rapt.integrations.transformers.attention import NAME
-from rapt.integrations.transformers.packing import numbered
+from rapt.integrations.transformers.packing import packed_requests
 
 
 def run_layer(layer: Any, hidden_states: Tensor, recur: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]) -> Tensor:
@@ -21,15 +21,6 @@ def run_layer(layer: Any, hidden_states: Tensor, recur: Callable[[Tensor, Tensor
     return layer.out_proj(torch.sigmoid(layer.output_gate(hidden_states)) * layer.norm(mixed))  # type: ignore[no-any-return]
 
 
-def _packed_requests(starts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Their offsets and slots. Each starts from zeros, and a row's last one leaves its state."""
-    sequences = numbered(starts)
-    count = starts.numel() if torch.compiler.is_compiling() else int(sequences[-1, -1]) + 1  # the others are empty
-    offsets = torch.searchsorted(sequences.flatten(), torch.arange(count + 1, device=starts.device))
-    nowhere = offsets.new_full((count,), -1)
-    return offsets, nowhere, nowhere.scatter(0, sequences[:, -1], torch.arange(len(starts), device=starts.device))
-
-
 def _forward(
     layer: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Tensor | None, **keywords: Any
 ) -> tuple[Tensor, Tensor]:
@@ -38,7 +29,7 @@ def _forward(
     sources = destinations = torch.arange(batch, device=hidden_states.device)
     offsets = torch.arange(batch + 1, device=hidden_states.device) * tokens
     if (starts := keywords.get("rapt_starts")) is not None:
-        offsets, sources, destinations = _packed_requests(starts)
+        offsets, sources, destinations = packed_requests(starts)
     earlier = None if cache is None else cache.get_linear_cache(layer.layer_idx)
     shape = (batch, layer.num_attention_heads, layer.head_dim, layer.head_dim)
     state = earlier.float() if isinstance(earlier, Tensor) else hidden_states.new_zeros(shape, dtype=torch.float32)

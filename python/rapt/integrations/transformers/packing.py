@@ -108,3 +108,12 @@ def numbered(starts: Tensor) -> Tensor:
     """Each token's sequence, counted through the whole batch."""
     firsts = torch.nn.functional.pad(starts[:, 1:], (1, 0), value=True)
     return firsts.flatten().cumsum(0).view_as(starts) - 1
+
+
+def packed_requests(starts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Their offsets and slots. Each starts from zeros, and a row's last one leaves its state."""
+    sequences = numbered(starts)
+    count = starts.numel() if torch.compiler.is_compiling() else int(sequences[-1, -1]) + 1  # the others are empty
+    offsets = torch.searchsorted(sequences.flatten(), torch.arange(count + 1, device=starts.device))
+    nowhere = offsets.new_full((count,), -1)
+    return offsets, nowhere, nowhere.scatter(0, sequences[:, -1], torch.arange(len(starts), device=starts.device))

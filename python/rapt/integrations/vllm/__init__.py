@@ -4,6 +4,7 @@ import os
 import re
 
 VERSIONS = ((0, 32), (0, 36))  # the first and last that the backend has been checked against
+FUSED_LAYERS = {"qwen3": "Qwen3Attention", "qwen3_next": "Qwen3NextAttention"}  # by their modules in vLLM
 CUDA_LAYERS_VERSION = (0, 35)  # the first for recurrent and sparse layers on CUDA, which follow vLLM's insides closely
 K8V4_VERSION = (0, 35)  # the first that takes a cache type of a plug-in's
 BACKEND = "rapt.integrations.vllm.backend.RaptBackend"

@@ -14,7 +14,8 @@ from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfe
 from vllm.model_executor.layers.rotary_embedding import mrope
 from vllm.utils.torch_utils import direct_register_custom_op
 
-_LAYERS = {"qwen3": "Qwen3Attention", "qwen3_next": "Qwen3NextAttention"}  # by module
+from rapt.integrations.vllm import FUSED_LAYERS
+
 _WEIGHT_OFFSETS = {"RMSNorm": 0, "GemmaRMSNorm": 1}
 _TABLES = ("RotaryEmbedding", "YaRNScalingRotaryEmbedding", "MRotaryEmbedding")  # which only look up a row
 _OPERATOR = "rapt_layer"
@@ -90,7 +91,7 @@ def adopt(vllm_config: Any) -> None:
     splits = vllm_config.compilation_config.splitting_ops or []
     if "vllm::unified_attention_with_output" in splits and f"vllm::{_OPERATOR}" not in splits:
         splits.append(f"vllm::{_OPERATOR}")
-    for module, name in _LAYERS.items():
+    for module, name in FUSED_LAYERS.items():
         layer = getattr(sys.modules.get(f"vllm.model_executor.models.{module}"), name, None)
         if layer and not hasattr(layer.forward, "is_rapts"):
             layer.forward = _forward(layer.forward)

@@ -7,7 +7,7 @@ from typing import Any
 SOFTMAX, LATENT, SPARSE, INDEXER, DELTA = "softmax", "latent", "sparse", "indexer", "delta rule"
 KDA, LIGHTNING = "KDA", "lightning"
 NO_BACKEND = "the plug-in has no backend for it"
-NOT_INVARIANT = "VLLM_BATCH_INVARIANT is set, and on Rapt a state's bits depend on how its prompt is cut"
+NOT_INVARIANT = "VLLM_BATCH_INVARIANT is set, which needs Qwen3.5's or Kimi's on CUDA, and no KV connector"
 
 # By a part of the name of a layer's class or of one of its bases; the first that fits counts.
 _KINDS = {

@@ -6,17 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from vllm import envs
+from vllm import ModelRegistry, envs
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import MambaSpec
 
 import rapt
 from rapt.integrations.vllm import (
     BACKEND,
     CUDA_LAYERS_VERSION,
+    FUSED_LAYERS,
     LATENT_BACKEND,
     LATENT_PREFILL,
     SPARSE_BACKEND,
@@ -118,15 +120,28 @@ def _watch_for_faults(has_peers: bool) -> None:
         watch.follow(output, "get_output")
 
 
+def _make_room_for_recent(vllm_config: Any, layers: list[Any]) -> None:
+    """vLLM sizes its pages by what the model's class says of its states."""
+    if not layers:
+        return
+    model = vllm_config.model_config
+    kind = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)[0]
+    stock = vars(kind).get("stock_specs") or getattr(kind, "get_mamba_specs_from_config", lambda _: ())
+    own = MambaSpec(block_size=-1, shapes=layers[0].get_state_shape(), dtypes=layers[0].get_state_dtype())
+    kind.stock_specs, kind.get_mamba_specs_from_config = stock, staticmethod(lambda config: (*stock(config), own))
+
+
 def _start(stock: Any, vllm_config: Any) -> None:
     """Each worker calls this once its model is built."""
     layers = vllm_config.compilation_config.static_forward_context.values()
     _logger.info_once("%s", kinds.summary(layers, _reasons, current_platform.is_cpu(), rapt.__version__))
-    from rapt.integrations.vllm import fused
+    if any(f"vllm.model_executor.models.{module}" in sys.modules for module in FUSED_LAYERS):
+        from rapt.integrations.vllm import fused
 
-    fused.adopt(vllm_config)
+        fused.adopt(vllm_config)
     if current_platform.is_cuda():
         _watch_for_faults(vllm_config.parallel_config.world_size > 1)
+    _make_room_for_recent(vllm_config, [layer for layer in layers if getattr(layer, "has_recent", False)])
     stock(vllm_config)
 
 

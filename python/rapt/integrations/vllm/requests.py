@@ -1,7 +1,7 @@
 """vLLM's requests as calls on a state pool. It does not import vLLM, and never waits for a GPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ class Requests:
     destinations: Tensor
     offsets: Tensor | None = None  # without them each has one token
     checkpoints: Tensor | None = None
+    options: dict[str, Tensor] = field(default_factory=dict)  # more keywords with an entry for each
 
     def run(
         self,
@@ -33,7 +34,7 @@ class Requests:
             tokens, out = [x[:, None] for x in tokens], None if out is None else out[:, None]
         return operator(
             *tokens, *rest, self.sources, self.destinations, cu_seqlens=self.offsets,
-            checkpoint_indices=self.checkpoints, out=out, **options,
+            checkpoint_indices=self.checkpoints, out=out, **self.options, **options,
         ).flatten(0, -3)  # fmt: skip
 
 
@@ -48,6 +49,28 @@ def drafts(count: int, offsets: Tensor, slots: Tensor, accepted: Tensor) -> Requ
     tokens = offsets[:-1, None] + torch.arange(slots.shape[1], device=slots.device)
     checkpoints = _checkpoints(count, tokens, slots, tokens < offsets[1:, None])
     return Requests(sources, torch.full_like(sources, -1), offsets, checkpoints)
+
+
+def provisional_drafts(count: int, offsets: Tensor, slots: Tensor, accepted: Tensor, copied: Tensor | None) -> Requests:
+    """With `recent`, a request stays in its first slot. vLLM's prefix cache may copy a state from column t as that
+    after the t-th token, so the `copied` requests store those too; whoever reads the first column keeps one token."""
+    own, kept = slots[:, 0], {"kept": 2**accepted - 1}
+    if copied is None:
+        return Requests(own, own, offsets, options=kept)
+    tokens = offsets[:-1, None] + torch.arange(1, slots.shape[1], device=slots.device)
+    wanted = (tokens < offsets[1:, None]) & copied[:, None]
+    return Requests(own, own, offsets, _checkpoints(count, tokens, slots[:, 1:], wanted), kept)
+
+
+def beside_drafts(requests: Requests) -> Requests:
+    """Tokens that are no drafts are final. vLLM reports one accepted token after them, however many they are."""
+    kept = torch.ones_like(requests.sources)
+    return replace(requests, options={"kept": kept, "provisional": torch.zeros_like(kept, dtype=torch.bool)})
+
+
+def near_page_end(lengths: Tensor, page: int, most: int) -> Tensor:
+    """Whether a page ends in this step or the next, of at most so many tokens each. `lengths` include this step's."""
+    return (lengths + most) // page != (lengths - most - 1) // page
 
 
 def prompts(count: int, offsets: Tensor, slots: Tensor, lengths: Tensor | None, copies: Tensor | None) -> Requests:

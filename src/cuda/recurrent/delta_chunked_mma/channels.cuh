@@ -56,12 +56,12 @@ struct channel_decays {
     }
 
     METHOD void begin_panel(const item &w, int start, int count, int panel) {
-        const float rate = w.inputs.rate;
+        const float rate = w.inputs.gates.rate;
         const rapt_gates &gates = p.gates;
         const int channel = panel * PANEL_COLUMNS + 2 * lane;
         const bool exists = channel < p.dim;
-        const float2 bias = exists ? float2{w.inputs.bias + rapt_dt_bias(&gates, w.head, channel),
-                                            w.inputs.bias + rapt_dt_bias(&gates, w.head, channel + 1)}
+        const float2 bias = exists ? float2{w.inputs.gates.bias + rapt_dt_bias(&gates, w.head, channel),
+                                            w.inputs.gates.bias + rapt_dt_bias(&gates, w.head, channel + 1)}
                                    : float2{};
         load_gates(w.inputs.g + start * gates.g.token + 4 * channel, exists ? count : 0, panel);
         if (gates.lower_bound < 0)

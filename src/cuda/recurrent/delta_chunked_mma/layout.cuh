@@ -3,16 +3,17 @@
 
 #include "cuda/attention/products.cuh"
 #include "cuda/recurrent/delta.cuh"
+#include "cuda/recurrent/recent.cuh"
 
 constexpr int CHUNK = RAPT_DELTA_CHUNK, MAX_STAGES = RAPT_DELTA_STAGES;
 constexpr int NARROW_WARPS = RAPT_NARROW_WARPS, WIDE_WARPS = RAPT_WIDE_WARPS;
 constexpr int PANEL_BYTES = CHUNK * PANEL_ROW_BYTES;
 
-template <typename T, int D, bool PER_CHANNEL>
+template <typename T, int D, bool PER_CHANNEL, bool WHOLE_LAYER>
 struct chunk_form {
     using operand = T;
     static constexpr int DIM = D, TILE = TILE_BYTES<CHUNK, D>;
-    static constexpr bool CHANNELS = PER_CHANNEL;
+    static constexpr bool CHANNELS = PER_CHANNEL, IS_LAYER = WHOLE_LAYER;
     // A larger state leaves registers for fewer warps, and none for joining segments.
     static constexpr bool IS_LARGE = D > RAPT_MAX_SEGMENTED_DIM;
     static constexpr int WARPS = IS_LARGE ? 8 : 12;

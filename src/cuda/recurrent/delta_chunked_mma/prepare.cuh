@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/recurrent/delta_chunked_mma/channels.cuh"
+#include "cuda/recurrent/delta_chunked_mma/convolve.cuh"
 
 template <typename F>
 struct preparer {
@@ -189,8 +190,14 @@ struct preparer {
             copy_tile<F::DIM>(to.k_to_end, in.g, p.gates.g.token, start, count, p.dim);
         cp_async_commit();
         prefetch(in, rapt_min((int)own + warps.preparers * CHUNK, w.start + w.length - 1));
+        const rapt_token_gates gates =
+            F::CHANNELS ? rapt_token_gates{0, beta_of(p, raw_beta)}
+            : !F::IS_LAYER
+                ? rapt_token_gates{log_decay_of(p, raw_g, in.gates.rate, in.gates.bias), beta_of(p, raw_beta)}
+                : rapt_token_gates_of(&p, in.gates, raw_g.value(p.gates.g.dtype),
+                                      raw_beta.value(p.gates.beta.dtype));
         if constexpr (!F::CHANNELS) {
-            float g = token() < count ? log_decay_of(p, raw_g, in.rate, in.bias) : 0;
+            float g = token() < count ? gates.log_decay : 0;
             if (lane_id() < CHUNK)
                 to.token_decays[token()] = fast_exp2(g * RAPT_LOG2_E);
 #pragma unroll
@@ -199,9 +206,11 @@ struct preparer {
             if (lane_id() == 0)
                 to.decay[0] = careful_exp(g);
         }
-        const float beta = token() < count ? beta_of(p, raw_beta) : 0;
+        const float beta = token() < count ? gates.beta : 0;
         cp_async_wait<0>();
         __syncwarp(); // all wait for every lane's copies
+        if (F::IS_LAYER && p.conv.width)
+            convolve_chunk(p, w, to, start - w.r.start, count);
         const float k_unit = fit_row(to.k), q_unit = fit_row(to.q);
         multiply_tokens(to);
         __syncwarp(); // and for the products

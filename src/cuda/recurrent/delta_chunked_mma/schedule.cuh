@@ -77,15 +77,18 @@ DEVICE void find_item(const chunked_params &c, progress &kept, int64_t number, i
 }
 
 // Finds its inputs, and checks it as request_is_legal() does for a block.
-DEVICE void complete_item(const recurrent_params &a, item &w, int state_warps) {
+DEVICE void complete_item(const recurrent_params &a, item &w, int state_warps, bool is_layer) {
     __syncwarp(); // all wait for the item
     if (!w.length)
         return;
     float slope;
-    const bool is_sound = w.is_legal && read_slope(a.p, w.head, &slope) && verdict_of(a, w.r.index) != FAULTED;
-    const int clash = rapt_find_clash(&a.p, &w.r, fresh_lane(), 32);
+    rapt_layer_request x = {w.r};
+    bool is_sound = w.is_legal && read_slope(a.p, w.head, &slope) && verdict_of(a, w.r.index) < FAULTED;
+    if (is_layer)
+        is_sound &= read_layer_request(a, a.p.recent.layout, w.head, x);
+    const int clash = rapt_find_clash(&a.p, &w.r, fresh_lane(), 32, a.compared);
     if (fresh_lane() == 0)
-        w.inputs = rapt_inputs_of(&a.p, &w, state_warps);
+        w.inputs = rapt_inputs_of(&a.p, &w, state_warps, is_layer), w.past = x.past;
     if (!__any_sync(FULL_WARP, !is_sound || clash != w.r.index))
         return;
     report_request(a, w.r.index, w.head, clash);

@@ -2,6 +2,7 @@
 // operand of the others, and never leave the registers.
 #pragma once
 
+#include "cuda/recurrent/columns.cuh"
 #include "cuda/recurrent/delta_chunked_mma/layout.cuh"
 
 template <int N>
@@ -25,18 +26,9 @@ struct state_warp {
 
     METHOD int first_column() const { return w.first_column + 16 * warp; }
 
-    // Calls visit(its address, the element) for each that exists.
     template <typename Visit>
     METHOD void for_each_element(int slot, Visit visit) {
-        const rapt_recurrent &p = a.p;
-        const int lane = fresh_lane(), column = first_column() + lane / 4;
-        char *row = rapt_state_at(&p.pool, slot, w.head, lane % 4 * 2, column);
-#pragma unroll
-        for (int n = 0; n < D / 8; n++, row += 8 * p.pool.state.token)
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                if (8 * n < p.dim && column + i / 2 * 8 < p.dim_v)
-                    visit(row + i % 2 * p.pool.state.token + i / 2 * 8 * p.pool.column, s[n][i]);
+        ::for_each_element<true>(a.p, slot, w.head, first_column(), s, visit);
     }
 
     METHOD float unscaled(float x) const { return is_half<T> ? __fdividef(x, unit) : x; }
@@ -126,6 +118,9 @@ struct state_warp {
             for_each_element(w.r.source, [](const char *from, float &x) { x = *(const float *)from; });
         else if (w.index == 0 && w.r.source >= 0)
             for_each_element(w.r.source, [](const char *from, float &x) { x = (float)*(const T *)from; });
+        if (F::IS_LAYER && w.index == 0 && w.past.count)
+            add_recorded_rows(s, a.p.recent.layout, is_half<T> ? RAPT_FLOAT16 : RAPT_BFLOAT16,
+                              rapt_record_at(&a.p, w.r.source, w.head), w.past.rows, first_column());
         if (!F::IS_LARGE && w.index > 0 && w.has_output && first_column() < a.p.dim_v)
             join_earlier_segments(parked + warp * 4 * D + lane);
     }
@@ -219,7 +214,17 @@ struct state_warp {
 #pragma unroll
         for (int i = 0; i < 8; i++)
             o[i / 4][i % 4] *= unscaled(from.before_and_after[token_of(i)].y);
-        pack_weights<T>(out, o, 0);
+        if (F::IS_LAYER && !F::CHANNELS && a.p.steps.skips.data) {
+            ldmatrix_trans(v, shared_address(from.v) + chunk_offset<CHUNK>(row, 2 * warp + lane / 8 % 2));
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                o[i / 4][i % 4] =
+                    fmaf(w.inputs.skip, i % 2 ? unpack<T>(v[i / 2]).y : unpack<T>(v[i / 2]).x, o[i / 4][i % 4]);
+        }
+        if (is_half<T> && (!F::IS_LAYER || output_type(a, RAPT_FLOAT16) == RAPT_FLOAT16))
+            pack_weights<__half>(out, o, 0);
+        else
+            pack_weights<__nv_bfloat16>(out, o, 0);
     }
 
     // `laps` has a bit for each stage.

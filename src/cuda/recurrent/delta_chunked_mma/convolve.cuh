@@ -1,0 +1,106 @@
+// A layer's convolution, in place in a stage's tiles, by the warp that prepares it.
+#pragma once
+
+#include "cuda/recurrent/conv.cuh"
+#include "cuda/recurrent/delta_chunked_mma/layout.cuh"
+
+// silu(x), from -x * log2(e).
+DEVICE float silu_of_exponent(float exponent) {
+    return exponent * quick_inverse(fmaf(fast_exp2(exponent), -RAPT_LOG2_E, -RAPT_LOG2_E));
+}
+
+// The inputs before a token, which counts from the request's first, for four channels.
+template <int DTYPE>
+struct earlier_inputs {
+    raw_quad<true> raw[RAPT_MAX_AGES];
+
+    METHOD void load(const char *token_row, int64_t step, int token) {
+#pragma unroll
+        for (int age = 0; age < RAPT_MAX_AGES; age++)
+            raw[age].load(token_row -= step, 0, DTYPE, age < token);
+    }
+
+    // history(age) gives the source's.
+    template <typename History>
+    METHOD void widen(float4 (&window)[RAPT_MAX_CONV_WIDTH], int token, History history) const {
+#pragma unroll
+        for (int age = 0; age < RAPT_MAX_AGES; age++)
+            window[age] = raw[age].value(DTYPE);
+#pragma unroll 1
+        for (int age = token; age < RAPT_MAX_AGES; age++) {
+            const rapt_strided from = history(age - token);
+            raw_quad<false> stored;
+            stored.load(from.data, from.step, DTYPE, from.data ? QUAD : 0);
+#pragma unroll
+            for (int i = 0; i < RAPT_MAX_AGES; i++)
+                window[i] = i == age ? stored.value(DTYPE) : window[i];
+        }
+    }
+};
+
+// Four of a tile's columns, from `index`, in some of its rows. The filter's missing taps are zeros: through
+// them an input that is not finite reaches a token or two more, in a request that it spoils anyway.
+template <int DTYPE>
+DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part, char *tile, unsigned index,
+                          int first_token, rapt_range rows) {
+    constexpr int TURN = 4;
+    const bool is_v = part == RAPT_VALUE_PART;
+    const rapt_head head = {w.head, w.inputs.key_head};
+    const int channel = (is_v ? w.first_column : 0) + (int)index, token = first_token + rows.begin;
+    const int64_t step = rapt_part_view(&p, part)->token;
+    earlier_inputs<DTYPE> before;
+    before.load((is_v                    ? w.inputs.v
+                 : part == RAPT_KEY_PART ? w.inputs.k
+                                         : w.inputs.q) +
+                    (unsigned)(w.r.start + token) * step + 2 * index,
+                step, token);
+    filter<DTYPE> f;
+    f.load(p.conv, rapt_first_channel(&p, head, part) + channel, QUAD);
+    f.scale(-RAPT_LOG2_E);
+    float4 window[RAPT_MAX_CONV_WIDTH];
+    before.widen(window, token, [&](int age) {
+        const rapt_strided all = rapt_history_of(&p, w.r.source, &w.past, head, part, age);
+        return rapt_strided{all.data ? all.data + channel * all.step : nullptr, all.step};
+    });
+#pragma unroll 1
+    for (int row = rows.begin; row < rows.end; row += TURN) {
+        const uint32_t first = shared_address(tile) + chunk_offset<CHUNK>(row, index / 8) + index % 8 * 2;
+        const auto address = [&](int i) { return (first ^ 16 * i) + i * PANEL_ROW_BYTES; };
+        float2 x[TURN];
+#pragma unroll
+        for (int i = 0; i < TURN; i++)
+            x[i] = load_shared_floats(address(i));
+#pragma unroll
+        for (int i = 0; i < TURN; i++) {
+            const float4 latest = widen_pairs({__float_as_uint(x[i].x), __float_as_uint(x[i].y)}, DTYPE),
+                         sums = f.slide(window, latest, RAPT_MAX_CONV_WIDTH, true);
+            const uint2 y = narrow_pairs({silu_of_exponent(sums.x), silu_of_exponent(sums.y),
+                                          silu_of_exponent(sums.z), silu_of_exponent(sums.w)},
+                                         DTYPE);
+            if (row + i < rows.end)
+                store_shared(address(i), y);
+        }
+    }
+}
+
+// Where a tile has columns for only half of the lanes, the others take its later rows.
+template <typename F>
+DEVICE void convolve_chunk(const rapt_recurrent &p, const item &w, stage<F> &to, int first_token, int count) {
+#pragma unroll 1
+    for (int part = w.has_output ? RAPT_QUERY_PART : RAPT_KEY_PART; part < RAPT_TOKEN_PARTS; part++) {
+        const int columns = part == RAPT_VALUE_PART ? w.inputs.columns : p.dim, lane = fresh_lane();
+        const bool is_narrow = columns <= PANEL_COLUMNS;
+        const int first = is_narrow ? lane / 16 * (CHUNK / 2) : 0,
+                  end = is_narrow ? rapt_min(first + CHUNK / 2, count) : count;
+#pragma unroll 1
+        for (int index = QUAD * (is_narrow ? lane % 16 : lane); index < columns && first < end;
+             index += QUAD * 32)
+            convolve_rows<is_half<typename F::operand> ? RAPT_FLOAT16 : RAPT_BFLOAT16>(
+                p, w, (rapt_part)part,
+                part == RAPT_VALUE_PART ? to.v
+                : part == RAPT_KEY_PART ? to.k
+                                        : to.q,
+                index, first_token, {first, end});
+    }
+    __syncwarp(); // all wait for every lane's channels
+}

@@ -1,0 +1,30 @@
+// The launches of a call of the delta rule or Mamba-2.
+#include "cuda/recurrent/delta.cuh"
+
+static cudaError_t launch_short_requests(const recurrent_params &a, const launch_site &site) {
+    const rapt_kernel_id kernel = site.route.decode.kernel;
+    return kernel == RAPT_LAYER_LEAN || kernel == RAPT_LAYER ? launch_layer(a, site)
+           : kernel == RAPT_DELTA_STEP                       ? launch_delta_step(a, site)
+                                                             : launch_delta_recurrent(a, site);
+}
+
+cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *scratch,
+                                       const launch_site &site) {
+    const rapt_route &r = site.route;
+    recurrent_params a = params_of(problem.recurrent, scratch, site);
+    const rapt_recurrent &p = a.p;
+    if (p.slopes.data)
+        a.p.gates.g = p.slopes;
+    cudaError_t error = launch_check(a, site);
+    if (!error && r.decode.kernel)
+        error = launch_short_requests(a, site);
+    if (!error && r.prefill.kernel)
+        error = launch_delta_chunked(a, site);
+    if (!error && p.batch && (p.recent.records.dtype ? r.prefill.kernel != RAPT_NO_KERNEL : p.conv.width != 0))
+        error = launch_history(a, site);
+    return error || !r.norms_apart ? error : launch_gated_norm(a, site);
+}
+
+cudaError_t rapt_cuda_mamba2(const rapt_problem &problem, workspace *scratch, const launch_site &site) {
+    return rapt_cuda_gated_delta_rule(problem, scratch, site);
+}
