@@ -39,6 +39,7 @@ SPARSE_TYPES = tuple(
     pytest.param(name, marks=counts_tokens) for name in ("deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text")
 )
 HYBRID_TYPES = ("qwen3_5_text", "qwen3_next", "kimi_linear", "olmo_hybrid")
+MAMBA_TYPES = ("nemotron_h", "granitemoehybrid", "falcon_h1")
 every_model = pytest.mark.parametrize("model_type", TYPES)
 LENGTHS = (21, 2, 13)
 
@@ -97,8 +98,8 @@ def test_every_step(here, model_type, side, cache):
     assert_close(ours.logits, stock.logits)
 
 
-@pytest.mark.parametrize("model_type", HYBRID_TYPES)
-def test_delta_layers_follow_the_config(here, model_type):
+@pytest.mark.parametrize("model_type", HYBRID_TYPES + MAMBA_TYPES)
+def test_recurrent_layers_follow_the_config(here, model_type):
     def launches():
         return sum(count for (_, name), count in rapt.kernels().items() if re.search("delta|layer", name))
 
@@ -150,11 +151,11 @@ def test_invariant_recurrent_layers_ignore_cuts_and_padding_and_hand_their_cache
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["beams", "drafts"])
-def test_hybrid_caches_are_reordered_and_rolled_back(here, options):
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "nemotron_h"])
+def test_hybrid_caches_are_reordered_and_rolled_back(here, model_type, options):
     tokens = torch.randint(3, 9, (1, 24), device=here.device)
     ours, stock = (
-        model.generate(tokens, max_new_tokens=8, do_sample=False, **options)
-        for model in pair("qwen3_5_text", here.device)
+        model.generate(tokens, max_new_tokens=8, do_sample=False, **options) for model in pair(model_type, here.device)
     )
     assert torch.equal(ours, stock)
 

@@ -16,7 +16,20 @@ LATENT = {
     "v_head_dim": 16, "first_k_dense_replace": 2,
 }  # fmt: skip
 INDEXER = {"index_topk": 6, "index_n_heads": 24, "index_head_dim": 16}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 24, "mamba_chunk_size": 8}
 SPECIFIC = {
+    "falcon_h1": {**GROUPED, **MAMBA, "mamba_d_ssm": 128},
+    "granitemoehybrid": {**GROUPED, **HYBRID, **MAMBA, "num_local_experts": 3, "shared_intermediate_size": 16},
+    "nemotron_h": {
+        **GROUPED,
+        "layers_block_type": HYBRID["layer_types"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 24,
+        "chunk_size": 8,
+        "time_step_limit": [0.01, 0.3],
+    },
     "kimi_linear": {
         **HYBRID,
         "num_key_value_heads": 4,

@@ -10,6 +10,7 @@ from rapt.integrations.transformers.attention import NAME, attend, set_batch_inv
 from rapt.integrations.transformers.cache import SmallCache
 from rapt.integrations.transformers.delta import adopt_delta_layers
 from rapt.integrations.transformers.indexers import adopt_indexers
+from rapt.integrations.transformers.mamba import adopt_mamba_layers
 from rapt.integrations.transformers.mask import make_mask
 from rapt.integrations.transformers.packing import keep_sequences_apart
 
@@ -34,6 +35,7 @@ def _check(model: Any, requested_attention: str | None, *args: Any, **keywords: 
 def _post_init(model: Any) -> None:
     _stock_post_init(model)
     adopt_delta_layers(model)
+    adopt_mamba_layers(model)
     adopt_indexers(model)
     keep_sequences_apart(model)
 

@@ -57,6 +57,12 @@ def _packable(stock: Callable[..., Any]) -> Callable[..., Any]:
     return convolve
 
 
+def _held(cache: Any, index: int) -> Any:
+    """A layer's part of a cache of Transformers' own."""
+    layers = getattr(cache, "layers", ())
+    return layers[index] if index < len(layers) and isinstance(getattr(layers[index], "conv_states", 0), dict) else None
+
+
 def _whole_if_it_can(stock: Callable[..., Any]) -> Callable[..., Any]:
     """Else the layer's own code runs, and hands its keywords on to those functions."""
     names = list(inspect.signature(stock).parameters)[1:]
@@ -67,9 +73,10 @@ def _whole_if_it_can(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(layer, *args, **keywords)
         given, on_rapt = dict(zip(names, args, strict=False)) | keywords, layer.rapt_config._attn_implementation == NAME
         x, cache, starts = given["hidden_states"], given.get("cache"), given.get("rapt_starts")
-        held = None if cache is None else cache.layers[layer.layer_idx]
+        held = _held(cache, layer.layer_idx)
         is_invariant = on_rapt and getattr(layer, "rapt_batch_invariant", False)
-        is_plain = held is None or not (held.record_past or (held.has_previous_state[0] and starts is not None))
+        is_plain = cache is None or (held is not None and not (held.has_previous_state[0] and starts is not None))
+        is_plain = is_plain and not getattr(held, "record_past", False)
         is_whole = on_rapt and "cache" in names and "cache_params" not in given and is_plain
         is_whole = is_whole and delta_layer.is_whole(layer, x)
         if is_invariant and not is_whole:
