@@ -83,7 +83,7 @@ static void read_row(rapt_host_head *h, int index, token *x) {
     const float *decays = (const float *)(row + rapt_in_row(l, RAPT_TOKEN_PARTS));
     for (int d = 0; d < l->sizes.dim; d++) {
         x->k[d] = (double)gates->key_factor * rapt_load(row + rapt_in_row(l, RAPT_KEY_PART), l->sizes.dtype, d);
-        x->decay[d] = exp(l->sizes.rule == RAPT_CHANNEL_GATES ? decays[d] : gates->log_decay);
+        x->decay[d] = exp((double)(l->sizes.rule == RAPT_CHANNEL_GATES ? decays[d] : gates->log_decay));
     }
     for (int c = 0; c < l->sizes.dim_v; c++)
         x->v[c] = rapt_load(row + rapt_in_row(l, RAPT_VALUE_PART), l->sizes.dtype, c);
@@ -129,12 +129,12 @@ static void attend(rapt_host_head *h, rapt_range tokens, int folded) {
     uint32_t taken = UINT32_MAX; /* the rows that `running` holds */
     for (int t = tokens.begin; t < tokens.end; t++) {
         const uint32_t rows = rapt_rows_to(&h->x, &h->chunk, t) & ~rapt_first_bits(folded);
-        if (taken != (rows & rapt_first_bits(rapt_last_bit(rows))))
+        if (taken != (rows & rapt_first_bits(rapt_last_bit(rows | 1))))
             memcpy(own->running, own->state, (size_t)p->dim_v * sizeof *own->state), taken = 0;
         token x = {0};
         advance(h, own->running, rows & ~taken, &x);
         taken = rows;
-        double o[SIZE];
+        double o[SIZE] = {0};
         for (int c = 0; c < p->dim_v; c++) {
             o[c] = p->steps.skips.data ? element(&p->steps.skips, 0, 0, h->head.of_values) * x.v[c] : 0;
             for (int d = 0; d < p->dim; d++)
@@ -146,7 +146,7 @@ static void attend(rapt_host_head *h, rapt_range tokens, int folded) {
 
 static void fold(rapt_host_head *h, int rows) {
     head *own = (head *)h;
-    token x;
+    token x = {0};
     advance(h, own->state, rapt_first_bits(rows), &x);
     for (int c = 0; c < h->p->dim_v && h->p->recent.batch_invariant; c++) /* as if it had been stored */
         for (int d = 0; d < h->p->dim; d++)

@@ -292,7 +292,7 @@ static rapt_tensor new_recent(const sizes *s, bool per_channel, int width, int d
 
 /* Changes bytes of a pool that a call has written, most often in a slot's first header. */
 static void spoil_recent(const rapt_tensor *t) {
-    for (int i = 0; i < buffer_count; i++)
+    for (int i = 0; i < buffer_count && t->data; i++)
         for (int left = buffers[i].memory == t->data && buffers[i].bytes >= 32 ? below(3) : 0; left; left--)
             buffers[i].memory[below(4) ? below(32) : below((int)buffers[i].bytes)] = (char)byte();
 }

@@ -84,7 +84,7 @@ const rapt_kernel_spec rapt_kernel_table[] = {
     {"recurrent, few tokens", RAPT_DELTA_RECURRENT, RAPT_ROLE_DELTA_TOKENS,
      .features = RECURRENT | RAPT_SCALAR_TRAITS, .dims = {RAPT_MAX_STATE_SIZE}},
     {"chunked", RAPT_DELTA_CHUNKED, RAPT_ROLE_DELTA_CHUNKS,
-     .features = RECURRENT | LAYER | RAPT_TRAIT_UNALIGNED_POOL, .dims = {64, 96, 128, 256}},
+     .features = LAYER | RAPT_FEATURE_LIGHTNING | RAPT_TRAIT_UNALIGNED_POOL, .dims = {64, 96, 128, 256}},
     {"recurrent", RAPT_DELTA_GENERAL, RAPT_ROLE_PLAIN_DELTA,
      .features = RECURRENT | RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNALIGNED_POOL | RAPT_TRAIT_MANY_TOKENS,
      .dims = {RAPT_MAX_STATE_SIZE}},

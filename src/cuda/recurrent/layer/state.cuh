@@ -23,7 +23,7 @@ struct held_state {
     // 32 bits.
     template <typename Visit>
     METHOD void for_each_quad(int slot, int head, int first_column, Visit visit) {
-        const unsigned row_step = p.pool.state.token, column_step = p.pool.column,
+        const unsigned row_step = (unsigned)p.pool.state.token, column_step = (unsigned)p.pool.column,
                        quad_step = p.pool.transposed ? column_step : row_step;
         const int rows = slot >= 0 && first_column + column < p.dim_v ? p.dim - row(0) : 0;
         char *first = address_in<F>(p.pool.state, slot, row(0), head) + (first_column + column) * column_step;
