@@ -20,12 +20,11 @@ def _normed(
     if layer not in runner.norms:
         runner.norms[layer] = [norm.weight.detach().float() + has_gate for norm in norms]
     cos, sin = (table[0].chunk(2, -1)[0] for table in position_embeddings)
-    window = getattr(layer, "sliding_window", None)
     out = runner.attend_packed(
         layer.layer_idx, q[..., :size], k, v, softmax_scale=layer.scaling, q_norm=runner.norms[layer][0],
         k_norm=runner.norms[layer][1], norm_eps=layer.config.rms_norm_eps, rotary_cos=cos, rotary_sin=sin,
         rotary_interleaved=False, rotary_positions=runner.step.rows, out_gate=q[..., size:] if has_gate else None,
-        window_size=(window - 1, 0) if window else (-1, -1),
+        window=getattr(layer, "sliding_window", None),
     )  # fmt: skip
     return layer.o_proj(out.view(1, len(x), -1)), None
 

@@ -13,9 +13,11 @@ from transformers import AttentionInterface
 import rapt
 from rapt.generate.graphs import Replayed
 from rapt.generate.layers import route_layers
+from rapt.integrations.transformers.features import takes_more
 
 IMPLEMENTATION = "rapt_paged"  # hands each attention layer to the `rapt_runner` of the model's call
 _USUAL_HEAD = 128
+_LAYER_FEATURES = ("rotary", "qk_norm", "rotary_positions", "out_gate")
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,9 @@ class PagedRunner:
         self.plans: dict[str, dict[rapt.Plan, None]] = {"prefill": {}, "decode": {}}  # as ordered sets
         self.explained: set[tuple[str, int]] = set()
         self.norms: dict[object, list[Tensor]] = {}
-        plain, whole = (
-            rapt.supports(model.device, model.dtype, _USUAL_HEAD, page_size, ["append", *more], provider=provider).plan
-            for more in ([], ["rotary", "qk_norm", "rotary_positions", "out_gate"])
+        self.has_whole_layers = takes_more(
+            model.device, model.dtype, _USUAL_HEAD, "append", _LAYER_FEATURES, page_size=page_size, provider=provider
         )
-        self.has_whole_layers = bool(plain and whole and plain.provider == whole.provider)  # a vendor's library has not
         route_layers(model)
 
     def _tensor(self, values: list[Any]) -> Tensor:
@@ -128,16 +128,17 @@ class PagedRunner:
 
     def attend(self, layer: int, *qkv: Tensor, **options: Any) -> Tensor:
         """Takes [1, heads, tokens, D] and gives [1, tokens, H, D]."""
-        return self.attend_packed(layer, *(x[0].transpose(0, 1) for x in qkv), **options)[None]
+        q, k, v = (x[0].transpose(0, 1) for x in qkv)
+        return self.attend_packed(layer, q, k, v, **options)[None]
 
-    def attend_packed(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def attend_packed(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any) -> Tensor:
         if layer not in self.caches:
             self.caches[layer] = rapt.allocate_cache(
                 self.pages, self.page_size, k.shape[1], k.shape[2], self.format, value_size=v.shape[2], like=k
             )
         step = self.step
         options.update(
-            self.caches[layer], k=k, v=v,
+            self.caches[layer], k=k, v=v, window_size=(window - 1, 0) if window else (-1, -1),
             cache_seqlens=step.stored, block_table=self.table, causal=True, cu_seqlens_q=step.offsets,
             cu_seqlens_k_new=step.offsets, max_seqlen_q=step.longest, provider=self.provider,
         )  # fmt: skip
@@ -173,10 +174,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or not getattr(module, "is_causal", True):
         raise NotImplementedError(f"{type(module).__name__} is not causal here, so Rapt cannot generate with it")
-    window = keywords.get("sliding_window")
     out = keywords["rapt_runner"].attend(
         module.layer_idx, query, key, value, softmax_scale=keywords.get("scaling"),
-        softcap=keywords.get("softcap") or 0.0, window_size=(window - 1, 0) if window else (-1, -1),
+        softcap=keywords.get("softcap") or 0.0, window=keywords.get("sliding_window"),
     )  # fmt: skip
     return out, None
 

@@ -2,6 +2,7 @@
 // so that several loads can be under way at once.
 #pragma once
 
+#include "cuda/cache/quad.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "plan/gates.h"
 
@@ -34,27 +35,17 @@ DEVICE int type_in(int dtype) {
     return KNOWN == RAPT_ABSENT ? dtype : dtype == RAPT_FLOAT32 ? RAPT_FLOAT32 : KNOWN;
 }
 
-DEVICE float4 widen_pairs(uint2 pairs, int dtype) {
-    const octet wide = widen_octet({pairs.x, pairs.y}, dtype == RAPT_BFLOAT16);
-    return {wide.x[0], wide.x[1], wide.x[2], wide.x[3]};
-}
-
-DEVICE uint2 narrow_pairs(float4 x, int dtype) {
-    const uint4 pairs = narrow_octet({{x.x, x.y, x.z, x.w}}, dtype == RAPT_BFLOAT16);
-    return {pairs.x, pairs.y};
-}
-
 // Four aligned elements from `first` on.
 DEVICE float4 quad_at(const char *row, int dtype, int first) {
     return dtype == RAPT_FLOAT32 ? *(const float4 *)(row + 4 * first)
-                                 : widen_pairs(*(const uint2 *)(row + 2 * first), dtype);
+                                 : widen_quad(*(const uint2 *)(row + 2 * first), dtype);
 }
 
 // Gives them as they then read.
 DEVICE float4 set_quad(char *row, int dtype, int first, float4 x) {
     if (dtype == RAPT_FLOAT32)
         return *(float4 *)(row + 4 * first) = x;
-    return widen_pairs(*(uint2 *)(row + 2 * first) = narrow_pairs(x, dtype), dtype);
+    return widen_quad(*(uint2 *)(row + 2 * first) = narrow_quad(x, dtype), dtype);
 }
 
 // Up to `count` of four elements in global memory, `step` bytes apart, and zeros. If they are WHOLE they are
@@ -82,7 +73,7 @@ struct raw_quad {
 
     METHOD float4 value(int dtype) const {
         if (WHOLE && dtype != RAPT_FLOAT32)
-            return widen_pairs({x[0].bits, x[1].bits}, dtype);
+            return widen_quad({x[0].bits, x[1].bits}, dtype);
         return {x[0].value(dtype), x[1].value(dtype), x[2].value(dtype), x[3].value(dtype)};
     }
 };

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt.integrations.transformers.features import takes_more
 from rapt.integrations.transformers.packing import packed_requests
 
 Projected = tuple[Tensor, dict[str, Any]]  # the convolution's channels, and keywords of the delta rule
+_FEATURES = ("causal_conv", "gated_norm", "recent")
 
 
 def _raw(layer: Any, a: Tensor, b: Tensor, gate: Tensor) -> dict[str, Any]:
@@ -57,16 +59,6 @@ def _ends(layer: Any) -> tuple[Any, Any]:
     return (layer.norm, layer.out_proj) if hasattr(layer, "norm") else (layer.o_norm, layer.o_proj)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_layers(device: torch.device, dtype: torch.dtype, size: int, provider: str | None) -> bool:
-    """A vendor's device has the delta rule alone."""
-    plain, whole = (
-        rapt.supports(device, dtype, size, features=["gated_delta_rule", *more], provider=provider).plan
-        for more in ([], ["causal_conv", "gated_norm", "recent"])
-    )
-    return bool(plain and whole and plain.provider == whole.provider)
-
-
 def is_whole(layer: Any, x: Tensor, provider: str | None = None) -> bool:
     """Whether `run_layer` can stand for the layer, whose convolution and norm it reads and does not call."""
     if type(layer).__name__ not in _PROJECTIONS or torch.is_autocast_enabled(x.device.type):
@@ -79,7 +71,7 @@ def is_whole(layer: Any, x: Tensor, provider: str | None = None) -> bool:
         and layer.activation in ("silu", "swish")
         and norm.activation in ("silu", "sigmoid")
         and 2 <= conv.weight.shape[2] <= 4
-        and _has_layers(x.device, x.dtype, len(norm.weight), provider)
+        and takes_more(x.device, x.dtype, len(norm.weight), "gated_delta_rule", _FEATURES, provider=provider)
     )
 
 

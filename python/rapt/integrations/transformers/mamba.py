@@ -11,13 +11,9 @@ from torch import Tensor
 
 import rapt
 from rapt.integrations.transformers.attention import NAME
+from rapt.integrations.transformers.features import takes_more
 
 _FUNCTION = "mamba2_scan_forward"
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_supported(device: torch.device, dtype: torch.dtype, state_size: int, head_size: int) -> bool:
-    return bool(rapt.supports(device, dtype, state_size, features=["mamba2", "transposed_state"], value_size=head_size))
 
 
 def _scan(layer: Any, x: Tensor, B: Tensor, C: Tensor, dt: Tensor, cache: Any) -> Any:
@@ -45,7 +41,9 @@ def _switchable(stock: Callable[..., Any]) -> Callable[..., Any]:
             and not layer.training
             and keywords.get("seq_idx") is None
             and (cache is None or not cache.is_recording_past(layer.layer_idx))
-            and _is_supported(x.device, x.dtype, layer.ssm_state_size, layer.head_dim)
+            and takes_more(
+                x.device, x.dtype, layer.ssm_state_size, "mamba2", ("transposed_state",), value_size=layer.head_dim
+            )
         )
         return _scan(layer, x, B, C, dt, cache) if is_taken else stock(layer, x, B, C, dt, cache, **keywords)
 

@@ -72,11 +72,11 @@ DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part
             x[i] = load_shared_floats(address(i));
 #pragma unroll
         for (int i = 0; i < TURN; i++) {
-            const float4 latest = widen_pairs({__float_as_uint(x[i].x), __float_as_uint(x[i].y)}, DTYPE),
+            const float4 latest = widen_quad({__float_as_uint(x[i].x), __float_as_uint(x[i].y)}, DTYPE),
                          sums = f.slide(window, latest, RAPT_MAX_CONV_WIDTH, true);
-            const uint2 y = narrow_pairs({silu_of_exponent(sums.x), silu_of_exponent(sums.y),
-                                          silu_of_exponent(sums.z), silu_of_exponent(sums.w)},
-                                         DTYPE);
+            const uint2 y = narrow_quad({silu_of_exponent(sums.x), silu_of_exponent(sums.y),
+                                         silu_of_exponent(sums.z), silu_of_exponent(sums.w)},
+                                        DTYPE);
             if (row + i < rows.end)
                 store_shared(address(i), y);
         }

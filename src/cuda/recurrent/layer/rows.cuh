@@ -76,8 +76,8 @@ struct row_maker : layer_block<F> {
                           const float4 (&x)[RAPT_MAX_CONV_WIDTH]) const {
         const int channel = first + QUAD * lane;
         float4 y = p.conv.width ? f.apply(x) : x[0];
-        const uint2 pairs = narrow_pairs(y, dtype());
-        y = dtype() == RAPT_FLOAT32 ? y : widen_pairs(pairs, dtype());
+        const uint2 pairs = narrow_quad(y, dtype());
+        y = dtype() == RAPT_FLOAT32 ? y : widen_quad(pairs, dtype());
         char *to = row(row_index) + rapt_in_row(&l, part) + channel * this->element_bytes();
         if (part == RAPT_QUERY_PART)
             *(float4 *)(this->query(index) + channel) = y;

@@ -218,7 +218,7 @@ struct usual_step : layer_block<F> {
             float4 wide[RAPT_MAX_CONV_WIDTH];
 #pragma unroll
             for (int age = 0; age < RAPT_MAX_CONV_WIDTH; age++) {
-                wide[age] = widen_pairs(inputs[age], F::DTYPE);
+                wide[age] = widen_quad(inputs[age], F::DTYPE);
                 if (has_channels() && (!age || !token))
                     *kept_input(RAPT_MAX_AGES + token - age) = inputs[age];
             }
