@@ -56,11 +56,12 @@ sanitized: .venv/tools
 install-check: .venv/tools
 	scripts/install-check.sh
 
-# The kernels of GPUs before Hopper compile. Without optimisation that takes a fraction of the time.
+# The kernels of GPUs before Hopper compile and link, and use no later instruction. Machine code would take five times as long.
 sm80-check: .venv/tools
-	$(BIN)/cmake -S . -B build/sm80 -G Ninja -DRAPT_CUDA_ARCHITECTURES=80 -DCMAKE_BUILD_TYPE=Debug \
-		-DCMAKE_CUDA_FLAGS_DEBUG="--Ofast-compile=max -Werror=all-warnings"
+	$(BIN)/cmake -S . -B build/sm80 -G Ninja -DRAPT_CUDA_ARCHITECTURES=80-virtual -DCMAKE_BUILD_TYPE=Debug \
+		-DCMAKE_CUDA_FLAGS_DEBUG="--Ofast-compile=max --no-compress --keep -Werror=all-warnings"
 	$(BIN)/cmake --build build/sm80 --target rapt
+	ls build/sm80/*.ptx | xargs -n 1 -P $(JOBS) ptxas -arch=compute_80
 
 # The oldest apache-tvm-ffi that Rapt accepts, which vLLM and SGLang pin.
 ffi-check: .venv/installed
