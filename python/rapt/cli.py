@@ -71,7 +71,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--provider", help="a name or slot (default: every one that runs here)")
     add("--device", help="default: the first of each kind")
     add = commands.add_parser("plugin", help="build and install a vendor's plug-in").add_argument
-    add("vendor", metavar="VENDOR", help="ascend, cambricon, metax, nvidia, or a folder with a vendor.toml")
+    add("vendor", metavar="VENDOR", help="ascend, cambricon, metax, nvidia, a folder with a vendor.toml, or infinicore")
     add("--output", type=Path, metavar="FILE", help="write it there, in place of installing it")
     add = commands.add_parser("run", help="run a Python program with Rapt in place of flash-attn").add_argument
     add("arguments", nargs="+", metavar="ARGUMENT", help="a script, -m MODULE or a command on PATH, then its arguments")

@@ -50,6 +50,10 @@ def declaration(vendor: Vendor, library: Library | None) -> str:
     return "".join(f"#define RAPT_{name} {value}\n" for name, value in macros.items())
 
 
+def link_flags(folders: list[str], libraries: list[str]) -> list[str]:
+    return [*(x for f in folders for x in (f"-L{f}", "-Xlinker", f"-rpath={f}")), *(f"-l{name}" for name in libraries)]
+
+
 def _flags(vendor: Vendor) -> tuple[list[str], list[str]]:
     """For the compiler and for the linker."""
     build = vendor.build
@@ -76,7 +80,7 @@ def _flags(vendor: Vendor) -> tuple[list[str], list[str]]:
     own = (vendor.folder, PROVIDERS, PROVIDERS.parent / "include")
     return (
         [*(f"-I{folder}" for folder in own), *(f"-isystem{folder}" for folder in includes), *flags],
-        [*(x for f in folders for x in (f"-L{f}", "-Xlinker", f"-rpath={f}")), *(f"-l{name}" for name in libraries)],
+        link_flags(folders, libraries),
     )
 
 
@@ -87,14 +91,11 @@ def _run(*arguments: object) -> None:
         raise ValueError(f"this command failed:\n{shlex.join(command)}\n{run.stderr}")
 
 
-def build(vendor: Vendor, library: Library | None, output: Path) -> None:
-    """CXX, CXXFLAGS and LDFLAGS apply. A plug-in that is there stays whole until the new one is."""
-    header, (compiling, linking) = declaration(vendor, library), _flags(vendor)
+def compile_library(
+    sources: list[Path], compiling: list[str], linking: list[str], output: Path, header: str = ""
+) -> None:
+    """CXX, CXXFLAGS and LDFLAGS apply. A library that is there stays whole until the new one is."""
     user_compiling, user_linking = (shlex.split(os.environ.get(name, "")) for name in ("CXXFLAGS", "LDFLAGS"))
-    sources = [
-        next((path for path in (vendor.folder / name, vendor.folder.parent / name) if path.exists()), PROVIDERS / name)
-        for name in ("common/plugin.cpp", *vendor.build["sources"])
-    ]
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent) as folder, ThreadPoolExecutor(2) as pool:
         Path(folder, "declaration.h").write_text(header, encoding="utf-8")
@@ -103,3 +104,12 @@ def build(vendor: Vendor, library: Library | None, output: Path) -> None:
         list(pool.map(lambda source, to: _run(*common, "-c", source, "-o", to), sources, objects))
         _run("-shared", "-Wl,--no-undefined", *objects, "-o", Path(folder, "linked"), *user_linking, *linking)
         Path(folder, "linked").replace(output)
+
+
+def build(vendor: Vendor, library: Library | None, output: Path) -> None:
+    header, (compiling, linking) = declaration(vendor, library), _flags(vendor)
+    sources = [
+        next((path for path in (vendor.folder / name, vendor.folder.parent / name) if path.exists()), PROVIDERS / name)
+        for name in ("common/plugin.cpp", *vendor.build["sources"])
+    ]
+    compile_library(sources, compiling, linking, output, header)

@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-from rapt.plugin import build, resolver, vendors
+from rapt.plugin import build, infinicore, resolver, vendors
 
 # In a new process, where no earlier build of the plug-in is loaded.
 _LOAD = """
@@ -19,6 +19,9 @@ except (RuntimeError, ValueError) as error:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.vendor == "infinicore":
+        print(f"built {infinicore.build_adapter(args.output)}; name it in LD_PRELOAD to use it")
+        return
     vendor = vendors.find(args.vendor)
     library = resolver.resolve(vendor.library) if vendor.library else None
     if library:
