@@ -17,7 +17,7 @@ from rapt.bench.floors import Call, floors
 from rapt.bench.inputs import require_close
 from rapt.bench.workloads import LayerWorkload
 
-WIDTH, EPS, KEPT_TOKENS = 4, 1e-6, 3
+WIDTH, EPS, KEPT_TOKENS, MAMBA_CHUNK = 4, 1e-6, 3, 128
 
 
 class Inputs:
@@ -137,9 +137,24 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, has_rece
     )  # fmt: skip
 
 
+def _transformers_mamba2(x: Inputs) -> Call:
+    module = importlib.import_module("transformers.models.nemotron_h.modeling_nemotron_h")
+    scan, history = inspect.unwrap(module.mamba2_chunk_scan), x.history[x.slots]
+    options = {"D": x.skip, "dt_bias": x.dt_bias, "initial_states": x.states[x.slots].mT, "return_final_states": True}
+
+    def call() -> Tensor:
+        q, k, v = x.parts(x.convolved(x.x, history))
+        out: Tensor = scan(v, x.g, -x.A_log.exp(), k, q, MAMBA_CHUNK, dt_softplus=True, **options)[0]
+        return out
+
+    return call
+
+
 def _transformers(x: Inputs) -> Call | None:
-    """Its torch code for Qwen3.5, on states that are already gathered."""
+    """Its torch code for Qwen3.5 or Nemotron-H, on states that are already gathered."""
     w = x.workload
+    if w.rule == "mamba2" and w.tokens > 1 and not w.drafts:
+        return _transformers_mamba2(x)
     if w.rule != "head" or w.drafts:
         return None
     module = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
