@@ -88,7 +88,13 @@ def tiled(request):
 
 @pytest.fixture(params=[x for x in TARGETS if x.id.startswith(("reference", "cpu", "cuda"))])
 def own(request):
-    """The providers that have every feature."""
+    """Rapt's own providers."""
+    return request.param
+
+
+@pytest.fixture(params=[x for x in TARGETS if x.id.startswith(("reference", "cpu"))])
+def host(request):
+    """Those that have compressed keys."""
     return request.param
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import rapt
 import torch
 from cases import FP8, Case, Memory, offsets
+from small_formats import FORMATS
 
 WHOLE = ("whole", "ties", "rising", "infinite")  # numbers, whose scores no provider rounds
 SCORES = (*WHOLE, "normal", "large", "nan")
@@ -27,6 +28,12 @@ class Selection:
     index_dtype: torch.dtype = torch.int32
     seed: int = 0
     fast_accum: bool = False
+    ratio: int = 1  # the lengths count tokens
+    open_group: bool = False
+    block: int = 1
+    keep_last: int = 0
+    by_head: bool = False
+    keys: str = ""  # one of FORMATS, in place of the queries' type
 
 
 def draw(case, q_len, k_len, random):
@@ -49,33 +56,50 @@ def draw(case, q_len, k_len, random):
         q, weights, k = q * 80, weights * 1e20, k * 10 ** torch.linspace(-2, 1.9, case.dim)
     if case.values == "nan":
         k[torch.rand(k_len, generator=random) < 1 - case.count / (1.5 * k_len + case.count), -1] = math.nan
+    if case.keys:
+        return q.to(case.dtype), weights, FORMATS[case.keys].nearest(k), (scales.abs() > 1) + 1.0
     return q.to(case.dtype), weights, k.to(case.dtype), scales if case.dtype == FP8 and case.groups else scales**0
 
 
-def assert_selected(case, out, q, weights, k, scales):
+def assert_best(case, row, scores, rounding):
+    """`row` has the best of some scores and the last ones, and then nothing."""
+    contested = scores[: max(len(scores) - case.keep_last, 0)]
+    best = contested.sort(descending=True, stable=True).indices[: case.count - case.keep_last].sort().values
+    assert row[len(best) :].tolist() == list(range(len(contested), len(scores)))
+    row = row[: len(best)]
+    assert (row >= 0).all() and (row.diff() > 0).all()
+    if case.values in WHOLE or not len(best):
+        assert torch.equal(row.long(), best)
+    else:
+        assert (
+            (contested[list(set(row.tolist()) ^ set(best.tolist()))] - contested[best].min()).abs() <= rounding
+        ).all()
+
+
+def assert_selected(case, out, tokens, q, weights, k, scales):
     k = k.double() * scales.repeat_interleave(case.dim // scales.shape[1], 1)
-    for i, row in enumerate(out):
-        seen = k[: max(len(k) - case.causal * (len(q) - 1 - i), 0)]
-        count = min(case.count, len(seen))
-        scores = (weights[i].double() @ (q[i].double() @ seen.T).relu()).nan_to_num(-math.inf)  # below -inf
-        best = scores.sort(descending=True, stable=True).indices[:count].sort().values
-        assert (row[count:] == -1).all() and (row[:count] >= 0).all() and (row[:count].diff() > 0).all()
-        if case.values in WHOLE or not count:
-            assert torch.equal(row[:count].long(), best)
-            continue
+    for i, rows in enumerate(out):
+        keys, in_open_group = divmod(max(tokens - case.causal * (len(q) - 1 - i), 0), case.ratio)
+        scores, sizes = q[i].double() @ k[:keys].T, q[i].double().abs() @ k[:keys].T.abs()
+        if not case.by_head:
+            scores, sizes = weights[i, None].double() @ scores.relu(), weights[i, None].double().abs() @ sizes
+        scores = scores.nan_to_num(-math.inf)  # below -inf
+        blocks = torch.nn.functional.pad(scores, (0, -keys % case.block), value=-math.inf)
+        blocks = blocks.view(len(rows), -(-keys // case.block), case.block).amax(2)
+        count, last = min(case.count, blocks.shape[1]), [keys] * bool(case.open_group and in_open_group)
         step = 2**-14 if case.fast_accum and case.dtype == FP8 else 2**-20
-        rounding = step * (weights[i].double().abs() @ (q[i].double().abs() @ seen.T.abs())).nan_to_num().max()
-        bar, differing = scores[best].min(), list(set(row[:count].tolist()) ^ set(best.tolist()))
-        assert ((scores[differing] - bar).abs() <= rounding).all()
+        for row, own in zip(rows, blocks, strict=True):
+            assert row[count:].tolist() == last + [-1] * (len(row) - count - len(last))
+            assert_best(case, row[:count], own, step * sizes.nan_to_num().max() if keys else 0)
 
 
 def check_selection(case, target):
     """The cache holds NaN, and the table -1, wherever no query sees a key."""
     random = torch.Generator().manual_seed(case.seed)
     memory = Memory(Case("", (), layout=case.layout, index_dtype=case.index_dtype), target.device)
-    parts = [draw(case, q_len, max(k_len, 0), random) for q_len, k_len in case.lengths]
-    page = case.page or max(max(n for _, n in case.lengths), 0) + 2
-    columns = max(max(n for _, n in case.lengths), 0) // page + 1
+    parts = [draw(case, q_len, max(tokens, 0) // case.ratio, random) for q_len, tokens in case.lengths]
+    page = case.page or max(len(part[2]) for part in parts) + 2
+    columns = max(len(part[2]) for part in parts) // page + 1
     pages = (torch.randperm if case.page else torch.arange)(len(parts) * columns).view(-1, columns)
     table = torch.full_like(pages, -1)
     planes = [torch.full((pages.numel(), page, 1, n), math.nan) for n in (case.dim, case.groups or 1)]
@@ -93,22 +117,35 @@ def check_selection(case, target):
         q, weights = (x.view(len(parts), case.lengths[0][0], *x.shape[1:]) for x in (q, weights))
     if case.page:
         arguments["block_table"] = memory.indices(table)
-    if case.dtype == FP8 and case.groups:
-        arguments["k_scales"] = memory.place(planes[1])
-    out = memory.place(torch.full((*q.shape[:-2], 1, case.count), -7, dtype=torch.int32), -7)
+    if small := FORMATS.get(case.keys):
+        k_cache = memory.place(small.to_bytes(planes[0]), 0).view(small.dtype)
+        arguments["k_scales"] = target.to(planes[1].to(small.scale_type))
+    else:
+        k_cache = memory.place(planes[0].to(case.dtype))
+        arguments["k_scales"] = memory.place(planes[1]) if case.dtype == FP8 and case.groups else None
+    out = memory.place(
+        torch.full(
+            (*q.shape[:-2], case.heads if case.by_head else 1, case.count + case.open_group), -7, dtype=torch.int32
+        ),
+        -7,
+    )
     rapt.select_keys(
         memory.place(q.to(case.dtype)),
-        memory.place(weights[..., None])[..., 0],
-        memory.place(planes[0].to(case.dtype)),
+        None if case.by_head else memory.place(weights[..., None])[..., 0],
+        k_cache,
         case.count,
         **arguments,
         fast_accum=case.fast_accum,
+        key_ratio=case.ratio,
+        open_group=case.open_group,
+        key_block=case.block,
+        keep_last=case.keep_last,
         out=out,
         provider=target.provider,
     )
     rapt.check()
     memory.assert_only_written(out)
-    *rows, spare = out.cpu().flatten(0, -2).split([*(n for n, _ in case.lengths), 2 * case.packed])
+    *rows, spare = out.cpu().flatten(0, -3).split([*(n for n, _ in case.lengths), 2 * case.packed])
     assert (spare == -1).all()
-    for own, part in zip(rows, parts, strict=True):
-        assert_selected(case, own, *part)
+    for own, (_, tokens), part in zip(rows, case.lengths, parts, strict=True):
+        assert_selected(case, own, tokens, *part)

@@ -14,6 +14,7 @@ import pytest
 import rapt
 import torch
 from cases import Case, Sequence, check_case
+from compress_cases import GATES, Compression, check_compression
 from conftest import Target, needs_gpu
 from recurrent_cases import HARD, Delta, check_requests
 from recurrent_layers import Layer, Request, check_conv, check_layer
@@ -257,6 +258,14 @@ RECIPES["lightning_chunked"] = lambda: (c for d in C_DTYPES.values() for c in li
 
 
 RECIPES["select_keys"] = lambda: selections((1, 2500), (20, 300), heads=5, dim=40)
+RECIPES["compress_keys"] = lambda: (
+    functools.partial(
+        check_compression,
+        Compression(((9, 1), (2, 30)), dim=43, overlap=True, gates=gates, size=size, dtype=torch.float32),
+    )
+    for gates in GATES
+    for size in (1e-20, 1e20)
+)
 RECIPES["delta_step"] = lambda: (c for t in (False, True) for c in delta_rule([(1, 0, 1)], dims=(43, 70), transposed=t))
 RECIPES["delta_panels"] = lambda: (
     c for t in (False, True) for c in delta_rule([(45, 0, 0, {9: 1})], dims=(23, 43), transposed=t, dtype=torch.float32)

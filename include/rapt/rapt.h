@@ -205,6 +205,14 @@ typedef enum rapt_feature {
 #define RAPT_FEATURE_GATED_NORM (UINT64_C(1) << 45)
 #define RAPT_FEATURE_RECENT (UINT64_C(1) << 46) /* with drafts, trees and batch invariance */
 #define RAPT_FEATURE_MAMBA2 (UINT64_C(1) << 47)
+/* From here on, only `reference` and `cpu` have them. */
+#define RAPT_FEATURE_COMPRESS_KEYS (UINT64_C(1) << 48)
+#define RAPT_FEATURE_KEY_RATIO (UINT64_C(1) << 49)
+#define RAPT_FEATURE_PRIOR (UINT64_C(1) << 50)
+#define RAPT_FEATURE_ROPE_CACHE (UINT64_C(1) << 51)
+#define RAPT_FEATURE_SELECT_BLOCKS (UINT64_C(1) << 52) /* key_block or keep_last */
+#define RAPT_FEATURE_SELECT_BY_HEAD (UINT64_C(1) << 53)
+#define RAPT_FEATURE_SELECT_FORMATS (UINT64_C(1) << 54) /* keys in another type than q */
 
 /* Such as "paged"; null for anything but one feature. */
 RAPT_API const char *rapt_feature_name(uint64_t feature);
@@ -321,6 +329,10 @@ typedef struct rapt_softmax {
     /* Not with packed queries: broadcast to [B, H, Lq, keys], with keys counted from a row's first slot.
      * Boolean (true is seen), or float32 or q's type and added after ALiBi; -inf hides a key. */
     rapt_tensor bias;
+
+    /* The result of the same queries over other keys, which this call's is merged with. Shaped as `out`, in any
+     * floating type, and as softmax_lse; they may be those very tensors. */
+    rapt_tensor prior_out, prior_lse;
 } rapt_softmax;
 
 typedef struct rapt_kvcache_args {
@@ -353,6 +365,13 @@ typedef struct rapt_kvcache_args {
     /* [B, Lq] or [total_q]: the row of the rotary tables for each query and its new key. Lnew must be Lq. */
     rapt_tensor rotary_positions;
     rapt_tensor out_gate; /* as `out`, in q's type: the output is multiplied by its sigmoid */
+
+    /* The cache has a key for every key_ratio tokens, and cache_seqlens counts tokens. With `causal`, the query
+     * at token p sees the first (p + 1) / key_ratio keys. */
+    int64_t key_ratio; /* 0: 1 */
+    /* The cache's shape with R channels, in q's type. v_cache is k_cache, and v is k. A row is k_cache's
+     * channels and then these, as both key and value; q, `out` and k have them all. Rotary turns only these. */
+    rapt_tensor rope_cache;
 } rapt_kvcache_args;
 
 RAPT_API rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *softmax,
@@ -428,14 +447,15 @@ typedef struct rapt_copy_slots_args {
 RAPT_API rapt_status rapt_copy_slots(const rapt_copy_slots_args *args, const rapt_exec *exec);
 
 /* Gives each query the `count` best keys that it sees, in ascending position and padded with -1. Key j scores
- * the sum over h of weights[h] * max(0, q[h].k[j]). Of equal scores the lower position wins, and NaN ranks
- * last. */
+ * the sum over h of weights[h] * max(0, q[h].k[j]); without weights each head chooses by its own q[h].k[j]. Of
+ * equal scores the lower position wins, and NaN ranks last. */
 typedef struct rapt_select_keys_args {
     uint64_t size;
     rapt_tensor q;       /* [B, Lq, H, D], or with cu_seqlens_q [total_q, H, D] */
-    rapt_tensor weights; /* float32 [B, Lq, H] or [total_q, H] */
-    rapt_tensor k_cache; /* in q's type: [B, capacity, 1, D], or with block_table [pages, page, 1, D] */
-    rapt_tensor out;     /* int32 [B, Lq, 1, count] or [total_q, 1, count] */
+    rapt_tensor weights; /* optional: float32 [B, Lq, H] or [total_q, H] */
+    rapt_tensor
+        k_cache;     /* in q's type, FP8 or FP4: [B, capacity, 1, D], or with block_table [pages, page, 1, D] */
+    rapt_tensor out; /* int32 [B, Lq, 1, count] or [total_q, 1, count]; without weights, H for 1 */
     int64_t count, causal;
     rapt_tensor cache_seqlens; /* this and the next five as in rapt_kvcache_args */
     int64_t has_cache_seqlen, cache_seqlen;
@@ -443,9 +463,45 @@ typedef struct rapt_select_keys_args {
     int64_t max_seqlen_q;
     rapt_tensor k_scales; /* as in rapt_softmax */
     int64_t fast_accum;   /* with FP8, each q[h].k[j] may be summed in about 14 bits */
+
+    int64_t key_ratio; /* as in rapt_kvcache_args */
+    /* With key_ratio, `out` has count + 1 entries: after the chosen keys comes the number of the query's
+     * incomplete group, if it has one. */
+    int64_t open_group;
+    int64_t key_block; /* 0: 1. Chooses blocks, which score the largest of their keys that the query sees */
+    int64_t keep_last; /* so many of the last keys or blocks that it sees are among the `count` */
 } rapt_select_keys_args;
 
 RAPT_API rapt_status rapt_select_keys(const rapt_select_keys_args *args, const rapt_exec *exec);
+
+/* Pools each group of key_ratio tokens that a step completes into one key, and norms, rotates and stores it.
+ * Each channel is the sum of the group's x, weighted by the softmax of gates + bias, or else their mean. If x
+ * has twice a key's D channels, a key pools the first half of the group before its own too, with the second
+ * half of its own. */
+typedef struct rapt_compress_keys_args {
+    uint64_t size;
+    rapt_tensor x, gates; /* [B, T, C], or with cu_seqlens [total, C]; the gates are optional, in x's type */
+    rapt_tensor bias;     /* optional with gates: [key_ratio, C], in float32 or x's type */
+    int64_t key_ratio;
+    rapt_tensor cu_seqlens; /* optional [B + 1] */
+
+    /* All three or none. Token p of a request stays in state[slot, p % n] as x and then the gates, where n is
+     * at least the tokens of a key. A negative length marks a padding row. */
+    rapt_tensor state;                        /* [slots, n, C or 2 C], in x's type */
+    rapt_tensor state_indices, cache_seqlens; /* [B]: a slot of its own, and its tokens before this step */
+
+    rapt_tensor k_cache;                                      /* [B, capacity, 1, D], or [pages, page, 1, D] */
+    rapt_tensor block_table, k_scales, k_descale, rope_cache; /* optional, as for rapt_kvcache() */
+
+    rapt_tensor k_norm; /* this and the next four as in rapt_kvcache_args, in float32 or x's type */
+    double norm_eps;
+    rapt_tensor rotary_cos, rotary_sin; /* a key is rotated by the position of its group's first token */
+    int64_t rotary_interleaved;
+    int64_t rotary_offset;        /* the first channel that is rotated */
+    rapt_tensor rotary_positions; /* [B, T] or [total]: in place of that position, at the group's last token */
+} rapt_compress_keys_args;
+
+RAPT_API rapt_status rapt_compress_keys(const rapt_compress_keys_args *args, const rapt_exec *exec);
 
 /* ---- The recurrent operators ----
  * Request b begins with S = state[initial_state_indices[b]], takes its tokens in order, and ends with

@@ -17,6 +17,10 @@
         OPTION(qv, MAYBE_INPUT), OPTION(k_scales, MAYBE_CACHE), OPTION(v_scales, MAYBE_CACHE),                 \
         OPTION(key_indices, MAYBE_INPUT), OPTION(key_block, INTEGER), OPTION(bias, MAYBE_INPUT)
 
+#define PRIOR                                                                                                  \
+    LABELLED("prior_out", "prior[0]", prior_out, MAYBE_INPUT),                                                 \
+        LABELLED("prior_lse", "prior[1]", prior_lse, MAYBE_INPUT)
+
 #define REQUESTS                                                                                               \
     ARG(initial_state_indices, INPUT), ARG(final_state_indices, INPUT), ARG(cu_seqlens, MAYBE_INPUT),          \
         ARG(checkpoint_indices, MAYBE_INPUT)
@@ -42,7 +46,7 @@ OPERATOR(kvcache, rapt_kvcache(args, &given->softmax, exec),
     ARG(cache_batch_idx, MAYBE_INPUT), ARG(cache_leftpad, MAYBE_INPUT), ARG(block_table, MAYBE_INPUT),
     ARG(cu_seqlens_q, MAYBE_INPUT), ARG(cu_seqlens_k_new, MAYBE_INPUT), ARG(max_seqlen_q, BOUND), SOFTMAX,
     ARG(q_norm, MAYBE_INPUT), ARG(k_norm, MAYBE_INPUT), ARG(norm_eps, REAL), ARG(rotary_positions, MAYBE_INPUT),
-    ARG(out_gate, MAYBE_INPUT))
+    ARG(out_gate, MAYBE_INPUT), PRIOR, ARG(key_ratio, INTEGER), ARG(rope_cache, MAYBE_CACHE))
 OPERATOR(step, rapt_kvcache(args, &given->softmax, exec),
     ARG(q, INPUT), ARG(k_cache, CACHE), ARG(v_cache, CACHE), ARG(out, OUTPUT), ARG(cache_seqlens, INPUT),
     ARG(block_table, INPUT), LABELLED("scale", "softmax_scale", scale, MAYBE_REAL), OPTION(causal, FLAG),
@@ -53,12 +57,12 @@ OPERATOR(step, rapt_kvcache(args, &given->softmax, exec),
 OPERATOR(varlen, rapt_varlen(args, &given->softmax, exec),
     ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), LSE,
     ARG(cu_seqlens_q, INPUT), ARG(cu_seqlens_k, MAYBE_INPUT), ARG(max_seqlen_q, INTEGER),
-    ARG(seqused_k, MAYBE_INPUT), ARG(block_table, MAYBE_INPUT), SOFTMAX)
+    ARG(seqused_k, MAYBE_INPUT), ARG(block_table, MAYBE_INPUT), SOFTMAX, PRIOR)
 #undef ARGS
 
 #define ARGS rapt_dense_args
 OPERATOR(dense, rapt_dense(args, &given->softmax, exec),
-    ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), LSE, SOFTMAX)
+    ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(out, OUTPUT), LSE, SOFTMAX, PRIOR)
 #undef ARGS
 
 #define ARGS rapt_merge_args
@@ -121,9 +125,20 @@ OPERATOR(settle_states, rapt_settle_states(args, exec),
 
 #define ARGS rapt_select_keys_args
 OPERATOR(select_keys, rapt_select_keys(args, exec),
-    ARG(q, INPUT), ARG(weights, INPUT), ARG(k_cache, INPUT), ARG(out, OUTPUT), ARG(count, INTEGER), ARG(causal, FLAG),
+    ARG(q, INPUT), ARG(weights, MAYBE_INPUT), ARG(k_cache, INPUT), ARG(out, OUTPUT), ARG(count, INTEGER), ARG(causal, FLAG),
     ARG(cache_seqlens, MAYBE_INPUT), LENGTH, ARG(block_table, MAYBE_INPUT), ARG(cu_seqlens_q, MAYBE_INPUT),
-    ARG(max_seqlen_q, BOUND), ARG(k_scales, MAYBE_INPUT), ARG(fast_accum, FLAG))
+    ARG(max_seqlen_q, BOUND), ARG(k_scales, MAYBE_INPUT), ARG(fast_accum, FLAG), ARG(key_ratio, INTEGER),
+    ARG(open_group, FLAG), ARG(key_block, INTEGER), ARG(keep_last, INTEGER))
+#undef ARGS
+
+#define ARGS rapt_compress_keys_args
+OPERATOR(compress_keys, rapt_compress_keys(args, exec),
+    ARG(x, INPUT), ARG(gates, MAYBE_INPUT), ARG(k_cache, OUTPUT), ARG(key_ratio, INTEGER), ARG(bias, MAYBE_INPUT),
+    ARG(cu_seqlens, MAYBE_INPUT), ARG(state, MAYBE_OUTPUT), ARG(state_indices, MAYBE_INPUT),
+    ARG(cache_seqlens, MAYBE_INPUT), ARG(block_table, MAYBE_INPUT), ARG(k_scales, MAYBE_OUTPUT),
+    ARG(k_descale, MAYBE_INPUT), ARG(rope_cache, MAYBE_OUTPUT), ARG(k_norm, MAYBE_INPUT), ARG(norm_eps, REAL),
+    ARG(rotary_cos, MAYBE_INPUT), ARG(rotary_sin, MAYBE_INPUT), ARG(rotary_interleaved, FLAG),
+    ARG(rotary_offset, INTEGER), ARG(rotary_positions, MAYBE_INPUT))
 #undef ARGS
 
 #define ROW(name, FEATURE) {#name, run_##name, sizeof(rapt_##name##_args), name##_parameters, RAPT_FEATURE_##FEATURE}
@@ -131,6 +146,6 @@ const operator_row operators[] = {
     ROW(kvcache, SOFTMAX), ROW(varlen, SOFTMAX), ROW(dense, SOFTMAX), ROW(merge, MERGE), ROW(write_cache, WRITE_CACHE),
     ROW(lightning, LIGHTNING), ROW(gated_delta_rule, GATED_DELTA_RULE), ROW(select_keys, SELECT_KEYS),
     ROW(copy_slots, COPY_SLOTS), ROW(read_cache, READ_CACHE), ROW(mamba2, MAMBA2), ROW(causal_conv, CAUSAL_CONV),
-    ROW(settle_states, SETTLE_STATES), {0}};
+    ROW(settle_states, SETTLE_STATES), ROW(compress_keys, COMPRESS_KEYS), {0}};
 const operator_row paged_step = {"kvcache", run_step, sizeof(rapt_kvcache_args), step_parameters, RAPT_FEATURE_SOFTMAX};
 /* clang-format on */

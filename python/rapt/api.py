@@ -3,22 +3,17 @@
 import operator
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 
-from rapt._arrays import MAX_HEAD_SIZE, MAX_SELECTED, Framework, Written
+from rapt._arrays import MAX_HEAD_SIZE, Framework, Written
 from rapt._frameworks import KNOWN, framework_of
 from rapt._native import OPERATORS
 
-__all__ = [
-    "flash_attn_func",
-    "flash_attn_varlen_func",
-    "flash_attn_with_kvcache",
-    "merge_states",
-    "select_keys",
-]  # fmt: skip
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "merge_states"]
 
 # A torch tensor, a NumPy array, or anything else with __dlpack__.
 Tensor: TypeAlias = Any
 # Any pair of integers, a tensor of two included.
 Window: TypeAlias = Any
+Prior: TypeAlias = tuple[Tensor, Tensor] | None
 Provider: TypeAlias = str | SupportsIndex | None
 
 _KVCACHE = OPERATORS["kvcache"]
@@ -73,10 +68,22 @@ def _serving(
     return sinks, k_descale, v_descale, _integer("attention_chunk", chunk), tree_mask, bool(invariant), bool(shared)
 
 
-def _chosen(key_indices: Tensor, key_block: SupportsIndex) -> tuple[Any, ...]:
-    if _integer("key_block", key_block) == 0:  # which in C stands for 1
-        raise ValueError("key_block is 0, expected 1 or more")
-    return key_indices, _integer("key_block", key_block)
+def _positive(name: str, value: SupportsIndex) -> int:
+    if _integer(name, value) == 0:  # which in C stands for 1
+        raise ValueError(f"{name} is 0, expected 1 or more")
+    return _integer(name, value)
+
+
+def _eps(norm_eps: SupportsFloat) -> float:
+    return _real("norm_eps", norm_eps) or _LEAST_EPS
+
+
+def _prior(prior: Prior) -> tuple[Tensor, Tensor]:
+    if prior is None:
+        return None, None
+    if not isinstance(prior, (tuple, list)) or len(prior) != 2 or prior[0] is None or prior[1] is None:
+        raise TypeError(f"prior is a {type(prior).__name__}, expected the pair (out, lse) of another call")
+    return prior[0], prior[1]
 
 
 def _lengths(q: Tensor, lengths: Any) -> tuple[Tensor, int | None]:
@@ -167,6 +174,9 @@ def flash_attn_with_kvcache(
     norm_eps: SupportsFloat = _NORM_EPS,
     rotary_positions: Tensor | None = None,
     out_gate: Tensor | None = None,
+    key_ratio: SupportsIndex = 1,
+    rope_cache: Tensor | None = None,
+    prior: Prior = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -180,7 +190,8 @@ def flash_attn_with_kvcache(
     """
     # An engine calls this for every layer of every step, so the usual case calls as few helpers as it can.
     framework = KNOWN.get(type(q)) or framework_of("q", q)
-    is_layer = not (q_norm is k_norm is rotary_positions is out_gate is None)
+    is_compressed = key_ratio != 1 or not (prior is rope_cache is None)
+    is_layer = is_compressed or not (q_norm is k_norm is rotary_positions is out_gate is None)
     is_serving = is_layer or not (
         sinks is k_descale is v_descale is tree_mask is q_descale is qv is k_scales is v_scales is key_indices
         is bias is None
@@ -206,14 +217,16 @@ def flash_attn_with_kvcache(
         framework.require_writable("v_cache", v_cache)
         framework.require_writable("k_scales", k_scales)
         framework.require_writable("v_scales", v_scales)
+        framework.require_writable("rope_cache", rope_cache)
     written: Written
+    values = v_cache if rope_cache is None else q
     if out is None and softmax_lse is None and not return_softmax_lse:
-        out, lse, written = framework.empty_output(q, v_cache), None, ()
+        out, lse, written = framework.empty_output(q, values), None, ()
     elif softmax_lse is None and not return_softmax_lse:
         framework.require_writable("out", out)
         lse, written = None, (out,)
     else:
-        (out, lse), written = _outputs(framework, q, v_cache, out, softmax_lse, return_softmax_lse), None
+        (out, lse), written = _outputs(framework, q, values, out, softmax_lse, return_softmax_lse), None
     if provider is not None:
         provider = _provider(provider)
     left = right = -1
@@ -226,32 +239,22 @@ def flash_attn_with_kvcache(
     )  # fmt: skip
     if is_serving:
         arguments += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
-        arguments += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block), bias)
+        arguments += (q_descale, qv, k_scales, v_scales, key_indices, _positive("key_block", key_block), bias)
     if is_layer:
-        arguments += (q_norm, k_norm, _real("norm_eps", norm_eps) or _LEAST_EPS, rotary_positions, out_gate)
+        arguments += (q_norm, k_norm, _eps(norm_eps), rotary_positions, out_gate)
+    if is_compressed:
+        arguments += (*_prior(prior), _positive("key_ratio", key_ratio), rope_cache)
     framework.call(_KVCACHE, q, arguments, written if k is None else None)
     if lse is None and not framework.tracks_gradients():
         return out
     if k is not None:
         appended = (k, v, k_norm, rotary_cos, rotary_sin, k_descale, v_descale)
-        framework.mark((k_cache, v_cache, k_scales, v_scales), appended)
+        framework.mark((k_cache, v_cache, k_scales, v_scales, rope_cache), appended)
     inputs = (
-        q,
-        k_cache,
-        v_cache,
-        k,
-        v,
-        rotary_cos,
-        rotary_sin,
-        alibi_slopes,
-        sinks,
-        qv,
-        bias,
-        q_norm,
-        k_norm,
-        out_gate,
-    )
-    return _results(framework, out, lse, (*inputs, q_descale, k_descale, v_descale, k_scales, v_scales))
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes, sinks, qv, bias, q_norm, k_norm, out_gate,
+        q_descale, k_descale, v_descale, k_scales, v_scales, rope_cache, *_prior(prior),
+    )  # fmt: skip
+    return _results(framework, out, lse, inputs)
 
 
 def flash_attn_varlen_func(
@@ -287,6 +290,7 @@ def flash_attn_varlen_func(
     v_scales: Tensor | None = None,
     key_indices: Tensor | None = None,
     key_block: SupportsIndex = 1,
+    prior: Prior = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -304,11 +308,11 @@ def flash_attn_varlen_func(
         _provider(provider), q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, _integer("max_seqlen_q", max_seqlen_q),
         seqused_k, block_table, *_softmax(softmax_scale, causal, window_size, softcap, alibi_slopes),
         *_serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix),
-        q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block),
+        q_descale, qv, k_scales, v_scales, key_indices, _positive("key_block", key_block), None, *_prior(prior),
     )  # fmt: skip
     framework.call(OPERATORS["varlen"], q, arguments)
     inputs = (q, k, v, alibi_slopes, sinks, qv, q_descale, k_descale, v_descale, k_scales, v_scales)
-    return _results(framework, out, lse, inputs, return_attn_probs)
+    return _results(framework, out, lse, (*inputs, *_prior(prior)), return_attn_probs)
 
 
 def flash_attn_func(
@@ -339,6 +343,7 @@ def flash_attn_func(
     key_indices: Tensor | None = None,
     key_block: SupportsIndex = 1,
     bias: Tensor | None = None,
+    prior: Prior = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     provider: Provider = None,
@@ -352,10 +357,10 @@ def flash_attn_func(
     out, lse = _outputs(framework, q, v, out, softmax_lse, return_softmax_lse or return_attn_probs)
     softmax = _softmax(softmax_scale, causal, window_size, softcap, alibi_slopes)
     softmax += _serving(sinks, k_descale, v_descale, attention_chunk, tree_mask, batch_invariant, shared_prefix)
-    softmax += (q_descale, qv, k_scales, v_scales, *_chosen(key_indices, key_block), bias)
+    softmax += (q_descale, qv, k_scales, v_scales, key_indices, _positive("key_block", key_block), bias, *_prior(prior))
     framework.call(OPERATORS["dense"], q, (_provider(provider), q, k, v, out, lse, *softmax))
     inputs = (q, k, v, alibi_slopes, sinks, qv, bias, q_descale, k_descale, v_descale, k_scales, v_scales)
-    return _results(framework, out, lse, inputs, return_attn_probs)
+    return _results(framework, out, lse, (*inputs, *_prior(prior)), return_attn_probs)
 
 
 def merge_states(
@@ -378,40 +383,3 @@ def merge_states(
     framework.call(OPERATORS["merge"], out_a, (_provider(provider), *inputs, out, lse))
     framework.mark((out, lse), inputs)
     return out, lse
-
-
-def select_keys(
-    q: Tensor,
-    weights: Tensor,
-    k_cache: Tensor,
-    count: SupportsIndex,
-    *,
-    cache_seqlens: Tensor | SupportsIndex | None = None,
-    block_table: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    max_seqlen_q: SupportsIndex | None = None,
-    k_scales: Tensor | None = None,
-    causal: bool = True,
-    fast_accum: bool = False,
-    out: Tensor | None = None,
-    provider: Provider = None,
-) -> Tensor:
-    """The `count` best keys that each query sees, for `key_indices`: in ascending position, and padded with -1.
-
-    q is [B, Lq, H, D] or packed, and the cache has one KV head. Key j scores the sum over h of
-    `weights[h] * max(0, q[h].k[j])`. Returns int32 [B, Lq, 1, count]. With FP8, `fast_accum` lets Hopper
-    sum each `q[h].k[j]` in about 14 bits, at twice the rate.
-    """
-    framework = framework_of("q", q)
-    count = _integer("count", count)
-    if out is None:
-        queries = framework.legal(framework.shape(q))[:-2]
-        out = framework.empty(q, (*queries, 1, count if 0 < count <= MAX_SELECTED else 0), "int32")
-    framework.require_writable("out", out)
-    arguments = (
-        _provider(provider), q, weights, k_cache, out, count, bool(causal), *_lengths(q, cache_seqlens), block_table,
-        cu_seqlens_q, None if max_seqlen_q is None else _integer("max_seqlen_q", max_seqlen_q), k_scales,
-        bool(fast_accum),
-    )  # fmt: skip
-    framework.call(OPERATORS["select_keys"], q, arguments)
-    return out

@@ -7,7 +7,7 @@ from rapt import _abi
 from rapt._arrays import MAX_SIZE, MAX_STATE_SIZE, Framework
 from rapt._frameworks import framework_of
 from rapt._native import OPERATORS
-from rapt.api import _LEAST_EPS, _NORM_EPS, Provider, Tensor, _integer, _outputs, _provider, _real
+from rapt.api import _LEAST_EPS, _NORM_EPS, Provider, Tensor, _eps, _integer, _outputs, _provider, _real
 
 __all__ = ["causal_conv", "gated_delta_rule", "lightning_attn", "mamba2", "recent_bytes", "settle_states"]
 
@@ -116,7 +116,7 @@ def gated_delta_rule(
         _provider(provider), q, k, v, out, g, beta, state, initial_state_indices, final_state_indices, cu_seqlens,
         None if scale is None else _real("scale", scale), bool(normalize_qk), bool(beta_sigmoid), A_log, dt_bias,
         bound, checkpoint_indices, conv_weight, conv_bias, conv_state, recent, _integer("drafts", drafts), provisional,
-        kept, tree_mask, bool(batch_invariant), norm_weight, norm_gate, _real("norm_eps", norm_eps) or _LEAST_EPS,
+        kept, tree_mask, bool(batch_invariant), norm_weight, norm_gate, _eps(norm_eps),
         _is_second("norm_activation", norm_activation, "silu", "sigmoid"),
     )  # fmt: skip
     framework.call(OPERATORS["gated_delta_rule"], q, arguments)

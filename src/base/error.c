@@ -67,7 +67,15 @@ const char *rapt_feature_name(uint64_t feature) {
                                           NULL,
                                           NULL,
                                           "gated_norm",
-                                          "recent"};
+                                          "recent",
+                                          NULL,
+                                          NULL,
+                                          "key_ratio",
+                                          "prior",
+                                          "rope_cache",
+                                          "select_blocks",
+                                          "select_by_head",
+                                          "select_formats"};
     for (size_t i = 0; i < sizeof options / sizeof *options; i++)
         if (feature == (uint64_t)RAPT_FEATURE_GRAPH << i)
             return options[i];
@@ -166,6 +174,8 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
         [RAPT_FAULT_DESTINATION] = {"final_state_indices", "request", "has slot"},
         [RAPT_FAULT_CHECKPOINT] = {"checkpoint_indices", "request", "has slot"},
         [RAPT_FAULT_SETTLED_SLOT] = {"slots", "entry", "has slot"},
+        [RAPT_FAULT_GROUP_SLOT] = {"state_indices", "sequence", "has slot"},
+        [RAPT_FAULT_GROUP_COUNT] = {"k_cache", "sequence", "needs a capacity of"},
     };
     if (fault->kind > RAPT_FAULT_SLOPE && !words[fault->kind].argument)
         return fail_layer_fault(fault);

@@ -9,7 +9,7 @@
 
 #define RAPT_INDEX_TYPES (RAPT_TYPE(RAPT_INT32) | RAPT_TYPE(RAPT_INT64))
 
-enum { RAPT_ANY = -1, RAPT_MAX_OPERANDS = 33 };
+enum { RAPT_ANY = -1, RAPT_MAX_OPERANDS = 36 };
 
 enum {
     RAPT_VECTORS = 1, /* the last dimension is contiguous */

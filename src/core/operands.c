@@ -3,6 +3,7 @@
 #include "plan/features.h"
 #include "plan/hadamard.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -209,6 +210,61 @@ void rapt_expect_scales(rapt_checker *c, rapt_given_scales given, rapt_shape des
     rapt_require(c, !has_own || !(flags & RAPT_WRITTEN), "v_cache is the first columns of k_cache, expected %s",
                  rapt_given(given.scales[1]) ? "v_scales to be absent or the first groups of k_scales"
                                              : "no v_descale with k_scales");
+}
+
+bool rapt_expect_rope_cache(rapt_checker *c, const rapt_tensor *t, unsigned types, const rapt_tensor *k,
+                            const rapt_cache *cache, unsigned flags) {
+    return !c->status &&
+           rapt_expect(c, "rope_cache", t, types,
+                       rapt_shape_like(k, "k_cache's shape with R channels", RAPT_ANY), RAPT_VECTORS | flags) &&
+           rapt_expect_head_size(c, "rope_cache", t, RAPT_MAX_HEAD_SIZE - cache->dim) &&
+           rapt_require(c, !cache->k.format.rotation && !cache->k.descale.dtype && !cache->v.descale.dtype,
+                        "rope_cache is given with %s, expected floating rows with or without k_scales",
+                        cache->k.format.rotation ? "a cache of integers" : "a descale");
+}
+
+rapt_indices rapt_expect_table(rapt_checker *c, const rapt_tensor *table, const char *cache_name,
+                               const rapt_cache *cache, int32_t *rows, int32_t *capacity) {
+    if (!rapt_expect(c, "block_table", table, RAPT_INDEX_TYPES,
+                     (rapt_shape){"[B, columns]", 2, {RAPT_ANY, RAPT_ANY}}, 0) ||
+        !rapt_require(c, cache->page_size > 0, "%s has page size 0, expected 1 or more", cache_name))
+        return (rapt_indices){0};
+    const int64_t keys = table->shape[1] * cache->page_size;
+    *rows = (int32_t)table->shape[0], *capacity = (int32_t)(keys < RAPT_MAX_SIZE ? keys : RAPT_MAX_SIZE);
+    return rapt_indices_of(table);
+}
+
+rapt_rotary rapt_expect_rotary(rapt_checker *c, const rapt_tensor *cos, const rapt_tensor *sin, unsigned types,
+                               int dim, int64_t interleaved) {
+    const char *layout = "[positions, R/2]";
+    rapt_require(c, rapt_given(cos) && rapt_given(sin), "rotary_cos and rotary_sin must be given together");
+    if (!rapt_expect(c, "rotary_cos", cos, types | RAPT_TYPE(RAPT_FLOAT32),
+                     (rapt_shape){layout, 2, {RAPT_ANY, RAPT_ANY}}, RAPT_VECTORS) ||
+        !rapt_expect(c, "rotary_sin", sin, RAPT_TYPE(cos->dtype), rapt_shape_like(cos, layout, cos->shape[1]),
+                     RAPT_VECTORS) ||
+        !rapt_require(c, 2 * cos->shape[1] <= dim,
+                      "rotary_cos has %" PRId64 " columns, expected at most D / 2 = %d", cos->shape[1],
+                      dim / 2))
+        return (rapt_rotary){0};
+    return (rapt_rotary){.cos = rapt_view_of(cos, -1, 0, -1),
+                         .sin = rapt_view_of(sin, -1, 0, -1),
+                         .positions = (int32_t)cos->shape[0],
+                         .pairs = (int32_t)cos->shape[1],
+                         .interleaved = interleaved != 0};
+}
+
+rapt_norm rapt_optional_norm(rapt_checker *c, rapt_named weights, int dtype, int dim, double eps) {
+    const rapt_tensor *t = weights.tensor;
+    if (!rapt_require(c, eps >= 0 && eps <= FLT_MAX, "norm_eps is %g, expected a finite float32 of 0 or more",
+                      eps) ||
+        !rapt_given(t) ||
+        !rapt_require(c, dtype != RAPT_QUANTISED_QUERIES,
+                      "%s is given with queries in %s, expected 16 or 32 bits", weights.name,
+                      rapt_dtype_name(dtype)) ||
+        !rapt_expect(c, weights.name, t, RAPT_TYPE(dtype) | RAPT_TYPE(RAPT_FLOAT32),
+                     (rapt_shape){"[D]", 1, {dim}}, RAPT_VECTORS))
+        return (rapt_norm){0};
+    return (rapt_norm){t->data, (int32_t)t->dtype, eps != 0 ? (float)eps : 1e-6f, 1 / (float)dim};
 }
 
 rapt_view rapt_expect_lse(rapt_checker *c, const char *name, const rapt_tensor *lse, const rapt_tensor *rows,

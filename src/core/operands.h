@@ -34,6 +34,19 @@ typedef struct rapt_given_scales {
 void rapt_expect_scales(rapt_checker *c, rapt_given_scales given, rapt_shape descale_shape,
                         const rapt_tensor *k, unsigned flags, rapt_cache *cache);
 
+/* The further channels of a checked cache's rows, whose K is `k`. */
+bool rapt_expect_rope_cache(rapt_checker *c, const rapt_tensor *t, unsigned types, const rapt_tensor *k,
+                            const rapt_cache *cache, unsigned flags);
+
+/* If it is good, also gives its rows and the keys that each can hold. */
+rapt_indices rapt_expect_table(rapt_checker *c, const rapt_tensor *table, const char *cache_name,
+                               const rapt_cache *cache, int32_t *rows, int32_t *capacity);
+
+/* These two are in float32, or in the rows' types, and for rows of `dim` channels. */
+rapt_rotary rapt_expect_rotary(rapt_checker *c, const rapt_tensor *cos, const rapt_tensor *sin, unsigned types,
+                               int dim, int64_t interleaved);
+rapt_norm rapt_optional_norm(rapt_checker *c, rapt_named weights, int dtype, int dim, double eps);
+
 /* The shape of a checked tensor, with another last size. */
 rapt_shape rapt_shape_like(const rapt_tensor *t, const char *layout, int64_t last);
 

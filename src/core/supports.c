@@ -32,6 +32,7 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
                       (n->features & RAPT_FEATURE_TOKEN_SCALES && !(n->features & RAPT_QUANTISED_FEATURES)),
                   RAPT_FEATURE_FP8_CACHE);
     n->features |= rapt_when(n->features & RAPT_FEATURE_ROTARY_POSITIONS, RAPT_FEATURE_ROTARY);
+    n->features |= rapt_when(n->features & RAPT_WAYS_OF_SELECTING, RAPT_FEATURE_SELECT_KEYS);
     const uint64_t asked = n->features;
     int most = RAPT_MAX_HEAD_SIZE;
     for (int op = 0; op < RAPT_OP_COUNT; op++)
@@ -44,7 +45,8 @@ static bool complete_needs(rapt_checker *c, rapt_needs *n) {
         n->features &
             ~(OTHER_OPERATORS | RAPT_POOL_OPTIONS | RAPT_RECURRENT_LAYER_OPTIONS | RAPT_FEATURE_GRAPH |
               rapt_when(asked & RAPT_FEATURE_RECENT, RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_BATCH_INVARIANT) |
-              rapt_when(asked & RAPT_FEATURE_SELECT_KEYS, RAPT_SELECTING_OPTIONS)))
+              rapt_when(asked & RAPT_FEATURE_SELECT_KEYS,
+                        RAPT_SELECTING_OPTIONS | RAPT_FEATURE_KEY_RATIO | RAPT_WAYS_OF_SELECTING)))
         n->features |= RAPT_FEATURE_SOFTMAX |
                        rapt_when(n->value_size != n->head_size, RAPT_FEATURE_VALUE_SIZE) |
                        rapt_when(asked & RAPT_FEATURE_ROTARY, RAPT_FEATURE_APPEND);

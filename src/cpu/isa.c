@@ -45,6 +45,7 @@ static void list_kernels(rapt_cpu_kernels *kernels, const char *provider, const 
             rapt_list_kernel(&kernels->decode[dtype][rows - 1], provider, "decode<%s, %d>", type, rows);
     }
     rapt_list_kernel(&kernels->select_keys, provider, "select_keys");
+    rapt_list_kernel(&kernels->compress_keys, provider, "compress_keys");
     rapt_list_kernel(&kernels->delta_step, provider, "delta_step");
     rapt_list_kernel(&kernels->delta_panels, provider, "delta_panels");
     rapt_list_kernel(&kernels->layer, provider, "recurrent_layer");

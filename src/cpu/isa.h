@@ -9,7 +9,8 @@
 /* The bodies of the drivers on one set of vectors, by the cache's type. */
 typedef struct rapt_cpu_kernels {
     rapt_kernel decode[RAPT_DTYPES][RAPT_STREAM_ROWS], prefill[RAPT_DTYPES];
-    rapt_kernel lightning_step, lightning_chunked, delta_step, delta_panels, layer, causal_conv, select_keys;
+    rapt_kernel lightning_step, lightning_chunked, delta_step, delta_panels, layer, causal_conv, select_keys,
+        compress_keys;
 } rapt_cpu_kernels;
 
 typedef struct rapt_isa {

@@ -95,7 +95,7 @@ static inline bool rapt_cpu_is_bfloat(const rapt_attention *p) {
 
 /* Null unless it takes this problem's prefill. */
 static inline const rapt_matrix_unit *rapt_cpu_matrix_unit(const rapt_attention *p, const rapt_isa *isa) {
-    return rapt_cpu_is_bfloat(p) ? isa->matrix : NULL;
+    return rapt_cpu_is_bfloat(p) && !p->keys_are_values ? isa->matrix : NULL;
 }
 
 /* With qv, a query is q and then qv, and a key is K's row and then V's. */

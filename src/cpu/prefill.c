@@ -133,7 +133,8 @@ static void widen_tile(panels *w, const tile *t) {
     const bool widens_v = w->p->qv.dtype || !rapt_keys_hold_values(cache);
     /* The product takes rows in pairs; what it computes from the extra zeros is never read. */
     for (int j = 0; j < rapt_round_up(rapt_length(t->keys), 2); j++) {
-        float *k = w->scratch->k + j * w->k_stride, *v = w->values + j * w->v_stride;
+        float *k = w->scratch->k + j * w->k_stride,
+              *v = w->p->qv.dtype ? k + cache->dim : w->values + j * w->v_stride;
         keep_pace(w, 1, rapt_length(t->keys));
         if (!w->next && j + NEAR_KEYS < rapt_length(t->keys)) /* Zen drops most of a burst of prefetches */
             prefetch_key(cache, t, j + NEAR_KEYS);
@@ -217,7 +218,7 @@ static void attend_with_vectors(panels *w, int first, rapt_range keys, int skipp
     /* Scores start from an even key, so that the last pair lies inside the tile. */
     float *weights = w->scratch->weights, keep[RAPT_MAX_PANEL];
     rapt_product *product = halves_of(w, first) == 2 ? simd->product : simd->half_product;
-    const int even = rapt_round_up(count + skipped % 2, 2), rows = rapt_round_up(w->p->cache.dim_v, 2);
+    const int even = rapt_round_up(count + skipped % 2, 2), rows = rapt_round_up(rapt_out_dim(w->p), 2);
     for (int j = 0, step = w->next ? PACED_ROWS : even; j < even; j += step) {
         keep_pace(w, step, even * panel_count(w));
         product(weights + j * simd->panel, w->scratch->k + (skipped - skipped % 2 + j) * w->k_stride,
@@ -301,7 +302,7 @@ static void emit_panel(const panels *w, int first) {
 void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_cpu_item *item,
                       const rapt_cpu_scratch *scratch) {
     const int dim = rapt_round_up(rapt_cpu_depth(p), RAPT_MAX_PANEL),
-              dim_v = rapt_round_up(p->cache.dim_v, RAPT_MAX_PANEL);
+              dim_v = rapt_round_up(rapt_out_dim(p), RAPT_MAX_PANEL);
     const rapt_matrix_unit *matrix = rapt_cpu_matrix_unit(p, isa);
     /* Queries that stay in bfloat16 cannot carry the scale. It then goes into the exponent, if nothing comes
      * between. */
@@ -320,7 +321,8 @@ void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_c
     const int width = w.simd->panel, count = panel_count(&w);
     w.values = scratch->v;
     if (!matrix && (p->qv.dtype || rapt_keys_hold_values(&p->cache)))
-        w.values = scratch->k + (p->qv.dtype ? p->cache.dim : 0), w.v_stride = w.k_stride;
+        w.values = scratch->k + (p->qv.dtype && !p->keys_are_values ? p->cache.dim : 0),
+        w.v_stride = w.k_stride;
     tile tiles[2];
     prefetch_panel(&w, &p->q, p->cache.dim, 0);
     /* Under batch invariance a key has the same place in its tile, whichever rows see it. */
@@ -347,7 +349,7 @@ void rapt_cpu_prefill(const rapt_attention *p, const rapt_isa *isa, const rapt_c
             if (!w.next)
                 prefetch(&w, &tiles[!which], i, count);
             if (tiles[which].keys.end == item->keys.end && !item->partial)
-                prefetch_panel(&w, &p->out, p->cache.dim_v, i * width);
+                prefetch_panel(&w, &p->out, rapt_out_dim(p), i * width);
             attend_panel(&w, i * width, tiles[which].keys);
         }
     }

@@ -3,29 +3,38 @@
 #include "plan/append.h"
 #include "plan/combine.h"
 
-/* The norm, the rotary embedding and the rounding of plan/append.h, on a widened row. */
-static void change_query(const rapt_attention *p, const rapt_simd *simd, int position, float *x) {
-    const rapt_rotary *r = &p->rotary;
-    const int dim = p->cache.dim, step = r->interleaved ? 2 : 1, apart = r->interleaved ? 1 : r->pairs;
+void rapt_cpu_norm_row(const rapt_simd *simd, const rapt_norm *norm, float *x, int dim) {
+    if (!norm->weights)
+        return;
+    float weights[RAPT_MAX_HEAD_SIZE], squares = 0;
+    for (int d = 0; d < dim; d++)
+        squares += x[d] * x[d];
+    const float factor = rapt_norm_factor(norm, squares);
+    simd->widen(weights, norm->weights, norm->dtype, dim);
+    for (int d = 0; d < dim; d++)
+        x[d] = rapt_normed(x[d], factor, weights[d]);
+}
+
+void rapt_cpu_rope_row(const rapt_simd *simd, const rapt_rotary *r, int position, float *x) {
+    if (!r->pairs)
+        return;
+    const int step = r->interleaved ? 2 : 1, apart = r->interleaved ? 1 : r->pairs;
     float table[RAPT_MAX_HEAD_SIZE];
-    if (p->q_norm.weights) {
-        float squares = 0;
-        for (int d = 0; d < dim; d++)
-            squares += x[d] * x[d];
-        const float factor = rapt_norm_factor(&p->q_norm, squares);
-        simd->widen(table, p->q_norm.weights, p->q_norm.dtype, dim);
-        for (int d = 0; d < dim; d++)
-            x[d] = rapt_normed(x[d], factor, table[d]);
-    }
-    if (r->pairs) {
-        simd->widen(table, rapt_at(&r->cos, 0, position, 0), r->cos.dtype, r->pairs);
-        simd->widen(table + r->pairs, rapt_at(&r->sin, 0, position, 0), r->cos.dtype, r->pairs);
-    }
+    simd->widen(table, rapt_at(&r->cos, 0, position, 0), r->cos.dtype, r->pairs);
+    simd->widen(table + r->pairs, rapt_at(&r->sin, 0, position, 0), r->cos.dtype, r->pairs);
     for (int i = 0; i < r->pairs; i++) {
         const float first = x[i * step], second = x[i * step + apart];
         x[i * step] = rapt_rotate(first, -second, table[i], table[r->pairs + i]);
         x[i * step + apart] = rapt_rotate(second, first, table[i], table[r->pairs + i]);
     }
+}
+
+/* It ends rounded to q's type. */
+static void change_query(const rapt_attention *p, const rapt_simd *simd, int position, float *x) {
+    const int dim = p->cache.dim;
+    float table[RAPT_MAX_HEAD_SIZE];
+    rapt_cpu_norm_row(simd, &p->q_norm, x, dim);
+    rapt_cpu_rope_row(simd, &p->rotary, position, x);
     if (rapt_is_quantised(&p->q))
         for (int d = 0; d < dim; d++)
             rapt_encode(table, p->q.dtype, d, x[d]);
@@ -110,9 +119,37 @@ void rapt_cpu_mask(const rapt_attention *p, const rapt_sequence *s, int kv_head,
             scores[j * stride] = -INFINITY;
 }
 
+/* Of a row that has seen a key. Where K is a value too, `o` has its channels first. */
+static void finish_row(const rapt_attention *p, const rapt_simd *simd, int b, int token, int head, float *o,
+                       float row_max, float row_sum) {
+    const int dim = rapt_out_dim(p);
+    float ordered[RAPT_MAX_HEAD_SIZE], gates[RAPT_MAX_HEAD_SIZE];
+    if (p->keys_are_values) {
+        memcpy(ordered, o + p->cache.dim, (size_t)p->cache.dim_v * sizeof *o);
+        memcpy(ordered + p->cache.dim_v, o, (size_t)p->cache.dim * sizeof *o);
+        o = ordered;
+    }
+    rapt_row_end closing =
+        p->sinks.data || p->lse.data || p->prior_out.dtype
+            ? rapt_finish_row(p, b, head, row_max, row_sum)
+            : (rapt_row_end){rapt_descale(&p->cache.v.descale, b, head / p->group) / row_sum, 0};
+    simd->scale(o, closing.factor, dim);
+    rapt_rotate_row(o, dim, p->cache.v.format.rotation, true);
+    if (p->prior_out.dtype)
+        closing.lse = rapt_merge_prior(p, b, token, head, o, closing.lse);
+    if (p->gate.dtype) {
+        simd->widen(gates, rapt_at(&p->gate, b, token, head), p->gate.dtype, dim);
+        for (int d = 0; d < dim; d++)
+            o[d] = rapt_gated(o[d], gates[d]);
+    }
+    simd->narrow(rapt_at(&p->out, b, token, head), o, p->out.dtype, dim);
+    if (p->lse.data)
+        *rapt_float_at(&p->lse, b, token, head) = closing.lse;
+}
+
 void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cpu_item *item, int kv_head,
                    int row, float *o, float row_max, float row_sum) {
-    const int dim = p->cache.dim_v;
+    const int dim = rapt_out_dim(p);
     if (item->partial) {
         const int at = (kv_head - item->kv_heads.begin) * rapt_length(item->rows) + row - item->rows.begin;
         float *to = item->partial + at * (dim + 2);
@@ -123,7 +160,6 @@ void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cp
     }
     const int b = item->sequence.index, token = item->sequence.q_start + row / p->group;
     const int head = kv_head * p->group + row % p->group;
-    char *out = rapt_at(&p->out, b, token, head);
     if (item->prefix.end) {
         const int at = item->prefix.first_token + row / p->group;
         const float lse = *rapt_float_at(&item->prefix.problem->lse, 0, at, head), both = fmaxf(row_max, lse);
@@ -134,22 +170,8 @@ void rapt_cpu_emit(const rapt_attention *p, const rapt_simd *simd, const rapt_cp
             o[d] = own * o[d] + shared * from[d];
         row_max = both, row_sum = own * row_sum + shared;
     }
-    const rapt_row_end closing =
-        p->sinks.data || p->lse.data
-            ? rapt_finish_row(p, b, head, row_max, row_sum)
-            : (rapt_row_end){rapt_descale(&p->cache.v.descale, b, kv_head) / row_sum, 0};
-    simd->scale(o, closing.factor, dim);
-    rapt_rotate_row(o, dim, p->cache.v.format.rotation, true);
-    if (p->gate.dtype) {
-        float gates[RAPT_MAX_HEAD_SIZE];
-        simd->widen(gates, rapt_at(&p->gate, b, token, head), p->gate.dtype, dim);
-        for (int d = 0; d < dim; d++)
-            o[d] = rapt_gated(o[d], gates[d]);
-    }
     if (row_sum == 0)
-        memset(out, 0, (size_t)dim * (size_t)rapt_dtype_bytes(p->out.dtype));
+        rapt_clear_row(p, b, token, head);
     else
-        simd->narrow(out, o, p->out.dtype, dim);
-    if (p->lse.data)
-        *rapt_float_at(&p->lse, b, token, head) = row_sum == 0 ? rapt_sink(p, head) : closing.lse;
+        finish_row(p, simd, b, token, head, o, row_max, row_sum);
 }

@@ -5,6 +5,10 @@
 
 /* The steps on one row that prefill and decode share. */
 
+/* The norm and the rotary embedding of plan/append.h, on a widened row, if there are any. */
+void rapt_cpu_norm_row(const rapt_simd *simd, const rapt_norm *norm, float *x, int dim);
+void rapt_cpu_rope_row(const rapt_simd *simd, const rapt_rotary *r, int position, float *x);
+
 /* The query, normed and rotated, and its qv if there is one; if asked, scaled and rotated for the cache as it
  * is stored.
  */

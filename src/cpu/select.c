@@ -1,5 +1,6 @@
 /* Choosing keys. An item is a few queries of a sequence, over all its keys or a split of them. A panel of keys,
- * one in each lane, is packed once for all of those queries' heads. */
+ * one in each lane, is packed once for all of those queries' heads. A query has a list, or one for each head.
+ */
 #include "base/error.h"
 #include "cpu/operators.h"
 #include "cpu/rows.h"
@@ -27,6 +28,7 @@ typedef struct list {
     candidate *all;
     int length;
     uint32_t bar;
+    uint32_t so_far; /* the best score in the block that is being read */
 } list;
 
 typedef struct job {
@@ -34,7 +36,8 @@ typedef struct job {
     const rapt_simd *simd;
     int heads, dim;        /* padded */
     int queries, splits;   /* of an item, and items for each group of queries */
-    int room;              /* of a list */
+    int choosers;          /* lists of a query */
+    int count, room;       /* of a list: the keys that their scores choose, and all that it can hold */
     rapt_indices firsts;   /* each sequence's first group */
     candidate *candidates; /* for each worker, or if there are splits for each item */
     list *lists;
@@ -68,7 +71,7 @@ static void offer(const job *j, list *l, candidate c) {
     if (c.score > l->bar)
         l->all[l->length++] = c;
     if (l->length == j->room)
-        keep_best(l, j->p->count);
+        keep_best(l, j->count);
 }
 
 typedef struct group {
@@ -83,11 +86,47 @@ static group group_at(const job *j, int index) {
     return (group){s, first, rapt_min(j->queries, s.q_len - first)};
 }
 
-static void emit(const job *j, const group *g, int i, list *l) {
-    int32_t *out = (int32_t *)rapt_at(&j->p->attention.out, g->s.index, g->s.q_start + g->first + i, 0);
-    keep_best(l, j->p->count);
+/* The blocks that query i of the group sees. */
+static int blocks_seen(const job *j, const group *g, int i) {
+    return rapt_ceil_div(rapt_visible(&j->p->attention, &g->s, g->first + i, g->first + i).end, j->p->block);
+}
+
+/* The end of the keys that compete for it. */
+static int contested_keys(const job *j, const group *g, int i) {
+    const int blocks = j->count ? rapt_max(blocks_seen(j, g, i) - j->p->keep_last, 0) : 0;
+    return rapt_min(blocks * j->p->block,
+                    rapt_visible(&j->p->attention, &g->s, g->first + i, g->first + i).end);
+}
+
+static void emit(const job *j, const group *g, int which, list *l) {
+    const rapt_attention *a = &j->p->attention;
+    const int i = which / j->choosers, blocks = blocks_seen(j, g, i);
+    int32_t *out = (int32_t *)rapt_at(&a->out, g->s.index, g->s.q_start + g->first + i, which % j->choosers);
+    keep_best(l, j->count);
     for (int n = 0; n < l->length; n++)
-        out[n] = l->all[n].key;
+        *out++ = l->all[n].key;
+    for (int block = rapt_max(blocks - j->p->keep_last, 0); block < blocks; block++)
+        *out++ = block;
+    if (j->p->open_group && rapt_tokens_seen(a, &g->s, g->first + i) % a->key_ratio)
+        *out = blocks;
+}
+
+/* Takes the scores of `keys`, the last of whose blocks ends at `end` or later. */
+static void offer_panel(const job *j, list *l, const float *scores, rapt_range keys, int end) {
+    const int block = j->p->block;
+    for (int key = keys.begin; block == 1 && key < keys.end; key++)
+        offer(j, l, (candidate){rapt_ordered_score(scores[key - keys.begin]), key});
+    for (int key = keys.begin; block > 1 && key < keys.end;) {
+        const int number = key / block, block_end = rapt_min((number + 1) * block, end);
+        uint32_t best = l->so_far;
+        for (const int last = rapt_min(block_end, keys.end); key < last; key++) {
+            const uint32_t score = rapt_ordered_score(scores[key - keys.begin]);
+            best = score > best ? score : best;
+        }
+        l->so_far = key < block_end ? best : RAPT_SCORE_NONE;
+        if (key == block_end)
+            offer(j, l, (candidate){best, number});
+    }
 }
 
 static void pack_keys(const job *j, const rapt_sequence *s, rapt_range keys, float *rows, float *panel) {
@@ -108,45 +147,54 @@ static void run_item(const void *data, int64_t index, int worker) {
     const rapt_attention *a = &j->p->attention;
     const group g = group_at(j, (int)(index / j->splits));
     const int width = j->simd->panel;
-    const ptrdiff_t heads = j->heads, first_list = (j->splits > 1 ? index : worker) * j->queries;
+    const ptrdiff_t heads = j->heads, first_list = (j->splits > 1 ? index : worker) * j->queries * j->choosers;
     float *rows = memset(j->scratch + (size_t)worker * j->scratch_floats, 0, j->scratch_floats * sizeof(float));
     float *panel = rows + width * j->dim, *products = panel + width * j->dim, *q = products + heads * width,
           *weights = q + j->queries * heads * j->dim;
     list *lists = j->lists + first_list;
+    for (int i = 0; i < g.count * j->choosers; i++)
+        lists[i] = (list){j->candidates + (first_list + i) * j->room, 0, RAPT_SCORE_NONE, RAPT_SCORE_NONE};
+    int ends[MOST_QUERIES];
     for (int i = 0; i < g.count; i++) {
-        lists[i] = (list){j->candidates + (first_list + i) * j->room, 0, RAPT_SCORE_NONE};
+        ends[i] = contested_keys(j, &g, i);
         for (int h = 0, token = g.s.q_start + g.first + i; h < a->heads; h++) {
             j->simd->widen(q + (i * heads + h) * j->dim, rapt_at(&a->q, g.s.index, token, h), a->q.dtype,
                            a->cache.dim);
-            weights[i * heads + h] = *rapt_float_at(&j->p->weights, g.s.index, token, h);
+            if (j->p->weights.dtype)
+                weights[i * heads + h] = *rapt_float_at(&j->p->weights, g.s.index, token, h);
         }
     }
-    const int64_t seen = rapt_visible(a, &g.s, g.first, g.first + g.count - 1).end, split = index % j->splits;
-    rapt_range keys = {(int)(seen * split / j->splits), (int)(seen * (split + 1) / j->splits)};
+    const int most = contested_keys(j, &g, g.count - 1), block = j->p->block;
+    const int64_t blocks = rapt_ceil_div(most, block), split = index % j->splits;
+    rapt_range keys = {(int)(blocks * split / j->splits) * block,
+                       rapt_min((int)(blocks * (split + 1) / j->splits) * block, most)};
     for (; keys.begin < keys.end; keys.begin += width) {
         pack_keys(j, &g.s, keys, rows, panel);
         for (int i = 0; i < g.count; i++) {
-            const int end = rapt_min(rapt_visible(a, &g.s, g.first + i, g.first + i).end, keys.end);
-            float scores[RAPT_MAX_PANEL];
+            const rapt_range own = {keys.begin, rapt_min(rapt_min(ends[i], keys.end), keys.begin + width)};
+            float sums[RAPT_MAX_PANEL];
             j->simd->product(products, q + i * heads * j->dim, j->dim, 1, j->heads, panel, a->cache.dim, NULL);
-            j->simd->rectified_sum(scores, products, weights + i * heads, a->heads);
-            for (int n = 0; n < rapt_min(width, end - keys.begin); n++)
-                offer(j, &lists[i], (candidate){rapt_ordered_score(scores[n]), keys.begin + n});
+            if (j->p->weights.dtype)
+                j->simd->rectified_sum(sums, products, weights + i * heads, a->heads);
+            for (int h = 0; h < j->choosers; h++)
+                offer_panel(j, &lists[i * j->choosers + h], j->p->weights.dtype ? sums : products + h * width,
+                            own, ends[i]);
         }
     }
-    for (int i = 0; i < g.count; i++)
-        j->splits > 1 ? keep_best(&lists[i], j->p->count) : emit(j, &g, i, &lists[i]);
+    for (int i = 0; i < g.count * j->choosers; i++)
+        j->splits > 1 ? keep_best(&lists[i], j->count) : emit(j, &g, i, &lists[i]);
 }
 
 static void join_splits(const void *data, int64_t index, int worker) {
     const job *j = data;
     const group g = group_at(j, (int)index);
+    const ptrdiff_t of_item = j->queries * j->choosers;
     (void)worker;
-    for (int i = 0; i < g.count; i++) {
-        list *first = j->lists + index * j->splits * j->queries + i;
-        for (const list *l = first + j->queries; l < first + j->splits * j->queries; l += j->queries)
-            for (int n = 0; n < l->length; n++)
-                offer(j, first, l->all[n]);
+    for (int i = 0; i < g.count * j->choosers; i++) {
+        list *first = j->lists + index * j->splits * of_item + i;
+        for (int split = 1; split < j->splits; split++)
+            for (int n = 0; n < first[split * of_item].length; n++)
+                offer(j, first, first[split * of_item].all[n]);
         emit(j, &g, i, first);
     }
 }
@@ -161,6 +209,8 @@ rapt_status rapt_cpu_select_keys(const rapt_problem *problem, const rapt_isa *is
              rapt_round_up(a->heads, 2),
              rapt_round_up(a->cache.dim, RAPT_MAX_PANEL),
              rapt_max(rapt_min(rapt_min(ITEM_ROWS / a->heads, MOST_QUERIES), a->max_q_len), 1),
+             .choosers = rapt_choosers(p),
+             .count = p->count - p->keep_last,
              .room = p->count + rapt_max(p->count, LEAST_ROOM),
              .firsts = {(char *)firsts, sizeof *firsts, 0, sizeof *firsts}};
     for (int b = 0; firsts && b < a->batch; b++) {
@@ -171,7 +221,8 @@ rapt_status rapt_cpu_select_keys(const rapt_problem *problem, const rapt_isa *is
     j.splits = groups ? rapt_max(rapt_min(wanted, longest / LEAST_SPLIT), 1) : 1;
     j.scratch_floats = (2 * (size_t)j.dim + (size_t)j.heads) * RAPT_MAX_PANEL +
                        (size_t)j.queries * (size_t)j.heads * ((size_t)j.dim + 16);
-    const size_t lists = (size_t)(j.splits > 1 ? groups * j.splits : workers) * (size_t)j.queries;
+    const size_t lists =
+        (size_t)(j.splits > 1 ? groups * j.splits : workers) * (size_t)j.queries * (size_t)j.choosers;
     j.scratch = aligned_alloc(64, (size_t)workers * j.scratch_floats * sizeof(float));
     j.candidates = malloc(lists * (size_t)j.room * sizeof *j.candidates);
     j.lists = malloc(lists * sizeof *j.lists);

@@ -45,11 +45,12 @@ static int rows_together(const rapt_attention *p, const rapt_sequence *s) {
 
 /* Under batch invariance, a token's kernel may not depend on how many come with it. */
 static bool is_streamed(const rapt_attention *p, const rapt_sequence *s) {
-    return rows_together(p, s) <= RAPT_STREAM_ROWS && (!p->batch_invariant || p->chosen.block);
+    return rows_together(p, s) <= RAPT_STREAM_ROWS && (!p->batch_invariant || p->chosen.block) &&
+           !p->keys_are_values;
 }
 
 static int partial_size(const rapt_attention *p, const rapt_cpu_item *item) {
-    return rapt_length(item->kv_heads) * rapt_length(item->rows) * (p->cache.dim_v + 2);
+    return rapt_length(item->kv_heads) * rapt_length(item->rows) * (rapt_out_dim(p) + 2);
 }
 
 static double cost_of(const rapt_cpu_item *item) {
@@ -170,7 +171,7 @@ static scratch_layout lay_out_scratch(const job *j) {
     const rapt_attention *p = j->p;
     /* Decode pads q and qv each. */
     const int dim = rapt_round_up(rapt_cpu_depth(p), RAPT_MAX_PANEL) + (p->qv.dtype ? RAPT_MAX_PANEL : 0);
-    const int dim_v = rapt_round_up(p->cache.dim_v, RAPT_MAX_PANEL);
+    const int dim_v = rapt_round_up(rapt_out_dim(p), RAPT_MAX_PANEL);
     scratch_layout at = {.q = rapt_max(RAPT_CPU_MATRIX_KEYS * RAPT_MAX_PANEL,
                                        (RAPT_CPU_ROWS + RAPT_STREAM_ROWS) * RAPT_STREAM_KEYS)};
     at.o = at.q + j->item_rows * dim;
@@ -208,7 +209,7 @@ static void combine_splits(const void *data, int64_t index, int worker) {
     rapt_cpu_item whole = j->items[index];
     if (!whole.partial)
         return;
-    const int dim = j->p->cache.dim_v, rows = rapt_length(whole.rows);
+    const int dim = rapt_out_dim(j->p), rows = rapt_length(whole.rows);
     const ptrdiff_t size = partial_size(j->p, &whole);
     const float *first = whole.partial - whole.split * size;
     whole.partial = NULL;

@@ -39,6 +39,8 @@ typedef enum rapt_fault_kind {
     RAPT_FAULT_LONG_TREE,         /* likewise */
     RAPT_FAULT_SETTLED_SLOT,
     RAPT_FAULT_SETTLED_TWICE, /* as RAPT_FAULT_SHARED_SLOT */
+    RAPT_FAULT_GROUP_SLOT,
+    RAPT_FAULT_GROUP_COUNT,
     RAPT_FAULT_KINDS
 } rapt_fault_kind;
 

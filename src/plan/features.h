@@ -19,10 +19,17 @@ enum {
 };
 #define RAPT_LAYER_OPTIONS (RAPT_FEATURE_QK_NORM | RAPT_FEATURE_ROTARY_POSITIONS | RAPT_FEATURE_OUT_GATE)
 #define RAPT_RECURRENT_LAYER_OPTIONS (RAPT_FEATURE_CAUSAL_CONV | RAPT_FEATURE_GATED_NORM | RAPT_FEATURE_RECENT)
+#define RAPT_WAYS_OF_SELECTING                                                                                 \
+    (RAPT_FEATURE_SELECT_BLOCKS | RAPT_FEATURE_SELECT_BY_HEAD | RAPT_FEATURE_SELECT_FORMATS)
+/* Those that `cuda` lacks. */
+#define RAPT_HOST_FEATURES                                                                                     \
+    (RAPT_FEATURE_COMPRESS_KEYS | RAPT_FEATURE_KEY_RATIO | RAPT_FEATURE_PRIOR | RAPT_FEATURE_ROPE_CACHE |      \
+     RAPT_WAYS_OF_SELECTING)
 #define RAPT_OWN_FEATURES                                                                                      \
     (RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS | RAPT_POOL_OPTIONS | RAPT_FEATURE_TREE_POSITIONS |         \
      RAPT_FEATURE_BIAS | RAPT_SMALL_CACHES | RAPT_FEATURE_COPY_SCALES | RAPT_LAYER_OPTIONS |                   \
-     RAPT_RECURRENT_LAYER_OPTIONS)
+     RAPT_RECURRENT_LAYER_OPTIONS | RAPT_HOST_FEATURES)
+#define RAPT_GPU_FEATURES (RAPT_OWN_FEATURES & ~RAPT_HOST_FEATURES)
 
 static inline uint64_t rapt_when(bool condition, uint64_t feature) {
     return condition ? feature : 0;
@@ -64,11 +71,18 @@ static inline uint64_t rapt_features_of(const rapt_attention *p) {
         rapt_when(p->bias.rows.dtype, RAPT_FEATURE_BIAS) |
         rapt_when(p->q_norm.weights || p->k_norm.weights, RAPT_FEATURE_QK_NORM) |
         rapt_when(p->rotary.rows.width, RAPT_FEATURE_ROTARY_POSITIONS) |
-        rapt_when(p->gate.dtype, RAPT_FEATURE_OUT_GATE));
+        rapt_when(p->gate.dtype, RAPT_FEATURE_OUT_GATE) | rapt_when(p->key_ratio, RAPT_FEATURE_KEY_RATIO) |
+        rapt_when(p->prior_out.dtype, RAPT_FEATURE_PRIOR) |
+        rapt_when(p->keys_are_values, RAPT_FEATURE_ROPE_CACHE));
 }
 
 static inline uint64_t rapt_selecting_features(const rapt_selecting *p) {
-    return RAPT_FEATURE_SELECT_KEYS | (rapt_features_of(&p->attention) & RAPT_SELECTING_OPTIONS);
+    const rapt_attention *a = &p->attention;
+    return RAPT_FEATURE_SELECT_KEYS |
+           (rapt_features_of(a) & (RAPT_SELECTING_OPTIONS | RAPT_FEATURE_KEY_RATIO)) |
+           rapt_when(p->block > 1 || p->keep_last, RAPT_FEATURE_SELECT_BLOCKS) |
+           rapt_when(!p->weights.dtype, RAPT_FEATURE_SELECT_BY_HEAD) |
+           rapt_when(a->cache.k.rows.dtype != a->q.dtype, RAPT_FEATURE_SELECT_FORMATS);
 }
 
 static inline uint64_t rapt_recurrent_features(const rapt_recurrent *p) {

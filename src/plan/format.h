@@ -30,6 +30,9 @@ enum {
 #define RAPT_FORMAT_TYPE(name, DTYPE, ...) | RAPT_TYPE(DTYPE)
 #define RAPT_FORMAT_FEATURE(name, DTYPE, bits, largest, FEATURE, ...) | (FEATURE)
 #define RAPT_QUANTISED_TYPES (0 RAPT_FORMATS(RAPT_FORMAT_TYPE))
+#define RAPT_UNROTATED_TYPE(name, DTYPE, bits, largest, feature, scales, RULES)                                \
+    | ((RULES) & RAPT_ROTATED ? 0 : RAPT_TYPE(DTYPE))
+#define RAPT_UNROTATED_TYPES (0 RAPT_FORMATS(RAPT_UNROTATED_TYPE))
 #define RAPT_QUANTISED_FEATURES (0 RAPT_FORMATS(RAPT_FORMAT_FEATURE))
 /* All but FP8 with float32 scales or none. */
 #define RAPT_SMALL_CACHES                                                                                      \

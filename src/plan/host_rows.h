@@ -2,7 +2,7 @@
 #ifndef RAPT_PLAN_HOST_ROWS_H
 #define RAPT_PLAN_HOST_ROWS_H
 
-#include "plan/element.h"
+#include "plan/combine.h"
 #include "plan/mask.h"
 #include "plan/pool.h"
 
@@ -37,22 +37,51 @@ static inline char *rapt_cached_scales(const rapt_attention *p, const rapt_scale
     return scales->width ? rapt_cached(p, &scales->rows, s, position, kv_head) : NULL;
 }
 
-/* Writes the result of tokens that see no key. */
-static inline void rapt_clear_tokens(const rapt_attention *p, int b, int begin, int end) {
-    for (int t = begin; t < end; t++) {
-        for (int h = 0; h < p->heads; h++) {
-            memset(rapt_at(&p->out, b, t, h), 0,
-                   (size_t)rapt_dtype_bytes(p->out.dtype) * (size_t)p->cache.dim_v);
-            if (p->lse.data)
-                *rapt_float_at(&p->lse, b, t, h) = rapt_sink(p, h);
-        }
+/* Merges a row's own output with its prior, and gives the LSE of both. */
+static inline float rapt_merge_prior(const rapt_attention *p, int b, int token, int head, float *out,
+                                     float lse) {
+    const float other = *rapt_float_at(&p->prior_lse, b, token, head), both = fmaxf(lse, other);
+    if (isinf(other))
+        return lse;
+    const float own = rapt_split_weight(lse, both, RAPT_LOG2_E),
+                prior = rapt_split_weight(other, both, RAPT_LOG2_E);
+    const float own_share = own / (own + prior), prior_share = prior / (own + prior);
+    const char *from = rapt_at(&p->prior_out, b, token, head);
+    for (int d = 0, dim = rapt_out_dim(p); d < dim; d++)
+        out[d] = own_share * out[d] + prior_share * rapt_load(from, p->prior_out.dtype, d);
+    return both + logf(own + prior);
+}
+
+/* Writes the result of a row that sees no key. The gates of a padding row may hold anything. */
+static inline void rapt_clear_row(const rapt_attention *p, int b, int token, int head) {
+    char *to = rapt_at(&p->out, b, token, head);
+    float lse = rapt_sink(p, head);
+    if (p->prior_out.dtype) {
+        float out[RAPT_MAX_HEAD_SIZE] = {0};
+        lse = rapt_merge_prior(p, b, token, head, out, lse);
+        for (int d = 0; d < rapt_out_dim(p); d++)
+            rapt_store(to, p->out.dtype, d,
+                       p->gate.dtype && out[d] != 0
+                           ? rapt_gated(out[d], rapt_load(rapt_at(&p->gate, b, token, head), p->gate.dtype, d))
+                           : out[d]);
+    } else {
+        memset(to, 0, (size_t)rapt_dtype_bytes(p->out.dtype) * (size_t)rapt_out_dim(p));
     }
+    if (p->lse.data)
+        *rapt_float_at(&p->lse, b, token, head) = lse;
 }
 
 static inline void rapt_clear_unowned(const rapt_attention *p) {
     const rapt_range owned = rapt_owned_tokens(&p->queries, p->batch);
-    rapt_clear_tokens(p, 0, 0, owned.begin);
-    rapt_clear_tokens(p, 0, owned.end, p->queries.count);
+    const int length = owned.end - owned.begin;
+    for (int i = 0; i < p->queries.count - length; i++)
+        for (int h = 0; h < p->heads; h++)
+            rapt_clear_row(p, 0, i < owned.begin ? i : i + length, h);
+}
+
+/* The lists of keys that each query gets. */
+static inline int rapt_choosers(const rapt_selecting *p) {
+    return p->weights.dtype ? 1 : p->attention.heads;
 }
 
 /* To -1. */
@@ -60,7 +89,8 @@ static inline void rapt_clear_selections(const rapt_selecting *p) {
     const rapt_attention *a = &p->attention;
     for (int b = 0; b < (a->queries.offsets.width ? 1 : a->batch); b++)
         for (int t = 0; t < a->queries.count; t++)
-            memset(rapt_at(&a->out, b, t, 0), 0xff, (size_t)p->count * sizeof(int32_t));
+            for (int h = 0; h < rapt_choosers(p); h++)
+                memset(rapt_at(&a->out, b, t, h), 0xff, (size_t)(p->count + p->open_group) * sizeof(int32_t));
 }
 
 static inline rapt_request rapt_request_at(const rapt_recurrent *p, int b) {

@@ -131,8 +131,20 @@ RAPT_SHARED int rapt_outer_q_pos(const rapt_attention *p, const rapt_sequence *s
     return position;
 }
 
+/* With a key ratio: the tokens that query i sees. It sees the keys of their complete groups. */
+RAPT_SHARED int rapt_tokens_seen(const rapt_attention *p, const rapt_sequence *s, int i) {
+    return p->mask.right ? s->new_position : rapt_max(s->new_position - s->q_len + i + 1, 0);
+}
+
+RAPT_SHARED rapt_range rapt_complete_groups(const rapt_attention *p, const rapt_sequence *s, int i) {
+    const rapt_range keys = {0, rapt_tokens_seen(p, s, i) / p->key_ratio};
+    return keys;
+}
+
 /* The keys that any of the queries `first` to `last` sees. */
 RAPT_SHARED rapt_range rapt_visible(const rapt_attention *p, const rapt_sequence *s, int first, int last) {
+    if (rapt_has_key_ratio(p))
+        return rapt_complete_groups(p, s, last);
     const int start = s->k_len - s->q_len;
     return rapt_reach(p, rapt_has_tree(p, s), start, s->k_len, rapt_outer_q_pos(p, s, first, last, false),
                       start + last);
@@ -140,6 +152,8 @@ RAPT_SHARED rapt_range rapt_visible(const rapt_attention *p, const rapt_sequence
 
 /* The keys that all of them see. Unlike other ranges it may be of negative length. */
 RAPT_SHARED rapt_range rapt_common_keys(const rapt_attention *p, const rapt_sequence *s, int first, int last) {
+    if (rapt_has_key_ratio(p))
+        return rapt_complete_groups(p, s, first);
     const int start = s->k_len - s->q_len, highest = rapt_outer_q_pos(p, s, first, last, true);
     const rapt_range keys = {
         rapt_reach(p, rapt_has_tree(p, s), start, s->k_len, highest, highest).begin,

@@ -160,14 +160,23 @@ typedef struct rapt_attention {
     rapt_bias bias;
     double scale, softcap;
     bool batch_invariant, shared_prefix;
+    bool keys_are_values; /* with a qv: the output is V's channels and then K's */
+    int32_t key_ratio;    /* tokens for each key; 0 is off */
+    rapt_view prior_out, prior_lse;
 } rapt_attention;
+
+RAPT_SHARED int rapt_out_dim(const rapt_attention *p) {
+    return p->cache.dim_v + (p->keys_are_values ? p->cache.dim : 0);
+}
 
 /* The queries, their keys and the output are described as attention's. */
 typedef struct rapt_selecting {
     rapt_attention attention;
-    rapt_view weights;
+    rapt_view weights; /* without a type, each head chooses */
     int32_t count;
     bool fast_accum; /* allows less precision, so it is no feature: any provider may ignore it */
+    bool open_group;
+    int32_t block, keep_last;
 } rapt_selecting;
 
 typedef struct rapt_merging {
@@ -188,6 +197,24 @@ typedef struct rapt_copying {
     rapt_cache cache;
     rapt_indices slots[2]; /* the sources, and the destinations */
 } rapt_copying;
+
+/* See groups.h. */
+typedef struct rapt_compressing {
+    int32_t batch, ratio;
+    int32_t span; /* the tokens of a key: `ratio`, or twice that */
+    int32_t dim;  /* of a key, with its channels in the rope cache */
+    rapt_tokens tokens;
+    rapt_view x, gates, bias; /* the last two are absent unless they have a type */
+    rapt_view state;          /* `outer` is the slot */
+    int32_t slots, ring;
+    rapt_indices state_indices, lengths, table;
+    int32_t capacity;
+    rapt_cache cache; /* of which only K counts */
+    rapt_view rope_cache;
+    rapt_norm norm;
+    rapt_rotary rotary;
+    int32_t rotary_offset;
+} rapt_compressing;
 
 typedef struct rapt_pool {
     rapt_view state; /* `outer` is the slot, and `token` the row */
@@ -272,8 +299,10 @@ typedef struct rapt_recurrent {
 } rapt_recurrent;
 
 /* The table of operators. X(name, FEATURE) stands for RAPT_FEATURE_<FEATURE>, for rapt_<name>_operator in
- * core/ops, and for the functions rapt_reference_<name>, rapt_cpu_<name> and rapt_cuda_<name>. */
-#define RAPT_OPERATORS(X)                                                                                      \
+ * core/ops, and for the functions rapt_reference_<name>, rapt_cpu_<name> and, of the first ones,
+ * rapt_cuda_<name>. */
+#define RAPT_OPERATORS(X) RAPT_GPU_OPERATORS(X) X(compress_keys, COMPRESS_KEYS)
+#define RAPT_GPU_OPERATORS(X)                                                                                  \
     X(softmax, SOFTMAX)                                                                                        \
     X(lightning, LIGHTNING)                                                                                    \
     X(merge, MERGE)                                                                                            \
@@ -297,6 +326,7 @@ typedef struct rapt_problem {
         rapt_merging merging;
         rapt_writing writing;
         rapt_copying copying;
+        rapt_compressing compressing;
         rapt_recurrent recurrent;
     };
 } rapt_problem;

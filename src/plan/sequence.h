@@ -11,8 +11,23 @@ typedef struct rapt_sequence {
     int32_t row;
     int32_t k_start, k_len;     /* appended keys included */
     int32_t new_start, new_len; /* within k and v */
-    int32_t new_position;       /* of the first appended key */
+    int32_t new_position;       /* of the first appended key; with a key ratio, the number of tokens */
 } rapt_sequence;
+
+/* No GPU kernel declares one, so none pays for the test. */
+RAPT_SHARED bool rapt_has_key_ratio(const rapt_attention *p) {
+#ifdef __CUDA_ARCH__
+    return false;
+#else
+    return p->key_ratio != 0;
+#endif
+}
+
+/* The greatest length that a row of the cache has the keys for. */
+RAPT_SHARED int rapt_most_tokens(const rapt_attention *p) {
+    const int64_t most = rapt_has_key_ratio(p) ? ((int64_t)p->capacity + 1) * p->key_ratio - 1 : p->capacity;
+    return (int)(most < RAPT_MAX_SIZE ? most : RAPT_MAX_SIZE);
+}
 
 RAPT_SHARED bool rapt_read_span(const rapt_indices *offsets, int b, int64_t limit, rapt_fault_kind kind,
                                 int64_t *start, int64_t *length, rapt_fault *fault) {
@@ -83,6 +98,14 @@ RAPT_SHARED bool rapt_resolve(const rapt_attention *p, int b, rapt_sequence *s, 
     if (stored < 0)
         return true;
     const bool has_narrow_bias = p->bias_bounds_keys;
+    if (rapt_has_key_ratio(p)) {
+        if (!rapt_within(fault, has_narrow_bias ? RAPT_FAULT_BIAS_WIDTH : RAPT_FAULT_CACHE_LENGTH, stored, 0,
+                         rapt_most_tokens(p)) ||
+            !rapt_within(fault, RAPT_FAULT_ROW, row, 0, p->rows - 1))
+            return false;
+        s->row = (int32_t)row, s->new_position = (int32_t)stored, s->k_len = s->new_position / p->key_ratio;
+        return true;
+    }
     if (!rapt_within(fault,
                      has_narrow_bias ? RAPT_FAULT_BIAS_WIDTH
                      : p->varlen     ? RAPT_FAULT_USED_LENGTH

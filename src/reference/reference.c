@@ -3,6 +3,7 @@
 #include "reference/reference.h"
 
 #include "base/provider.h"
+#include "plan/groups.h"
 #include "plan/host_rows.h"
 #include "reference/cache.h"
 
@@ -42,6 +43,9 @@ static double bias_of(const rapt_attention *p, const rapt_sequence *s, int i, in
 }
 
 static bool sees(const rapt_attention *p, const rapt_sequence *s, int i, int h, int j) {
+    if (p->key_ratio) /* key j stands with the last token of its group */
+        return (p->mask.right || (int64_t)(j + 1) * p->key_ratio <= s->new_position - s->q_len + i + 1) &&
+               bias_of(p, s, i, h, j) != -INFINITY;
     const int first_own = s->k_len - s->q_len, q_pos = position_of(p, s, first_own + i),
               k_pos = position_of(p, s, j);
     const int right = p->tree.width && !is_tree(p, s) ? 0 : p->mask.right;
@@ -164,6 +168,25 @@ static int nth_key(const rapt_attention *p, const rapt_sequence *s, int i, int h
     return j >= 0 && j < s->k_len && sees(p, s, i, h, (int)j) ? (int)j : -1;
 }
 
+/* `out` has the values' sum with weights of exp(score - row_max), which add up to `sum`. */
+static void finish_row(const rapt_attention *p, int b, int token, int h, const double *out, double row_max,
+                       double sum) {
+    const double own = row_max + log(sum),
+                 prior = p->prior_out.dtype ? *rapt_float_at(&p->prior_lse, b, token, h) : -INFINITY;
+    const double lse = isinf(prior) ? own : fmax(own, prior) + log1p(exp(-fabs(own - prior)));
+    for (int d = 0; d < rapt_out_dim(p); d++) {
+        double x = sum == 0 ? 0 : out[d] / sum;
+        if (!isinf(prior))
+            x = exp(own - lse) * x +
+                exp(prior - lse) * rapt_load(rapt_at(&p->prior_out, b, token, h), p->prior_out.dtype, d);
+        if (p->gate.dtype && (x != 0 || sum != 0))
+            x /= 1 + exp(-(double)rapt_load(rapt_at(&p->gate, b, token, h), p->gate.dtype, d));
+        rapt_store(rapt_at(&p->out, b, token, h), p->out.dtype, d, (float)x);
+    }
+    if (p->lse.data)
+        *rapt_float_at(&p->lse, b, token, h) = (float)lse;
+}
+
 static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, int h) {
     const int token = s->q_start + i,
               count = p->chosen.block ? p->chosen.count * keys_of_block(p, s) : s->k_len;
@@ -191,18 +214,15 @@ static void attend_row(const rapt_attention *p, const rapt_sequence *s, int i, i
         if (j < 0)
             continue;
         const double weight = exp(score(p, s, q, i, h, j) - row_max);
-        const rapt_cached_row v = key_at(p, s, true, h, j);
+        const rapt_cached_row k = key_at(p, s, false, h, j), v = key_at(p, s, true, h, j);
         sum += weight;
         for (int d = 0; d < p->cache.dim_v; d++)
             out[d] += weight * rapt_reference_element(&v, d);
+        for (int d = p->cache.dim_v; d < rapt_out_dim(p); d++)
+            out[d] += weight * rapt_reference_element(&k, d - p->cache.dim_v);
     }
     rapt_reference_rotate(out, p->cache.dim_v, p->cache.v.format.rotation, true);
-    for (int d = 0; p->gate.dtype && d < p->cache.dim_v; d++)
-        out[d] /= 1 + exp(-(double)rapt_load(rapt_at(&p->gate, s->index, token, h), p->gate.dtype, d));
-    for (int d = 0; d < p->cache.dim_v; d++)
-        rapt_store(rapt_at(&p->out, s->index, token, h), p->out.dtype, d, sum == 0 ? 0 : (float)(out[d] / sum));
-    if (p->lse.data)
-        *rapt_float_at(&p->lse, s->index, token, h) = (float)(row_max + log(sum));
+    finish_row(p, s->index, token, h, out, row_max, sum);
 }
 
 rapt_status rapt_reference_softmax(const rapt_problem *problem) {
@@ -225,13 +245,15 @@ rapt_status rapt_reference_softmax(const rapt_problem *problem) {
     return RAPT_OK;
 }
 
-static float selection_score(const rapt_selecting *p, const rapt_sequence *s, int i, int j) {
+static float selection_score(const rapt_selecting *p, const rapt_sequence *s, int i, int chooser, int j) {
     const rapt_attention *a = &p->attention;
     double sum = 0;
-    for (int h = 0; h < a->heads; h++) {
+    for (int h = chooser; h < a->heads; h++) {
         double q[RAPT_MAX_HEAD_SIZE];
         widen_query(q, rapt_at(&a->q, s->index, s->q_start + i, h), a->q.dtype, a->cache.dim, 0);
         const double x = dot(q, key_at(a, s, false, h, j), a->cache.dim);
+        if (!p->weights.dtype)
+            return (float)x;
         sum += *rapt_float_at(&p->weights, s->index, s->q_start + i, h) * (x < 0 ? 0 : x);
     }
     return (float)sum;
@@ -242,21 +264,32 @@ static bool beats(float a, float b) {
 }
 
 /* The best so far stand in ascending position, and the last of the worst among them makes way. */
-static void select_row(const rapt_selecting *p, const rapt_sequence *s, int i) {
-    int32_t *best = (int32_t *)rapt_at(&p->attention.out, s->index, s->q_start + i, 0);
+static void select_row(const rapt_selecting *p, const rapt_sequence *s, int i, int chooser) {
+    const rapt_attention *a = &p->attention;
+    int32_t *best = (int32_t *)rapt_at(&a->out, s->index, s->q_start + i, chooser);
     float scores[RAPT_MAX_SELECTED];
-    for (int j = 0, kept = 0, worst = 0; j < s->k_len && sees(&p->attention, s, i, 0, j); j++) {
-        const float x = selection_score(p, s, i, j);
-        if (kept && kept == p->count) {
+    int seen = 0, kept = 0;
+    while (seen < s->k_len && sees(a, s, i, 0, seen))
+        seen++;
+    const int blocks = rapt_ceil_div(seen, p->block), count = p->count - p->keep_last;
+    for (int block = 0, worst = 0; count && block < blocks - p->keep_last; block++) {
+        float x = NAN;
+        for (int j = block * p->block; j < rapt_min((block + 1) * p->block, seen); j++)
+            x = fmaxf(x, selection_score(p, s, i, chooser, j));
+        if (kept && kept == count) {
             if (!beats(x, scores[worst]))
                 continue;
             for (kept--; worst < kept; worst++)
                 scores[worst] = scores[worst + 1], best[worst] = best[worst + 1];
         }
-        scores[kept] = x, best[kept++] = j;
+        scores[kept] = x, best[kept++] = block;
         for (int n = worst = 0; n < kept; n++)
             worst = beats(scores[n], scores[worst]) ? worst : n;
     }
+    for (int block = rapt_max(blocks - p->keep_last, 0); block < blocks; block++)
+        best[kept++] = block;
+    if (p->open_group && s->new_position - (a->mask.right ? 0 : s->q_len - 1 - i) > seen * a->key_ratio)
+        best[kept] = seen;
 }
 
 rapt_status rapt_reference_select_keys(const rapt_problem *problem) {
@@ -265,7 +298,8 @@ rapt_status rapt_reference_select_keys(const rapt_problem *problem) {
     for (int b = 0; b < p->attention.batch; b++) {
         const rapt_sequence s = rapt_sequence_at(&p->attention, b);
         for (int i = 0; i < s.q_len; i++)
-            select_row(p, &s, i);
+            for (int h = 0; h < rapt_choosers(p); h++)
+                select_row(p, &s, i, h);
     }
     return RAPT_OK;
 }
@@ -276,6 +310,53 @@ rapt_status rapt_reference_write_cache(const rapt_problem *problem) {
         const int64_t slot = rapt_index(&p->slots, t, 0), size = p->cache.page_size;
         if (slot >= 0)
             put_token(&p->cache, slot / size, slot % size, &p->k, &p->v, 0, t, t, &(changes){0});
+    }
+    return RAPT_OK;
+}
+
+/* Channel d of a key, from the tokens that end with its group. */
+static double pooled(const rapt_compressing *p, const rapt_groups *g, int key, int d) {
+    const int end = (key + 1) * p->ratio;
+    double most = -INFINITY, sum = 0, total = 0;
+    for (int pass = 0; pass < 2; pass++) {
+        for (int t = rapt_max(end - p->span, 0); t < end; t++) {
+            const int channel = d + (p->span > p->ratio && t / p->ratio == key ? p->dim : 0);
+            double gate = p->gates.dtype ? rapt_load(rapt_token_at(p, g, t, true), p->x.dtype, channel) : 0;
+            gate +=
+                p->bias.dtype ? rapt_load(rapt_at(&p->bias, 0, t % p->ratio, 0), p->bias.dtype, channel) : 0;
+            most = fmax(most, gate);
+            if (pass)
+                sum += exp(gate - most),
+                    total += exp(gate - most) * rapt_load(rapt_token_at(p, g, t, false), p->x.dtype, channel);
+        }
+    }
+    return total / sum;
+}
+
+static void compress_key(const rapt_compressing *p, const rapt_groups *g, int key) {
+    const int64_t page = rapt_page_of_key(p, g, key), offset = key % p->cache.page_size;
+    float x[RAPT_MAX_HEAD_SIZE] = {0};
+    for (int d = 0; d < p->dim; d++)
+        x[d] = (float)pooled(p, g, key, d);
+    if (p->norm.weights)
+        normalise(&p->norm, x, p->dim);
+    rotate(&p->rotary, (int)rapt_position_of_key(p, g, key), x + p->rotary_offset);
+    put_row(rapt_reference_row(&p->cache, false, page, offset, 0, g->index), (const char *)x, RAPT_FLOAT32,
+            p->cache.dim, &(changes){0});
+    for (int d = p->cache.dim; d < p->dim; d++)
+        rapt_store(rapt_at(&p->rope_cache, page, offset, 0), p->rope_cache.dtype, d - p->cache.dim, x[d]);
+}
+
+rapt_status rapt_reference_compress_keys(const rapt_problem *problem) {
+    const rapt_compressing *p = &problem->compressing;
+    for (int b = 0; b < p->batch; b++) {
+        const rapt_groups g = rapt_groups_at(p, b);
+        for (int key = g.keys.begin; key < g.keys.end; key++)
+            compress_key(p, &g, key);
+        for (int t = g.before; p->ring && t < g.before + g.length; t++)
+            for (int is_gate = 0; is_gate <= (p->gates.dtype != 0); is_gate++)
+                memcpy(rapt_kept_token(p, &g, t, is_gate), rapt_token_at(p, &g, t, is_gate),
+                       (size_t)rapt_token_bytes(p));
     }
     return RAPT_OK;
 }

@@ -104,6 +104,8 @@ static rapt_softmax make_softmax(const sizes *s, bool packed) {
         x.window_left = spoiled(below(40) - 1), x.window_right = spoiled(below(9) - 1);
     x.attention_chunk = spoiled(PICK(0, 0, 0, 1, 7));
     x.alibi_slopes = MAYBE(TENSOR(RAPT_FLOAT32, s->batch, s->heads));
+    if (below(4) == 3)
+        x.prior_out = rows(s, packed, s->queries, s->heads, s->dim_v), x.prior_lse = lse(s, packed);
     return x;
 }
 
@@ -179,6 +181,60 @@ static rapt_status kvcache(const sizes *s) {
     return rapt_kvcache(&a, &softmax, ready());
 }
 
+static rapt_tensor rope_cache(const sizes *s, int dim) {
+    return TENSOR(s->dtype, s->page ? s->pages : s->batch, s->page ? s->page : s->keys, s->kv_heads, dim);
+}
+
+/* Attention with the options that most others exclude. */
+static rapt_status compressed_attention(const sizes *s) {
+    const bool packed = below(2);
+    const int ratio = PICK(1, 2, 4, 128), more = PICK(0, 0, 2, 16), dim = s->dim + more;
+    rapt_kvcache_args a = {.size = sizeof a, .max_seqlen_q = spoiled(s->queries), .key_ratio = spoiled(ratio)};
+    a.q = rows(s, packed, s->queries, s->heads, dim), a.out = rows(s, packed, s->queries, s->heads, dim);
+    a.softmax_lse = lse(s, packed), a.out_gate = MAYBE(rows(s, packed, s->queries, s->heads, dim));
+    a.k_cache = a.v_cache = cache(s, 0), a.block_table = table(s);
+    a.rope_cache = more ? rope_cache(s, more) : a.rope_cache;
+    a.cache_seqlens = INDICES(-1, s->keys * ratio, s->batch);
+    a.cu_seqlens_q = packed ? OFFSETS(s->batch, s->queries) : a.cu_seqlens_q;
+    a.k = a.v = ratio == 1 && below(2) ? rows(s, false, 1, s->kv_heads, dim) : a.k;
+    rapt_softmax softmax = {.size = sizeof softmax, .causal = below(2), .k_scales = token_scales(&a.k_cache)};
+    if (below(2))
+        softmax.key_indices =
+            packed ? INDICES(-1, 1, s->batch * s->queries, 1, 5) : INDICES(-1, 1, s->batch, s->queries, 1, 5);
+    if (!packed)
+        softmax.bias = MAYBE(TENSOR(RAPT_BOOL, PICK(s->keys, 9)));
+    if (below(2))
+        softmax.prior_out = a.out, softmax.prior_lse = a.softmax_lse;
+    return rapt_kvcache(&a, &softmax, ready());
+}
+
+static rapt_status compress_keys(const sizes *given) {
+    const bool packed = below(2), has_gates = below(3);
+    sizes s = *given;
+    const int ratio = PICK(4, 1, 3, 40), more = PICK(0, 0, 2, 16), halves = 1 + below(2), dim = s.dim + more;
+    const int tokens = s.batch * s.queries, channels = halves * dim, pairs = below(2) * below(dim / 2 + 1);
+    rapt_compress_keys_args a = {.size = sizeof a, .key_ratio = spoiled(ratio), .norm_eps = real(0)};
+    s.kv_heads = 1;
+    a.x = packed ? TENSOR(s.dtype, tokens, channels) : TENSOR(s.dtype, s.batch, s.queries, channels);
+    a.cu_seqlens = packed ? OFFSETS(s.batch, s.queries) : a.cu_seqlens;
+    if (has_gates)
+        a.gates = a.x, a.bias = MAYBE(TENSOR(PICK(RAPT_FLOAT32, s.dtype), ratio, channels));
+    if (below(4)) {
+        a.state = TENSOR(s.dtype, s.pages, halves * ratio + below(3), channels * (1 + has_gates));
+        a.state_indices = INDICES(0, s.pages - 1, s.batch), a.cache_seqlens = INDICES(-1, s.keys, s.batch);
+    }
+    a.k_cache = cache(&s, 0), a.block_table = table(&s), a.k_descale = descale(&s, 0);
+    a.k_scales = token_scales(&a.k_cache), a.rope_cache = more ? rope_cache(&s, more) : a.rope_cache;
+    a.k_norm = MAYBE(TENSOR(PICK(RAPT_FLOAT32, s.dtype), dim));
+    if (pairs) {
+        a.rotary_cos = a.rotary_sin = TENSOR(s.dtype, s.keys + s.queries, pairs);
+        a.rotary_interleaved = below(2), a.rotary_offset = spoiled(below(dim - 2 * pairs + 1));
+        a.rotary_positions =
+            MAYBE(packed ? INDICES(0, s.keys, tokens) : INDICES(0, s.keys, s.batch, s.queries));
+    }
+    return rapt_compress_keys(&a, ready());
+}
+
 static rapt_status varlen(const sizes *s) {
     rapt_varlen_args a = {.size = sizeof a, .max_seqlen_q = spoiled(s->queries)};
     a.q = rows(s, true, s->queries, s->heads, s->dim);
@@ -244,12 +300,17 @@ static rapt_status select_keys(const sizes *given) {
     sizes s = *given;
     rapt_select_keys_args a = {.size = sizeof a, .count = spoiled(count)};
     a.causal = below(2), a.fast_accum = below(2), a.max_seqlen_q = spoiled(s.queries);
-    s.kv_heads = 1, s.dtype = s.cache_dtypes[0];
+    const int ratio = PICK(1, 1, 4);
+    const bool by_head = below(4) == 3;
+    a.key_ratio = spoiled(ratio), a.open_group = ratio > 1 && below(2);
+    a.key_block = spoiled(PICK(0, 0, 3, 50)), a.keep_last = spoiled(PICK(0, 0, 1, count));
+    s.kv_heads = 1, s.dtype = below(2) && s.cache_dtypes[0] == RAPT_FLOAT8_E4M3 ? RAPT_FLOAT8_E4M3 : s.dtype;
     a.q = rows(&s, packed, s.queries, s.heads, s.dim), a.k_cache = cache(&s, 0);
-    s.dtype = RAPT_FLOAT32, a.weights = without_last_axis(rows(&s, packed, s.queries, s.heads, 1));
-    s.dtype = RAPT_INT32, a.out = rows(&s, packed, s.queries, 1, count);
+    s.dtype = RAPT_FLOAT32;
+    a.weights = by_head ? a.weights : without_last_axis(rows(&s, packed, s.queries, s.heads, 1));
+    s.dtype = RAPT_INT32, a.out = rows(&s, packed, s.queries, by_head ? s.heads : 1, count + (int)a.open_group);
     a.block_table = table(&s);
-    a.cache_seqlens = MAYBE(INDICES(-1, s.keys, s.batch));
+    a.cache_seqlens = ratio > 1 || below(2) ? INDICES(-1, s.keys * ratio, s.batch) : a.cache_seqlens;
     a.cu_seqlens_q = packed ? OFFSETS(s.batch, s.queries) : a.cu_seqlens_q;
     a.k_scales = token_scales(&a.k_cache);
     return rapt_select_keys(&a, ready());
@@ -401,10 +462,23 @@ static rapt_status causal_conv(const sizes *s) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static rapt_status (*const operators[])(const sizes *) = {
-        kvcache,    varlen,           dense,       merge,      write_cache, lightning,        kvcache,
-        kvcache,    gated_delta_rule, select_keys, copy_slots, write_cache, gated_delta_rule, mamba2,
-        causal_conv};
+    static rapt_status (*const operators[])(const sizes *) = {kvcache,
+                                                              varlen,
+                                                              dense,
+                                                              merge,
+                                                              write_cache,
+                                                              lightning,
+                                                              kvcache,
+                                                              kvcache,
+                                                              gated_delta_rule,
+                                                              select_keys,
+                                                              copy_slots,
+                                                              write_cache,
+                                                              gated_delta_rule,
+                                                              mamba2,
+                                                              causal_conv,
+                                                              compress_keys,
+                                                              compressed_attention};
     input = data, input_end = data + size, is_huge = false;
     const sizes s = make_sizes();
     const rapt_status status = operators[below(sizeof operators / sizeof *operators)](&s);

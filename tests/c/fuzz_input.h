@@ -4,7 +4,7 @@
 #include "check.h"
 #include "plan/format.h"
 
-enum { MAX_TENSORS = 40, MAX_ELEMENTS = 1 << 16 };
+enum { MAX_TENSORS = 48, MAX_ELEMENTS = 1 << 16 };
 enum { RARE = 254 }; /* a byte from here on spoils something */
 
 static const uint8_t *input, *input_end;

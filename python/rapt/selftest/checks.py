@@ -206,6 +206,28 @@ def _recurrent_layers(dtype: torch.dtype) -> Iterator[Check]:
         yield Check(f"causal_conv, {tokens} tokens", rapt.causal_conv, alone | pool, ("state",))
 
 
+def _compressed_keys(dtype: torch.dtype) -> Iterator[Check]:
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(*shape).to(dtype)
+
+    lengths, cache, angles = torch.tensor([301, 38]), randn(2, 80, 1, 64), torch.rand(320, 8)
+    call = {
+        "x": randn(2, 9, 128), "gates": randn(2, 9, 128), "k_cache": cache, "key_ratio": 4, "bias": randn(4, 128),
+        "state": randn(2, 8, 256), "state_indices": torch.tensor([1, 0]), "cache_seqlens": lengths,
+        "k_norm": randn(64), "rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "rotary_offset": 48,
+    }  # fmt: skip
+    yield Check("compress_keys", rapt.compress_keys, call, ("k_cache", "state"))
+    call = {"q": randn(2, 5, HEADS, 64).round(), "k_cache": cache.round(), "cache_seqlens": lengths, "key_ratio": 4}
+    blocks = {"weights": None, "count": 5, "key_block": 8, "keep_last": 1}
+    yield Check("select_keys, blocks for each head", rapt.select_keys, call | blocks)
+
+    def attend(k_cache: Tensor, near: Tensor, lse: Tensor, **rest: Any) -> Any:
+        return rapt.flash_attn_with_kvcache(k_cache=k_cache, v_cache=k_cache, prior=(near, lse), causal=True, **rest)
+
+    call |= {"q": randn(2, 5, HEADS, 80), "k_cache": cache, "rope_cache": randn(2, 80, 1, 16)}
+    yield Check("compressed keys", attend, call | {"near": randn(2, 5, HEADS, 80), "lse": torch.randn(2, HEADS, 5) + 3})
+
+
 def checks(dtype: torch.dtype) -> Iterator[Check]:
     torch.manual_seed(0)
     for phase, batch in (("decode", DECODE), ("prefill", PREFILL)):
@@ -214,6 +236,7 @@ def checks(dtype: torch.dtype) -> Iterator[Check]:
             yield Check(f"{phase}, {name}", rapt.flash_attn_with_kvcache, call, written)
     yield from _other_operators(dtype)
     yield from _recurrent_layers(dtype)
+    yield from _compressed_keys(dtype)
     for name in ("block_table", "cache_seqlens"):
         call = _step(dtype, DECODE)
         call[name][0] = 10**6

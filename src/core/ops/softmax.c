@@ -2,6 +2,7 @@
 #include "core/ops/softmax.h"
 #include "core/dispatch.h"
 #include "core/operands.h"
+#include "plan/sequence.h"
 
 #include <inttypes.h>
 
@@ -53,15 +54,10 @@ static bool lower_keys(rapt_checker *c, rapt_attention *p, const rapt_tensor *q,
 }
 
 void rapt_lower_table(rapt_checker *c, rapt_attention *p, const rapt_tensor *table, const char *cache_name) {
-    if (!rapt_given(table) ||
-        !rapt_expect(c, "block_table", table, RAPT_INDEX_TYPES,
-                     (rapt_shape){"[B, columns]", 2, {RAPT_ANY, RAPT_ANY}}, 0) ||
-        !rapt_require(c, p->cache.page_size > 0, "%s has page size 0, expected 1 or more", cache_name))
+    if (!rapt_given(table))
         return;
-    const int64_t capacity = table->shape[1] * p->cache.page_size;
-    p->table = rapt_indices_of(table);
-    p->rows = (int32_t)table->shape[0];
-    p->capacity = p->length = (int32_t)(capacity < RAPT_MAX_SIZE ? capacity : RAPT_MAX_SIZE);
+    p->table = rapt_expect_table(c, table, cache_name, &p->cache, &p->rows, &p->capacity);
+    p->length = p->capacity;
 }
 
 void rapt_require_rows(rapt_checker *c, const rapt_attention *p, const char *name) {
@@ -69,7 +65,7 @@ void rapt_require_rows(rapt_checker *c, const rapt_attention *p, const char *nam
 }
 
 rapt_shape rapt_output_shape(const rapt_attention *p, const rapt_tensor *q) {
-    return rapt_shape_like(q, q->ndim == 4 ? "[B, Lq, H, Dv]" : "[total_q, H, Dv]", p->cache.dim_v);
+    return rapt_shape_like(q, q->ndim == 4 ? "[B, Lq, H, Dv]" : "[total_q, H, Dv]", rapt_out_dim(p));
 }
 
 rapt_shape rapt_token_shape(const rapt_attention *p) {
@@ -82,8 +78,8 @@ static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_ten
                           const rapt_tensor *lse, const rapt_softmax *softmax, const rapt_exec *exec) {
     rapt_attention *p = &problem->attention;
     const rapt_shape shape = rapt_output_shape(p, q);
-    if (rapt_given(&softmax->qv) &&
-        rapt_expect(c, "qv", &softmax->qv, RAPT_TYPE(p->q.dtype), shape, RAPT_VECTORS))
+    if (rapt_given(&softmax->qv) && rapt_expect(c, "qv", &softmax->qv, RAPT_TYPE(p->q.dtype),
+                                                rapt_shape_like(q, shape.layout, p->cache.dim_v), RAPT_VECTORS))
         p->qv = rapt_vectors_of(&softmax->qv);
     if (c->status)
         return c->status;
@@ -95,6 +91,8 @@ static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_ten
     rapt_lower_softmax(c, p, softmax);
     if (rapt_given(lse))
         p->lse = rapt_expect_lse(c, "softmax_lse", lse, q, RAPT_WRITTEN);
+    if (rapt_given(&softmax->prior_out) || rapt_given(&softmax->prior_lse))
+        rapt_lower_prior(c, p, softmax, q, out, lse);
     return rapt_dispatch(c, &rapt_softmax_operator, problem, exec);
 }
 
@@ -123,9 +121,9 @@ void rapt_lower_cache_lengths(rapt_checker *c, rapt_attention *p, const rapt_ten
     if (length) {
         const int appended = p->appended.offsets.width ? 0 : p->appended.count;
         rapt_require(c, !p->lengths.width, "cache_seqlens is given both as a tensor and as a number");
-        rapt_require(c, *length < 0 || *length <= p->capacity - appended,
+        rapt_require(c, *length < 0 || *length <= rapt_most_tokens(p) - appended,
                      "cache_seqlens is %" PRId64 " and %d keys are appended, expected at most the capacity, %d",
-                     *length, appended, p->capacity);
+                     *length, appended, rapt_most_tokens(p));
         p->length = *length < 0 ? -1 : (int32_t)*length;
     } else if (!c->status && !p->lengths.width && p->table.width) {
         rapt_require(c, table->shape[1] * p->cache.page_size <= RAPT_MAX_SIZE,
@@ -143,12 +141,19 @@ rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *soft
     rapt_take_struct(&c, "args", &a, sizeof a, args);
     rapt_take_struct(&c, "softmax", &options, sizeof options, softmax);
     rapt_expect_flag(&c, a.has_cache_seqlen, "has_cache_seqlen", "cache_seqlen", a.cache_seqlen);
+    p->keys_are_values = rapt_given(&a.rope_cache);
+    if (p->keys_are_values && !c.status)
+        c.status = rapt_split_rows(&a, &options);
+    rapt_lower_key_ratio(&c, p, a.key_ratio, rapt_given(&a.cache_seqlens) || a.has_cache_seqlen);
+    if (p->key_ratio)
+        rapt_refuse_with_key_ratio(&c, &a, &options);
     const bool paged = rapt_given(&a.block_table);
     p->append = rapt_given(&a.k) || rapt_given(&a.v);
     if (!rapt_lower_queries(&c, p, &a.q, rapt_given(&a.cu_seqlens_q) ? &a.cu_seqlens_q : NULL,
                             a.max_seqlen_q) ||
         !lower_keys(
-            &c, p, &a.q, (rapt_named){"k_cache", &a.k_cache}, (rapt_named){"v_cache", &a.v_cache},
+            &c, p, &a.q, (rapt_named){p->keys_are_values ? "rope_cache" : "k_cache", &a.k_cache},
+            (rapt_named){p->keys_are_values ? "k_cache" : "v_cache", &a.v_cache},
             (rapt_shape){paged ? PAGED_LAYOUT : "[rows, capacity, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY}},
             &options, rapt_write_flags(&a.k, &a.v) | (paged ? RAPT_PAGED : 0)))
         return c.status;

@@ -27,6 +27,19 @@ void rapt_lower_layer(rapt_checker *c, rapt_attention *p, const rapt_kvcache_arg
 /* After the queries, qv, the output, the cache and the rotary tables. */
 void rapt_lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax);
 
+bool rapt_is_windowed(const rapt_softmax *softmax);
+
+/* Before the lengths. */
+void rapt_lower_key_ratio(rapt_checker *c, rapt_attention *p, int64_t ratio, bool has_lengths);
+void rapt_refuse_with_key_ratio(rapt_checker *c, const rapt_kvcache_args *a, const rapt_softmax *softmax);
+
+/* After the output. */
+void rapt_lower_prior(rapt_checker *c, rapt_attention *p, const rapt_softmax *softmax, const rapt_tensor *q,
+                      const rapt_tensor *out, const rapt_tensor *lse);
+
+/* Rewrites a call with a rope_cache as one with qv: that cache is K, and the rows' first channels are V. */
+rapt_status rapt_split_rows(rapt_kvcache_args *a, rapt_softmax *softmax);
+
 rapt_status rapt_check_sequences(const rapt_problem *problem);
 void rapt_fetch_sequences(rapt_job_builder *b);
 void rapt_describe_attention(rapt_job_builder *b);

@@ -35,7 +35,7 @@ static int32_t window_side(bool has_window, int64_t side) {
     return has_window && side >= 0 && side < RAPT_MAX_SIZE ? (int32_t)side : RAPT_MAX_SIZE;
 }
 
-static bool is_windowed(const rapt_softmax *softmax) {
+bool rapt_is_windowed(const rapt_softmax *softmax) {
     return softmax->has_window && (softmax->window_left >= 0 || softmax->window_right >= 0);
 }
 
@@ -45,7 +45,7 @@ static void lower_mask(rapt_checker *c, rapt_attention *p, const rapt_softmax *s
                      (left || right) && (left >= 0 || right >= 0));
     p->mask.left = window_side(softmax->has_window, softmax->window_left);
     p->mask.right = softmax->causal ? 0 : window_side(softmax->has_window, softmax->window_right);
-    p->rotary.queries_advance = softmax->causal || is_windowed(softmax) || chunk;
+    p->rotary.queries_advance = softmax->causal || rapt_is_windowed(softmax) || chunk;
     if (chunk &&
         rapt_require(c, chunk > 0, "attention_chunk is %" PRId64 ", expected 0 (off) or more", chunk)) {
         p->mask.chunk = chunk < RAPT_MAX_SIZE ? (int32_t)chunk : RAPT_MAX_SIZE;
@@ -64,7 +64,7 @@ static void lower_tree(rapt_checker *c, rapt_attention *p, const rapt_softmax *s
     p->rotary.queries_advance = true;
     p->tree = rapt_token_indices_of(&softmax->tree_mask);
     p->mask.right = window_side(softmax->has_window, softmax->window_right);
-    p->places_trees = may_be_long || is_windowed(softmax) || p->mask.chunk || p->slopes.data;
+    p->places_trees = may_be_long || rapt_is_windowed(softmax) || p->mask.chunk || p->slopes.data;
 }
 
 /* It may be narrower than the cache, if lengths say how many keys are used. */
@@ -73,8 +73,9 @@ static void lower_bias(rapt_checker *c, rapt_attention *p, const rapt_tensor *t)
     const int ndim = t->ndim >= 0 && t->ndim < 4 ? (int)t->ndim : 4, skipped = 4 - ndim;
     const int64_t width = ndim ? t->shape[ndim - 1] : 1;
     const int appended = p->appended.offsets.width ? 0 : p->appended.count;
-    const bool is_narrow = width != 1 && width < p->capacity &&
-                           (p->lengths.width || p->length < 0 || width >= p->length + appended);
+    const int keys = p->key_ratio ? p->length / p->key_ratio : p->length + appended;
+    const bool is_narrow =
+        width != 1 && width < p->capacity && (p->lengths.width || p->length < 0 || width >= keys);
     rapt_shape shape = {"one that broadcasts to [B, H, Lq, keys]", ndim, {0}};
     for (int i = 0; i < ndim; i++)
         shape.sizes[i] = t->shape[i] == 1 || (is_narrow && i == ndim - 1) ? t->shape[i] : whole[skipped + i];
@@ -121,6 +122,7 @@ void rapt_lower_softmax(rapt_checker *c, rapt_attention *p, const rapt_softmax *
     rapt_require(c, !p->batch_invariant || !p->shared_prefix,
                  "shared_prefix is given with batch_invariant, and would make a sequence's bits depend on its "
                  "neighbours");
+    p->shared_prefix &= !p->key_ratio && !p->keys_are_values;
     if (rapt_given(&softmax->key_indices))
         lower_chosen(c, p, &softmax->key_indices, softmax->key_block ? softmax->key_block : 1);
     else

@@ -237,6 +237,18 @@ static void rectified_sum(float *sums, const float *s, const float *weights, int
     store(sums, sum[0]), store(sums + LANES, sum[1]);
 }
 
+static void pool_token(float *total, float *most, float *sum, const float *x, const float *gates,
+                       const float *bias, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        const vec gate = load(gates + i) + load(bias + i), new_max = vmax(gate, load(most + i)),
+                  base = finite_max(new_max);
+        const vec keep = exp_negative(load(most + i) - base), weight = exp_negative(gate - base);
+        store(total + i, madd(weight, load(x + i), keep * load(total + i)));
+        store(sum + i, madd(keep, load(sum + i), weight));
+        store(most + i, new_max);
+    }
+}
+
 static void softmax_rows(float *s, int rows, float *row_max, float *row_sum, float *keep) {
     for (int r = 0; r < rows; r++, s += KEYS) {
         vec maxima = splat(row_max[r]), sums = splat(0);
@@ -391,7 +403,7 @@ static void stream_values(float *o, const float *s, const float *keep, int rows,
     .panel = PANEL, .widen = widen, .narrow = narrow, .scale = scale, .scale_groups = scale_groups,            \
     .transpose = transpose, .advance_row = advance_row, .softcap = softcap, .product = product,                \
     .half_product = half_product, .add_biases = add_biases, .softmax_panel = softmax_panel,                    \
-    .rectified_sum = rectified_sum, .stream_scores = stream_scores, .softmax_rows = softmax_rows,              \
-    .stream_values = stream_values, DELTA_KERNELS, LAYER_KERNELS
+    .rectified_sum = rectified_sum, .pool_token = pool_token, .stream_scores = stream_scores,                  \
+    .softmax_rows = softmax_rows, .stream_values = stream_values, DELTA_KERNELS, LAYER_KERNELS
 
 #endif

@@ -91,6 +91,10 @@ typedef struct rapt_simd {
     /* A row of the sums over i < rows of weights[i] * max(0, s[i]), for a panel. NaN stays NaN. */
     void (*rectified_sum)(float *sums, const float *s, const float *weights, int rows);
 
+    /* One token more of a softmax for each channel, on whole panels. `most` and `sum` are as a row's. */
+    void (*pool_token)(float *total, float *most, float *sum, const float *x, const float *gates,
+                       const float *bias, int count);
+
     /* Attention's three steps for a few queries, with q and o as [rows][dim] and s as [rows][RAPT_STREAM_KEYS].
      */
     void (*stream_scores)(float *s, const float *q, int rows, const rapt_stream *k);

@@ -43,7 +43,7 @@ struct launch_site {
 // Each operator launches the kernels of its route.
 #define RAPT_DECLARE_CUDA(name, FEATURE)                                                                       \
     cudaError_t rapt_cuda_##name(const rapt_problem &problem, workspace *scratch, const launch_site &site);
-RAPT_OPERATORS(RAPT_DECLARE_CUDA)
+RAPT_GPU_OPERATORS(RAPT_DECLARE_CUDA)
 
 static inline attention_params params_of(const rapt_attention &p, workspace *scratch, const launch_site &site) {
     return {rapt_gpu_attention_of(&p, &site.route), site.device->faults, scratch};

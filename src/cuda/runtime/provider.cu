@@ -49,7 +49,7 @@ static rapt_status supports(rapt_call *call, rapt_plan *plan) {
 
 static rapt_status run(const rapt_call *call) {
 #define OPERATOR(name, FEATURE) rapt_cuda_##name,
-    static constexpr decltype(&rapt_cuda_softmax) operators[] = {RAPT_OPERATORS(OPERATOR)};
+    static constexpr decltype(&rapt_cuda_softmax) operators[] = {RAPT_GPU_OPERATORS(OPERATOR)};
     const rapt_problem &problem = *call->problem;
     const rapt_exec &exec = call->exec;
     const device_scope scope(problem.device.index);

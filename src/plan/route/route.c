@@ -2,6 +2,8 @@
 
 #include "plan/features.h"
 
+_Static_assert(RAPT_GPU_FEATURES < RAPT_TRAIT(0), "a route tells features from traits");
+
 rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu) {
     const rapt_recurrent *recurrent = &problem->recurrent;
     switch (problem->op) {
@@ -27,6 +29,7 @@ rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu) {
         return (rapt_route){.name = "read"};
     case RAPT_OP_COPY_SLOTS:
         return (rapt_route){.name = "copy_slots"};
+    case RAPT_OP_COMPRESS_KEYS:
     case RAPT_OP_COUNT:
         break;
     }

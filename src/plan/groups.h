@@ -1,0 +1,74 @@
+/* Compressing keys: which groups of tokens a step completes, and where their tokens and their keys are. */
+#ifndef RAPT_PLAN_GROUPS_H
+#define RAPT_PLAN_GROUPS_H
+
+#include "plan/mask.h"
+
+/* A sequence's part of a step. */
+typedef struct rapt_groups {
+    int32_t index;
+    int32_t start, length; /* within x */
+    int32_t before;        /* its tokens in earlier steps */
+    int32_t slot;
+    rapt_range keys; /* that the step completes */
+} rapt_groups;
+
+/* Returns false on a fault. A padding row has no tokens. Pages and positions are checked where they are used.
+ */
+RAPT_SHARED bool rapt_resolve_groups(const rapt_compressing *p, int b, rapt_groups *g, rapt_fault *fault) {
+    const int64_t before = p->ring ? rapt_index(&p->lengths, b, 0) : 0;
+    const int64_t slot = p->ring ? rapt_index(&p->state_indices, b, 0) : 0;
+    int32_t length = 0;
+    g->index = fault->sequence = b;
+    g->start = g->length = g->before = g->slot = g->keys.begin = g->keys.end = 0;
+    if (!rapt_read_tokens(&p->tokens, b, RAPT_FAULT_TOKEN_OFFSETS, &g->start, &length, fault))
+        return false;
+    if (before < 0 || !length)
+        return true;
+    if (!rapt_within(fault, RAPT_FAULT_CACHE_LENGTH, before, 0, RAPT_MAX_SIZE - length) ||
+        !rapt_within(fault, RAPT_FAULT_GROUP_COUNT, (before + length) / p->ratio, 0, p->capacity) ||
+        (p->ring && !rapt_within(fault, RAPT_FAULT_GROUP_SLOT, slot, 0, p->slots - 1)))
+        return false;
+    g->length = length, g->before = (int32_t)before, g->slot = (int32_t)slot;
+    g->keys.begin = g->before / p->ratio, g->keys.end = (g->before + length) / p->ratio;
+    return true;
+}
+
+RAPT_SHARED int64_t rapt_page_of_key(const rapt_compressing *p, const rapt_groups *g, int key) {
+    return p->table.width ? rapt_index(&p->table, g->index, key / p->cache.page_size) : g->index;
+}
+
+/* The row of the rotary tables. */
+RAPT_SHARED int64_t rapt_position_of_key(const rapt_compressing *p, const rapt_groups *g, int key) {
+    const int first = key * p->ratio;
+    return p->rotary.rows.width
+               ? rapt_index(&p->rotary.rows, g->index, g->start + first + p->ratio - 1 - g->before)
+               : first;
+}
+
+/* Of x, and of the gates, for each token. */
+RAPT_SHARED int rapt_token_bytes(const rapt_compressing *p) {
+    return p->span / p->ratio * p->dim * rapt_dtype_bytes(p->x.dtype);
+}
+
+/* Where a token's x, or its gates, stay between steps. */
+RAPT_SHARED char *rapt_kept_token(const rapt_compressing *p, const rapt_groups *g, int position, bool is_gate) {
+    return rapt_at(&p->state, g->slot, position % p->ring, 0) + (is_gate ? rapt_token_bytes(p) : 0);
+}
+
+/* Where they are read from. */
+RAPT_SHARED const char *rapt_token_at(const rapt_compressing *p, const rapt_groups *g, int position,
+                                      bool is_gate) {
+    return position < g->before
+               ? rapt_kept_token(p, g, position, is_gate)
+               : rapt_at(is_gate ? &p->gates : &p->x, g->index, g->start + position - g->before, 0);
+}
+
+static inline rapt_groups rapt_groups_at(const rapt_compressing *p, int b) {
+    rapt_groups g;
+    rapt_fault unused;
+    rapt_resolve_groups(p, b, &g, &unused);
+    return g;
+}
+
+#endif

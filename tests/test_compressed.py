@@ -1,0 +1,308 @@
+"""Compressed keys: making them, choosing among them, and attention with key_ratio, a prior and a rope cache."""
+
+import math
+
+import oracle
+import pytest
+import rapt
+import torch
+from cases import FP8, Case, Memory, offsets
+from compress_cases import GATES, Compression, check_compression
+from conftest import needs_gpu
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from select_cases import SCORES, Selection, check_selection
+from small_formats import E8M0, FORMATS
+
+one_of = st.sampled_from
+DTYPES = one_of([torch.bfloat16, torch.float16, torch.float32])
+LAYOUTS, INDEX_TYPES = one_of(["plain", "padded", "unaligned", "interleaved"]), one_of([torch.int32, torch.int64])
+a_third = settings(max_examples=settings.default.max_examples // 3)
+
+
+@a_third
+@given(data=st.data())
+def test_any_compression(host, data):
+    draw = data.draw
+    batch, cache, dtype = draw(st.integers(1, 3)), draw(one_of(["", "", *FORMATS])), draw(DTYPES)
+    rope_channels = 0 if cache.startswith("int") else draw(one_of([0, 0, 6, 64]))
+    dim = draw(one_of([16, 96, 448] if cache else [1, 7, 33, 128, 512])) + rope_channels
+    step = st.tuples(*[one_of([1, 1, 0, -2, 3, 4, 9, 37, 140])] * batch)
+    case = Compression(
+        tuple(draw(st.lists(step, min_size=1, max_size=5))), draw(one_of([4, 1, 2, 3, 128])), dim, draw(st.booleans()),
+        draw(one_of(GATES)), draw(one_of([1, 1e-3, 300])), dtype, cache, rope_channels, draw(st.booleans()),
+        draw(one_of([0, dim // 2, dim // 8])), draw(st.booleans()), draw(st.booleans()), draw(one_of([0, 1, 5])),
+        draw(one_of([0, 0, 3])), draw(LAYOUTS), draw(INDEX_TYPES), draw(st.integers(0, 99)),
+    )  # fmt: skip
+    check_compression(case, host)
+
+
+def test_a_key_has_the_same_bits_however_its_tokens_come(host):
+    x, gates = torch.randn(2, 1, 40, 64).bfloat16()
+    whole, cut = torch.zeros(2, 1, 10, 1, 32)
+    rapt.compress_keys(x, gates, whole, 4, provider=host.provider)
+    state = torch.empty(1, 8, 128).bfloat16()
+    for begin, end in ((0, 3), (3, 4), (4, 21), (21, 22), (22, 40)):
+        rapt.compress_keys(
+            x[:, begin:end], gates[:, begin:end], cut, 4, state=state, state_indices=torch.tensor([0]),
+            cache_seqlens=torch.tensor([begin]), provider=host.provider,
+        )  # fmt: skip
+    assert whole.all() and oracle.same_bits(whole, cut)
+    assert oracle.same_bits(state[0], torch.cat([x, gates], 2)[0, 32:])  # as the manual lays it out
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"state_indices": torch.tensor([1, 1])}, "sequences 0 and 1 both have slot 1"),
+        ({"state_indices": torch.tensor([0, 2])}, "state_indices: sequence 1 has slot 2"),
+        ({"cache_seqlens": torch.tensor([0, 15])}, "k_cache: sequence 1 needs a capacity of 5"),
+        ({"cache_seqlens": torch.tensor([0, 2**40])}, "cache_seqlens: sequence 1 has length"),
+        ({"block_table": torch.tensor([[0, 1], [4, 3]])}, "block_table: sequence 1 has page id 4"),
+        ({"rotary_cos": torch.ones(4, 2), "rotary_sin": torch.ones(4, 2)}, "rotary_cos: sequence 1 needs position 4"),
+        (
+            {"rotary_cos": torch.ones(9, 2), "rotary_sin": torch.ones(9, 2), "rotary_offset": 5},
+            "expected 0 to D - R = 4",
+        ),
+        ({"rotary_offset": 4}, "rotary_offset is given without"),
+        ({"state": torch.zeros(2, 3, 16)}, "at least the 4 of a key"),
+        ({"state": None}, "must be given together"),
+        ({"gates": None, "bias": torch.zeros(4, 8)}, "bias is given without gates"),
+        ({"x": torch.ones(2, 5, 12)}, "x has 12 channels"),
+        ({"key_ratio": 0}, "key_ratio is 0"),
+    ],
+)
+def test_a_bad_compression_writes_nothing(host, change, words):
+    call = {
+        "x": torch.ones(2, 5, 8), "gates": torch.ones(2, 5, 8), "k_cache": torch.zeros(4, 2, 1, 8), "key_ratio": 4,
+        "state": torch.zeros(2, 4, 16), "state_indices": torch.tensor([0, 1]), "cache_seqlens": torch.tensor([0, 3]),
+        "block_table": torch.tensor([[0, 1], [2, 3]]),
+    }  # fmt: skip
+    with pytest.raises(ValueError, match=words):
+        rapt.compress_keys(**call | change, provider=host.provider)
+    assert not call["k_cache"].any() and not call["state"].any()
+
+
+@a_third
+@given(data=st.data())
+def test_any_way_of_selecting(host, data):
+    draw = data.draw
+    ratio, block, count = draw(one_of([1, 2, 4, 7])), draw(one_of([1, 1, 3, 32, 128])), draw(one_of([1, 5, 16, 300]))
+    keys = draw(one_of(["", "", "nvfp4", "mxfp4", "mxfp8"]))
+    lengths = st.tuples(one_of([1, 2, 19, 0]), one_of([-1, 0, 3, 64, 130, 900, 5000]))
+    case = Selection(
+        tuple(draw(st.lists(lengths, min_size=1, max_size=3))), count, draw(one_of([1, 4, 5])), draw(one_of([32, 256])),
+        draw(DTYPES | st.just(FP8)), draw(one_of([0, 1, 64])), draw(st.booleans()),
+        draw(one_of(["whole", "ties", "normal"] if keys else SCORES)), 2, True, draw(LAYOUTS), draw(INDEX_TYPES),
+        ratio=ratio, open_group=ratio > 1 and block == 1 and draw(st.booleans()), block=block,
+        keep_last=draw(one_of([0, 1, count])), by_head=draw(st.booleans()), keys=keys,
+    )  # fmt: skip
+    check_selection(case, host)
+
+
+@pytest.mark.parametrize("block", [1, 5, 1000, 9002])
+def test_blocks_of_a_sequence_that_threads_share(host, block):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        check_selection(Selection(((2, 9001),), 7, 3, 16, block=block, by_head=True, keep_last=2), host)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def draw_rows(case, keys, kv_heads, dim, rope_channels):
+    """Rows as they read, and the keywords that hold them in pages of one."""
+    rows = torch.randn(keys, kv_heads, dim + rope_channels).to(case["dtype"]).double()
+    planes = {"k_cache": rows[..., :dim].to(case["dtype"])}
+    if small := FORMATS.get(case["cache"]):
+        codes, scales = small.quantise(rows[..., :dim], dim // 16, 1)
+        rows[..., :dim] = small.read(codes, scales, 1)
+        planes = {"k_cache": small.to_bytes(codes).view(small.dtype), "k_scales": scales.to(small.scale_type)}
+    if rope_channels:
+        planes["rope_cache"] = rows[..., dim:].to(case["dtype"])
+    return rows, {name: x[:, None] for name, x in planes.items()}
+
+
+@a_third
+@given(data=st.data())
+def test_any_attention_over_compressed_keys(host, data):
+    """Each query first attends to some other keys, whose result is the prior."""
+    draw = data.draw
+    torch.manual_seed(draw(st.integers(0, 99)))
+    dtype, ratio, causal = draw(DTYPES), draw(one_of([1, 2, 4, 128])), draw(st.booleans())
+    kv_heads, group, dim = draw(one_of([1, 2])), draw(one_of([1, 4, 16])), draw(one_of([16, 48, 448]))
+    rope_channels, others, block = draw(one_of([0, 0, 5, 64])), draw(one_of([0, 0, 3])), draw(one_of([0, 0, 1, 3]))
+    lengths = draw(st.lists(st.tuples(one_of([1, 2, 37, 0]), one_of([-1, 0, 3, 38, 700])), min_size=1, max_size=3))
+    counts, heads, width = [max(n, 0) // ratio for _, n in lengths], kv_heads * group, dim + rope_channels
+    case = {"dtype": dtype, "cache": draw(one_of(["", "", "mxfp8", "nvfp4"]))}
+    rows, planes = draw_rows(case, sum(counts) + 1, kv_heads, dim, rope_channels)
+    table = torch.full((len(lengths), max(counts) + 1), -1)
+    table[torch.arange(table.shape[1]) < torch.tensor(counts)[:, None]] = torch.arange(sum(counts))
+    spans = offsets(n for n, _ in lengths)
+    q = (torch.randn(spans[-1] + 2, heads, width) * draw(one_of([1, 30]))).to(dtype)
+    sinks, gate = (torch.randn(shape).to(dtype) if draw(st.booleans()) else None for shape in (heads, q.shape))
+    memory = Memory(Case("", (), layout=draw(LAYOUTS)), host.device)
+    out, lse, prior = memory.place(torch.zeros_like(q)), torch.zeros(heads, len(q)), None
+    first = torch.randn(others, kv_heads, width).to(dtype)
+    if others:
+        prior = (torch.full(q.shape, math.nan), torch.full_like(lse, math.inf))
+        prior[0][1:], prior[1].T[1:] = oracle.attend(q[1:], first, first)  # that of the first query is empty
+        if dtype == torch.float32 and draw(st.booleans()):
+            prior = (out.copy_(prior[0]), lse.copy_(prior[1]))
+    entries = torch.full((len(q), 1, 9), -1)
+    for b, count in enumerate(counts):
+        entries[spans[b] : spans[b + 1]].random_(-1, -(-count // (block or 1)))
+    rapt.flash_attn_with_kvcache(
+        memory.place(q), v_cache=planes["k_cache"], **planes, cache_seqlens=torch.tensor([n for _, n in lengths]),
+        block_table=table, causal=causal, cu_seqlens_q=torch.tensor(spans), key_ratio=ratio, sinks=sinks, prior=prior,
+        key_indices=entries if block else None, key_block=block or 1, out_gate=gate, out=out, softmax_lse=lse,
+        return_softmax_lse=True, batch_invariant=draw(st.booleans()), provider=host.provider,
+    )  # fmt: skip
+    memory.assert_only_written(out)
+    for (begin, end), tokens, own in zip(
+        zip(spans, [*spans[1:], len(q)], strict=True), [*(n for _, n in lengths), 0], rows[:-1].split([*counts, 0]), strict=True
+    ):  # fmt: skip
+        queries = torch.arange(begin, end)
+        is_seen = (torch.arange(len(own)) + 1) * ratio <= tokens - causal * (end - 1 - queries[:, None])
+        times = is_seen * (oracle.count_keys(entries[queries], block, len(own))[0] if block else 1)
+        times = torch.cat([times, (queries > 0)[:, None].expand(-1, others), 0 * queries[:, None]], 1)
+        keys = torch.cat([own, first, rows[-1:]])
+        exact, exact_lse, error, lse_error = oracle.attend_with_bounds(
+            q[queries], keys, keys, dtype, counts=times[None], sinks=sinks
+        )
+        shares = 1 if gate is None else gate[queries].double().sigmoid()
+        oracle.assert_within(out[queries], lse.T[queries], exact * shares, exact_lse, error, lse_error)
+
+
+@pytest.mark.parametrize("function", ["dense", "varlen"])
+def test_a_prior_in_the_other_functions(host, function):
+    q, (k, v), cu = torch.randn(1, 20, 4, 32), torch.randn(2, 1, 50, 2, 32), torch.tensor([0, 20])
+
+    def attend(keys, **options):
+        options |= {"return_softmax_lse": True, "provider": host.provider}
+        if function == "dense":
+            return rapt.flash_attn_func(q, k[:, keys], v[:, keys], **options)
+        ends = torch.tensor([0, len(k[0, keys])])
+        return rapt.flash_attn_varlen_func(q[0], k[0, keys], v[0, keys], cu, ends, 20, None, **options)
+
+    out, lse = first = attend(slice(30))
+    attend(slice(30, None), causal=True, prior=first, out=out, softmax_lse=lse)
+    torch.testing.assert_close(first, attend(slice(None), causal=True))
+
+
+def test_deepseek_v4s_pages_in_place(host):
+    """A page has 64 rows of 448 FP8 and 64 bf16, and then 8 bytes of scales for each."""
+    pool = torch.zeros(3, 64 * 584, dtype=torch.uint8)
+    rows, scales = pool[:, : 64 * 576].view(3, 64, 1, 576), pool[:, 64 * 576 :].view(3, 64, 1, 8)
+    cache = {
+        "k_cache": rows[..., :448].view(FP8), "rope_cache": rows[..., 448:].view(torch.bfloat16),
+        "k_scales": scales[..., :7].view(E8M0), "block_table": torch.tensor([[2, 0]]), "provider": host.provider,
+    }  # fmt: skip
+
+    def stored(count):
+        planes = (cache[name].double()[[2, 0]].flatten(0, 1)[:count] for name in ("k_cache", "k_scales", "rope_cache"))
+        return torch.cat([oracle.dequantise_groups(next(planes), next(planes)), next(planes)], 2)
+
+    q, x = torch.randn(1, 1, 8, 512).bfloat16(), torch.randn(1, 280, 512).bfloat16()
+    rapt.compress_keys(x, None, key_ratio=4, **cache)
+    means = x.double().view(70, 4, 1, 512).mean(1)
+    assert (stored(70) - means).norm() < 0.04 * means.norm() and not pool[1].any() and not scales[..., 7].any()
+    out = rapt.flash_attn_with_kvcache(q, v_cache=cache["k_cache"], cache_seqlens=280, key_ratio=4, **cache)
+    oracle.assert_attention(out[0], q[0], stored(70), stored(70))
+
+    k, angles = torch.randn(1, 1, 1, 512).bfloat16(), torch.rand(71, 32)
+    tables = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+    out = rapt.flash_attn_with_kvcache(q, v_cache=cache["k_cache"], k=k, v=k, cache_seqlens=70, **tables, **cache)
+    q, k = (torch.cat([t[0, ..., :448], oracle.turn(t[0, ..., 448:], *tables.values(), [70], True)], 2) for t in (q, k))
+    assert (stored(71)[70:] - k).norm() < 0.04 * k.double().norm()
+    oracle.assert_attention(out[0], q, stored(71), stored(71))
+
+
+X, CACHE, LSE = torch.zeros(1, 2, 2, 8), torch.zeros(1, 4, 2, 8), torch.zeros(1, 2, 2)
+SPLIT = {"q": torch.zeros(1, 2, 2, 16), "rope_cache": CACHE.clone(), "key_ratio": 1}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"cache_seqlens": None}, "without cache_seqlens"),
+        ({"cache_seqlens": 20}, "at most the capacity, 19"),
+        ({"cache_seqlens": torch.tensor([20])}, "has length 20, expected 0 to 19"),
+        ({"key_ratio": 0}, "key_ratio is 0"),
+        ({"key_ratio": -1}, "key_ratio is -1"),
+        ({"k": X, "v": X}, "with an append"),
+        ({"window_size": (3, 0)}, "with a window"),
+        ({"attention_chunk": 2}, "with attention_chunk"),
+        ({"alibi_slopes": torch.ones(2)}, "with alibi_slopes"),
+        ({"tree_mask": torch.tensor([[1, 3]])}, "with tree_mask"),
+        ({"cache_leftpad": torch.tensor([0])}, "with cache_leftpad"),
+        ({"key_indices": torch.ones(1, 2, 1, 1).int()}, "has entry 1, expected 0 to 0"),
+        ({"prior": X}, "expected the pair"),
+        ({"prior": (X[:, :1], LSE)}, "prior's out has shape"),
+        ({"prior": (X, LSE.double())}, r"prior.1. is float64"),
+        ({"prior": (CACHE[:, 1:3], LSE), "out": CACHE[:, :2], "k_cache": X, "v_cache": X}, "overlaps prior's out"),
+        ({"rope_cache": CACHE}, r"q has shape .*D \+ R"),
+        (SPLIT | {"v_cache": CACHE.clone()}, "expected v_cache to be k_cache"),
+        (SPLIT | {"qv": X}, "rope_cache is given with qv"),
+        (SPLIT | {"rope_cache": X}, "rope_cache has shape"),
+    ],
+)
+def test_refusals(change, words):
+    call = {"q": X, "k_cache": CACHE, "v_cache": CACHE, "cache_seqlens": 4, "key_ratio": 4}
+    with pytest.raises((TypeError, ValueError), match=words):
+        rapt.flash_attn_with_kvcache(**call | change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"keep_last": 4}, {"keep_last": -1}, {"key_block": 0}, {"key_block": -2}, {"open_group": True}, {"key_ratio": 2}],
+)
+def test_refusals_of_selecting(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        rapt.select_keys(X, None, CACHE[:, :, :1], 3, **change)
+
+
+def a_layer(x, gates, q, near, cache, state, lengths):
+    rapt.compress_keys(x, gates, cache, 4, state=state, state_indices=torch.arange(len(x)), cache_seqlens=lengths)
+    common = {"cache_seqlens": lengths + x.shape[1], "key_ratio": 4, "causal": True}
+    indices = rapt.select_keys(q[:, :, :1], None, cache, 3, keep_last=1, **common)
+    out, lse = prior = rapt.flash_attn_func(q, near, near, return_softmax_lse=True)
+    rapt.flash_attn_with_kvcache(
+        q, cache, cache, key_indices=indices, prior=prior, out=out, softmax_lse=lse, return_softmax_lse=True, **common
+    )
+    return out
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_layer_compiles(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(a_layer, backend=backend, fullgraph=True, dynamic=True)
+    for b, n in ((2, 7), (3, 9)):
+        shapes = ((b, n, 32), (b, n, 32), (b, n, 5, 16), (b, 6, 1, 16), (b, 11, 1, 16), (b, 8, 64))
+        eager = [*map(torch.randn, shapes), torch.arange(b) + 17]
+        ours = [x.clone() for x in eager]
+        torch.testing.assert_close((compiled(*ours), ours), (a_layer(*eager), eager), rtol=0, atol=0)
+
+
+def test_a_backward_pass_raises():
+    x, cache = torch.randn(1, 4, 8, requires_grad=True), torch.zeros(1, 1, 1, 8)
+    rapt.compress_keys(x, None, cache, 4)
+    for result in (cache, rapt.flash_attn_func(X, X, X, prior=(x.view_as(X), LSE))):
+        with pytest.raises(NotImplementedError):
+            result.sum().backward()
+
+
+FEATURES = ("compress_keys", "key_ratio", "prior", "rope_cache", "select_blocks", "select_by_head", "select_formats")
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_who_has_them(feature):
+    assert [p.name for p in rapt.providers() if feature in p.features] == ["cpu", "reference"]
+    assert rapt.supports("cpu", "bfloat16", 128, features=feature)
+    assert f"it lacks {feature}" in rapt.supports("cpu", "bfloat16", 128, features=feature, provider="aten").reason
+
+
+@needs_gpu
+def test_a_gpu_refuses_by_name():
+    with pytest.raises(NotImplementedError, match="it lacks key_ratio"):
+        rapt.flash_attn_with_kvcache(X.cuda(), CACHE.cuda(), CACHE.cuda(), cache_seqlens=4, key_ratio=4)
