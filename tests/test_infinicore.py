@@ -47,6 +47,7 @@ def execute(tmp_path_factory):
         if error := function(listed, ctypes.CFUNCTYPE(None)(before_run)):
             raise RuntimeError(error.decode())
 
+    execute.is_recording = ctypes.c_bool.in_dll(library, "is_recording")
     return execute
 
 
@@ -113,6 +114,13 @@ def test_errors_arrive_as_infinicores(execute):
         execute("ChunkGatedDeltaRule", out, pool, pool.clone(), *tokens, offsets, None, None, True, 64)
     with pytest.raises(RuntimeError, match="final_state and no indices"):
         execute("ChunkGatedDeltaRule", out, pool, pool.clone(), *tokens, None, slots, None, True, 64)
+
+
+def test_no_graphs_on_a_cpu(execute, monkeypatch):
+    cache, x = torch.zeros(2, 2, 4, 16), torch.ones(1, 2, 16)
+    monkeypatch.setattr(execute.is_recording, "value", True)
+    with pytest.raises(RuntimeError, match="turn graphs off"):
+        execute("PagedCaching", cache, cache.clone(), x, x, torch.tensor([0]))
 
 
 def test_without_infinicore(tmp_path, monkeypatch):

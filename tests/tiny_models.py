@@ -49,6 +49,39 @@ SPECIFIC = {
     "deepseek_v3": LATENT,
     "deepseek_v32": {**LATENT, **INDEXER},
     "glm_moe_dsa": {**LATENT, **INDEXER},
+    "deepseek_v4": {
+        **INDEXER,
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "q_lora_rank": 24,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention", "sliding_attention"],
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 5},
+        "sliding_window": 4,
+        "index_topk": 3,
+        "partial_rotary_factor": 0.25,
+        "n_routed_experts": 3,
+        "num_experts_per_tok": 2,
+        "mlp_layer_types": ["moe"] * 3,
+    },
+    "glm5_next_text": {
+        **LATENT,
+        **INDEXER,
+        "qk_rope_head_dim": 0,
+        "index_kpool": 3,
+        "layer_types": ["indexed_attention"] * 2,
+        "indexer_types": ["full", "shared"],
+    },
+    "qwen4_text": {
+        **GROUPED,
+        **DELTA,
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "hc_lowrank": 8,
+        "indexer_n_heads": 24,
+        "indexer_head_dim": 24,
+        "indexer_budget": 8,
+    },
     "minimax_m3_vl_text": {
         **GROUPED,
         "layer_types": ["indexed_attention"] * 2,
@@ -105,4 +138,4 @@ SPECIFIC = {
 
 
 def tiny_config(model_type):
-    return AutoConfig.for_model(model_type, **TINY, **SPECIFIC.get(model_type, GROUPED))
+    return AutoConfig.for_model(model_type, **TINY | SPECIFIC.get(model_type, GROUPED))

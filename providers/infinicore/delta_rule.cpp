@@ -4,6 +4,10 @@
 #include <stdexcept>
 #include <string>
 
+#include <infinicore/ops/chunk_gated_delta_rule.hpp>
+#include <infinicore/ops/kimi_delta_attention.hpp>
+#include <infinicore/ops/recurrent_gated_delta_rule.hpp>
+
 #include "operator.h"
 
 namespace rapt::infini {

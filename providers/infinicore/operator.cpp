@@ -7,6 +7,8 @@
 #include <string>
 #include <utility>
 
+#include <infinicore/context/context.hpp>
+
 namespace rapt::infini {
 namespace {
 
@@ -99,6 +101,9 @@ rapt_tensor describe(const char *name, const OptionalTensor &tensor) {
 }
 
 Plan plan_call(const char *name, const Device &device, Call call) {
+    if (device.getType() == Device::Type::CPU && infinicore::context::isGraphRecording())
+        throw std::runtime_error(std::string(name) + " on Rapt: on a CPU, InfiniCore frees the tensors of a "
+                                                     "graph before it replays them; turn graphs off");
     return [name, where = device_of(device), exec = exec_on(name, device), call = std::move(call)] {
         if (where.type == RAPT_CUDA)
             check("an earlier call", rapt_check(where, 0));

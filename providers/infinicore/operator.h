@@ -8,7 +8,7 @@
 #include <optional>
 #include <utility>
 
-#include <infinicore/ops.hpp>
+#include <infinicore/tensor.hpp>
 #include <rapt/rapt.h>
 
 namespace rapt::infini {

@@ -1,6 +1,7 @@
 // InfiniCore's attention over a paged cache, which is always causal, and the cache's update.
 #include <infinicore/ops/mha_kvcache.hpp>
 #include <infinicore/ops/mha_varlen.hpp>
+#include <infinicore/ops/paged_caching.hpp>
 
 #include "operator.h"
 

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include <infinicore/ops.hpp>
+#include <infinicore/tensor.hpp>
 
 namespace infinicore {
 
@@ -31,6 +31,12 @@ void Tensor::copy_from(const Tensor &source) const {
                 std::accumulate(shape_.begin(), shape_.end(), sizeof(float), std::multiplies()));
 }
 
+extern "C" {
+bool is_recording = false;
+}
+bool context::isGraphRecording() {
+    return is_recording;
+}
 void context::setDevice(Device /*device*/) {}
 void *context::getStream() {
     return nullptr;

@@ -15,6 +15,12 @@ from rapt.bench.workloads import SelectWorkload
 NEAR_TIE = 1e-3  # of the scores' spread
 
 
+def _of_blocks(scores: Tensor, block: int) -> Tensor:
+    """The last block that has a score is kept."""
+    blocks = torch.nn.functional.max_pool1d(scores, block, ceil_mode=True)
+    return blocks.scatter(-1, (blocks > -torch.inf).sum(-1, keepdim=True) - 1, torch.inf)
+
+
 class Inputs:
     """Packed queries, and a cache whose pages are in shuffled order."""
 
@@ -49,12 +55,14 @@ class Inputs:
             k, scales = self.keys(b)
             for later in {0, int(self.q_lens[b]) - 1}:
                 token = int(self.offsets[b + 1]) - 1 - later
-                scores = (self.weights[token].double() @ (self.q[token].double() @ k.double().T).relu() * scales)[
-                    : len(k) - later
-                ]
+                products = self.q[token].double() @ k[: len(k) - later].double().T * scales[: len(k) - later]
+                scores = (
+                    _of_blocks(products, w.block)[-1] if w.block else self.weights[token].double() @ products.relu()
+                )
                 count = min(w.chosen, len(scores))
-                keys = out.view(len(self.q), -1)[token, :count].unique()
-                least = scores.topk(count).values[-1] - NEAR_TIE * (scores.max() - scores.min())
+                keys = out.view(len(self.q), -1, w.chosen)[token, -1, :count].unique()
+                finite = scores.nan_to_num(posinf=0)
+                least = scores.topk(count).values[-1] - NEAR_TIE * (finite.max() - finite.min())
                 if len(keys) < count or keys[0] < 0 or keys[-1] >= len(scores) or scores[keys].min() < least:
                     raise ValueError(f"{contender} is wrong on {w.suite}/{w.name}, token {token}")
 
@@ -62,21 +70,24 @@ class Inputs:
 def rapt_call(x: Inputs, provider: str | None, fast_accum: bool = False) -> Call:
     w = x.workload
     return functools.partial(
-        rapt.select_keys, x.q, x.weights, x.k, w.chosen, cache_seqlens=x.k_lens, block_table=x.table,
+        rapt.select_keys, x.q, None if w.block else x.weights, x.k, w.chosen, cache_seqlens=x.k_lens, block_table=x.table,
         cu_seqlens_q=x.offsets, max_seqlen_q=max(s[1] for s in w.seqs), k_scales=x.scales if w.fp8 else None,
-        fast_accum=fast_accum, provider=provider,
+        fast_accum=fast_accum, key_block=w.block or 1, keep_last=int(w.block > 0), provider=provider,
     )  # fmt: skip
 
 
 def _torch(x: Inputs) -> Call | None:
     """A matrix product on unpaged keys in float32, and topk."""
     w = x.workload
-    if len(w.seqs) > 1 or w.chosen > w.seqs[0][2]:
+    if len(w.seqs) > 1 or w.chosen * (w.block or 1) > w.seqs[0][2]:
         return None
     batch, q_len, k_len = w.seqs[0]
     k = torch.stack([k.float() * scales[:, None] for k, scales in map(x.keys, range(batch))])
     q, weights = x.q.float().view(batch, -1, w.dim), x.weights.view(batch, q_len, 1, -1)
     mask = k.new_full((q_len, k_len), -torch.inf).triu(k_len - q_len + 1)
+    if w.block:
+        mask = mask.repeat_interleave(w.indexer_heads, 0)
+        return lambda: _of_blocks((q @ k.mT).add_(mask), w.block).topk(w.chosen).indices
     return lambda: ((weights @ (q @ k.mT).relu_().view(batch, q_len, -1, k_len))[:, :, 0] + mask).topk(w.chosen).indices
 
 
@@ -95,7 +106,7 @@ def _deepgemm(x: Inputs) -> Call | None:
     """
     w, gemm, ops = x.workload, _vllm_deep_gemm(), importlib.import_module("vllm._custom_ops")
     batch, q_len, k_len = w.seqs[0]
-    is_usual = (w.fp8, w.dim, w.page) == (True, 128, 64) and w.indexer_heads in (32, 64)
+    is_usual = (w.fp8, w.dim, w.page, w.block) == (True, 128, 64, 0) and w.indexer_heads in (32, 64)
     if not is_usual or w.chosen not in (512, 1024, 2048) or len(w.seqs) > 1 or min(batch, q_len) > 1:
         return None
     out: Tensor = x.k_lens.new_empty(len(x.q), w.chosen)

@@ -124,6 +124,7 @@ class SelectWorkload(Named):
     page: int = 64
     capacity: int = 0
     fp8: bool = True
+    block: int = 0  # each head chooses blocks of so many keys, and keeps its last
 
     @property
     def bytes_moved(self) -> int:
@@ -140,6 +141,44 @@ class SelectWorkload(Named):
             * self.indexer_heads
             * self.dim
         )
+
+
+@dataclass(frozen=True)
+class CompressedWorkload(Named):
+    """DeepSeek-V4's layer. With `chosen` its groups overlap, and without it every compressed key is seen."""
+
+    batch: int
+    tokens: int
+    context: int  # with those tokens
+    ratio: int
+    chosen: int = 0
+    heads: int = 64
+    dim: int = 512
+    window: int = 128
+    indexer_heads: int = 64
+    indexer_dim: int = 128
+
+    @property
+    def span(self) -> int:
+        return self.ratio * (2 if self.chosen else 1)
+
+    @property
+    def bytes_moved(self) -> int:
+        keys, index = self.context // self.ratio, self.indexer_dim * bool(self.chosen)
+        token = (
+            2 * self.heads * self.dim + self.indexer_heads * index + 2 * self.span // self.ratio * (self.dim + index)
+        )
+        rows = self.window + self.tokens + min(self.chosen * self.tokens or keys, keys)
+        return self.batch * (self.tokens * token + rows * self.dim + keys * index) * BYTES[self.dtype]
+
+    @property
+    def flops(self) -> int:
+        total = 0
+        for length in range(self.context - self.tokens + 1, self.context + 1):
+            keys = length // self.ratio
+            total += 4 * self.heads * self.dim * (min(self.window, length) + min(self.chosen or keys, keys))
+            total += 2 * self.indexer_heads * self.indexer_dim * keys * bool(self.chosen)
+        return self.batch * total
 
 
 @dataclass(frozen=True)
@@ -249,7 +288,7 @@ class Workload(Named):
         return 2 * pairs * self.heads[0] * (self.dim + self.value_size)
 
 
-AnyWorkload = Workload | LightningWorkload | DeltaWorkload | LayerWorkload | SelectWorkload
+AnyWorkload = Workload | LightningWorkload | DeltaWorkload | LayerWorkload | SelectWorkload | CompressedWorkload
 
 
 def _whole(values: Any, count: int, least: int = 1) -> bool:
@@ -279,6 +318,7 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
     kind = SelectWorkload if isinstance(table, dict) and "indexer_heads" in table else kind
     if isinstance(table, dict) and "batch" in table and ("rule" in table or not is_recurrent):
         kind = LayerWorkload
+    kind = CompressedWorkload if isinstance(table, dict) and "ratio" in table else kind
     keys = fields(kind)[len(fields(Named)) :]
     needed, known = {f.name for f in keys if f.default is MISSING}, {"dtypes", *(f.name for f in keys)}
     require(
@@ -291,6 +331,14 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         kind(suite, name, dtype, **{k: v for k, v in table.items() if k != "dtypes"}) for dtype in dtypes
     ]
     w = shapes[0]
+    if isinstance(w, CompressedWorkload):
+        require(
+            _whole([w.batch, w.tokens, w.context, w.ratio, w.heads, w.window, w.indexer_heads], 7)
+            and _whole([w.chosen], 1, least=0) and _whole([w.dim, w.indexer_dim], 2, least=64)
+            and w.dim % 2 == w.indexer_dim % 2 == 0 and max(w.tokens, w.ratio) <= w.context,
+            "positive integers, even sizes from 64 up, and a context that holds the tokens and a group",
+        )  # fmt: skip
+        return shapes
     if isinstance(w, LightningWorkload):
         require(_whole([w.batch, w.tokens, w.heads, w.dim], 4), "positive integers")
         return shapes
@@ -303,7 +351,7 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         require(isinstance(getattr(w, flag), bool), f"{flag} as true or false")
     if isinstance(w, SelectWorkload):
         require(
-            _whole([w.indexer_heads, w.chosen, w.dim, w.page], 4) and _whole([w.capacity], 1, least=0),
+            _whole([w.indexer_heads, w.chosen, w.dim, w.page], 4) and _whole([w.capacity, w.block], 2, least=0),
             "positive integers",
         )
         return shapes

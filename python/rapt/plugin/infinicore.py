@@ -9,7 +9,7 @@ from rapt.plugin.vendors import PROVIDERS
 
 def build_adapter(output: Path | None) -> Path:
     root, own = Path(os.environ.get("INFINI_ROOT") or Path.home() / ".infini").resolve(), PROVIDERS.parent
-    if not (root / "include/infinicore/ops.hpp").is_file():
+    if not (root / "include/infinicore/tensor.hpp").is_file():
         raise ValueError(f"InfiniCore's C++ library is not installed in {root}; set INFINI_ROOT to where it is")
     output = (output or own / "librapt_infinicore.so").resolve()
     build.compile_library(

@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from rapt.integrations.transformers import batching, minimax
 from rapt.integrations.transformers.attention import NAME, attend, set_batch_invariant
 from rapt.integrations.transformers.cache import SmallCache
+from rapt.integrations.transformers.deepseek_v4 import adopt_compressors
 from rapt.integrations.transformers.delta import adopt_delta_layers
 from rapt.integrations.transformers.indexers import adopt_indexers
 from rapt.integrations.transformers.mamba import adopt_mamba_layers
@@ -37,6 +38,7 @@ def _post_init(model: Any) -> None:
     adopt_delta_layers(model)
     adopt_mamba_layers(model)
     adopt_indexers(model)
+    adopt_compressors(model)
     keep_sequences_apart(model)
 
 

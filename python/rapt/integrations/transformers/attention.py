@@ -13,7 +13,15 @@ from rapt.integrations.transformers.runs import Runs, runs_of
 NAME = "rapt"
 
 _HIDDEN = -1e9  # or less, in an additive mask
-_NEED_THE_KEYS = ("position_bias", "write_index", "cu_seq_lens_q", "rapt_offsets", "indices", "block_indices")
+_NEED_THE_KEYS = (
+    "position_bias",
+    "write_index",
+    "cu_seq_lens_q",
+    "rapt_offsets",
+    "indices",
+    "block_indices",
+    "rapt_priors",
+)
 
 
 def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -142,7 +150,7 @@ def _chosen(module: Any, keywords: dict[str, Any], visible: Tensor | None) -> di
     else:
         entries, block = keywords["block_indices"], module.indexer.block_size
     entries = entries[:, :, None] if entries.ndim == 3 else entries.transpose(1, 2)
-    if (counts := keywords.get("rapt_counts")) is not None:  # see indexers.py
+    if (counts := keywords.get("rapt_counts")) is not None:  # see counts.py
         options |= {"cache_seqlens": counts.shape[1] - 1 + counts[:, 0], "causal": True}
         places = (torch.arange(counts.shape[1] - 1, device=counts.device) - counts[:, :1]) % (counts.shape[1] - 1)
         is_valid = (counts.diff() > 0).gather(1, places)
@@ -214,6 +222,10 @@ def attend(
     offsets = keywords.get("cu_seq_lens_q")  # of packed sequences
     if offsets is not None and queries != keys:
         raise NotImplementedError(f"cu_seq_lens_q is given with {queries} queries and {keys} keys, expected no cache")
+
+    if keywords.get("rapt_priors"):  # see deepseek_v4.py
+        prior = keywords["rapt_priors"].pop()(q, **options | {"sinks": None})
+        return rapt.flash_attn_func(q, k, v, bias=_bias(q, keys, attention_mask), prior=prior, **options), None
 
     if keywords.get("indices") is not None or keywords.get("block_indices") is not None:
         visible = None if attention_mask is None else _visible(attention_mask, batch, queries, keys)

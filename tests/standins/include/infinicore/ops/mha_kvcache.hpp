@@ -1,1 +1,1 @@
-#include "../ops.hpp"
+#include "../tensor.hpp"

@@ -1,6 +1,6 @@
-// As much of InfiniCore's C++ interface as the adapter uses, on the CPU.
-#ifndef STAND_IN_INFINICORE_OPS_HPP
-#define STAND_IN_INFINICORE_OPS_HPP
+// As much of InfiniCore's C++ interface as the adapter uses, on the CPU. The other headers only name this.
+#ifndef STAND_IN_INFINICORE_TENSOR_HPP
+#define STAND_IN_INFINICORE_TENSOR_HPP
 
 #include <cstddef>
 #include <cstdint>
@@ -54,6 +54,7 @@ class Tensor {
 namespace context {
 void setDevice(Device device);
 void *getStream();
+bool isGraphRecording();
 std::shared_ptr<Memory> allocateMemory(size_t bytes);
 } // namespace context
 
