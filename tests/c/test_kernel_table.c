@@ -1,6 +1,7 @@
 /* The manual's tables of which kernel takes which feature are the kernels' declarations. With the page's path
  * this checks that it has them, and without it prints them. */
 #include "check.h"
+#include "plan/features.h"
 #include "plan/route/kernels.h"
 
 #include <string.h>
@@ -37,7 +38,7 @@ static char page[1 << 16], tables[1 << 15];
 
 static uint64_t operator_of(const rapt_kernel_spec *k) {
     return k->features & RAPT_FEATURE_GATED_DELTA_RULE ? RAPT_FEATURE_GATED_DELTA_RULE
-                                                       : k->features & RAPT_OPERATOR_FEATURES;
+                                                       : k->features & RAPT_OPERATOR_FEATURES & RAPT_GPU_FEATURES;
 }
 
 static void print_feature(uint64_t bit) {

@@ -192,7 +192,7 @@ static void check_softmax(const rapt_gpu *gpu) {
 }
 
 static void check_select(const rapt_gpu *gpu) {
-    rapt_selecting s = {random_attention(), .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED)),
+    rapt_selecting s = {random_attention(), .weights.dtype = RAPT_FLOAT32, .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED)),
                         .fast_accum = ONE_OF(0, 1)};
     s.attention.cache.k = s.attention.cache.v = rapt_kv_of(s.attention.q);
     const rapt_route r = rapt_route_select(&s, gpu);

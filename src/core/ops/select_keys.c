@@ -82,6 +82,8 @@ static rapt_needs needs_of(const rapt_problem *problem) {
 static void example(const rapt_needs *needs, rapt_problem *problem) {
     rapt_softmax_operator.example(needs, problem);
     problem->selecting.count = problem->selecting.block = 1;
+    problem->selecting.weights.dtype = RAPT_FLOAT32;
+    problem->selecting.attention.cache.k.rows.dtype = problem->selecting.attention.q.dtype;
 }
 
 static void describe(rapt_job_builder *b) {
