@@ -198,7 +198,7 @@ def test_a_bad_page_or_length_spoils_one_sequence(target, sizes, name, at, value
         ({"weights": torch.zeros(3, 2, 4).half()}, "weights is float16"),
         ({"weights": torch.zeros(3, 2, 5)}, r"weights has shape \[3, 2, 5\]"),
         ({"k_cache": torch.zeros(39, 16, 2, 32).bfloat16()}, r"k_cache has shape .* \[pages, page, 1, D\]"),
-        ({"k_cache": torch.zeros(39, 16, 1, 32).to(FP8)}, "k_cache is float8_e4m3fn"),
+        ({"k_cache": torch.zeros(39, 16, 1, 32).half()}, "k_cache is float16"),
         ({"k_scales": torch.ones(39, 16, 1, 1)}, "k_scales is given and the cache is bfloat16"),
         ({"out": torch.zeros(3, 2, 1, 50).long()}, "out is int64"),
         ({"out": torch.zeros(3, 2, 1, 49).int()}, "out has shape"),
