@@ -34,7 +34,7 @@ TYPES = ("llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "minim
 counts_tokens = pytest.mark.skipif(
     not hasattr(masking_utils, "create_compression_mask"), reason="this Transformers has indexers of an older form"
 )
-batches = pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="needs Transformers 5.27")
+is_current = pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="needs Transformers 5.27")
 SPARSE_TYPES = tuple(
     pytest.param(name, marks=counts_tokens) for name in ("deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text")
 )
@@ -98,7 +98,7 @@ def test_every_step(here, model_type, side, cache):
     assert_close(ours.logits, stock.logits)
 
 
-@pytest.mark.parametrize("model_type", HYBRID_TYPES + MAMBA_TYPES)
+@pytest.mark.parametrize("model_type", [*HYBRID_TYPES, *(pytest.param(name, marks=is_current) for name in MAMBA_TYPES)])
 def test_recurrent_layers_follow_the_config(here, model_type):
     def launches():
         return sum(count for (_, name), count in rapt.kernels().items() if re.search("delta|layer", name))
@@ -112,6 +112,7 @@ def test_recurrent_layers_follow_the_config(here, model_type):
     assert counts[0] + 6 <= counts[1] == counts[2]
 
 
+@is_current
 @pytest.mark.parametrize("model_type", HYBRID_TYPES)
 def test_a_decode_step_is_one_call_on_the_states_in_the_cache(model_type):
     model, tokens = pair(model_type, "cpu")[0], torch.randint(3, 300, (2, 6))
@@ -130,6 +131,7 @@ def test_a_decode_step_is_one_call_on_the_states_in_the_cache(model_type):
     assert not [name for name, shape in seen if shape == state.shape or "convolution" in name]
 
 
+@is_current
 @pytest.mark.parametrize("model_type", HYBRID_TYPES)
 def test_invariant_recurrent_layers_ignore_cuts_and_padding_and_hand_their_cache_back(here, model_type):
     ours, stock = pair(model_type, here.device)
@@ -150,7 +152,11 @@ def test_invariant_recurrent_layers_ignore_cuts_and_padding_and_hand_their_cache
     assert torch.equal(torch.cat(pieces, 1), layer(x, attention_mask=mask)[:, 3:])
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["beams", "drafts"])
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 3}, pytest.param({"prompt_lookup_num_tokens": 3}, marks=is_current)],
+    ids=["beams", "drafts"],
+)
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "nemotron_h"])
 def test_hybrid_caches_are_reordered_and_rolled_back(here, model_type, options):
     tokens = torch.randint(3, 9, (1, 24), device=here.device)
@@ -294,7 +300,7 @@ def test_real_t5():
     assert sum(rapt.kernels().values()) > before
 
 
-@batches
+@is_current
 @pytest.mark.parametrize(
     "model_type", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "phimoe", "qwen2_moe", "diffllama", "jetmoe"]
 )
@@ -314,7 +320,7 @@ def test_continuous_batching(here, model_type, monkeypatch):
     )
 
 
-@batches
+@is_current
 @pytest.mark.parametrize(("model_type", "cause"), [("gpt_neox", "keywords"), ("qwen3_next", "linear_attention")])
 def test_a_model_that_cannot_be_batched_is_refused(model_type, cause):
     with pytest.raises(NotImplementedError, match=f"cannot run on Rapt in continuous batching: .*{cause}"):
