@@ -101,6 +101,24 @@ def _fla(x: Inputs) -> Call:
     return lambda: function(x.q, x.k, x.v, g=x.g, beta=x.beta, **options, **flags, **bound)[0]
 
 
+def flashinfer_rule(states: Tensor, tokens: int) -> Callable[..., Tensor]:
+    """Takes packed q, k and v, with the decays and betas in float32. The states are already gathered."""
+    rule, before = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule, states.mT.contiguous()
+    offsets = torch.arange(len(states) + 1, dtype=torch.int32, device=states.device) * tokens
+    options = {"initial_state": before, "output_state": torch.empty_like(before), "output_final_state": True}
+    return lambda *inputs: rule(*inputs, cu_seqlens=offsets, backend="flashinfer", **options)[0]
+
+
+def _flashinfer(x: Inputs) -> Call | None:
+    """Its norms and gates are not timed."""
+    w = x.workload
+    if x.lower_bound or w.tokens == 1 or w.dim != 128 or w.dtype == "float32":
+        return None
+    q, k = (torch.nn.functional.normalize(y.float(), dim=-1).to(y.dtype) for y in (x.q, x.k))
+    inputs = [y.flatten(0, 1) for y in (q, k, x.v, x.log_decay(x.g).exp(), x.beta.float().sigmoid())]
+    return functools.partial(flashinfer_rule(x.states, w.tokens), *inputs)
+
+
 @functools.cache
 def _has_flashkda() -> bool:
     try:
@@ -149,6 +167,8 @@ def installed_peers(device: str) -> dict[str, Callable[[Inputs], Call | None]]:
         peers["torch"] = _transformers
     if device != "cpu" and importlib.util.find_spec("fla"):
         peers["fla"] = _fla
+    if device != "cpu" and importlib.util.find_spec("flashinfer"):
+        peers["flashinfer"] = _flashinfer
     if device != "cpu" and _has_flashkda():
         peers["flashkda"] = _flashkda
     plain = {name: functools.partial(_without_checkpoints, peer) for name, peer in peers.items()}

@@ -175,7 +175,7 @@ def installed_peers(device: str) -> dict[str, Callable[[Inputs], Call | None]]:
     if device == "cpu" and importlib.util.find_spec("transformers"):
         peers["torch"] = _transformers
     if device != "cpu" and importlib.util.find_spec("vllm"):
-        from rapt.bench.vllm_layer import chain
+        from rapt.bench.vllm_layer import chain, replay
 
-        peers["vllm_chain"] = chain
+        peers |= {"vllm_chain": chain, "vllm_replay": replay}
     return peers
