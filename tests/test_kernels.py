@@ -92,8 +92,9 @@ def lightning(lengths, dims=(64, 64), **options):
         )  # fmt: skip
 
 
-def delta_rule(requests, gates=("head", "channel"), kinds=("", *HARD), family="", **options):
-    """A request is (tokens, source, destination), and perhaps its checkpoints."""
+def delta_rule(requests, gates=("head", "channel"), kinds=("", *HARD), family="", sigmoid=False, **options):
+    """A request is (tokens, source, destination), and perhaps its checkpoints. `sigmoid` keeps keys of unit length
+    and betas under 1."""
 
     def check(delta, sizes, target):
         target = dataclasses.replace(target, provider=target.provider + family)
@@ -103,12 +104,14 @@ def delta_rule(requests, gates=("head", "channel"), kinds=("", *HARD), family=""
 
     for gate in gates:
         for values in kinds:
-            yield functools.partial(check, Delta(gate, values=values), (1, 1, 1, 1))
+            yield functools.partial(check, Delta(gate, values=values, sigmoid=sigmoid), (1, 1, 1, 1))
         raw = Delta(gate, "softplus", group=2, sigmoid=True, narrow_gates=True)
         yield functools.partial(check, raw, (3000, 2**-9, 2**-6, 1e3))
-        yield functools.partial(check, Delta(gate, "bounded", normalize=False), (2**-8, 1, 2000, 1))
+        yield functools.partial(check, Delta(gate, "bounded", normalize=sigmoid, sigmoid=sigmoid), (2**-8, 1, 2000, 1))
         for activation in ("softplus", "bounded"):
-            yield functools.partial(check, Delta(gate, activation, group=8, far_rates=True), (1, 1, 1, 1))
+            yield functools.partial(
+                check, Delta(gate, activation, group=8, sigmoid=sigmoid, far_rates=True), (1, 1, 1, 1)
+            )
 
 
 def sparse(is_wide=False, **fields):
@@ -508,7 +511,8 @@ def _fallback(columns):
 
 @recipe(r"rapt_lightning_chunked_kernel<")
 def _chunked(dtype, dim):
-    yield from lightning([1100, 7], (dim, 72), dtype=dtype)
+    for call in lightning([1100, 7], (dim, 72), dtype=dtype):
+        yield lambda target, call=call: call(dataclasses.replace(target, provider=target.provider + ":mma"))
 
 
 @recipe(r"rapt_lightning_recurrent_kernel<")
@@ -552,31 +556,49 @@ def _delta_step(state, rows):
 
 @recipe(r"rapt_delta_chunked_kernel<")
 def _delta_chunked(dtype, dim, per_channel, is_layer):
+    family = "" if per_channel or dim > 128 or dtype != torch.bfloat16 else ":mma"
     if is_layer:
-        yield from _layer_prompts(dtype, dim, per_channel)
-        return
-    options = {"gates": ["channel" if per_channel else "head"], "dtype": dtype}
-    yield from delta_rule([(150, 0, 0, {20: 1, 21: 2, 63: 3})], dims=(dim, 72), **options)
-    yield from delta_rule(
-        [(70, 0, 1), (9, -1, 2)], kinds=(), dims=(dim - 8, 136), transposed=True, family=":mma", **options
-    )
+        yield from _layer_prompts(dtype, dim, per_channel, family)
+    else:
+        yield from _prompts(dim, 152, gates=["channel" if per_channel else "head"], dtype=dtype, family=family)
+
+
+@recipe(r"rapt_sm90_delta_kernel<")
+def _delta_sm90(erases, is_layer):
+    if is_layer:
+        yield from _layer_prompts(torch.bfloat16, 128, False, rules=slice(2) if erases else slice(2, 3))
+    elif erases:
+        yield from _prompts(128, 512, gates=["head"], sigmoid=True)
+        requests = [(383, 0, 0), (64, 1, 1), (65, -1, 2)]
+        yield from delta_rule(requests, ["head"], (), sigmoid=True, dims=(72, 200), layout="head_major")
+    else:
+        for requests in ([(150, 0, 0, {20: 1, 21: 2, 63: 3}), (70, 4, 5)], [(5000, 0, 0, {1500: 1})]):
+            for call in lightning([], (120, 72)):
+                yield functools.partial(call, requests=requests, packed=len(requests) > 1)
+
+
+def _prompts(dim, tokens, **options):
+    yield from delta_rule([(tokens - 2, 0, 0, {20: 1, 21: 2, 63: 3})], dims=(dim, 72), **options)
+    requests = [(tokens - 9, 0, 1), (9, -1, 2)]
+    yield from delta_rule(requests, kinds=(), dims=(dim - 8, 136), transposed=True, **options)
     # Wide items, more than there are blocks; and segments.
-    yield from delta_rule(
-        [(20, 0, 0), (33, 1, 1)], kinds=(), dims=(dim, 128), heads=70, slots=2, narrow_pool=True, **options
-    )
+    requests = [(20, 0, 0), (tokens - 20, 1, 1)]
+    yield next(delta_rule(requests, kinds=(), dims=(dim, 128), heads=70, slots=2, narrow_pool=True, **options))
     yield from delta_rule([(3000, 0, 0, {1500: 1}), (40, 2, 2)], kinds=["no_decay"], dims=(dim, 72), **options)
 
 
-def _layer_prompts(dtype, dim, per_channel):
+def _layer_prompts(dtype, dim, per_channel, family="", rules=slice(3)):
     """From slots that keep some tokens. With few heads the longest is cut into segments."""
     calls = (
         [Request(13), Request(3, 1, 1)], [Request(4), Request(20, 5, 5)],
         [Request(1500, checkpoints={1: 3, 20: 4}), Request(19, 1, 2)],
     )  # fmt: skip
     raw = Delta("channel" if per_channel else "head", "softplus", group=2, sigmoid=True)
-    for delta, dim_v, width in ((raw, 72, 4), (raw, 40, 3), (None, 64, 4))[: 3 - per_channel]:
+    for delta, dim_v, width in ((raw, 72, 4), (raw, 40, 3), (None, 64, 4))[: 3 - per_channel][rules]:
         layer = Layer(delta, dtype, dims=(dim - 8 * (width == 3), dim_v), width=width, drafts=3, extras=per_channel)
-        yield lambda target, layer=layer: check_layer(target, layer, *calls)
+        yield lambda target, layer=layer: check_layer(
+            dataclasses.replace(target, provider=target.provider + family), layer, *calls
+        )
 
 
 STEPS = (

@@ -83,6 +83,7 @@ typedef enum rapt_kernel_id {
     RAPT_DELTA_RECURRENT,
     RAPT_DELTA_GENERAL,
     RAPT_DELTA_CHUNKED,
+    RAPT_SM90_DELTA_CHUNKED,
     RAPT_LAYER_LEAN,
     RAPT_LAYER,
     RAPT_KERNEL_IDS
@@ -127,6 +128,7 @@ enum {
     RAPT_DELTA_STEP_THREADS = 256,
     RAPT_DELTA_STEP_ROWS = 8, /* of each thread, or twice as many */
     RAPT_DELTA_CHUNK = 16,
+    RAPT_SM90_DELTA_CHUNK = 64,
     RAPT_DELTA_SHORT_TOKENS = 8, /* the most that the tuned kernel takes one by one */
     RAPT_DELTA_STAGES = 8,
     RAPT_DELTA_STATIC_BYTES = 640,
@@ -185,6 +187,11 @@ static inline bool rapt_is_small_decode(const rapt_launch *l) {
     return l->kernel == RAPT_SMALL_DECODE_LEAN || l->kernel == RAPT_SMALL_DECODE;
 }
 
+/* Without erasing a segment only decays the state, and Hopper's chunked kernel keeps no matrix for that. */
+static inline bool rapt_has_transitions(const rapt_recurrent *p, const rapt_launch *chunked) {
+    return p->gates.erases || chunked->kernel != RAPT_SM90_DELTA_CHUNKED;
+}
+
 /* The `mma` family runs as on the GPUs with the least, so that any GPU can test their code. */
 static inline int rapt_shared_bytes(const rapt_gpu *gpu) {
     return gpu->family == RAPT_FAMILY_MMA ? RAPT_LEAST_SHARED_BYTES : gpu->shared_bytes;
@@ -241,6 +248,7 @@ typedef struct rapt_route {
     /* The workspace has decode's partial results, the results over shared prefixes, and prefill's. */
     int32_t decode_bytes, prefix_bytes;
     int32_t segment_tokens; /* a chunked kernel cuts longer requests into segments of this many */
+    int32_t wide_percent;   /* the time of one of its wide items, over a narrow one's */
     rapt_state_tiling state_tiling;
     rapt_select_tiling tiling;
     bool norms_apart; /* a recurrent layer's norm is a kernel of its own */
@@ -252,6 +260,9 @@ static inline uint64_t rapt_prefill_features(const rapt_route *r) {
     const uint64_t trees = RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_TREE_POSITIONS | RAPT_TRAIT_PLACED_TREE;
     return r->features & RAPT_TRAIT_PLACED_TREE ? (r->features & ~trees) | RAPT_FEATURE_CAUSAL : r->features;
 }
+
+/* Of lightning attention. */
+bool rapt_takes_delta_kernels(const rapt_route *r);
 
 static inline bool rapt_has_whole_vectors(const rapt_recurrent *p) {
     return p->dim % 8 == 0 && p->dim_v % 8 == 0 && rapt_is_aligned(&p->q, 16) && rapt_is_aligned(&p->k, 16) &&

@@ -112,7 +112,7 @@ static void check_launch(const rapt_route *r, const rapt_launch *l, const rapt_g
     CHECK(!(features & ~l->features) && l->dim >= dim);
     CHECK(l->shared_bytes <= (gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes));
     if ((l->kernel >= RAPT_SM90_PREFILL_LEAN && l->kernel <= RAPT_SM90_WIDE) || l->kernel == RAPT_SM90_SELECT ||
-        l->kernel == RAPT_SM90_FP8_SELECT)
+        l->kernel == RAPT_SM90_FP8_SELECT || l->kernel == RAPT_SM90_DELTA_CHUNKED)
         CHECK(gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST);
 }
 
@@ -192,8 +192,8 @@ static void check_softmax(const rapt_gpu *gpu) {
 }
 
 static void check_select(const rapt_gpu *gpu) {
-    rapt_selecting s = {random_attention(), .weights.dtype = RAPT_FLOAT32, .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED)),
-                        .fast_accum = ONE_OF(0, 1)};
+    rapt_selecting s = {random_attention(), .weights.dtype = RAPT_FLOAT32,
+                        .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED)), .fast_accum = ONE_OF(0, 1)};
     s.attention.cache.k = s.attention.cache.v = rapt_kv_of(s.attention.q);
     const rapt_route r = rapt_route_select(&s, gpu);
     const rapt_select_tiling *b = &r.tiling;
@@ -227,6 +227,7 @@ static void check_delta(const rapt_gpu *gpu) {
     p.pool.checkpoints = maybe_indices(rarely()), p.pool.transposed = rarely(), p.pool.column = 1024;
     p.gates = (rapt_gates){view(RAPT_FLOAT32), view(ONE_OF(RAPT_ABSENT, RAPT_FLOAT32)),
                            .per_channel = ONE_OF(0, 1), .erases = true};
+    p.gates.normalizes = !rarely(), p.gates.beta_sigmoid = !rarely();
     const rapt_route r = rapt_route_delta(&p, gpu);
     CHECK(r.name && (r.features & UINT32_MAX) == rapt_recurrent_features(&p));
     CHECK(r.decode.kernel || (r.prefill.kernel && p.tokens.count > r.short_len && !p.tokens.offsets.width));
@@ -237,8 +238,9 @@ static void check_delta(const rapt_gpu *gpu) {
     if (!r.prefill.kernel)
         return;
     const int64_t saved = (p.tokens.count - 1) / r.segment_tokens * (p.tokens.offsets.width ? 1 : p.batch);
-    CHECK(r.prefill.stages >= 2 &&
-          saved * p.heads * RAPT_SEGMENT_BYTES(r.prefill.dim, p.dim_v) <= RAPT_PARTIAL_BYTES);
+    CHECK(r.prefill.kernel == RAPT_DELTA_CHUNKED ? r.prefill.stages >= 2
+                                                 : p.gates.normalizes && p.gates.beta_sigmoid);
+    CHECK(saved * p.heads * RAPT_SEGMENT_BYTES(r.prefill.dim, p.dim_v) <= RAPT_PARTIAL_BYTES);
     /* A wide item's state is parked in the stages. */
     CHECK(!saved ||
           (r.prefill.dim <= RAPT_MAX_SEGMENTED_DIM && r.prefill.shared_bytes >= 4 * 128 * r.prefill.dim));

@@ -22,7 +22,10 @@ enum {
     CHOSEN = 512,
     INT4 = 1024,
     NVFP4 = 2048,
-    FP16 = 4096
+    FP16 = 4096,
+    CONV = 8192,
+    UNERASED = 16384,
+    CHANNELS = 32768
 };
 
 typedef struct shape {
@@ -90,6 +93,44 @@ static const shape shapes[] = {
     {&H100, 1, 1, 32768, 128, 1, 576, CHOSEN, "sparse 576, split by 32"},
     {&A100, 64, 1, 32768, 128, 1, 576, CHOSEN, "sparse 576, split by 1"},
 };
+
+/* The same for recurrent prompts, with states of 128 x 128. */
+typedef struct prompts {
+    const rapt_gpu *gpu;
+    int batch, tokens, heads, options;
+    rapt_kernel_id kernel;
+    int segments;
+} prompts;
+
+static const prompts recurrent_shapes[] = {
+    {&H100, 64, 32, 32, 0, RAPT_DELTA_CHUNKED, 1},
+    {&H100, 1, 2048, 32, 0, RAPT_SM90_DELTA_CHUNKED, 1},
+    {&H100, 1, 32768, 32, 0, RAPT_SM90_DELTA_CHUNKED, 3},
+    {&H100, 8, 4096, 32, 0, RAPT_SM90_DELTA_CHUNKED, 1},
+    {&H100, 1, 32768, 8, 0, RAPT_SM90_DELTA_CHUNKED, 9},
+    {&H100, 1, 32768, 8, FP16, RAPT_DELTA_CHUNKED, 9},
+    {&H100, 1, 8192, 64, CHANNELS, RAPT_DELTA_CHUNKED, 1},
+    {&H100, 1, 128, 32, CONV, RAPT_DELTA_CHUNKED, 1},
+    {&H100, 1, 32768, 32, CONV | RAGGED, RAPT_SM90_DELTA_CHUNKED, 3},
+    {&H100, 1, 8192, 128, CONV | UNERASED, RAPT_SM90_DELTA_CHUNKED, 1},
+    {&A100, 1, 32768, 8, 0, RAPT_DELTA_CHUNKED, 7},
+};
+
+static bool has_its_route(const prompts *s) {
+    static _Alignas(16) char memory[16];
+    const rapt_view rows = {memory, RAPT_MIB, 4096, 1024, s->options & FP16 ? RAPT_FLOAT16 : RAPT_BFLOAT16},
+                    floats = {memory, RAPT_MIB, 4096, 1024, RAPT_FLOAT32};
+    rapt_recurrent p = {s->batch, s->heads, 128,
+                        128,      rows,     rows,
+                        rows,     rows,     {{.width = s->options & RAGGED ? 4 : 0}, s->tokens},
+                        {floats}};
+    p.gates =
+        (rapt_gates){floats, floats, .per_channel = s->options & CHANNELS, .erases = !(s->options & UNERASED)};
+    p.gates.normalizes = p.gates.beta_sigmoid = p.gates.erases;
+    p.conv.width = s->options & CONV ? RAPT_MAX_CONV_WIDTH : 0;
+    const rapt_route r = rapt_route_delta(&p, s->gpu);
+    return r.prefill.kernel == s->kernel && rapt_ceil_div(s->tokens, r.segment_tokens) == s->segments;
+}
 
 static rapt_attention problem_of(const shape *s) {
     static _Alignas(16) char memory[16];
@@ -159,6 +200,9 @@ int main(void) {
         if (strcmp(found, shapes[i].route) != 0)
             changed += fprintf(stderr, "row %zu gets \"%s\", expected \"%s\"\n", i, found, shapes[i].route) > 0;
     }
+    for (size_t i = 0; i < sizeof recurrent_shapes / sizeof recurrent_shapes[0]; i++)
+        if (!has_its_route(&recurrent_shapes[i]))
+            changed += fprintf(stderr, "recurrent row %zu has another route\n", i) > 0;
     CHECK(!changed);
     return 0;
 }

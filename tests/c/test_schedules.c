@@ -284,7 +284,8 @@ static void append_rows(void) {
     CHECK(count == tokens * rows * octets);
 }
 
-/* The two passes together give each token of each head its output once. */
+/* The two passes together give each token of each head its output once. A block of the second may start at any
+ * time, so none of them writes what the first has saved. */
 static void delta_items(void) {
     enum { HEADS = 3, TOKENS = 200, STEP = 16 };
     const rapt_recurrent p = {1, random_int(1, HEADS), STEP * random_int(1, 8), STEP * random_int(1, 16)};
@@ -297,6 +298,7 @@ static void delta_items(void) {
         for (int number = 0; number < rapt_delta_items(pass, x.segments) * p.heads; number++) {
             const rapt_delta_item w = rapt_delta_item_of(pass, &x, number, 0);
             const int first = w.first_column / STEP, end = rapt_min(first + pass.state_warps, p.dim_v / STEP);
+            CHECK(w.is_saved == (!pass.is_second && w.index < x.segments - 1));
             for (int t = w.start; w.has_output && t < w.start + w.length; t++)
                 for (int column = first; column < end; column++, count++)
                     CHECK(t < x.r.length && !written[w.head][t][column]++);

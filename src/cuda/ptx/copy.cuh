@@ -67,6 +67,13 @@ DEVICE void store_global(void *to, uint2 x, bool wanted) {
         : "memory");
 }
 
+DEVICE void store_global(void *to, uint4 x, bool wanted) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %5, 0;\n@wanted st.global.v4.b32 [%0], {%1, %2, "
+                 "%3, %4};\n}" ::"l"(to),
+                 "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"((int)wanted)
+                 : "memory");
+}
+
 DEVICE void store_shared(uint32_t address, uint32_t value) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
@@ -187,6 +194,13 @@ DEVICE void tma_load(uint32_t to, const void *map, uint64_t *barrier, int x, int
                  : "memory");
 }
 
+// Such a box into L2.
+DEVICE void tma_prefetch(const void *map, int x, int y, int z, int w) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(x),
+                 "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
 // The same for [page, head, panel, key, column]. A multicast box and its bytes come to the same places in both
 // blocks of a cluster.
 DEVICE void tma_load_rows(bool multicasts, uint32_t to, const void *map, uint64_t *barrier, int key, int panel,
@@ -202,6 +216,14 @@ DEVICE void tma_load_rows(bool multicasts, uint32_t to, const void *map, uint64_
     else
         RAPT_TMA("", "");
 #undef RAPT_TMA
+}
+
+// A run of whole, aligned vectors of 16 bytes.
+DEVICE void tma_load_run(uint32_t to, const void *from, int bytes, uint64_t *barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(shared_address(barrier))
+        : "memory");
 }
 
 // To the same place in one of the cluster's blocks, whose barrier counts the bytes.

@@ -40,6 +40,12 @@ DEVICE void stmatrix(uint32_t address, const uint32_t (&m)[4]) {
                  : "memory");
 }
 
+DEVICE void stmatrix_trans(uint32_t address, const uint32_t (&m)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+}
+
 // An 8x8 matrix of which lane l holds columns 2 (l % 4) and the next of row l / 4.
 DEVICE uint32_t movmatrix_trans(uint32_t pair) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
@@ -60,4 +66,11 @@ DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
     else
         RAPT_MMA("bf16");
 #undef RAPT_MMA
+}
+
+// The same all in half, so that a result is an operand as it stands.
+DEVICE void mma_in_half(uint32_t &c0, uint32_t &c1, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+        : "+r"(c0), "+r"(c1)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }

@@ -4,7 +4,6 @@
 // A persistent block takes items. Some of its warps hold the state, and go through the chunks in order. Each of
 // the others prepares whole chunks by itself, ahead of them.
 #include "cuda/recurrent/delta_chunked_mma/prepare.cuh"
-#include "cuda/recurrent/delta_chunked_mma/schedule.cuh"
 #include "cuda/recurrent/delta_chunked_mma/state.cuh"
 #include "plan/features.h"
 
@@ -17,11 +16,7 @@ static __global__ void __launch_bounds__(32 * F::WARPS, 1)
     const int warp = warp_id();
     pdl_wait_and_launch_dependents();
     if (warp == F::WARPS - 1) {
-        progress at;
-#pragma unroll 1
-        for (bool splits = true, is_settled = false; !is_settled;
-             is_settled = at.splits == splits, splits = false)
-            at = survey(c, !F::IS_LARGE, splits);
+        const progress at = survey(c, F::IS_LARGE ? widens::NEVER : widens::SEGMENTS_TOO);
         if (lane_id() < MAX_STAGES)
             mbarrier_init(&shared.full[lane_id()], 32),
                 mbarrier_init(&shared.empty[lane_id()], 32 * at.state_warps);
@@ -44,11 +39,10 @@ static __global__ void __launch_bounds__(32 * F::WARPS, 1)
             if (!w.length)
                 return;
             if (!w.is_legal) {
-                fill_output(c.a.p, w.r.index, {w.start, w.start + w.has_output * w.length}, w.head,
-                            w.first_column, 16 * state_warps, NAN, state_warps);
+                spoil_output(c.a.p, w, state_warps);
                 continue;
             }
-            state_warp<F> own = {c.a, w, warp};
+            state_warp<F> own = {{c.a, w, warp}};
             own.begin((uint4 *)memory);
             if (joins)
                 bar_arrive(2, 32 * F::WARPS);
@@ -58,10 +52,8 @@ static __global__ void __launch_bounds__(32 * F::WARPS, 1)
 #pragma unroll 1
     for (int round = 0;; round++) {
         item &w = shared.items[round % 2];
-        if (fresh_warp() == F::WARPS - 1) {
-            find_item(c, shared.at, round ? draw_number(c, shared.at.total) : blockIdx.x, w);
-            complete_item(c.a, w, state_warps, F::IS_LAYER);
-        }
+        if (fresh_warp() == F::WARPS - 1)
+            next_item(c, shared.at, !round, F::IS_LAYER, w);
         bar_sync(1, 32 * F::WARPS);
         if (!w.length)
             return;
@@ -80,15 +72,11 @@ struct delta_launcher {
         using F = chunk_form<typename Format::operand, DIM, CHANNELS, IS_LAYER>;
         static_assert(sizeof(stage<F>) <= RAPT_DELTA_STAGE_BYTES(DIM, CHANNELS) &&
                       sizeof(control) <= RAPT_DELTA_STATIC_BYTES);
-        const rapt_launch &l = site.route.prefill;
-        chunked_params c = {a, l.stages, RAPT_PARTIAL_BYTES / RAPT_SEGMENT_BYTES(DIM, a.p.dim_v) / a.p.heads};
-        const auto run_pass = [&] {
-            return launch<rapt_delta_chunked_kernel<F>>(site, site.gpu.usable, 32 * F::WARPS, l.shared_bytes,
-                                                        c);
-        };
-        const cudaError_t error = run_pass();
-        c.is_second_pass = true;
-        return error || a.p.tokens.count <= a.segment_tokens ? error : run_pass();
+        chunked_params c;
+        return launch_passes(c, a, site.route, [&] {
+            return launch<rapt_delta_chunked_kernel<F>>(site, site.gpu.usable, 32 * F::WARPS,
+                                                        site.route.prefill.shared_bytes, c);
+        });
     }
 
     static cudaError_t run(const recurrent_params &a, const launch_site &site) {

@@ -96,7 +96,7 @@ static cudaError_t launch_step(const recurrent_params &a, const launch_site &sit
 }
 
 cudaError_t rapt_cuda_lightning(const rapt_problem &problem, workspace *scratch, const launch_site &site) {
-    if (site.route.features & RAPT_POOL_OPTIONS)
+    if (rapt_takes_delta_kernels(&site.route))
         return rapt_cuda_gated_delta_rule(problem, scratch, site);
     const rapt_route &r = site.route;
     const recurrent_params a = params_of(problem.recurrent, scratch, site);

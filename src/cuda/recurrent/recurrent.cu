@@ -8,6 +8,14 @@ static cudaError_t launch_short_requests(const recurrent_params &a, const launch
                                                              : launch_delta_recurrent(a, site);
 }
 
+static cudaError_t launch_long_requests(const recurrent_params &a, const launch_site &site) {
+    if constexpr (RAPT_HOPPER) {
+        if (site.route.prefill.kernel == RAPT_SM90_DELTA_CHUNKED)
+            return launch_delta_chunked_sm90(a, site);
+    }
+    return launch_delta_chunked(a, site);
+}
+
 cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *scratch,
                                        const launch_site &site) {
     const rapt_route &r = site.route;
@@ -19,7 +27,7 @@ cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *s
     if (!error && r.decode.kernel)
         error = launch_short_requests(a, site);
     if (!error && r.prefill.kernel)
-        error = launch_delta_chunked(a, site);
+        error = launch_long_requests(a, site);
     if (!error && p.batch && (p.recent.records.dtype ? r.prefill.kernel != RAPT_NO_KERNEL : p.conv.width != 0))
         error = launch_history(a, site);
     return error || !r.norms_apart ? error : launch_gated_norm(a, site);

@@ -1,34 +1,10 @@
 #include "plan/features.h"
-#include "plan/route/kernels.h"
+#include "plan/route/chunks.h"
 #include "plan/schedule/layer.h"
 
-#include <math.h>
 #include <stdlib.h>
 
-enum { NARROW_COLUMNS = 64, WARP_LOG2 = 5, LEAST_LANES_LOG2 = 2, LEAST_LAYER_DIM = 128 };
-
-/* In microseconds, on an H100: a chunk of a narrow and of a wide item, joining a segment, and one more pass. */
-typedef struct chunk_costs {
-    double narrow, wide, join, pass;
-} chunk_costs;
-static const chunk_costs of_rule = {.narrow = 0.54, .wide = 1.0, .join = 3, .pass = 12},
-                         with_conv = {.narrow = 0.8, .wide = 1.6, .join = 3, .pass = 16};
-
-/* With offsets the lengths are unknown here, and all the tokens may be one request's. */
-static int segment_tokens_for(const rapt_recurrent *p, const rapt_launch *l, const rapt_gpu *gpu) {
-    const chunk_costs costs = p->conv.width ? with_conv : of_rule;
-    const int64_t heads = (int64_t)p->heads * (p->tokens.offsets.width ? 1 : p->batch);
-    const int chunks = rapt_ceil_div(p->tokens.count, RAPT_DELTA_CHUNK);
-    const int64_t segment_bytes = heads * RAPT_SEGMENT_BYTES(l->dim, p->dim_v);
-    const double room = fmin(
-        (double)gpu->usable / (double)(heads * rapt_ceil_div(rapt_max(p->dim_v, p->dim), NARROW_COLUMNS)) + 1,
-        (double)RAPT_PARTIAL_BYTES / (double)segment_bytes);
-    const double both = costs.narrow + costs.wide;
-    const int segments = (int)fmax(fmin(room, sqrt(chunks * both / costs.join)), 1);
-    const bool pays = chunks * both / segments + segments * costs.join + costs.pass < chunks * costs.narrow;
-    return pays && l->dim <= RAPT_MAX_SEGMENTED_DIM ? rapt_ceil_div(chunks, segments) * RAPT_DELTA_CHUNK
-                                                    : RAPT_MAX_SIZE;
-}
+enum { WARP_LOG2 = 5, LEAST_LANES_LOG2 = 2 };
 
 /* Of the state, in a block of the step kernel with the fewer rows. */
 enum { STEP_ELEMENTS = 4 * RAPT_DELTA_STEP_ROWS * RAPT_DELTA_STEP_THREADS };
@@ -66,19 +42,6 @@ static rapt_state_tiling tiling_for(const rapt_recurrent *p, const rapt_launch *
     const int lane_rows = RAPT_QUAD * RAPT_DELTA_LANE_QUADS(l->kernel == RAPT_DELTA_GENERAL);
     const int lanes_log2 = rapt_max(rapt_ceil_log2(rapt_ceil_div(p->dim, lane_rows)), LEAST_LANES_LOG2);
     return rapt_state_tiling_of(p, lanes_log2, RAPT_QUAD * RAPT_DELTA_THREADS >> lanes_log2);
-}
-
-static void add_chunks(rapt_route *r, const rapt_recurrent *p, rapt_launch chunked, int short_len,
-                       const rapt_gpu *gpu) {
-    if (p->gates.per_channel) /* their decays are worked out in whole panels anyway */
-        chunked.dim = rapt_round_up(chunked.dim, RAPT_PANEL_COLUMNS);
-    const int stage_bytes = RAPT_DELTA_STAGE_BYTES(chunked.dim, p->gates.per_channel);
-    r->prefill = chunked;
-    r->prefill.stages =
-        rapt_min((rapt_shared_bytes(gpu) - RAPT_DELTA_STATIC_BYTES) / stage_bytes, RAPT_DELTA_STAGES);
-    r->prefill.shared_bytes = r->prefill.stages * stage_bytes;
-    r->short_len = short_len;
-    r->segment_tokens = segment_tokens_for(p, &chunked, gpu);
 }
 
 /* For 32 bits; those within a head's state with room for all of it. */
@@ -127,10 +90,8 @@ static rapt_route route_layer(const rapt_recurrent *p, const rapt_gpu *gpu) {
     const int64_t drafted =
         p->tokens.offsets.width ? (int64_t)p->batch * (p->recent.layout.sizes.drafts + 1) : 0;
     const bool has_prompts = p->batch && p->tokens.count > RAPT_FOLDED_TOKENS && p->tokens.count > drafted;
-    const rapt_launch chunked =
-        rapt_choose_kernel(RAPT_ROLE_DELTA_CHUNKS, r.features, rapt_max(p->dim, LEAST_LAYER_DIM), gpu);
-    if (has_prompts && chunked.kernel)
-        add_chunks(&r, p, chunked, RAPT_FOLDED_TOKENS, gpu);
+    if (has_prompts)
+        rapt_route_chunks(&r, p, RAPT_FOLDED_TOKENS, gpu);
     if (!r.prefill.kernel || p->tokens.offsets.width) {
         r.decode = layer_kernel(&r, p, gpu);
         r.state_tiling = rapt_state_tiling_of(p, 0, p->dim_v);
@@ -151,9 +112,8 @@ rapt_route rapt_route_delta(const rapt_recurrent *p, const rapt_gpu *gpu) {
         return route_layer(p, gpu);
     rapt_route r = {delta_features(p), .short_len = RAPT_MAX_SIZE};
     const bool is_plain = gpu->family == RAPT_FAMILY_PLAIN, is_long = p->tokens.count > RAPT_DELTA_SHORT_TOKENS;
-    const rapt_launch chunked = rapt_choose_kernel(RAPT_ROLE_DELTA_CHUNKS, r.features, p->dim, gpu);
-    if (p->tokens.count > short_len_for(p, gpu) && chunked.kernel && p->batch)
-        add_chunks(&r, p, chunked, short_len_for(p, gpu), gpu);
+    if (p->tokens.count > short_len_for(p, gpu) && p->batch)
+        rapt_route_chunks(&r, p, short_len_for(p, gpu), gpu);
     if (!r.prefill.kernel || p->tokens.offsets.width) {
         const bool is_step = !p->tokens.offsets.width && p->tokens.count == 1 && p->batch &&
                              2 * p->dim * p->dim_v > STEP_ELEMENTS;
@@ -166,7 +126,7 @@ rapt_route rapt_route_delta(const rapt_recurrent *p, const rapt_gpu *gpu) {
     r.name = !r.prefill.kernel ? "recurrent" : r.decode.kernel ? "recurrent+chunked" : "chunked";
     r.untuned =
         is_plain ? "the family `plain` was asked for"
-        : is_long && !chunked.kernel
+        : is_long && !r.prefill.kernel && p->batch
             ? "more than a few tokens need a 16-bit type, and rows of whole, aligned vectors of 16 bytes"
         : r.decode.kernel == RAPT_DELTA_GENERAL && p->batch
             ? "the pool's rows are not whole, aligned vectors of 4 elements"

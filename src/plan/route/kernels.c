@@ -83,6 +83,8 @@ const rapt_kernel_spec rapt_kernel_table[] = {
      .features = RAPT_FEATURE_GATED_DELTA_RULE | RAPT_SCALAR_TRAITS, .dims = {RAPT_MAX_STATE_SIZE}},
     {"recurrent, few tokens", RAPT_DELTA_RECURRENT, RAPT_ROLE_DELTA_TOKENS,
      .features = RECURRENT | RAPT_SCALAR_TRAITS, .dims = {RAPT_MAX_STATE_SIZE}},
+    {"chunked, hopper", RAPT_SM90_DELTA_CHUNKED, RAPT_ROLE_LONG_CHUNKS, .needs_wgmma = true,
+     .features = LAYER | RAPT_FEATURE_LIGHTNING | RAPT_TRAIT_UNALIGNED_POOL, .dims = {RAPT_MAX_SEGMENTED_DIM}},
     {"chunked", RAPT_DELTA_CHUNKED, RAPT_ROLE_DELTA_CHUNKS,
      .features = LAYER | RAPT_FEATURE_LIGHTNING | RAPT_TRAIT_UNALIGNED_POOL, .dims = {64, 96, 128, 256}},
     {"recurrent", RAPT_DELTA_GENERAL, RAPT_ROLE_PLAIN_DELTA,

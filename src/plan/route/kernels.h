@@ -23,6 +23,7 @@ enum {
         << 16, /* the general decode for small caches, which takes any cache and chosen keys */
     RAPT_ROLE_SMALL_PREFILL = 1 << 17, /* its tiles are in bfloat16, and so must the queries be */
     RAPT_ROLE_LAYER = 1 << 18,
+    RAPT_ROLE_LONG_CHUNKS = 1 << 20, /* in bfloat16, with a gate for each head */
     /* Each operator's last resort, and the only role of the family `plain`. */
     RAPT_ROLE_PLAIN = 1 << 13,
     RAPT_ROLE_PLAIN_LIGHTNING = 1 << 14,
@@ -46,6 +47,11 @@ typedef struct rapt_kernel_spec {
 
 /* In order of preference. The last has no name. */
 extern const rapt_kernel_spec rapt_kernel_table[];
+
+static inline bool rapt_suits_tma(const rapt_view *view) {
+    enum { STRIDE_BITS = 40 };
+    return view->data && (uint64_t)(view->outer | view->token | view->head) >> STRIDE_BITS == 0;
+}
 
 /* Its `kernel` is RAPT_NO_KERNEL if there is none. */
 rapt_launch rapt_choose_kernel(int roles, uint64_t features, int dim, const rapt_gpu *gpu);

@@ -4,6 +4,16 @@
 
 _Static_assert(RAPT_GPU_FEATURES < RAPT_TRAIT(0), "a route tells features from traits");
 
+/* They have the pool's options, and Hopper's faster prefill. */
+bool rapt_takes_delta_kernels(const rapt_route *r) {
+    return r->features & RAPT_POOL_OPTIONS || r->prefill.kernel == RAPT_SM90_DELTA_CHUNKED;
+}
+
+static rapt_route route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu) {
+    const rapt_route shared = rapt_route_delta(p, gpu);
+    return rapt_takes_delta_kernels(&shared) ? shared : rapt_route_lightning(p, gpu);
+}
+
 rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu) {
     const rapt_recurrent *recurrent = &problem->recurrent;
     switch (problem->op) {
@@ -12,8 +22,7 @@ rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu) {
     case RAPT_OP_SELECT_KEYS:
         return rapt_route_select(&problem->selecting, gpu);
     case RAPT_OP_LIGHTNING:
-        return rapt_recurrent_features(recurrent) & RAPT_POOL_OPTIONS ? rapt_route_delta(recurrent, gpu)
-                                                                      : rapt_route_lightning(recurrent, gpu);
+        return route_lightning(recurrent, gpu);
     case RAPT_OP_GATED_DELTA_RULE:
     case RAPT_OP_MAMBA2:
         return rapt_route_delta(recurrent, gpu);

@@ -4,12 +4,6 @@
 #include "plan/records.h"
 #include "plan/route/softmax.h"
 
-enum { TMA_STRIDE_BITS = 40 };
-
-static bool suits_tma(const rapt_view *view) {
-    return view->data && (uint64_t)(view->outer | view->token | view->head) >> TMA_STRIDE_BITS == 0;
-}
-
 static bool has_groups_of(const rapt_cache *c, int step) {
     return (c->k.scales.width % step == 0 || c->k.scales.width >= c->dim || rapt_holds_scales(&c->k)) &&
            (c->v.scales.width % step == 0 || c->v.scales.width >= c->dim_v || rapt_holds_scales(&c->v));
@@ -59,7 +53,7 @@ uint64_t rapt_softmax_features(const rapt_attention *p) {
     const rapt_view *views[] = {&p->q, &p->out, &c->k.rows, &c->v.rows};
     for (size_t i = 0; i < sizeof views / sizeof views[0]; i++) {
         aligned = aligned && rapt_is_aligned(views[i], RAPT_VECTOR_BYTES);
-        tma = tma && suits_tma(views[i]);
+        tma = tma && rapt_suits_tma(views[i]);
     }
     const uint64_t features = rapt_features_of(p);
     const bool is_mixed = c->k.rows.dtype != c->v.rows.dtype && !(is_latent && !c->k.format.is_quantised);

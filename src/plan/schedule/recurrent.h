@@ -62,7 +62,7 @@ enum { RAPT_NARROW_WARPS = 4, RAPT_WIDE_WARPS = 8 }; /* that hold the state, 16 
 typedef struct rapt_delta_pass {
     const rapt_recurrent *p;
     int32_t segment_tokens, state_warps;
-    bool is_second;
+    bool has_transitions, is_second;
 } rapt_delta_pass;
 
 /* Where an item's inputs lie for token 0. */
@@ -85,6 +85,7 @@ typedef struct rapt_delta_item {
     bool is_legal;
     bool has_output;    /* otherwise it begins from nothing, and only finds what its segment does to a state */
     bool is_transition; /* the columns are the identity's, and have no values */
+    bool is_saved;      /* its end goes to the workspace, which the second pass only reads */
     rapt_past past;
 } rapt_delta_item;
 
@@ -98,12 +99,16 @@ RAPT_SHARED int rapt_column_tiles(rapt_delta_pass pass, int columns) {
     return (columns + 16 * pass.state_warps - 1) >> (pass.state_warps == RAPT_WIDE_WARPS ? 7 : 6);
 }
 
+RAPT_SHARED int rapt_transition_tiles(rapt_delta_pass pass) {
+    return pass.has_transitions ? rapt_column_tiles(pass, pass.p->dim) : 0;
+}
+
 /* For one head. */
 RAPT_SHARED int rapt_delta_items(rapt_delta_pass pass, int segments) {
     const int tiles = rapt_column_tiles(pass, pass.p->dim_v);
     if (pass.is_second || !segments)
         return rapt_max(segments - 1, 0) * tiles;
-    return tiles + rapt_max(segments - 2, 0) * (tiles + rapt_column_tiles(pass, pass.p->dim));
+    return tiles + rapt_max(segments - 2, 0) * (tiles + rapt_transition_tiles(pass));
 }
 
 /* The request's item of this number, without its inputs. */
@@ -112,7 +117,7 @@ RAPT_SHARED rapt_delta_item rapt_delta_item_of(rapt_delta_pass pass, const rapt_
     const rapt_recurrent *p = pass.p;
     const unsigned tiles = rapt_column_tiles(pass, p->dim_v);
     const bool has_output = pass.is_second || number < (int)tiles * p->heads;
-    const unsigned per_head = tiles + (has_output ? 0 : rapt_column_tiles(pass, p->dim));
+    const unsigned per_head = tiles + (has_output ? 0 : rapt_transition_tiles(pass));
     const unsigned at = number - (has_output ? 0 : tiles * p->heads), tile = at % per_head,
                    state = at / per_head;
     const int index = (int)(state / p->heads) + (pass.is_second || !has_output),
@@ -129,7 +134,8 @@ RAPT_SHARED rapt_delta_item rapt_delta_item_of(rapt_delta_pass pass, const rapt_
                                   first_saved,
                                   x->resolved,
                                   has_output,
-                                  tile >= tiles};
+                                  tile >= tiles,
+                                  !pass.is_second && x->segments > 1};
     return item;
 }
 

@@ -10,11 +10,6 @@
 constexpr int LEVELS = 4, HALF_CHUNK = CHUNK / 2;
 static_assert(CHUNK == 1 << LEVELS);
 
-// Its error near 1 is raised to the number of chunks.
-DEVICE float careful_exp(float x) {
-    return fabsf(x) < 0.01f ? fmaf(x, fmaf(x, fmaf(x, 1.f / 6, 0.5f), 1), 1) : __expf(x);
-}
-
 // The i-th of the tokens that are in the earlier half of their block.
 DEVICE int earlier_token(int level, int i) {
     return (i >> level << (level + 1)) + (i & ((1 << level) - 1));

@@ -1,12 +1,9 @@
 // What the roles of the chunked delta kernel share: its constants, its arguments and its shared memory.
 #pragma once
 
-#include "cuda/attention/products.cuh"
-#include "cuda/recurrent/delta.cuh"
-#include "cuda/recurrent/recent.cuh"
+#include "cuda/recurrent/chunked/columns.cuh"
 
 constexpr int CHUNK = RAPT_DELTA_CHUNK, MAX_STAGES = RAPT_DELTA_STAGES;
-constexpr int NARROW_WARPS = RAPT_NARROW_WARPS, WIDE_WARPS = RAPT_WIDE_WARPS;
 constexpr int PANEL_BYTES = CHUNK * PANEL_ROW_BYTES;
 
 template <typename T, int D, bool PER_CHANNEL, bool WHOLE_LAYER>
@@ -39,11 +36,6 @@ DEVICE void add_for_tokens(float (&sums)[2][4], const uint32_t (&left)[4], uint3
     mma<T>(sums[0], left, right[0], right[1]), mma<T>(sums[1], left, right[2], right[3]);
 }
 
-struct alignas(16) chunk_info {
-    int start, count, checkpoint;
-    int continues; // a checkpoint has cut the chunk short, and the rest comes in this same stage
-};
-
 // A chunk as the state's warps get it. With r[t] = beta[t] v[t] - erase[t] k[t] S,
 //     out = after * (before * q S + attends r)        S = decay * S + k_to_end^T (solves r)
 // With a gate for each channel, q and k carry their decay since the chunk's start; otherwise k_to_end is k.
@@ -59,22 +51,6 @@ struct alignas(128) stage {
     float token_decays[CHUNK];
     float decay[F::CHANNELS ? PANELS<F::DIM> * PANEL_COLUMNS : 4]; // in the order of the accumulators
     chunk_info info;
-};
-
-using item = rapt_delta_item;
-
-struct chunked_params {
-    recurrent_params a;
-    int stages, most_saved;
-    bool is_second_pass;
-};
-
-// The scheduler's.
-struct progress {
-    int64_t total, before; // items: of the pass, and before request `next`
-    int next, saved_before;
-    int state_warps;
-    bool splits;
 };
 
 struct control {

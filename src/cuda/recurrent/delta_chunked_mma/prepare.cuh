@@ -2,8 +2,30 @@
 // l.
 #pragma once
 
+#include "cuda/recurrent/chunked/convolve.cuh"
 #include "cuda/recurrent/delta_chunked_mma/channels.cuh"
-#include "cuda/recurrent/delta_chunked_mma/convolve.cuh"
+
+// Where a tile has columns for only half of the lanes, the others take its later rows.
+template <typename F>
+DEVICE void convolve_chunk(const rapt_recurrent &p, const item &w, stage<F> &to, int first_token, int count) {
+#pragma unroll 1
+    for (int part = w.has_output ? RAPT_QUERY_PART : RAPT_KEY_PART; part < RAPT_TOKEN_PARTS; part++) {
+        const int columns = part == RAPT_VALUE_PART ? w.inputs.columns : p.dim, lane = fresh_lane();
+        const bool is_narrow = columns <= PANEL_COLUMNS;
+        const int first = is_narrow ? lane / 16 * (CHUNK / 2) : 0,
+                  end = is_narrow ? rapt_min(first + CHUNK / 2, count) : count;
+#pragma unroll 1
+        for (int index = QUAD * (is_narrow ? lane % 16 : lane); index < columns && first < end;
+             index += QUAD * 32)
+            convolve_rows<is_half<typename F::operand> ? RAPT_FLOAT16 : RAPT_BFLOAT16, CHUNK>(
+                p, w, (rapt_part)part,
+                part == RAPT_VALUE_PART ? to.v
+                : part == RAPT_KEY_PART ? to.k
+                                        : to.q,
+                index, first_token, {first, end});
+    }
+    __syncwarp(); // all wait for every lane's channels
+}
 
 template <typename F>
 struct preparer {

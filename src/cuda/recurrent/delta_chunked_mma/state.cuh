@@ -1,8 +1,6 @@
-// A warp that holds 16 columns of the state. Transposed, they are the accumulators of one product and an
-// operand of the others, and never leave the registers.
+// A warp that takes its columns of the state through the chunks.
 #pragma once
 
-#include "cuda/recurrent/columns.cuh"
 #include "cuda/recurrent/delta_chunked_mma/layout.cuh"
 
 template <int N>
@@ -15,66 +13,21 @@ DEVICE float largest_of(const float (&x)[N][4]) {
 }
 
 template <typename F>
-struct state_warp {
-    using T = typename F::operand;
-    static constexpr int D = F::DIM;
-    const recurrent_params &a;
-    const item &w;
-    const int warp;
-    float s[D / 8][4];
-    float unit; // in half, `s` is the state times this power of two
+struct state_warp : item_columns<F> {
+    using base = item_columns<F>;
+    using base::a, base::w, base::warp, base::s, base::unit, base::unscaled, base::D, base::saved,
+        base::load_offset, typename base::T;
 
-    METHOD int first_column() const { return w.first_column + 16 * warp; }
-
-    template <typename Visit>
-    METHOD void for_each_element(int slot, Visit visit) {
-        ::for_each_element<true>(a.p, slot, w.head, first_column(), s, visit);
-    }
-
-    METHOD float unscaled(float x) const { return is_half<T> ? __fdividef(x, unit) : x; }
-
-    METHOD void store(int slot) {
-        if (a.p.pool.state.dtype == RAPT_FLOAT32)
-            for_each_element(slot, [&](char *to, float x) { *(float *)to = unscaled(x); });
-        else
-            for_each_element(slot, [&](char *to, float x) { *(T *)to = (T)unscaled(x); });
-    }
-
-    // ---- Segments: after one, the state is transition * state + offset. The first has only an offset. ----
-
-    // The lane's first of D / 8 vectors, 32 apart, for 16 columns.
-    METHOD uint4 *saved(int segment, bool is_transition, int column) const {
-        const int64_t number = (int64_t)(w.first_saved + segment) * a.p.heads + w.head;
-        return (uint4 *)(a.scratch->partials + number * RAPT_SEGMENT_BYTES(D, a.p.dim_v)) +
-               (column + (is_transition ? 0 : D)) * (D / 4) + fresh_lane();
-    }
-
-    // A transition is kept as the right operand of a product, in two parts of bfloat16 whatever T is.
-    METHOD void save() {
-        uint4 *to = saved(w.index, w.is_transition, first_column());
-        if (first_column() >= (w.is_transition ? D : a.p.dim_v))
-            return;
+    // As the right operand of a product, in two parts of bfloat16 whatever T is.
+    METHOD void save_transition() {
+        uint4 *to = saved(w.index, true, this->first_column());
 #pragma unroll
         for (int n = 0; n < D / 8; n++) {
-            const float x[4] = {unscaled(s[n][0]), unscaled(s[n][1]), unscaled(s[n][2]), unscaled(s[n][3])};
-            uint4 bits = {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]),
-                          __float_as_uint(x[3])};
-            if (w.is_transition) {
-                split_pair<__nv_bfloat16>(bits.x, bits.z, x[0], x[1]),
-                    split_pair<__nv_bfloat16>(bits.y, bits.w, x[2], x[3]);
-                bits = {movmatrix_trans(bits.x), movmatrix_trans(bits.y), movmatrix_trans(bits.z),
-                        movmatrix_trans(bits.w)};
-            }
-            to[32 * n] = bits;
-        }
-    }
-
-    METHOD void load_offset(int segment) {
-        const float4 *from = (const float4 *)saved(segment, false, first_column());
-#pragma unroll
-        for (int n = 0; n < D / 8; n++) {
-            const float4 x = from[32 * n];
-            s[n][0] = x.x, s[n][1] = x.y, s[n][2] = x.z, s[n][3] = x.w;
+            uint4 bits;
+            split_pair<__nv_bfloat16>(bits.x, bits.z, unscaled(s[n][0]), unscaled(s[n][1]));
+            split_pair<__nv_bfloat16>(bits.y, bits.w, unscaled(s[n][2]), unscaled(s[n][3]));
+            to[32 * n] = {movmatrix_trans(bits.x), movmatrix_trans(bits.y), movmatrix_trans(bits.z),
+                          movmatrix_trans(bits.w)};
         }
     }
 
@@ -108,24 +61,10 @@ struct state_warp {
     }
 
     METHOD void begin(uint4 *parked) {
-        const int lane = fresh_lane(),
-                  diagonal = w.is_transition ? first_column() + lane / 4 - lane % 4 * 2 : -D;
-        unit = 1;
-#pragma unroll
-        for (int i = 0; i < D / 2; i++)
-            s[i / 4][i % 4] = diagonal + i % 4 / 2 * 8 == i / 4 * 8 + i % 2;
-        if (w.index == 0 && w.r.source >= 0 && a.p.pool.state.dtype == RAPT_FLOAT32)
-            for_each_element(w.r.source, [](const char *from, float &x) { x = *(const float *)from; });
-        else if (w.index == 0 && w.r.source >= 0)
-            for_each_element(w.r.source, [](const char *from, float &x) { x = (float)*(const T *)from; });
-        if (F::IS_LAYER && w.index == 0 && w.past.count)
-            add_recorded_rows(s, a.p.recent.layout, is_half<T> ? RAPT_FLOAT16 : RAPT_BFLOAT16,
-                              rapt_record_at(&a.p, w.r.source, w.head), w.past.rows, first_column());
-        if (!F::IS_LARGE && w.index > 0 && w.has_output && first_column() < a.p.dim_v)
-            join_earlier_segments(parked + warp * 4 * D + lane);
+        base::begin();
+        if (!F::IS_LARGE && w.index > 0 && w.has_output && this->first_column() < a.p.dim_v)
+            join_earlier_segments(parked + warp * 4 * D + fresh_lane());
     }
-
-    // ---- A chunk ----
 
     METHOD void pack_state(uint32_t (&x)[4], int step, float by) const {
 #pragma unroll
@@ -145,17 +84,6 @@ struct state_warp {
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 s[n][i] *= i % 2 ? x.y : x.x, s[n + 1][i] *= i % 2 ? x.w : x.z;
-        }
-    }
-
-    // `out` is the lane's address in the row of its first token. Each lane gets four columns, so that a row is
-    // a sector.
-    METHOD void write_output(const uint32_t (&o)[4], char *out, int count) const {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            uint32_t low = movmatrix_trans(o[2 * half]), high = movmatrix_trans(o[2 * half + 1]);
-            exchange(low, high, 1);
-            store_global(out + 8 * half * a.p.out.token, {low, high}, lane_row(half) < count);
         }
     }
 
@@ -227,31 +155,43 @@ struct state_warp {
             pack_weights<__nv_bfloat16>(out, o, 0);
     }
 
+    // The lane's address in the output's row of token 0, for write_output(); or null.
+    METHOD char *find_output() const {
+        const int lane = fresh_lane(), column = this->first_column() + lane % 2 * 8 + lane / 2 % 2 * 4;
+        return w.has_output && column < a.p.dim_v ? rapt_at(&a.p.out, w.r.index, lane / 4, w.head) + 2 * column
+                                                  : nullptr;
+    }
+
+    // Up to 16 tokens, from an operand. Each lane gets four columns, so that a row is a sector.
+    METHOD void write_output(const uint32_t (&o)[4], char *out, int count) const {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            uint32_t low = movmatrix_trans(o[2 * half]), high = movmatrix_trans(o[2 * half + 1]);
+            exchange(low, high, 1);
+            store_global(out + 8 * half * a.p.out.token, uint2{low, high}, lane_row(half) < count);
+        }
+    }
+
     // `laps` has a bit for each stage.
     METHOD void run(control &shared, const stage<F> *stages, int stage_count, unsigned &laps) {
-        const int lane = fresh_lane(), column = first_column() + lane % 2 * 8 + lane / 2 % 2 * 4;
-        char *out = rapt_at(&a.p.out, w.r.index, lane / 4, w.head) + 2 * column;
-        const bool has_output = w.has_output && column < a.p.dim_v, is_last = w.index == w.segments - 1;
-        int index = 0, left = w.length;
+        char *out = find_output();
+        int index = 0;
+        this->run_chunks(
+            [&](int &left) {
+                int checkpoint = -1;
 #pragma unroll 1
-        for (bool has_ended = false; !has_ended;) {
-            has_ended = !left;
-            int slot = has_ended && is_last ? w.r.destination : -1;
-#pragma unroll 1
-            while (left && slot < 0) {
-                mbarrier_wait(&shared.full[index], laps >> index & 1);
-                const chunk_info info = stages[index].info;
-                uint32_t o[4];
-                advance(stages[index], o);
-                mbarrier_arrive(&shared.empty[index]);
-                write_output(o, out + (unsigned)info.start * a.p.out.token, has_output ? info.count : 0);
-                left -= info.count, slot = info.checkpoint, laps ^= 1 << index;
-                index = info.continues ? index : index + 1 == stage_count ? 0 : index + 1;
-            }
-            if (slot >= 0)
-                store(slot);
-        }
-        if (!F::IS_LARGE && !is_last)
-            save();
+                while (left && checkpoint < 0) {
+                    mbarrier_wait(&shared.full[index], laps >> index & 1);
+                    const chunk_info info = stages[index].info;
+                    uint32_t o[4];
+                    advance(stages[index], o);
+                    mbarrier_arrive(&shared.empty[index]);
+                    write_output(o, out + (unsigned)info.start * a.p.out.token, out ? info.count : 0);
+                    left -= info.count, checkpoint = info.checkpoint, laps ^= 1 << index;
+                    index = info.continues ? index : index + 1 == stage_count ? 0 : index + 1;
+                }
+                return checkpoint;
+            },
+            [&] { save_transition(); });
     }
 };

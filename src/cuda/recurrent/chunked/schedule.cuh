@@ -1,9 +1,42 @@
-// How one of a block's warps finds its items, in the terms of plan/schedule/recurrent.h.
+// How one warp of a chunked kernel finds its block's items, in the terms of plan/schedule/recurrent.h.
 #pragma once
 
-#include "cuda/recurrent/delta_chunked_mma/layout.cuh"
+#include "cuda/recurrent/delta.cuh"
+#include "cuda/recurrent/recent.cuh"
 
-constexpr int MOST_NARROW_WAVES = 12;
+constexpr int NARROW_WARPS = RAPT_NARROW_WARPS, WIDE_WARPS = RAPT_WIDE_WARPS;
+
+using item = rapt_delta_item;
+
+struct alignas(16) chunk_info {
+    int start, count, checkpoint;
+    int continues; // a checkpoint has cut the chunk short, and the rest comes in this same stage
+};
+
+struct chunked_params {
+    recurrent_params a;
+    int stages, most_saved;
+    int wide_percent; // a wide item's time, over a narrow one's
+    bool has_transitions, is_second_pass;
+};
+
+// launch_pass() launches the kernel with `c`.
+template <typename LaunchPass>
+static cudaError_t launch_passes(chunked_params &c, const recurrent_params &a, const rapt_route &r,
+                                 LaunchPass launch_pass) {
+    c = {a, r.prefill.stages, RAPT_PARTIAL_BYTES / RAPT_SEGMENT_BYTES(r.prefill.dim, a.p.dim_v) / a.p.heads,
+         r.wide_percent, rapt_has_transitions(&a.p, &r.prefill)};
+    const cudaError_t error = launch_pass();
+    c.is_second_pass = true;
+    return error || a.p.tokens.count <= a.segment_tokens ? error : launch_pass();
+}
+
+struct progress {
+    int64_t total, before; // items: of the pass, and before request `next`
+    int next, saved_before;
+    int state_warps;
+    bool splits;
+};
 
 DEVICE rapt_cut_request cut_request(const chunked_params &c, int b, bool splits) {
     rapt_cut_request x = {};
@@ -20,11 +53,13 @@ DEVICE rapt_cut_request cut_request(const chunked_params &c, int b, bool splits)
 }
 
 DEVICE rapt_delta_pass pass_of(const chunked_params &c, int state_warps) {
-    return {&c.a.p, c.a.segment_tokens, state_warps, c.is_second_pass};
+    return {&c.a.p, c.a.segment_tokens, state_warps, c.has_transitions, c.is_second_pass};
 }
 
-// A wide item takes a little less time than two narrow ones, so it pays where it fills the last wave.
-DEVICE progress survey(const chunked_params &c, bool may_be_wide, bool splits) {
+enum class widens { NEVER, WHOLE_REQUESTS, SEGMENTS_TOO };
+
+// A wide item takes less time than two narrow ones, so it pays unless it leaves the last wave too empty.
+DEVICE progress count_items(const chunked_params &c, widens kernel, bool splits) {
     const rapt_recurrent &p = c.a.p;
     int64_t narrow = 0, wide = 0, work = 0;
     int longest = 0, saved = 0;
@@ -39,18 +74,24 @@ DEVICE progress survey(const chunked_params &c, bool may_be_wide, bool splits) {
         saved = rapt_min(saved + rapt_max(x.segments - 1, 0), c.most_saved + 1);
     }
     const auto sum = [](int64_t x) { return __shfl_sync(FULL_WARP, warp_scan(x), 31); };
-    narrow = sum(narrow), wide = sum(wide);
+    narrow = sum(narrow), wide = sum(wide), saved = __reduce_add_sync(FULL_WARP, saved);
+    const bool may_be_wide = kernel >= (saved ? widens::SEGMENTS_TOO : widens::WHOLE_REQUESTS);
     const int waves = __float2int_ru(
         __fdividef((float)(sum(work) * p.heads),
                    (float)gridDim.x * (float)rapt_max(__reduce_max_sync(FULL_WARP, longest), 1)));
-    const bool is_wide = may_be_wide && wide < narrow && (waves % 2 == 0 || waves > MOST_NARROW_WAVES);
+    const bool is_wide =
+        may_be_wide && wide < narrow && (int64_t)(waves + 1) / 2 * c.wide_percent < 100ll * waves;
     // Only requests that overlap, which is a fault, can need more room than there is.
-    return {(is_wide ? wide : narrow) * p.heads,
-            0,
-            0,
-            0,
-            is_wide ? WIDE_WARPS : NARROW_WARPS,
-            splits && __reduce_add_sync(FULL_WARP, saved) <= c.most_saved};
+    return {(is_wide ? wide : narrow) * p.heads, 0, 0, 0, is_wide ? WIDE_WARPS : NARROW_WARPS,
+            splits && saved <= c.most_saved};
+}
+
+DEVICE progress survey(const chunked_params &c, widens kernel) {
+    progress at;
+#pragma unroll 1
+    for (bool splits = true, is_settled = false; !is_settled; is_settled = at.splits == splits, splits = false)
+        at = count_items(c, kernel, splits);
+    return at;
 }
 
 // A block's numbers only grow, so a window of 32 requests slides over the batch.
@@ -105,4 +146,15 @@ DEVICE int64_t draw_number(const chunked_params &c, int64_t total) {
             c.a.scratch->counters.next_tile = 0;
     }
     return __shfl_sync(FULL_WARP, drawn, 0) + gridDim.x;
+}
+
+DEVICE void next_item(const chunked_params &c, progress &at, bool is_first, bool is_layer, item &w) {
+    find_item(c, at, is_first ? blockIdx.x : draw_number(c, at.total), w);
+    complete_item(c.a, w, at.state_warps, is_layer);
+}
+
+// By the warps that hold the state, for an item that is not legal.
+DEVICE void spoil_output(const rapt_recurrent &p, const item &w, int state_warps) {
+    fill_output(p, w.r.index, {w.start, w.start + w.has_output * w.length}, w.head, w.first_column,
+                16 * state_warps, NAN, state_warps);
 }

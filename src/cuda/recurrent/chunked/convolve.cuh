@@ -1,8 +1,10 @@
-// A layer's convolution, in place in a stage's tiles, by the warp that prepares it.
+// A layer's convolution, in place in a chunk's tiles.
 #pragma once
 
+#include "cuda/ptx/tile.cuh"
+#include "cuda/recurrent/chunked/schedule.cuh"
 #include "cuda/recurrent/conv.cuh"
-#include "cuda/recurrent/delta_chunked_mma/layout.cuh"
+#include "plan/combine.h"
 
 // silu(x), from -x * log2(e).
 DEVICE float silu_of_exponent(float exponent) {
@@ -40,7 +42,7 @@ struct earlier_inputs {
 
 // Four of a tile's columns, from `index`, in some of its rows. The filter's missing taps are zeros: through
 // them an input that is not finite reaches a token or two more, in a request that it spoils anyway.
-template <int DTYPE>
+template <int DTYPE, int ROWS>
 DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part, char *tile, unsigned index,
                           int first_token, rapt_range rows) {
     constexpr int TURN = 4;
@@ -54,7 +56,7 @@ DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part
                                          : w.inputs.q) +
                     (unsigned)(w.r.start + token) * step + 2 * index,
                 step, token);
-    filter<DTYPE> f;
+    filter<DTYPE> f = {}; // unset, its registers would be taken from the start of the kernel
     f.load(p.conv, rapt_first_channel(&p, head, part) + channel, QUAD);
     f.scale(-RAPT_LOG2_E);
     float4 window[RAPT_MAX_CONV_WIDTH];
@@ -64,7 +66,7 @@ DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part
     });
 #pragma unroll 1
     for (int row = rows.begin; row < rows.end; row += TURN) {
-        const uint32_t first = shared_address(tile) + chunk_offset<CHUNK>(row, index / 8) + index % 8 * 2;
+        const uint32_t first = shared_address(tile) + chunk_offset<ROWS>(row, index / 8) + index % 8 * 2;
         const auto address = [&](int i) { return (first ^ 16 * i) + i * PANEL_ROW_BYTES; };
         float2 x[TURN];
 #pragma unroll
@@ -81,26 +83,4 @@ DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part
                 store_shared(address(i), y);
         }
     }
-}
-
-// Where a tile has columns for only half of the lanes, the others take its later rows.
-template <typename F>
-DEVICE void convolve_chunk(const rapt_recurrent &p, const item &w, stage<F> &to, int first_token, int count) {
-#pragma unroll 1
-    for (int part = w.has_output ? RAPT_QUERY_PART : RAPT_KEY_PART; part < RAPT_TOKEN_PARTS; part++) {
-        const int columns = part == RAPT_VALUE_PART ? w.inputs.columns : p.dim, lane = fresh_lane();
-        const bool is_narrow = columns <= PANEL_COLUMNS;
-        const int first = is_narrow ? lane / 16 * (CHUNK / 2) : 0,
-                  end = is_narrow ? rapt_min(first + CHUNK / 2, count) : count;
-#pragma unroll 1
-        for (int index = QUAD * (is_narrow ? lane % 16 : lane); index < columns && first < end;
-             index += QUAD * 32)
-            convolve_rows<is_half<typename F::operand> ? RAPT_FLOAT16 : RAPT_BFLOAT16>(
-                p, w, (rapt_part)part,
-                part == RAPT_VALUE_PART ? to.v
-                : part == RAPT_KEY_PART ? to.k
-                                        : to.q,
-                index, first_token, {first, end});
-    }
-    __syncwarp(); // all wait for every lane's channels
 }
