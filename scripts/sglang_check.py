@@ -1,12 +1,15 @@
 """Runs SGLang on Rapt with seeded random models, and compares its log-probabilities with Transformers' in fp32.
 
-    rapt run scripts/sglang_check.py [MODEL] [--options JSON]
+    python scripts/sglang_check.py [MODEL] [--options JSON]
+    rapt run scripts/sglang_check.py [MODEL] --options '{"attention_backend": "fa3"}'
 
-It needs a GPU and no network. The prompts share a prefix, and the longer ones are prefilled in chunks.
+It needs no network, and takes a GPU if there is one. The prompts share a prefix, the longer ones are prefilled
+in chunks, and the last ones continue earlier answers.
 """
 
 import argparse
 import json
+import os
 import random
 import statistics
 import sys
@@ -16,27 +19,47 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-COMMON = {"vocab_size": 4096, "hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 3}
+COMMON = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 1024,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 MODELS: dict[str, dict[str, Any]] = {
     "qwen3": {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128},
+    "gemma2": {
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128, "sliding_window": 200,
+        "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64, "hidden_act": "gelu_pytorch_tanh",
+        "final_logit_softcapping": None,
+    },
+    "qwen3_5_text": {
+        "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+        "full_attention_interval": 3,
+    },
     "deepseek_v3": {
         "num_attention_heads": 16,
         "num_key_value_heads": 16,
         "first_k_dense_replace": 3,
         "moe_layer_freq": 1,
+        "rope_parameters": YARN,
     },
-}
+}  # fmt: skip
+DEVICE, DTYPE, MEAN_TOLERANCE = ("cuda", "bfloat16", 0.05) if torch.cuda.is_available() else ("cpu", "float32", 1e-4)
 NEW_TOKENS = 12
-MEAN_TOLERANCE = 0.05  # in bfloat16
 
 
 def seeded_model(model_type: str) -> Any:
     """The weights are large enough for the keys' weights to differ."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **COMMON, **MODELS[model_type], max_position_embeddings=4096)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
-    for weight in model.parameters():
-        if weight.ndim > 1:
+    config = AutoConfig.for_model(model_type, **COMMON | MODELS[model_type], max_position_embeddings=4096)
+    config.update({name: x for name, x in MODELS[model_type].items() if not hasattr(config, name)})  # SGLang's own
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="eager")  # type: ignore[no-untyped-call]
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # states that last from a few tokens to thousands
+            weight.data.uniform_(-8, 0)
+        elif weight.ndim > 1:
             weight.data.normal_(0, weight.shape[-1] ** -0.5)
     return model.eval()
 
@@ -51,7 +74,7 @@ def batches() -> list[list[list[int]]]:
 @torch.no_grad()
 def differences(model: Any, prompt: list[int], chosen: list[tuple[float, int, None]]) -> list[float]:
     tokens = [token for _, token, _ in chosen]
-    logits = model(torch.tensor([prompt + tokens[:-1]], device="cuda")).logits[0, -len(tokens) :]
+    logits = model(torch.tensor([prompt + tokens[:-1]], device=DEVICE)).logits[0, -len(tokens) :]
     wanted = logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
     return [abs(given - x) for (given, _, _), x in zip(chosen, wanted, strict=True)]
 
@@ -61,28 +84,36 @@ def main() -> None:
     parser.add_argument("model", nargs="?", choices=MODELS, default="qwen3")
     parser.add_argument("--options", type=json.loads, default={}, help="more keywords of sglang.Engine, as JSON")
     args = parser.parse_args()
+    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = DTYPE
     import sglang
-    from sgl_kernel import flash_attn
 
-    if not flash_attn.__name__.startswith("rapt."):
-        parser.error("SGLang has its own attention; start this script with `rapt run`")
+    if args.options.get("attention_backend") == "fa3":
+        from sgl_kernel import flash_attn
+
+        if not flash_attn.__name__.startswith("rapt."):
+            parser.error("SGLang has its own flash-attn; start this script with `rapt run`")
     options = {
-        "attention_backend": "fa3", "skip_tokenizer_init": True, "dtype": "bfloat16", "chunked_prefill_size": 512,
-        "max_total_tokens": 16384, "max_running_requests": 16,
+        "attention_backend": "rapt", "skip_tokenizer_init": True, "dtype": DTYPE, "chunked_prefill_size": 512,
+        "max_total_tokens": 16384, "max_running_requests": 16, "device": DEVICE,
     }  # fmt: skip
-    model, found = seeded_model(args.model), []
+    model, found, cached = seeded_model(args.model), [], 0
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         engine = sglang.Engine(model_path=folder, **options | args.options)
-    model.to("cuda", torch.float32)
+    model.to(DEVICE, torch.float32)
     sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
-    for batch in batches():
+    first, second = batches()
+    answers: list[Any] = []
+    for batch in (first, second, None):
+        batch = batch or [[*prompt, *x["output_ids"], 3, 4] for prompt, x in zip(second, answers, strict=True)]
         answers = engine.generate(input_ids=batch, sampling_params=sampling, return_logprob=True)
         for prompt, answer in zip(batch, answers, strict=True):
             found += differences(model, prompt, answer["meta_info"]["output_token_logprobs"])
+            cached += answer["meta_info"]["cached_tokens"]
     mean = statistics.mean(found)
     print(
-        f"{args.model}: {len(found)} log-probabilities differ by {mean:.3f} on average, and {max(found):.3f} at most."
+        f"{args.model}: {len(found)} log-probabilities differ by {mean:.2g} on average, and {max(found):.2g} at most.",
+        f"{cached} tokens came from the radix cache.",
     )
     sys.stdout.flush()
     engine.shutdown()

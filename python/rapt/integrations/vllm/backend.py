@@ -19,21 +19,20 @@ from vllm.v1.attention.backend import (
 )
 
 import rapt
+from rapt.integrations.prefixes import pays_to_share
 from rapt.integrations.vllm import pages
 from rapt.integrations.vllm.layer import PAGE_STEP, Layer, Step
 
 # By the name of vLLM's KVQuantMode.
 _SMALL_MODES = {"INT8_PER_TOKEN_HEAD": "int8", "CUSTOM": "k8v4", "INT4_PER_TOKEN_HEAD": "int4", "NVFP4": "nvfp4"}
-_LEAST_SHARING_BATCH = 32  # on a GPU, where the search costs a smaller one a good part of its time
 _ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 _logger = init_logger("vllm.rapt")
 
 
 def shares_prefixes(vllm_config: Any, lengths: Tensor) -> bool:
-    """A captured graph cannot change its mind, so only the number of requests decides."""
     may_share = vllm_config.cache_config.enable_prefix_caching and not envs.VLLM_BATCH_INVARIANT
-    return bool(may_share) and (lengths.is_cpu or len(lengths) >= _LEAST_SHARING_BATCH)
+    return bool(may_share) and pays_to_share(lengths)
 
 
 class RaptBuilder(AttentionMetadataBuilder[Step]):

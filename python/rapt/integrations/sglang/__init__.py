@@ -1,0 +1,61 @@
+"""The SGLang plug-in. SGLang loads it in every process, and it does nothing until `--attention-backend rapt`."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import rapt
+
+NAME = "rapt"
+_STREAM_OUTPUT = "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer.stream_output"
+_LINEAR_BACKEND = "sglang.srt.layers.attention.attention_registry._create_linear_attention_backend"
+
+
+def _stop_at_fault(*_arguments: Any, **_keywords: Any) -> None:
+    """By the time that SGLang hands out a step's tokens it has waited for them."""
+    try:
+        rapt.check(wait=False)
+    except ValueError as error:
+        raise RuntimeError(f"Rapt's attention left NaN rows, so the engine stops: {error}") from error
+
+
+def _linear_backend(create: Callable[..., Any], runner: Any, stock: type) -> Any:
+    from rapt.integrations.sglang.delta import DeltaBackend
+
+    return DeltaBackend(runner) if stock.__name__ == "GDNAttnBackend" else create(runner, stock)
+
+
+@functools.cache
+def _add_hooks() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    hooks = {_STREAM_OUTPUT: (_stop_at_fault, HookType.BEFORE), _LINEAR_BACKEND: (_linear_backend, HookType.AROUND)}
+    for target, (hook, kind) in hooks.items():
+        stock = pkgutil.resolve_name(target)
+        HookRegistry.register(target, hook, kind)
+        HookRegistry.apply_hooks()
+        if pkgutil.resolve_name(target) is stock:  # SGLang only logs a failure
+            raise RuntimeError(f"SGLang did not take Rapt's hook on {target}; another plug-in may have one there")
+
+
+def _create(runner: Any) -> Any:
+    from rapt.integrations.sglang.backend import RaptBackend
+
+    backend = RaptBackend(runner)
+    _add_hooks()
+    return backend
+
+
+def register() -> None:
+    import sglang
+
+    if sglang.__version__.startswith("0."):  # which has only `rapt run`
+        return
+    from sglang.srt.arg_groups import choices
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    register_attention_backend(NAME)(_create)
+    choices.add_attention_backend_choices([NAME])
+    choices.add_deterministic_attention_backend_choices([NAME])
+    choices.add_radix_supported_deterministic_attention_backend_choices([NAME])

@@ -1,0 +1,88 @@
+"""What Rapt makes of SGLang's batches and layers. It does not import SGLang."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+
+# Of a batch or a layer: each attribute that changes the attention in a way that Rapt lacks, with its harmless value.
+_BATCH_FEATURES = {
+    "bidir_blocks": None, "multi_item_delimiter_indices": None, "dcp_kv_mask": None, "attn_cp_metadata": None,
+    "cross_attention_custom_mask": None,
+}  # fmt: skip
+_LAYER_FEATURES = {
+    "is_cross_attention": False, "window_anchor_at_start": False, "xai_temperature_len": -1,
+    "logit_capping_method": "tanh", "pos_encoding_mode": "NONE",
+}  # fmt: skip
+
+
+def refuse(what: str) -> NotImplementedError:
+    return NotImplementedError(f"Rapt's backend does not take {what}; choose another --attention-backend")
+
+
+def _require_plain(holder: Any, noun: str, features: dict[str, Any]) -> None:
+    for name, harmless in features.items():
+        value = getattr(holder, name)
+        if value is not harmless and (harmless is None or value != harmless):
+            raise refuse(f"a {noun} with {name}")
+
+
+def check_batch(batch: Any) -> None:
+    _require_plain(batch, "batch", _BATCH_FEATURES)
+
+
+def options_of(layer: Any, attention_chunk: int | None) -> dict[str, Any]:
+    """SGLang's window counts the keys before the query's own."""
+    _require_plain(layer, "layer", _LAYER_FEATURES)
+    if layer.attn_type.name not in ("DECODER", "ENCODER_ONLY"):
+        raise refuse(f"a layer of the type {layer.attn_type.name}")
+    is_causal, window = layer.attn_type.name == "DECODER", layer.sliding_window_size
+    return {
+        "softmax_scale": layer.scaling, "causal": is_causal, "softcap": max(layer.logit_cap or 0, 0),
+        "window_size": (window, -1 if is_causal else window) if window >= 0 else (-1, -1),
+        "attention_chunk": (attention_chunk or 0) if layer.use_irope else 0,
+    }  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass over one pool. `lengths` count its own tokens, which are stored before they are attended."""
+
+    table: Tensor
+    rows: Tensor | None
+    page_size: int
+    lengths: Tensor
+    offsets: Tensor | None  # none in a decode
+    shared_prefix: bool
+
+    def attend(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: Any) -> Tensor:
+        """The caches are [slots, Hk, D]."""
+        k, v = (x.unflatten(0, (-1, self.page_size)) for x in (k_cache, v_cache))
+        out: Tensor = rapt.flash_attn_with_kvcache(
+            q[:, None] if self.offsets is None else q, k, v, cache_seqlens=self.lengths, cache_batch_idx=self.rows,
+            block_table=self.table, cu_seqlens_q=self.offsets, shared_prefix=self.shared_prefix, **options,
+        )  # fmt: skip
+        return out.view(len(q), -1)
+
+    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Whole prompts, whose keys a latent layer has expanded."""
+        out: Tensor = rapt.flash_attn_varlen_func(q, k, v, self.offsets, self.offsets, len(q), len(q), **options)
+        return out.flatten(1)
+
+
+def offsets_of(counts: Tensor) -> Tensor:
+    return torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def used_slots(slots: Tensor) -> Tensor:
+    """SGLang pads a batch with slot 0 or -1 of a state pool."""
+    return slots.where(slots > 0, -1)
+
+
+def checkpoints_of(offsets: Tensor, tokens: int, is_tracked: Tensor, counts: Tensor, slots: Tensor) -> Tensor:
+    """A tracked request's state after its first `counts` tokens goes to its slot."""
+    places = (offsets[:-1] + counts - 1).where(is_tracked, tokens)
+    return slots.new_full((tokens + 1,), -1).scatter_(0, places.long(), slots)[:tokens]

@@ -1,0 +1,59 @@
+"""The SGLang plug-in's steps, on tensors laid out as SGLang's. scripts/sglang_check.py runs them inside SGLang."""
+
+from types import SimpleNamespace
+
+import oracle
+import pytest
+import torch
+from rapt.integrations.sglang import step
+
+DIM = 64
+
+
+def layer(kind="DECODER", **changes):
+    fields = {"scaling": 0.2, "logit_cap": 0.0, "sliding_window_size": -1, "use_irope": False}
+    return SimpleNamespace(attn_type=SimpleNamespace(name=kind), **step._LAYER_FEATURES | fields | changes)
+
+
+@pytest.mark.parametrize("counts", [None, (70, 1)], ids=["decode", "extend"])
+@pytest.mark.parametrize("page", [1, 16])
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, {}),
+        ({"sliding_window_size": 30, "logit_cap": 2.0}, {"window": (30, 0), "softcap": 2.0}),
+        ({"use_irope": True}, {"chunk": 50}),
+    ],
+)
+def test_a_step_attends_to_its_requests_slots(here, page, counts, changes, expected):
+    lengths, rows = (200, 170), (2, 0)
+    table = torch.randperm(624 // page, dtype=torch.int32).view(3, -1)
+    table[0, : 160 // page] = table[2, : 160 // page]
+    (k, v), q = here.randn(2, 624, 2, DIM), here.randn(sum(counts or (1, 1)), 4, DIM)
+    offsets = counts and step.offsets_of(here.tensor(counts))
+    own = step.Step(here.to(table), here.tensor(rows, torch.int64), page, here.tensor(lengths), offsets, True)
+    out = own.attend(q, k, v, **step.options_of(layer(**changes), 50))
+    for row, length, queries, result in zip(
+        rows, lengths, *(x.cpu().split(counts or 1) for x in (q, out.view_as(q))), strict=True
+    ):
+        slots = (table[row, :, None] * page + torch.arange(page)).flatten()[:length]
+        oracle.assert_attention(result, queries, k.cpu()[slots], v.cpu()[slots], causal=True, scale=0.2, **expected)
+
+
+def test_padding_names_no_state_and_tracked_requests_get_checkpoints():
+    assert step.used_slots(torch.tensor([4, 0, -1])).tolist() == [4, -1, -1]
+    offsets, is_tracked = torch.tensor([0, 3, 5, 8]), torch.tensor([True, False, True])
+    found = step.checkpoints_of(offsets, 8, is_tracked, torch.tensor([2, -1, 3]), torch.tensor([7, 8, 9]))
+    assert found.tolist() == [-1, 7, -1, -1, -1, -1, -1, 9]
+
+
+def test_what_rapt_lacks_is_refused():
+    for unusual, cause in (
+        (layer(xai_temperature_len=8), "xai_temperature_len"),
+        (layer("DECODER_BIDIRECTIONAL"), "type"),
+    ):
+        with pytest.raises(NotImplementedError, match=cause):
+            step.options_of(unusual, None)
+    step.check_batch(SimpleNamespace(**step._BATCH_FEATURES))
+    with pytest.raises(NotImplementedError, match="bidir_blocks"):
+        step.check_batch(SimpleNamespace(**step._BATCH_FEATURES | {"bidir_blocks": torch.zeros(2, 2)}))
