@@ -159,9 +159,8 @@ def test_any_attention_over_compressed_keys(host, data):
         return_softmax_lse=True, batch_invariant=draw(st.booleans()), provider=host.provider,
     )  # fmt: skip
     memory.assert_only_written(out)
-    for (begin, end), tokens, own in zip(
-        zip(spans, [*spans[1:], len(q)], strict=True), [*(n for _, n in lengths), 0], rows[:-1].split([*counts, 0]), strict=True
-    ):  # fmt: skip
+    ends, totals = [*spans[1:], len(q)], [*(n for _, n in lengths), 0]
+    for begin, end, tokens, own in zip(spans, ends, totals, rows[:-1].split([*counts, 0]), strict=True):
         queries = torch.arange(begin, end)
         is_seen = (torch.arange(len(own)) + 1) * ratio <= tokens - causal * (end - 1 - queries[:, None])
         times = is_seen * (oracle.count_keys(entries[queries], block, len(own))[0] if block else 1)

@@ -27,7 +27,7 @@ def _inference():
 
 @functools.cache
 def pair(model_type):
-    """The same weights on Rapt and on eager attention. What begins as a constant would hide faults, or tie all scores."""
+    """The same weights on Rapt and on eager attention. Constant ones would hide faults, or tie all scores."""
     torch.manual_seed(0)
     config, maker = tiny_config(model_type), transformers.AutoModelForCausalLM
     if model_type == "glm5_next_text":  # which generates only with its vision tower

@@ -101,7 +101,8 @@ def rapt_call(x: Inputs, provider: str | None) -> Call:
         chosen = None
         if w.chosen:
             chosen = rapt.select_keys(
-                x.index_q, x.weights, x.index.cache, w.chosen, cache_seqlens=w.context, key_ratio=w.ratio, provider=provider
+                x.index_q, x.weights, x.index.cache, w.chosen, cache_seqlens=w.context, key_ratio=w.ratio,
+                provider=provider,
             )  # fmt: skip
         near = attend(x.near, x.near, window_size=(w.window - 1, 0), sinks=x.sinks, return_softmax_lse=True)
         out: Tensor = attend(

@@ -70,9 +70,9 @@ class Inputs:
 def rapt_call(x: Inputs, provider: str | None, fast_accum: bool = False) -> Call:
     w = x.workload
     return functools.partial(
-        rapt.select_keys, x.q, None if w.block else x.weights, x.k, w.chosen, cache_seqlens=x.k_lens, block_table=x.table,
-        cu_seqlens_q=x.offsets, max_seqlen_q=max(s[1] for s in w.seqs), k_scales=x.scales if w.fp8 else None,
-        fast_accum=fast_accum, key_block=w.block or 1, keep_last=int(w.block > 0), provider=provider,
+        rapt.select_keys, x.q, None if w.block else x.weights, x.k, w.chosen, cache_seqlens=x.k_lens,
+        block_table=x.table, cu_seqlens_q=x.offsets, max_seqlen_q=max(s[1] for s in w.seqs), provider=provider,
+        k_scales=x.scales if w.fp8 else None, fast_accum=fast_accum, key_block=w.block or 1, keep_last=int(w.block > 0),
     )  # fmt: skip
 
 

@@ -151,10 +151,10 @@ def _mamba2(x: Inputs) -> Call:
 def _mamba2_prompts(x: Inputs) -> Call:
     """On states that are already gathered. Its tables of chunks are not timed."""
     w, offsets, out = x.workload, _offsets(x), torch.empty_like(x.z.flatten(0, 1))
-    tables = compute_causal_conv1d_metadata(offsets.cpu(), device=x.x.device)
+    sizes, owners, chunk_offsets = compute_causal_conv1d_metadata(offsets.cpu(), device=x.x.device)
     convolve = functools.partial(
         causal_conv1d_fn, x.x.flatten(0, 1).T, x.weight, None, x.history.clone(), offsets, x.slots, x.slots > 0,
-        metadata=SimpleNamespace(**dict(zip(("nums_dict", "batch_ptr", "token_chunk_offset_ptr"), tables, strict=True))),
+        metadata=SimpleNamespace(nums_dict=sizes, batch_ptr=owners, token_chunk_offset_ptr=chunk_offsets),
     )  # fmt: skip
     starts = offsets[:-1, None] + torch.arange(0, w.tokens, MAMBA_CHUNK).to(offsets)
     requests, chunks = torch.arange(w.batch).to(offsets), starts.shape[1]
@@ -162,7 +162,8 @@ def _mamba2_prompts(x: Inputs) -> Call:
         mamba_chunk_scan_combined_varlen, dt=x.g.flatten(0, 1), A=-x.A_log.exp(), chunk_size=MAMBA_CHUNK,
         cu_seqlens=offsets, cu_chunk_seqlens=torch.cat([starts.flatten(), offsets[-1:]]),
         last_chunk_indices=(requests + 1) * chunks - 1, seq_idx=requests.repeat_interleave(chunks), out=out, D=x.skip,
-        dt_bias=x.dt_bias, initial_states=x.states[x.slots].mT.contiguous(), dt_softplus=True, state_dtype=torch.float32,
+        dt_bias=x.dt_bias, initial_states=x.states[x.slots].mT.contiguous(), dt_softplus=True,
+        state_dtype=torch.float32,
     )  # fmt: skip
 
     def call() -> Tensor:

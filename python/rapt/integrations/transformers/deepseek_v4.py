@@ -24,8 +24,9 @@ def _keys(module: Any, x: Tensor, counts: Tensor, cache: Any, name: str) -> Tens
     groups = Groups(module, states, counts, cache, ratio, name, states.shape[-1] > 2 * module.head_dim)
     positions = (groups.before + torch.arange(groups.tokens.shape[1], device=x.device)) * ratio
     cos, sin = module.rotary_emb(module.kv_norm.weight, position_ids=positions, layer_type="compress")
+    values, gates = groups.tokens.chunk(2, -1)
     return groups.keys(
-        *groups.tokens.chunk(2, -1), (cos[..., ::2], sin[..., ::2]), bias=module.position_bias.float(),
+        values, gates, (cos[..., ::2], sin[..., ::2]), bias=module.position_bias.float(),
         k_norm=module.kv_norm.weight.float(), norm_eps=module.kv_norm.variance_epsilon,
         rotary_offset=module.head_dim - cos.shape[-1],
     )  # fmt: skip

@@ -80,7 +80,8 @@ def _qwen4(
     groups = Groups(indexer, states, attention_mask, cache, ratio)
     cos, _, sin, _ = groups.tokens[:, :, 0, dim:].chunk(4, -1)  # each table has its pairs twice
     k = groups.keys(
-        groups.tokens[..., :dim], None, (cos, sin), k_norm=1 + norm.weight.float(), norm_eps=norm.eps, rotary_interleaved=False
+        groups.tokens[..., :dim], None, (cos, sin), k_norm=1 + norm.weight.float(), norm_eps=norm.eps,
+        rotary_interleaved=False,
     )  # fmt: skip
     return _tokens_of_best(q, q.new_ones(q.shape[:3]), k, groups, indexer.token_budget, True)
 

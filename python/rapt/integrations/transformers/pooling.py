@@ -40,7 +40,7 @@ class Groups:
     def keys(
         self, x: Tensor, gates: Tensor | None, tables: tuple[Tensor, Tensor] | None = None, **options: Any
     ) -> Tensor:
-        """All keys so far, [B, capacity, D]. `x` and `gates` are parts of `tokens`, and the rotary tables are by group."""
+        """All keys so far, [B, capacity, D]. `x` and `gates` are parts of `tokens`. Rotary tables are by group."""
         (batch, count, span, channels), ratio = x.shape, self.ratio
         earlier = span // ratio - 1
 
