@@ -52,10 +52,13 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
         "tie_word_embeddings": False,  # or it only ever repeats the last token
     }),
     "kimi-linear": ("kimi_linear", "KimiLinearForCausalLM", KIMI),
+    "nemotron-h": ("nemotron_h", "NemotronHForCausalLM", {
+        "layers_block_type": ["mamba", "mlp", "mamba", "attention", "mamba", "mlp"], "intermediate_size": 8192,
+    }),
     "ling-2.5": ("bailing_hybrid", "BailingMoeV2_5ForCausalLM", LING),
     "ling-3": ("bailing_hybrid", "BailingMoeV3ForCausalLM", LING),
 }  # fmt: skip
-GPU_ONLY = ("deepseek-v3.2", "kimi-linear", "ling-2.5", "ling-3")
+GPU_ONLY = ("deepseek-v3.2", "kimi-linear", "nemotron-h", "ling-2.5", "ling-3")
 # For a CPU. The heads keep their sizes.
 SMALL: dict[str, Any] = {
     "hidden_size": 512,
@@ -105,6 +108,10 @@ def register_seeded_weights() -> None:
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             if name.endswith("A_log"):  # states that last from a few tokens to thousands
                 weight.data.uniform_(-8, 0, generator=seeded)
+            elif name.endswith(".A"):
+                weight.data.uniform_(-8, 0, generator=seeded).exp_().neg_()
+            elif name.endswith("conv1d.bias"):
+                weight.data.normal_(0, 0.1, generator=seeded)
             elif name.endswith("o_norm.weight"):  # vLLM leaves it empty
                 weight.data.fill_(1)
             elif name.endswith("dt_bias"):

@@ -10,7 +10,8 @@ import tvm_ffi
 from rapt import _native
 
 # As in rapt.h.
-MAX_SIZE, MAX_HEAD_SIZE, MAX_STATE_SIZE, MAX_SELECTED, MAX_DRAFTS = 10**9, 576, 256, 4096, 15
+MAX_SIZE, MAX_HEAD_SIZE, MAX_STATE_SIZE, MAX_SELECTED = 10**9, 576, 256, 4096
+MAX_DRAFTS, MAX_CONV_WIDTH = 15, 4
 
 # The caller's own tensors that a call writes, or None to have them looked up, which takes a microsecond.
 Written = tuple[Any, ...] | None

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 SOFTMAX, LATENT, SPARSE, INDEXER, DELTA = "softmax", "latent", "sparse", "indexer", "delta rule"
-KDA, LIGHTNING = "KDA", "lightning"
+KDA, LIGHTNING, MAMBA = "KDA", "lightning", "Mamba-2"
 NO_BACKEND = "the plug-in has no backend for it"
-NOT_INVARIANT = "VLLM_BATCH_INVARIANT is set, which needs Qwen3.5's or Kimi's on CUDA, and no KV connector"
+NOT_INVARIANT = "VLLM_BATCH_INVARIANT is set, which needs Qwen3.5's, Kimi's or Mamba-2's on CUDA, and no KV connector"
 
 # By a part of the name of a layer's class or of one of its bases; the first that fits counts.
 _KINDS = {
     "QwenGatedDeltaNet": DELTA, "Kimi": KDA, "GatedDeltaNet": "other delta rule", "LinearAttention": LIGHTNING,
-    "Mamba": "state space", "Indexer": INDEXER, "CrossAttention": "cross",
+    "MambaMixer2": MAMBA, "Mamba": "state space", "Indexer": INDEXER, "CrossAttention": "cross",
 }  # fmt: skip
 
 

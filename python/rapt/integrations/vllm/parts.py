@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadataBuilder
+from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend, Mamba2AttentionMetadata
 
 from rapt.integrations.vllm import requests
 from rapt.integrations.vllm.requests import Requests, real
@@ -36,6 +37,12 @@ class CachedDraftsBackend(RecentBackend):
         return _Builder
 
 
+class MambaBackend(Mamba2AttentionBackend):
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+
 @dataclass
 class Part:
     """Some of a step's tokens. `m` is vLLM's metadata."""
@@ -60,21 +67,20 @@ def prompts(count: int, offsets: Tensor, slots: Tensor, checkpoint: Any) -> Requ
     return requests.prompts(count, offsets, real(slots), *copies)
 
 
-def _drafts(layer: Any, m: Any) -> Part:
-    count, slots = (
-        m.num_spec_decode_tokens if m.num_prefills else m.num_actual_tokens,
-        real(m.spec_state_indices_tensor),
-    )
-    accepted = m.num_accepted_tokens.clamp(1, slots.shape[1])  # torch's own check would end the CUDA context
-    given, cache = (count, m.spec_query_start_loc, slots, accepted), layer.cache_config
+def _drafts(layer: Any, count: int, offsets: Tensor, slots: Tensor, accepted: Tensor, lengths: Any) -> Requests:
+    """The requests' `lengths` are needed with `recent` and prefix caching."""
+    accepted = accepted.clamp(1, slots.shape[1])  # torch's own check would end the CUDA context
+    given, cache = (count, offsets, real(slots), accepted), layer.cache_config
     if not layer.has_recent:
-        own = requests.drafts(*given)
-    elif cache.enable_prefix_caching:
-        own = requests.provisional_drafts(
-            *given, requests.near_page_end(m.draft_lengths, cache.mamba_block_size, slots.shape[1])
-        )
-    else:
-        own = requests.provisional_drafts(*given, None)
+        return requests.drafts(*given)
+    if not cache.enable_prefix_caching:
+        return requests.provisional_drafts(*given, None)
+    return requests.provisional_drafts(*given, requests.near_page_end(lengths, cache.mamba_block_size, slots.shape[1]))
+
+
+def _delta_drafts(layer: Any, m: Any) -> Part:
+    count, lengths = m.num_spec_decode_tokens if m.num_prefills else m.num_actual_tokens, vars(m).get("draft_lengths")
+    own = _drafts(layer, count, m.spec_query_start_loc, m.spec_state_indices_tensor, m.num_accepted_tokens, lengths)
     return Part(m, m.spec_token_indx if m.num_prefills else slice(count), own, True)
 
 
@@ -88,12 +94,29 @@ def _others(m: Any) -> Part:
     return Part(m, m.non_spec_token_indx if m.num_spec_decodes else slice(count), own)
 
 
-def _parts(layer: Any, m: Any) -> list[Part]:
-    parts = [_drafts(layer, m)] if m.num_spec_decodes else []
+def _delta_parts(layer: Any, m: Any) -> list[Part]:
+    parts = [_delta_drafts(layer, m)] if m.num_spec_decodes else []
     if m.num_prefills or m.num_decodes:
         parts.append(others := _others(m))
         if layer.has_recent and layer.num_spec:
             others.requests = requests.beside_drafts(others.requests)
+    return parts
+
+
+def _mamba_parts(layer: Any, m: Any) -> list[Part]:
+    """The decodes come first, and with a drafter all of them count as drafts."""
+    parts, first, count = [], m.num_decode_tokens, m.num_prefill_tokens
+    if m.num_decodes and layer.num_spec:
+        slots, accepted = m.state_indices_tensor_d, m.num_accepted_tokens
+        own = _drafts(layer, first, m.query_start_loc_d, slots, accepted, m.seq_lens[: len(slots)])
+        parts.append(Part(m, slice(first), own, True))
+    elif m.num_decodes:
+        slots = real(m.state_indices_tensor_d[:first, 0])
+        parts.append(Part(m, slice(first), Requests(slots, slots)))
+    if m.num_prefills:
+        own = prompts(count, m.query_start_loc_p, m.state_indices_tensor_p, m.checkpoint_meta)
+        own.sources = own.sources.where(m.has_initial_states_p, -1)
+        parts.append(Part(m, slice(first, first + count), requests.beside_drafts(own) if layer.num_spec else own))
     return parts
 
 
@@ -104,4 +127,5 @@ def parts_of(layer: Any) -> list[Part]:
     if m is None:  # vLLM is measuring its memory
         return []
     made: dict[int, list[Part]] = vars(context).setdefault("rapt_parts", {})
-    return made.get(id(m)) or made.setdefault(id(m), _parts(layer, m))
+    make = _mamba_parts if isinstance(m, Mamba2AttentionMetadata) else _delta_parts
+    return made.get(id(m)) or made.setdefault(id(m), make(layer, m))

@@ -206,4 +206,4 @@ def apply(knows_cuda_layers: bool) -> None:
         recurrent.register()
     else:
         reason = "on CUDA the plug-in takes it only from vLLM {}.{} on".format(*CUDA_LAYERS_VERSION)
-        _reasons.update(dict.fromkeys((kinds.SPARSE, kinds.DELTA, kinds.KDA, kinds.LIGHTNING), reason))
+        _reasons.update(dict.fromkeys((kinds.SPARSE, kinds.DELTA, kinds.KDA, kinds.LIGHTNING, kinds.MAMBA), reason))

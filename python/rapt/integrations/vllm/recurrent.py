@@ -1,4 +1,4 @@
-"""The delta rule, KDA and lightning attention on CUDA. The projections stay vLLM's."""
+"""The delta rule, KDA, lightning attention and Mamba-2 on CUDA. The projections stay vLLM's."""
 
 import math
 from typing import Any
@@ -9,18 +9,20 @@ from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.custom_op import PluggableLayer
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
 from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.linear.bailing_linear_attn import BailingMoELinearAttention
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from vllm.model_executor.models.bailing_moe_v3 import BailingMoeV3KimiDeltaAttention
 
 import rapt
-from rapt._arrays import MAX_DRAFTS
+from rapt._arrays import MAX_CONV_WIDTH, MAX_DRAFTS, MAX_STATE_SIZE
 from rapt.integrations.vllm.kinds import NOT_INVARIANT
-from rapt.integrations.vllm.parts import CachedDraftsBackend, Part, RecentBackend, parts_of, prompts
+from rapt.integrations.vllm.parts import CachedDraftsBackend, MambaBackend, Part, RecentBackend, parts_of, prompts
 from rapt.integrations.vllm.requests import Requests, real
 
 
@@ -74,7 +76,7 @@ class _Layer:
             self.prepare()
 
     def objection(self: Any) -> str | None:
-        states = self.get_state_dtype()[-1]
+        states = self.get_state_dtype()[:2][-1]
         if self.cache_config.use_replayssm:
             return "ReplaySSM is on"
         if envs.VLLM_BATCH_INVARIANT and not self.may_have_recent():
@@ -116,24 +118,36 @@ class _WholeLayer(_Layer):
         extra = -(-self.recent_bytes // (heads * dim * self.get_state_dtype()[1].itemsize)) if self.has_recent else 0
         return windows, (heads, dim_v + extra, dim), *more
 
+    def get_kv_cache_spec(self: Any, vllm_config: Any) -> Any:
+        """From 0.36 on, vLLM's layers also name their states' parts for connectors, by shapes that `recent` changes."""
+        if self.has_recent:
+            return MambaBase.get_kv_cache_spec(self, vllm_config)
+        return super().get_kv_cache_spec(vllm_config)  # type: ignore[misc]
+
     def get_attn_backend(self: Any) -> Any:
         if not self.has_recent:
             return super().get_attn_backend()  # type: ignore[misc]
         return CachedDraftsBackend if self.num_spec and self.cache_config.enable_prefix_caching else RecentBackend
+
+    def pools(self: Any) -> tuple[Tensor, dict[str, Any]]:
+        """The states, and the keywords for `recent` and the convolution."""
+        slots, size = self.kv_cache[1].flatten(1), math.prod(self.state_shape)
+        return slots[:, :size].unflatten(1, self.state_shape).mT, {
+            "recent": slots[:, size:].view(torch.uint8)[:, : self.recent_bytes], "drafts": self.num_spec,
+            "conv_weight": self.conv1d.weight.data[:, 0], "conv_bias": self.conv1d.bias,
+            "batch_invariant": envs.VLLM_BATCH_INVARIANT,
+        }  # fmt: skip
 
     def run(self: Any, x: Tensor, g: Tensor, beta: Tensor, out: Tensor, gate: Tensor | None, **options: Any) -> None:
         """Without a `gate` the norm is left out."""
         if not self.has_recent:
             return _rule_alone(self, {self.conv1d: x}, g, beta, out, **options)
         for part in parts_of(self):
-            slots, size = self.kv_cache[1].flatten(1), math.prod(self.state_shape)
-            pool = slots[:, :size].unflatten(1, self.state_shape).mT
+            pool, of_layer = self.pools()
             norm = {} if gate is None else self.norm_options() | {"norm_gate": gate[part.rows]}
             part.run(
                 rapt.gated_delta_rule, [*_heads([x[part.rows]], pool), g[part.rows], beta[part.rows]], pool, out,
-                normalize_qk=True, conv_weight=self.conv1d.weight.data[:, 0], conv_bias=self.conv1d.bias,
-                recent=slots[:, size:].view(torch.uint8)[:, : self.recent_bytes], drafts=self.num_spec,
-                batch_invariant=envs.VLLM_BATCH_INVARIANT, **norm, **options,
+                normalize_qk=True, **of_layer, **norm, **options,
             )  # fmt: skip
 
 
@@ -182,6 +196,39 @@ class KimiDelta(_WholeLayer, KimiGatedDeltaNetAttention):
             core_attn_out.copy_(self.o_norm(core_attn_out, g2))
 
 
+class Mamba(_WholeLayer, MambaMixer2):
+    """Its norm stays vLLM's."""
+
+    has_channel_gates = False
+
+    def objection(self: Any) -> str | None:
+        if not self.may_have_recent():
+            return f"it has a KV connector, or more than {MAX_DRAFTS} drafts"
+        if self.mamba_config.enable_stochastic_rounding:
+            return "its states are rounded stochastically"
+        if self.activation not in ("silu", "swish") or not 2 <= self.conv_kernel_size <= MAX_CONV_WIDTH:
+            return f"its convolution has {self.conv_kernel_size} taps and {self.activation}"
+        if max(self.head_dim, self.ssm_state_size) > MAX_STATE_SIZE:
+            return f"its states are larger than {MAX_STATE_SIZE}"
+        return super().objection()
+
+    def get_attn_backend(self) -> Any:
+        return MambaBackend
+
+    def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
+        def run(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, *rest: Tensor, **options: Any) -> Any:
+            return rapt.mamba2(x, dt, self.A.data, B, C, *rest, **options)
+
+        sizes = [self.tped_intermediate_size, *[self.groups_ssm_state_size // self.tp_size] * 2, self.tped_dt_size]
+        for part in parts_of(self):
+            x, B, C, dt = projected_states[part.rows, -sum(sizes) :].split_with_sizes(sizes, 1)  # the gate may lead
+            (pool, of_layer), keys = self.pools(), (y.unflatten(1, (-1, self.ssm_state_size)) for y in (B, C))
+            part.run(
+                run, [x.unflatten(1, (-1, self.head_dim)), dt, *keys], pool, output.unflatten(1, (-1, self.head_dim)),
+                D=self.D.data, dt_bias=self.dt_bias.data, dt_softplus=True, **of_layer,
+            )  # fmt: skip
+
+
 class LingDelta(_Layer, BailingMoeV3KimiDeltaAttention):
     def _forward(
         self,
@@ -215,5 +262,5 @@ class Lightning(_Layer, BailingMoELinearAttention):
 
 
 def register() -> None:
-    for layer in (QwenDelta, KimiDelta, LingDelta, Lightning):
+    for layer in (QwenDelta, KimiDelta, Mamba, LingDelta, Lightning):
         PluggableLayer.register_oot(layer, name=layer.__bases__[1].__name__)
