@@ -59,6 +59,12 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "ling-3": ("bailing_hybrid", "BailingMoeV3ForCausalLM", LING),
 }  # fmt: skip
 GPU_ONLY = ("deepseek-v3.2", "kimi-linear", "nemotron-h", "ling-2.5", "ling-3")
+# What gives a model one more dense layer, which drafts.
+MTP = {
+    "deepseek-v3": {"num_nextn_predict_layers": 1, "first_k_dense_replace": 4},
+    "qwen3.5": {"mtp_num_hidden_layers": 1},
+}
+MTP["deepseek-v3.2"] = MTP["deepseek-v3"]
 # For a CPU. The heads keep their sizes.
 SMALL: dict[str, Any] = {
     "hidden_size": 512,
@@ -81,11 +87,12 @@ ENVIRONMENT = {
 Choice = tuple[int, dict[int, float]]  # a token, and the log-probabilities of the likeliest
 
 
-def write_config(name: str, is_small: bool, folder: str) -> None:
+def write_config(name: str, is_small: bool, has_mtp: bool, folder: str) -> None:
     from transformers import AutoConfig, PreTrainedConfig
 
     model_type, architecture, changes = MODELS[name]
     fields = changes | {"vocab_size": VOCABULARY, "max_position_embeddings": 40960, "architectures": [architecture]}
+    fields |= MTP[name] if has_mtp else {}
     if "head_dim" in changes:  # these are spelled out, in the words of vLLM's own classes
         if model_type == "bailing_hybrid":
             AutoConfig.register(model_type, type("Config", (PreTrainedConfig,), {"model_type": model_type}))
@@ -162,8 +169,10 @@ class Engine:
             "enforce_eager": args.small, "max_num_batched_tokens": 512 if args.small else 16384,
             "kv_cache_memory_bytes": gigabytes << 30,
             "kv_cache_dtype": args.cache if on_rapt else args.stock_cache,
-            "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+            "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"} if args.uncompiled else {},
         }  # fmt: skip
+        if args.mtp:
+            options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
         if args.many or args.invariant:  # as Qwen3.5's own config asks
             options["mamba_ssm_cache_dtype"] = "float32"
         if args.small:  # see docs/guides/vllm.md
@@ -171,7 +180,7 @@ class Engine:
         else:  # vLLM wants this much to be free, and other engines share the GPU
             options["gpu_memory_utilization"] = 0.05
         with tempfile.TemporaryDirectory() as folder:
-            write_config(name, args.small, folder)
+            write_config(name, args.small, args.mtp, folder)
             self.llm = LLM(
                 folder, **options | json.loads(args.options) | json.loads("{}" if on_rapt else args.stock_options)
             )
@@ -382,6 +391,8 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="write the GPU's time for each kernel beside the logs")
     parser.add_argument("--options", default="{}", help="more keywords of vllm.LLM, as JSON")
     parser.add_argument("--stock-options", default="{}", help="the same for vLLM's own attention alone")
+    parser.add_argument("--uncompiled", action="store_true", help="no torch.compile, and graphs only for decode")
+    parser.add_argument("--mtp", action="store_true", help=f"draft with one more layer, in {', '.join(MTP)}")
     parser.add_argument("--many", action="store_true", help="time only 128 short requests")
     parser.add_argument("--cache", default="auto", help="Rapt's --kv-cache-dtype")
     parser.add_argument("--stock-cache", default="auto", help="vLLM's own")
@@ -402,6 +413,8 @@ def main() -> None:
         parser.error(f"--together is {args.together}, expected at least 1")
     args.logs.mkdir(parents=True, exist_ok=True)
     names = list(dict.fromkeys(args.models)) or [name for name in MODELS if not args.small or name not in GPU_ONLY]
+    if args.mtp and (lacking := set(names) - MTP.keys()):
+        parser.error(f"{lacking.pop()} has no layer for --mtp")
     try:
         passed = [run_together(names[i : i + args.together], args) for i in range(0, len(names), args.together)]
     finally:

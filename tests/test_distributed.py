@@ -2,6 +2,7 @@
 
 import datetime
 import math
+from types import SimpleNamespace
 
 import oracle
 import pytest
@@ -9,6 +10,8 @@ import rapt
 import torch
 import torch.distributed as dist
 from rapt import distributed
+from rapt.integrations.vllm.layer import Layer, Step
+from rapt.integrations.vllm.shards import Shard
 
 KEYS = {2: [0, 90], 4: [37, 0, 1, 150]}  # of each rank
 
@@ -44,6 +47,30 @@ def check_lightning(rank, counts, group):
     torch.testing.assert_close((out, state), (expected[:, end - counts[rank] :], start), rtol=1e-4, atol=1e-3)
 
 
+def check_vllm_shards(rank, ranks, group):
+    """A chunk, a decode of whose keys one rank has all, a new prompt, and padding."""
+    lengths, counts, sinks = (70, 2, 5, 0), (9, 1, 5, 0), torch.randn(ranks, 3)[rank]
+    q, rows = torch.randn(ranks, 17, 3, 32)[rank], torch.randn(4, 70, 1, 64)
+    new = torch.cat([*(x[n - m : n] for x, n, m in zip(rows, lengths, counts, strict=True)), rows[3, :2]])
+    step = Step(
+        15, 9, torch.tensor([0, *counts]).cumsum(0), 70, torch.tensor(lengths), torch.arange(12).view(4, 3), None, True
+    )
+    for turn in (1, 16):
+        cache = torch.full((4, 48, 1, 64), math.nan)
+        for b, n in enumerate(lengths):
+            own = rows[b, :n][torch.arange(n) // turn % ranks == rank]
+            cache[b, : len(own)] = own
+        shard = Shard(group or dist.group.WORLD, SimpleNamespace(cp_kv_cache_interleave_size=turn))
+        layer, pages = Layer(32, 0.3, sinks=sinks), cache.view(12, 1, 16, 64)
+        out = shard.attend(layer, [q, *new.chunk(2, -1)], pages, step, (None, None), shard.earlier_keys(step))
+        assert (out[15:] == 0).all()
+        for b in range(3):
+            own = slice(*step.query_start_loc[b : b + 2])
+            oracle.assert_attention(
+                out[own], q[own], *rows[b, : lengths[b]].chunk(2, -1), scale=0.3, causal=True, sinks=sinks
+            )
+
+
 def check_one_rank_failing(rank, group):
     x = torch.ones(1, 1, 1, 8)
     for call in (
@@ -66,6 +93,7 @@ def work(rank, size, store):
             torch.manual_seed(0)
             check_softmax(dist.get_rank(group), KEYS[dist.get_world_size(group)], group)
             check_lightning(dist.get_rank(group), KEYS[dist.get_world_size(group)], group)
+            check_vllm_shards(dist.get_rank(group), dist.get_world_size(group), group)
             check_one_rank_failing(dist.get_rank(group), group)
     dist.barrier()
     dist.destroy_process_group()

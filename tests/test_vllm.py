@@ -12,7 +12,7 @@ import pytest
 import rapt
 import torch
 from rapt.integrations import vllm
-from rapt.integrations.vllm import delta, faults, indexer, kinds, pages, refusals, requests, runs
+from rapt.integrations.vllm import delta, faults, indexer, interfaces, kinds, pages, refusals, requests, runs, shards
 from rapt.integrations.vllm.layer import LatentLayer, Layer, Step
 
 PAGE, DIM = 16, 64
@@ -376,12 +376,55 @@ def test_a_layer_is_checked_at_start_up(here):
         assert "slow kernel" in Layer(100, 0.1).check("cuda", torch.bfloat16, 8, 2)
 
 
-@pytest.mark.parametrize("version", ["0.9.2", "0.37.0rc1", "1.0.0", "dev"])
-def test_another_version_is_refused(monkeypatch, version):
+@pytest.mark.parametrize(
+    ("version", "cause"),
+    [
+        ("0.9.2", "needs 0.32"),
+        ("dev", "needs 0.32"),
+        ("0.37.0rc1", "vllm.v1.attention.backend.CommonAttentionMetadata"),
+    ],
+)
+def test_another_version_is_refused(monkeypatch, tmp_path, version, cause):
     monkeypatch.setenv("RAPT_VLLM", "1")
-    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=version, envs=None))
-    with pytest.raises(NotImplementedError, match=f"vLLM is {version}, and Rapt's backend needs"):
+    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=version, __file__=tmp_path / "x.py"))
+    with pytest.raises(NotImplementedError, match=f"vLLM is {version}, .*{cause}"):
         vllm.register()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "names"),
+    [
+        ("return x", "return 2 * x", []),
+        ("causal: bool", "causal: bool; spans: list = None", ["Metadata"]),
+        ("x, out", "out, x", ["Layer.run"]),
+        ("x, out", "x, out, *, scale=1", ["Layer.run"]),
+        ("self.norm(x)", "self.norm(x) * self.gain", ["Layer.forward"]),
+        ("class Layer", "class Other", ["Layer.run", "Layer.forward"]),
+    ],
+)
+def test_a_later_version_starts_unless_an_interface_has_moved(tmp_path, old, new, names):
+    source = "class Metadata:\n causal: bool\nclass Layer:\n"
+    source += " def run(self, x, out): return x\n def forward(self, x): self.norm(x)"
+    module, table = tmp_path / "layers.py", tmp_path / "table"
+    module.write_text(source)
+    table.write_text("layers Metadata fields 0\nlayers Layer.run parameters 0\nlayers Layer.forward uses 0")
+    table.write_text("\n".join(found for _, found in interfaces.rows(tmp_path, table)))
+    module.write_text(source.replace(old, new))
+    assert interfaces.moved(tmp_path, table) == [f"vllm.layers.{name}" for name in names]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "kv_heads", "has_window", "cause"),
+    [(8, 4, False, None), (8, 4, True, "a window"), (4, 4, False, "span KV heads"), (2, 4, False, "span KV heads")],
+)
+def test_a_context_is_spread_only_where_positions_do_not_matter(ranks, kv_heads, has_window, cause):
+    sizes = {"tensor_parallel_size": ranks, "decode_context_parallel_size": 2, "prefill_context_parallel_size": 1}
+    model = types.SimpleNamespace(uses_alibi=False, get_total_num_kv_heads=lambda: kv_heads)
+    config = types.SimpleNamespace(
+        parallel_config=types.SimpleNamespace(**sizes), model_config=model, speculative_config=None
+    )
+    found = shards.objection(config, has_window)
+    assert cause in found if cause else found is None
 
 
 def test_plug_in_is_off_until_asked_for(monkeypatch):

@@ -29,6 +29,14 @@ def _refuse_positions(q: Tensor, options: dict[str, Any]) -> None:
         raise NotImplementedError(f"{given[0]} needs the keys' positions in the whole context, which no rank knows")
 
 
+def _merged(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """In order, and in fp32."""
+    joined, joined_lse = outs[0].float(), lses[0]
+    for part, part_lse in zip(outs[1:], lses[1:], strict=True):
+        joined, joined_lse = rapt.merge_states(joined, joined_lse, part.float(), part_lse)
+    return joined, joined_lse
+
+
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -59,9 +67,7 @@ def flash_attn_with_kvcache(
         outs, lses = ([torch.empty_like(x) for _ in range(dist.get_world_size(group))] for x in (out, lse))
         dist.all_gather(outs, out, group)
         dist.all_gather(lses, lse, group)
-    joined, joined_lse = outs[0].float(), lses[0]
-    for part, part_lse in zip(outs[1:], lses[1:], strict=True):
-        joined, joined_lse = rapt.merge_states(joined, joined_lse, part.float(), part_lse)
+    joined, joined_lse = _merged(outs, lses)
     # Through copy_, the results keep the local call's refusal of a backward pass.
     return (out.copy_(joined), lse.copy_(joined_lse)) if return_softmax_lse else out.copy_(joined)
 

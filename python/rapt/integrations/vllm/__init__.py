@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 VERSIONS = ((0, 32), (0, 36))  # the first and last that the backend has been checked against
 FUSED_LAYERS = {"qwen3": "Qwen3Attention", "qwen3_next": "Qwen3NextAttention"}  # by their modules in vLLM
@@ -22,18 +23,30 @@ def _register_k8v4() -> None:
     register_kv_cache_dtype("k8v4")(type("K8V4", (), handler))
 
 
+def _checked_version(name: str, root: Path) -> tuple[int, ...]:
+    from rapt.integrations.vllm.interfaces import moved
+
+    version, (first, last) = tuple(map(int, re.findall(r"\d+", name)[:2])), (".".join(map(str, x)) for x in VERSIONS)
+    if version < VERSIONS[0]:
+        raise NotImplementedError(f"vLLM is {name}, and Rapt's backend needs {first} or later; unset RAPT_VLLM")
+    if version > VERSIONS[1] and (changed := moved(root)):
+        raise NotImplementedError(
+            f"vLLM is {name}, and has changed what Rapt's backend uses of {last}: {', '.join(changed)}; "
+            "upgrade Rapt, or unset RAPT_VLLM"
+        )
+    return version
+
+
 def register() -> None:
     asked = os.environ.get("RAPT_VLLM", "")
     if asked in ("", "0"):
         return
     if asked != "1":
         raise ValueError(f"RAPT_VLLM is {asked!r}, expected 0 or 1")
-    from vllm import __version__, envs
+    import vllm
 
-    version = tuple(map(int, re.findall(r"\d+", __version__)[:2]))
-    if not VERSIONS[0] <= version <= VERSIONS[1]:
-        known = " to ".join(f"{major}.{minor}" for major, minor in VERSIONS)
-        raise NotImplementedError(f"vLLM is {__version__}, and Rapt's backend needs {known}; unset RAPT_VLLM")
+    version = _checked_version(vllm.__version__, Path(vllm.__file__).parent)
+    from vllm import envs
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     from rapt.integrations.vllm import patches

@@ -1,12 +1,15 @@
 """The classes by which vLLM knows an attention backend."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm import envs
 from vllm.compilation import backends
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_dcp_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
@@ -20,8 +23,9 @@ from vllm.v1.attention.backend import (
 
 import rapt
 from rapt.integrations.prefixes import pays_to_share
-from rapt.integrations.vllm import pages
+from rapt.integrations.vllm import pages, shards
 from rapt.integrations.vllm.layer import PAGE_STEP, Layer, Step
+from rapt.integrations.vllm.passes import once
 
 # By the name of vLLM's KVQuantMode.
 _SMALL_MODES = {"INT8_PER_TOKEN_HEAD": "int8", "CUSTOM": "k8v4", "INT4_PER_TOKEN_HEAD": "int4", "NVFP4": "nvfp4"}
@@ -60,7 +64,21 @@ class RaptBuilder(AttentionMetadataBuilder[Step]):
         return False
 
 
+def objection_to_shards(has_window: bool) -> str | None:
+    if envs.VLLM_BATCH_INVARIANT:
+        return "it has decode context parallelism with VLLM_BATCH_INVARIANT"
+    return shards.objection(get_current_vllm_config(), has_window)
+
+
+def _shard(has_window: bool, shares_keys: bool) -> shards.Shard:
+    if reason := "its keys are another layer's" if shares_keys else objection_to_shards(has_window):
+        raise NotImplementedError(f"Rapt cannot spread a layer's cache over ranks: {reason}; unset RAPT_VLLM")
+    return shards.Shard(get_dcp_group().device_group, get_current_vllm_config().parallel_config)
+
+
 class RaptImpl(AttentionImpl[Step]):
+    supports_dcp = can_return_lse_for_decode = True
+
     def __init__(
         self,
         num_heads: int,
@@ -92,10 +110,14 @@ class RaptImpl(AttentionImpl[Step]):
         device = f"cuda:{torch.cuda.current_device()}" if current_platform.is_cuda() else current_platform.device_type
         if warning := self.layer.check(device, torch.get_default_dtype(), num_heads, num_kv_heads or num_heads):
             _logger.warning_once("%s.", warning)
-        self.supports_quant_query_input = current_platform.is_cuda() and format == "fp8" and not is_invariant
+        is_spread = self.dcp_world_size > 1 and not self.is_encoder
+        self.shard = _shard(bool(sliding_window), bool(kv_sharing_target_layer_name)) if is_spread else None
+        self.supports_quant_query_input = (
+            current_platform.is_cuda() and format == "fp8" and not (is_invariant or is_spread)
+        )
         # A drafter leaves single tokens unwritten, which an append cannot.
         self.may_append = backends.model_tag == "backbone" and not (
-            self.is_encoder or kv_sharing_target_layer_name or self.supports_quant_query_input
+            self.is_encoder or is_spread or kv_sharing_target_layer_name or self.supports_quant_query_input
         )
 
     def do_kv_cache_update(
@@ -120,10 +142,14 @@ class RaptImpl(AttentionImpl[Step]):
             raise NotImplementedError("Rapt does not quantise its output")
         if attn_metadata is None:  # vLLM is measuring its memory
             return output.zero_()
+        step, scales = attn_metadata, (layer._k_scale, layer._v_scale)
         if self.is_encoder:
-            self.layer.encode(query, key, value, output, attn_metadata)
+            self.layer.encode(query, key, value, output, step)
+        elif self.shard:
+            earlier = once(id(step), functools.partial(self.shard.earlier_keys, step))
+            output.copy_(self.shard.attend(self.layer, [query, key, value], kv_cache, step, scales, earlier))
         else:
-            self.layer.attend(query, kv_cache, output, attn_metadata, (layer._k_scale, layer._v_scale), layer._q_scale)
+            self.layer.attend(query, kv_cache, output, step, scales, layer._q_scale)
         return output
 
 

@@ -2,31 +2,23 @@
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfer_kv_layer
 from vllm.model_executor.layers.rotary_embedding import mrope
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from rapt.integrations.vllm import FUSED_LAYERS
+from rapt.integrations.vllm.passes import once
 
 _WEIGHT_OFFSETS = {"RMSNorm": 0, "GemmaRMSNorm": 1}
 _TABLES = ("RotaryEmbedding", "YaRNScalingRotaryEmbedding", "MRotaryEmbedding")  # which only look up a row
 _OPERATOR = "rapt_layer"
-
-
-def _once(key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-    """For what all layers of a forward pass share. A step's metadata will not do: a capture may use it again."""
-    known: dict[Hashable, Tensor] = vars(get_forward_context()).setdefault("rapt_shared", {})
-    if key not in known:
-        known[key] = make()
-    return known[key]
 
 
 def _token_rows(table: Tensor, positions: Tensor, sections: list[int], interleaves: bool) -> Tensor:
@@ -46,12 +38,12 @@ def _run(
         out.zero_()
         return
     if positions.ndim == 2:
-        table = _once(("rows", id(table)), functools.partial(_token_rows, table, positions, sections, interleaves))
-        positions = _once(("positions", len(q)), lambda: torch.arange(len(q), device=q.device))
+        table = once(("rows", id(table)), functools.partial(_token_rows, table, positions, sections, interleaves))
+        positions = once(("positions", len(q)), lambda: torch.arange(len(q), device=q.device))
     cos, sin = table.chunk(2, -1)
     layer.impl.layer.run(
         q, cache, out, step, (layer._k_scale, layer._v_scale), k=k, v=v, q_norm=q_norm, k_norm=k_norm, norm_eps=eps,
-        cache_seqlens=_once(id(step), step.stored_lengths), rotary_cos=cos, rotary_sin=sin,
+        cache_seqlens=once(id(step), step.stored_lengths), rotary_cos=cos, rotary_sin=sin,
         rotary_interleaved=not is_neox, rotary_positions=positions, out_gate=gate,
     )  # fmt: skip
 

@@ -76,8 +76,13 @@ class Layer:
             "batch_invariant": self.is_invariant,
         }  # fmt: skip
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step, **keys: Any) -> None:
-        rapt.flash_attn_varlen_func(q, k, v, max_seqlen_k=None, out=out, **self._options(q, step), **keys)
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step, lse: Tensor | None, **keys: Any
+    ) -> None:
+        rapt.flash_attn_varlen_func(
+            q, k, v, max_seqlen_k=None, out=out, return_softmax_lse=lse is not None, softmax_lse=lse,
+            **self._options(q, step), **keys,
+        )  # fmt: skip
 
     def attend(
         self,
@@ -87,13 +92,14 @@ class Layer:
         step: Step,
         scales: tuple[Tensor, Tensor],
         q_scale: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> None:
         """`q_scale` counts if q is in FP8."""
         stored = self._keywords(cache, out.shape[-1], scales)
         self._attend(
-            q, stored.pop("k_cache"), stored.pop("v_cache"), out, step, cu_seqlens_k=None, seqused_k=step.seq_lens,
-            causal=step.causal, block_table=step.block_table, shared_prefix=step.shared_prefix, **stored,
-            q_descale=q_scale if q.dtype == torch.float8_e4m3fn else None,
+            q, stored.pop("k_cache"), stored.pop("v_cache"), out, step, lse, cu_seqlens_k=None,
+            seqused_k=step.seq_lens, causal=step.causal, block_table=step.block_table, shared_prefix=step.shared_prefix,
+            q_descale=q_scale if q.dtype == torch.float8_e4m3fn else None, **stored,
         )  # fmt: skip
 
     def run(
@@ -107,7 +113,10 @@ class Layer:
         )  # fmt: skip
 
     def encode(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step) -> None:
-        self._attend(q, k, v, out, step, cu_seqlens_k=step.query_start_loc)
+        self._attend(q, k, v, out, step, None, cu_seqlens_k=step.query_start_loc)
+
+    def attend_to_new(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, step: Step, lse: Tensor) -> None:
+        self._attend(q, k, v, out, step, lse, cu_seqlens_k=step.query_start_loc, causal=step.causal)
 
 
 @dataclass

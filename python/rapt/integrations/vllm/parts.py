@@ -9,6 +9,7 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentio
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend, Mamba2AttentionMetadata
 
 from rapt.integrations.vllm import requests
+from rapt.integrations.vllm.passes import once
 from rapt.integrations.vllm.requests import Requests, real
 
 
@@ -121,11 +122,10 @@ def _mamba_parts(layer: Any, m: Any) -> list[Part]:
 
 
 def parts_of(layer: Any) -> list[Part]:
-    """Layers with the same metadata share them. They last for one forward pass, so a graph captures their making."""
+    """Layers with the same metadata share them."""
     context = get_forward_context()
     m = (context.attn_metadata or {}).get(layer.prefix)
     if m is None:  # vLLM is measuring its memory
         return []
-    made: dict[int, list[Part]] = vars(context).setdefault("rapt_parts", {})
     make = _mamba_parts if isinstance(m, Mamba2AttentionMetadata) else _delta_parts
-    return made.get(id(m)) or made.setdefault(id(m), make(layer, m))
+    return once(id(m), lambda: make(layer, m))

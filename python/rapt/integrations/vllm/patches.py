@@ -60,6 +60,10 @@ def _objection(selected: Any, config: Any) -> str | None:
         return f"the backend {selected.name} is set"
     if config.use_sparse and (kinds.SPARSE in _reasons or not model or model.architecture not in _SPARSE_MODELS):
         return _reasons.get(kinds.SPARSE, "the plug-in takes it only in DeepSeek-V3.2 and GLM-5")
+    from rapt.integrations.vllm.backend import objection_to_shards
+
+    if config.use_dcp and not config.use_mla and (reason := objection_to_shards(config.has_sliding_window)):
+        return reason
     backend = resolve_obj_by_qualname(_backend_for(config))
     capability = current_platform.get_device_capability()
     return ", ".join(backend.validate_configuration(device_capability=capability, **config._asdict())) or None
