@@ -37,8 +37,9 @@ static char page[1 << 16], tables[1 << 15];
         if (operator_of(k) == (op))
 
 static uint64_t operator_of(const rapt_kernel_spec *k) {
-    return k->features & RAPT_FEATURE_GATED_DELTA_RULE ? RAPT_FEATURE_GATED_DELTA_RULE
-                                                       : k->features & RAPT_OPERATOR_FEATURES & RAPT_GPU_FEATURES;
+    return k->features & RAPT_FEATURE_GATED_DELTA_RULE
+               ? RAPT_FEATURE_GATED_DELTA_RULE
+               : k->features & RAPT_OPERATOR_FEATURES & RAPT_GPU_FEATURES;
 }
 
 static void print_feature(uint64_t bit) {
