@@ -38,7 +38,7 @@ static void pool(const job *j, const rapt_groups *g, int key, float *total) {
             widen_from(j, bias, rapt_at(&p->bias, 0, t % p->ratio, 0), p->bias.dtype, first);
         j->simd->pool_token(total, most, sum, x, gates, bias, padded);
     }
-    for (int d = 0; d < p->dim; d++)
+    for (int d = 0; d < padded; d++)
         total[d] /= sum[d];
 }
 

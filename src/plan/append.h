@@ -149,11 +149,11 @@ RAPT_SHARED void rapt_move_elements(const rapt_row_move *m, int begin, int end) 
 
 /* On the host. */
 static inline void rapt_move_row(const rapt_row_move *m) {
-    float x[RAPT_MAX_HEAD_SIZE];
     if (!m->scaled) {
         rapt_move_elements(m, 0, m->dim);
         return;
     }
+    float x[RAPT_MAX_HEAD_SIZE] = {0};
     for (int i = 0; i < m->dim; i++)
         x[i] = rapt_moved_element(m, i);
     rapt_rotate_row(x, m->dim, m->scaled->format.rotation, false);
