@@ -32,7 +32,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
                 mbarrier_init(&barrier, WARPGROUP);
         }
     } else if (warp < LOADER_WARP) {
-        for (unsigned i = threadIdx.x; i < sizeof shared.prepared / sizeof(uint4); i += 32 * LOADER_WARP)
+        for (unsigned i = threadIdx.x; i < sizeof shared.prepared / RAPT_VECTOR_BYTES; i += 32 * LOADER_WARP)
             ((uint4 *)shared.prepared)[i] = {};
     }
     pdl_wait_and_launch_dependents();
