@@ -173,6 +173,8 @@ class Engine:
         }  # fmt: skip
         if args.mtp:
             options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
+        if args.mtp and args.small:  # on a CPU vLLM cannot cut a latent prompt, and would never schedule a longer one
+            options["max_num_batched_tokens"] = 4608
         if args.many or args.invariant:  # as Qwen3.5's own config asks
             options["mamba_ssm_cache_dtype"] = "float32"
         if args.small:  # see docs/guides/vllm.md
