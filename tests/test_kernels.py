@@ -34,6 +34,7 @@ SHAPED = {"alibi": "heads", "sinks": "float32"}
 FEW = ("", "far_rows", "large", "uneven_tokens")  # kinds of values, for another way into the same arithmetic
 UNIT_SCORES = ("", "large", "uneven_tokens")  # for which the rule of integer caches holds
 USUAL_PAIRS = (("int8", "int8"), ("int8", "int4"), ("int4", "int4"), ("nvfp4", "nvfp4"))
+SEGMENTED = [(3000, 0, 0, {1500: 1}), (40, 2, 2)]  # recurrent requests
 RECIPES = {}
 
 
@@ -509,10 +510,16 @@ def _fallback(columns):
         yield from sparse(family=":plain", dim=50, dim_v=32 * columns, kinds=FEW, **fields)
 
 
+def _past_hopper(dtype, dim):
+    """The family under which a long recurrent request does not go to Hopper's kernel."""
+    return ":mma" if dtype == torch.bfloat16 and 64 < dim <= 128 else ""
+
+
 @recipe(r"rapt_lightning_chunked_kernel<")
 def _chunked(dtype, dim):
+    family = _past_hopper(dtype, dim)
     for call in lightning([1100, 7], (dim, 72), dtype=dtype):
-        yield lambda target, call=call: call(dataclasses.replace(target, provider=target.provider + ":mma"))
+        yield lambda target, call=call: call(dataclasses.replace(target, provider=target.provider + family))
 
 
 @recipe(r"rapt_lightning_recurrent_kernel<")
@@ -556,35 +563,39 @@ def _delta_step(state, rows):
 
 @recipe(r"rapt_delta_chunked_kernel<")
 def _delta_chunked(dtype, dim, per_channel, is_layer):
-    family = "" if per_channel or dim > 128 or dtype != torch.bfloat16 else ":mma"
+    family = "" if per_channel else _past_hopper(dtype, dim)
     if is_layer:
-        yield from _layer_prompts(dtype, dim, per_channel, family)
-    else:
-        yield from _prompts(dim, 152, gates=["channel" if per_channel else "head"], dtype=dtype, family=family)
+        for own in sorted({"", family}):
+            yield from _layer_prompts(dtype, dim, per_channel, own)
+        return
+    options = {"gates": ["channel" if per_channel else "head"], "dtype": dtype}
+    yield from delta_rule([(150, 0, 0, {20: 1, 21: 2, 63: 3})], dims=(dim, 72), **options)
+    yield from delta_rule(
+        [(70, 0, 1), (9, -1, 2)], kinds=(), dims=(dim - 8, 136), transposed=True, family=":mma", **options
+    )
+    # Wide items, more than there are blocks; and segments.
+    yield from delta_rule(
+        [(20, 0, 0), (33, 1, 1)], kinds=(), dims=(dim, 128), heads=70, slots=2, narrow_pool=True, **options
+    )
+    yield from delta_rule(SEGMENTED, kinds=["no_decay"], dims=(dim, 72), family=family, **options)
 
 
 @recipe(r"rapt_sm90_delta_kernel<")
 def _delta_sm90(erases, is_layer):
+    """The delta rule takes it from a few hundred tokens on."""
     if is_layer:
         yield from _layer_prompts(torch.bfloat16, 128, False, rules=slice(2) if erases else slice(2, 3))
     elif erases:
-        yield from _prompts(128, 512, gates=["head"], sigmoid=True)
-        requests = [(383, 0, 0), (64, 1, 1), (65, -1, 2)]
-        yield from delta_rule(requests, ["head"], (), sigmoid=True, dims=(72, 200), layout="head_major")
+        rule = functools.partial(delta_rule, gates=["head"], kinds=(), sigmoid=True)
+        yield from rule([(510, 0, 0, {20: 1, 21: 2, 63: 3})], kinds=("", *HARD), dims=(128, 72))
+        yield from rule([(503, 0, 1), (9, -1, 2)], dims=(120, 136), transposed=True)
+        yield next(rule([(20, 0, 0), (492, 1, 1)], dims=(128, 128), heads=70, slots=2, narrow_pool=True))
+        yield from rule(SEGMENTED, kinds=["no_decay"], dims=(128, 72))
+        yield from rule([(383, 0, 0), (64, 1, 1), (65, -1, 2)], dims=(72, 200), layout="head_major")
     else:
         for requests in ([(150, 0, 0, {20: 1, 21: 2, 63: 3}), (70, 4, 5)], [(5000, 0, 0, {1500: 1})]):
             for call in lightning([], (120, 72)):
                 yield functools.partial(call, requests=requests, packed=len(requests) > 1)
-
-
-def _prompts(dim, tokens, **options):
-    yield from delta_rule([(tokens - 2, 0, 0, {20: 1, 21: 2, 63: 3})], dims=(dim, 72), **options)
-    requests = [(tokens - 9, 0, 1), (9, -1, 2)]
-    yield from delta_rule(requests, kinds=(), dims=(dim - 8, 136), transposed=True, **options)
-    # Wide items, more than there are blocks; and segments.
-    requests = [(20, 0, 0), (tokens - 20, 1, 1)]
-    yield next(delta_rule(requests, kinds=(), dims=(dim, 128), heads=70, slots=2, narrow_pool=True, **options))
-    yield from delta_rule([(3000, 0, 0, {1500: 1}), (40, 2, 2)], kinds=["no_decay"], dims=(dim, 72), **options)
 
 
 def _layer_prompts(dtype, dim, per_channel, family="", rules=slice(3)):
