@@ -194,13 +194,6 @@ DEVICE void tma_load(uint32_t to, const void *map, uint64_t *barrier, int x, int
                  : "memory");
 }
 
-// Such a box into L2.
-DEVICE void tma_prefetch(const void *map, int x, int y, int z, int w) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(x),
-                 "r"(y), "r"(z), "r"(w)
-                 : "memory");
-}
-
 // The same for [page, head, panel, key, column]. A multicast box and its bytes come to the same places in both
 // blocks of a cluster.
 DEVICE void tma_load_rows(bool multicasts, uint32_t to, const void *map, uint64_t *barrier, int key, int panel,
@@ -216,6 +209,13 @@ DEVICE void tma_load_rows(bool multicasts, uint32_t to, const void *map, uint64_
     else
         RAPT_TMA("", "");
 #undef RAPT_TMA
+}
+
+// A box of tma_load()'s, into L2.
+DEVICE void tma_prefetch(const void *map, int x, int y, int z, int w) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(x),
+                 "r"(y), "r"(z), "r"(w)
+                 : "memory");
 }
 
 // A run of whole, aligned vectors of 16 bytes.
