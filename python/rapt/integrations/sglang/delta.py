@@ -22,8 +22,10 @@ class DeltaBackend(MambaAttnBackendBase):
             raise ValueError(f"the model is in {dtype} and its convolution's pool is not; set SGLANG_MAMBA_CONV_DTYPE")
         self.conv_states_shape = histories.shape
 
-    def _run(self, layer: Any, x: Tensor, a: Tensor, b: Tensor, sources: Tensor, **requests: Any) -> Tensor:
+    def _run(self, layer: Any, x: Tensor, a: Tensor, b: Tensor, resumes: Tensor | None, **requests: Any) -> Tensor:
+        """Without `resumes`, every request has a state to start from."""
         pools, slots = self.state_layer_cache(layer.layer_id), used_slots(self.forward_metadata.mamba_cache_indices)
+        sources = slots if resumes is None else slots.where(resumes, -1)
         x = rapt.causal_conv(
             x, layer.conv_weights, pools.conv[0], sources, slots, bias=layer.bias, activation=layer.activation,
             **requests,
@@ -48,7 +50,7 @@ class DeltaBackend(MambaAttnBackendBase):
             count = len(mixed_qkv)
             checkpoints = used_slots(m.mamba_track_indices[:count] * forward_batch.mamba_track_mask[:count])[:, None]
         x, a, b = (y.reshape(len(mixed_qkv), 1, -1) for y in (mixed_qkv, a, b))
-        out = self._run(layer, x, a, b, used_slots(m.mamba_cache_indices), checkpoint_indices=checkpoints)
+        out = self._run(layer, x, a, b, None, checkpoint_indices=checkpoints)
         return out if gate is None else (out, gate.unflatten(1, (-1, layer.head_v_dim)))
 
     def forward_extend(
@@ -58,6 +60,6 @@ class DeltaBackend(MambaAttnBackendBase):
         if m.has_mamba_track_mask:
             counts, is_tracked = forward_batch.mamba_track_aligned_lens(), forward_batch.mamba_track_mask
             checkpoints = checkpoints_of(m.query_start_loc, len(mixed_qkv), is_tracked, counts, m.mamba_track_indices)
-        sources = used_slots(m.mamba_cache_indices * (forward_batch.extend_prefix_lens > 0))
+        resumes = forward_batch.extend_prefix_lens > 0
         a, b = (x.reshape(len(mixed_qkv), -1) for x in (a, b))
-        return self._run(layer, mixed_qkv, a, b, sources, cu_seqlens=m.query_start_loc, checkpoint_indices=checkpoints)
+        return self._run(layer, mixed_qkv, a, b, resumes, cu_seqlens=m.query_start_loc, checkpoint_indices=checkpoints)

@@ -7,6 +7,7 @@ A row has a module, a name in it, what counts, and a checksum of that. To print 
 """
 
 import ast
+import functools
 import importlib.util
 import zlib
 from collections.abc import Iterator
@@ -16,9 +17,12 @@ from typing import Any
 _TABLE = Path(__file__).with_suffix(".txt")
 
 
-def _find(root: Path, module: str, name: str) -> Any:
+def _parse(root: Path, module: str) -> ast.Module | None:
     path = root.joinpath(*module.split(".")).with_suffix(".py")
-    node: Any = ast.parse(path.read_bytes()) if path.exists() else None
+    return ast.parse(path.read_bytes()) if path.exists() else None
+
+
+def _find(node: Any, name: str) -> Any:
     for part in name.split("."):
         node = next((x for x in getattr(node, "body", ()) if getattr(x, "name", None) == part), None)
     return node
@@ -35,9 +39,10 @@ def _words(node: Any, counts: str) -> list[str]:
 
 def rows(root: Path, table: Path = _TABLE) -> Iterator[tuple[str, str]]:
     """Each as it is listed, and as it is in the package at `root`."""
+    parse = functools.cache(_parse)
     for row in table.read_text().splitlines():
         module, name, counts, _ = row.split()
-        node = _find(root, module, name)
+        node = _find(parse(root, module), name)
         checksum = f"{zlib.crc32(' '.join(_words(node, counts)).encode()):08x}" if node else "missing"
         yield row, f"{module} {name} {counts} {checksum}"
 
