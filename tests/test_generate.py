@@ -5,7 +5,7 @@ import pytest
 import torch
 from conftest import needs_gpu
 from rapt.cli import main
-from rapt.generate import loop, models, prompts
+from rapt.generate import graphs, loop, models, prompts
 from rapt.generate.runners import PagedRunner
 from tiny_models import SPECIFIC, TINY, tiny_config
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
@@ -136,3 +136,18 @@ def test_qwen3_on_tensor_cores_is_as_close_to_float32_as_eager(capsys):
     assert re.search(r"kernels: (hopper|prefill) for prefill, decode for decode, as a graph", err)
     ours, eager = map(float, re.search(r"float32 eager: rapt (\S+), eager (\S+)", err).groups())
     assert ours <= eager
+
+
+@needs_gpu
+def test_an_older_graph_that_is_garbage_does_not_spoil_a_capture():
+    x = torch.ones(1, device="cuda")
+    older = [graphs.capture(lambda: x + 1)]
+
+    def step():
+        cycle = [older.pop()]
+        cycle.append(cycle)
+        del cycle
+        enough_for_a_collection = [[] for _ in range(100_000)]
+        return x + len(enough_for_a_collection)
+
+    assert graphs.capture(step)().item() == 100_001

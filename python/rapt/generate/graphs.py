@@ -11,9 +11,14 @@ from torch import Tensor
 
 def capture(step: Callable[[], Tensor], pool: Any = None) -> Callable[[], Tensor]:
     """Does not run the step. Each replay overwrites the result of the one before."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool):
-        result = step()
+    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # an older graph that was freed during the capture would spoil it
+    try:
+        with torch.cuda.graph(graph, pool):
+            result = step()
+    finally:
+        if collects:
+            gc.enable()
 
     def replay() -> Tensor:
         graph.replay()
@@ -49,6 +54,5 @@ class Replayed:
         result, has_waited = self._try()
         self.is_tried, self.is_graph = True, not has_waited and self.is_capturable()  # the step has shown its kernels
         if self.is_graph:
-            gc.collect()  # an older graph that was freed during the capture would spoil it
             self.step = capture(self.step)
         return result
