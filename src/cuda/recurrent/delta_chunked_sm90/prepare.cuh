@@ -48,24 +48,25 @@ struct preparer {
         return lane / 4 % 2 ? block[half][2 * half + 1] : block[half][2 * half];
     }
 
-    METHOD void scale_queries(const char *q, const float (&own_log2)[2], chunk_tokens &t) const {
-        const int lane = fresh_lane();
-        const tile_cursor<CHUNK> rows(shared_address(q), 16 * warp + lane % 16, lane / 16);
-        float squares[2][4] = {};
+    // Two lanes take a row. Not on the tensor cores, where each mma.sync would wait for a wgmma.
+    METHOD void scale_queries(const char *q, chunk_tokens &t) const {
+        const int lane = fresh_lane(), row = 16 * warp + lane % 16;
+        const uint32_t first = shared_address(q) + chunk_offset<CHUNK>(row, 0) + lane / 16 * PANEL_BYTES;
+        float factor = (float)p.scale;
+        if constexpr (F::ERASES) {
+            float lows = 0, highs = 0;
 #pragma unroll
-        for (int step = 0; F::ERASES && step < DIM / 16; step++) {
-            uint32_t x[4];
-            ldmatrix(x, rows.at(0, 2 * step));
-            mma<bfloat>(squares[0], x, x[0], x[2]), mma<bfloat>(squares[1], x, x[1], x[3]);
+            for (int chunk = 0; chunk < PANEL_COLUMNS / 8; chunk++) {
+                const uint4 bits = load_shared(first ^ 16 * chunk);
+                for (const uint32_t pair : {bits.x, bits.y, bits.z, bits.w}) {
+                    const float low = __uint_as_float(pair << 16), high = __uint_as_float(pair & 0xffff0000);
+                    lows = fmaf(low, low, lows), highs = fmaf(high, high, highs);
+                }
+            }
+            const float own = lows + highs;
+            factor *= quick_rsqrt(own + __shfl_xor_sync(FULL_WARP, own, 16) + RAPT_NORM_EPSILON);
         }
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float factor =
-                (float)p.scale *
-                (F::ERASES ? quick_rsqrt(on_diagonal(squares, half, lane) + RAPT_NORM_EPSILON) : 1);
-            if (is_on_diagonal(lane))
-                t.after[token(half)] = factor, t.before[token(half)] = factor * fast_exp2(own_log2[half]);
-        }
+        (lane < 16 ? t.after : t.before)[row] = lane < 16 ? factor : factor * fast_exp2(t.log2_decay[row]);
     }
 
     // From K K^T's block on the diagonal. Gives the logs of the keys' factors, with their decays.
@@ -129,14 +130,20 @@ struct preparer {
         }
     }
 
+    // This passes at once, but it is a loop, across which ptxas does not mix a product with other work.
+    METHOD void keep_apart(unsigned n) const {
+        mbarrier_wait(&shared.stage_pipeline.full[n % STAGES], n / STAGES % 2);
+    }
+
     template <bool HAS_OUTPUT>
     METHOD void prepare(unsigned n, chunk_tokens &t) const {
         const auto &tiles = shared.tiles[n % STAGES];
         float keys[CHUNK / 8][4], queries[CHUNK / 8][4];
         start_product(F::ERASES ? keys : queries, tiles.k, F::ERASES ? tiles.k : tiles.q);
+        keep_apart(n);
         const float own_log2[2] = {t.log2_decay[token(0)], t.log2_decay[token(1)]};
         if constexpr (HAS_OUTPUT)
-            scale_queries(tiles.q, own_log2, t);
+            scale_queries(tiles.q, t);
         float own_products[2][4], scaled_log2[2];
         if constexpr (F::ERASES) {
             wgmma_wait<0>(), pin(keys);
@@ -156,11 +163,11 @@ struct preparer {
             for (int block = 0; block < BLOCKS - 1; block++)
                 if (block < warp)
                     find_erasing(x, keys + 2 * block, block, scaled_log2, t), to.publish(block, x);
-            if constexpr (HAS_OUTPUT)
-                start_product(queries, tiles.k, tiles.q);
             find_erasing(x, own_products, warp, scaled_log2, t);
             invert_diagonal(x, lane);
             to.publish(warp, x);
+            if constexpr (HAS_OUTPUT) // not sooner, or the inverse's mma.sync would wait for it
+                keep_apart(n), start_product(queries, tiles.k, tiles.q);
             bar_sync(barrier(), WARPGROUP); // all wait for the triangle
         }
         // These squares are free when the stage after this one is.
