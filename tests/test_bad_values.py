@@ -79,6 +79,24 @@ def test_page_outside_the_pool(target, q_len, page, column):
     expect_fault(target, rapt.flash_attn_with_kvcache, call, {"block_table": table}, message)
 
 
+@pytest.mark.parametrize("tile", range(3))
+def test_page_outside_a_small_cache(own, q_len, tile):
+    """In each tile of 128 keys, since two blocks of a prompt load those in turn."""
+    q, cache = own.randn(3, q_len, 16, 128), rapt.allocate_cache(72, 16, 1, 128, "int4", like=own.randn(1))
+    k, v = own.randn(2, 72 * 16, 1, 128)
+    rapt.write_cache(k=k, v=v, slots=own.to(torch.arange(72 * 16)), **cache, provider=own.provider)
+    table = own.to(torch.arange(72).view(3, 24))
+    call = cache | {"cache_seqlens": 384, "block_table": table, "provider": own.provider}
+    expected = rapt.flash_attn_with_kvcache(q, **call)
+    table[1, 8 * tile + 3] = 72
+    out = torch.zeros_like(expected)
+    with pytest.raises(ValueError, match="block_table: sequence 1 has page id 72"):
+        rapt.flash_attn_with_kvcache(q, **call, out=out)
+        rapt.check()
+    if own.finds_faults_late:
+        assert out[1].isnan().all() and oracle.same_bits(out[0::2], expected[0::2])
+
+
 def test_rotary_position(target, q_len):
     call = kvcache_call(target, q_len, paged=False)
     call.update(cache_seqlens=target.tensor([5, 20, 7]), rotary_cos=target.randn(21, 8), rotary_sin=target.randn(21, 8))

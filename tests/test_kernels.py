@@ -396,8 +396,10 @@ def _small_decode(k, v, dim, row_tiles, appends):
 
 @recipe(r"rapt_sm90_wide_kernel<")
 def _wide(dtype, dim, is_sparse):
-    """It rounds a scaled key to half, and the bounds for hard values are for exact keys."""
-    fields, *others = (form | {"round_scales": True} for form in forms(dtype, dim, scaled=dtype == FP8))
+    """It rounds a scaled key to half, and the bounds for hard values are for exact keys. A dense call with little
+    capacity would stay on the decode kernel."""
+    common = {"round_scales": True, "spare_keys": 0 if is_sparse else 2**15}
+    fields, *others = (form | common for form in forms(dtype, dim, scaled=dtype == FP8))
     if is_sparse:
         for form in (fields, *others, fields | {"dim": 512, "kinds": ("",)}):
             yield from sparse(True, group=70, **form)
@@ -479,6 +481,11 @@ def _hopper(dtype, dim, shaped, multiplies_fp8, is_bare=False):
             yield from prompts(**small(*pair, dim) | common | ({"kinds": FEW} if shaped else {}))
         yield from attention((40, 2500), group=2, **small("int4", "int4", dim, page=3, layout="head_major") | common)
         yield from attention((140, 500), (1, 900), **small("nvfp4", "nvfp4", dim, fp8="heads", kinds=("",)) | common)
+        # Pairs of blocks: split, with a second block that has no rows, and with more items than there are pairs.
+        paired = small("int8", "int4", dim, kinds=FEW[:1], group=8) | common
+        yield from attention((70, 5000), **paired | {"page": 3})
+        yield from attention((100, 700), (9, 2100), (1, 300), (40, 40), **paired | {"window": (600, 0)})
+        yield from attention((330, 400), (300, 300), **paired | {"kv_heads": 8})
         return
     fields, *others = (form | common for form in forms(dtype, dim))
     fields |= {"fp8_queries": multiplies_fp8}

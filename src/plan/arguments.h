@@ -43,12 +43,15 @@ rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_rou
 /* Makes the arguments those of one of the route's two launches: `l` is &r->decode or &r->prefill. */
 void rapt_fit_to_launch(rapt_gpu_attention *a, const rapt_route *r, const rapt_launch *l);
 
-/* The combining kernel's launch. */
+/* Of a thread of the combining kernel. The smaller number lets it wait beside the decode kernel. */
+#define RAPT_COMBINING_REGISTERS(narrow) ((narrow) ? 128 : 96)
+
+/* That kernel's launch. A block takes `each` of the records. */
 typedef struct rapt_combining {
-    int32_t records, threads;
+    int32_t records, each, blocks, threads;
 } rapt_combining;
 
-rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *r);
+rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *r, const rapt_gpu *gpu);
 
 /* Where the scales of a tile's K or V lie among those in shared memory: for each group of channels, one for
  * each key. Without any there is one group of ones. */

@@ -4,7 +4,7 @@
 
 #include "plan/divide.h"
 
-enum { RAPT_MAX_NEW_SLOTS = 1024, RAPT_NEW_SLOT_BYTES = 8, RAPT_NEW_TOKEN_ROWS = 4 };
+enum { RAPT_MAX_NEW_SLOTS = 1024, RAPT_NEW_SLOT_BYTES = 10, RAPT_NEW_TOKEN_ROWS = 4 };
 
 /* Rows of `dim` elements in 16 bits: for the norms' weights, and for each token. */
 static inline int rapt_new_rows_bytes(const rapt_attention *p, int dim) {

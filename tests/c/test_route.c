@@ -1,5 +1,6 @@
 /* On five GPUs, every legal problem gets kernels that declare all of its features and fit. */
 #include "check.h"
+#include "plan/arguments.h"
 #include "plan/features.h"
 #include "plan/recent.h"
 #include "plan/route.h"
@@ -147,6 +148,16 @@ static void check_wide_schedule(const rapt_attention *p, const rapt_route *r, co
     CHECK(d->area_rows == RAPT_WIDE_ROWS || d->area_rows >= p->max_q_len * p->group);
 }
 
+/* Every record has a block, and the blocks fit on the multiprocessors at once. */
+static void check_combining(const rapt_attention *p, const rapt_route *r, const rapt_gpu *gpu) {
+    const rapt_gpu_attention a = rapt_gpu_attention_of(p, r);
+    const rapt_combining c = rapt_combining_of(&a, r, gpu);
+    const int resident = rapt_ceil_div(c.blocks, gpu->usable);
+    CHECK(c.records > 0 && c.blocks == rapt_ceil_div(c.records, c.each) && c.threads % 32 == 0);
+    CHECK(resident * c.threads * RAPT_COMBINING_REGISTERS(a.narrow_quads) <= 65536);
+    CHECK(gpu->usable == gpu->multiprocessors || resident == 1);
+}
+
 static void check_softmax(const rapt_gpu *gpu) {
     rapt_attention p = random_attention();
     const rapt_route r = rapt_route_softmax(&p, gpu);
@@ -157,6 +168,8 @@ static void check_softmax(const rapt_gpu *gpu) {
     check_launch(&r, &r.decode, gpu, dim);
     check_launch(&r, &r.prefill, gpu, r.prefill.kernel == RAPT_FALLBACK ? p.cache.dim_v : dim);
     CHECK(r.prefill.kernel != RAPT_FALLBACK || r.untuned);
+    if (r.decode.kernel && r.schedule.splits != 1 && !r.schedule.merger)
+        check_combining(&p, &r, gpu);
     if (p.chosen.block && r.decode.kernel) {
         const rapt_decode_schedule *d = &r.schedule;
         const bool is_mma = r.decode.kernel != RAPT_SM90_WIDE;

@@ -3,11 +3,13 @@
 #include "cuda/attention/empty_rows.cuh"
 #include "plan/schedule/sparse.h"
 
-// A block for each record that a decode block may leave, unless the multiprocessors are limited. The first
-// `fillers` start beside the decode kernel, and fill what no other kernel writes before the wait.
+// The first `fillers` of the blocks start beside the decode kernel, and fill what no other kernel writes before
+// the wait.
 template <bool NARROW, bool SPARSE>
-static __global__ void __maxnreg__(96) rapt_combine_kernel(const __grid_constant__ attention_params a,
-                                                           int records, int fillers, rapt_sparse_grid grid) {
+static __global__ void __maxnreg__(RAPT_COMBINING_REGISTERS(NARROW))
+    rapt_combine_kernel(const __grid_constant__ attention_params a, rapt_combining c, int fillers,
+                        rapt_sparse_grid grid) {
+    constexpr int BATCH = RAPT_MERGE_BATCH + 2 * NARROW;
     pdl_launch_dependents();
     const bool fills = threadIdx.x < 32 && (int)blockIdx.x < fillers;
     if (fills || SPARSE)
@@ -17,28 +19,27 @@ static __global__ void __maxnreg__(96) rapt_combine_kernel(const __grid_constant
     if (!SPARSE)
         pdl_wait();
 #pragma unroll 1
-    for (int i = (int)blockIdx.x; i < records; i += (int)gridDim.x) {
+    for (int i = (int)blockIdx.x * c.each; i < rapt_min((int)(blockIdx.x + 1) * c.each, c.records); i++) {
         const rapt_split_record record = SPARSE ? rapt_sparse_record(&a.p, &grid, i) : split_records(a)[i];
         if (SPARSE)
             pdl_wait();
         if (record.items.end)
-            combine_work_tile<NARROW>(a, record);
+            combine_work_tile<NARROW, BATCH>(a, record);
     }
 }
 
 template <bool NARROW, bool SPARSE>
 constexpr auto launch_form =
-    launch<rapt_combine_kernel<NARROW, SPARSE>, attention_params, int, int, rapt_sparse_grid>;
+    launch<rapt_combine_kernel<NARROW, SPARSE>, attention_params, rapt_combining, int, rapt_sparse_grid>;
 
 cudaError_t launch_combine(const attention_params &a, const launch_site &site) {
-    const auto [records, threads] = rapt_combining_of(&a, &site.route);
-    const int fillers = rapt_min(records, site.gpu.usable);
+    const rapt_combining c = rapt_combining_of(&a, &site.route, &site.gpu);
     launch_site own = site;
     // With a limit it would wait on the multiprocessors that are to stay free.
     own.starts_early = site.gpu.usable == site.gpu.multiprocessors;
-    const int blocks = own.starts_early ? records : fillers;
     const rapt_sparse_grid grid = rapt_sparse_grid_of(&a.p, &site.route);
     return (a.narrow_quads ? launch_form<true, false>
             : grid.splits  ? launch_form<false, true>
-                           : launch_form<false, false>)(own, blocks, threads, 0, a, records, fillers, grid);
+                           : launch_form<false, false>)(own, c.blocks, c.threads, 0, a, c,
+                                                       rapt_min(c.blocks, site.gpu.usable), grid);
 }

@@ -243,9 +243,8 @@ DEVICE rapt_split_record *split_records(const attention_params &a) {
 }
 
 // By a block, from the workspace. Where there are many splits, the lanes that it has to spare share an item.
-template <bool NARROW = false>
+template <bool NARROW = false, int BATCH = RAPT_MERGE_BATCH>
 DEVICE void combine_work_tile(const attention_params &a, const rapt_split_record &record) {
-    constexpr int BATCH = RAPT_MERGE_BATCH;
     const rapt_splits &s = record.splits;
     const int spare_log2 =
         rapt_max(__clz(record.items.end - record.items.begin - 1) - __clz((int)blockDim.x - 1), 0);

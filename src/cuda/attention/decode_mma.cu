@@ -36,8 +36,8 @@ struct decode_launcher {
             d, site, site.route.decode.warps);
     }
 
-    // As in the route, wide forms have only the most general body, and scales, trees and the append have fewer
-    // sizes.
+    // As in the route, wide forms have only the lean body and the most general one, and scales, trees and the
+    // append have fewer sizes.
     static cudaError_t run(const decode_params &d, const launch_site &site) {
         const rapt_launch &l = site.route.decode;
         constexpr int COARSE_D = D == 192 ? 256 : D;
@@ -48,10 +48,12 @@ struct decode_launcher {
         if constexpr (D <= RAPT_MAX_PREFILL_DIM) {
             if (l.appends)
                 return run_form<COARSE_D, true, false, false, true>(d, site);
-            if (l.kernel == RAPT_DECODE_LEAN)
-                return run_form<D, true, false, false>(d, site);
             if (l.kernel == RAPT_DECODE)
                 return run_form<D, false, false, false>(d, site);
+        }
+        if constexpr (D <= RAPT_MAX_PREFILL_DIM || !Format::IS_QUANTISED) {
+            if (l.kernel == RAPT_DECODE_LEAN)
+                return run_form<D, true, false, false>(d, site);
         }
         return run_form<(D < 128 ? 128 : COARSE_D), false, (D > RAPT_MAX_PREFILL_DIM), true>(d, site);
     }

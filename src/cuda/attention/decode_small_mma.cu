@@ -187,7 +187,7 @@ struct split {
             cp_async_commit();
             stage = stage + 1 == d.stages ? 0 : stage + 1;
             if constexpr (F::APPENDS) {
-                if (tile >= 0 && needed &&
+                if (tile >= rapt_max(tiles - 2, 0) && needed && // the new keys are the last
                     __any_sync(FULL_WARP,
                                d.a.p.append && loader.first_of(tile) + F::KEYS > rows.added().first_key())) {
                     if (!loader.member)

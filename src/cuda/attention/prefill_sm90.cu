@@ -2,19 +2,21 @@
 // two or three consumers. docs/internals/prefill.md has the reasons.
 #include "cuda/attention/empty_rows.cuh"
 #include "cuda/attention/prefill_sm90/consumer.cuh"
-#include "cuda/attention/prefill_sm90/gather.cuh"
+#include "cuda/attention/prefill_sm90/expand.cuh"
 #include "cuda/attention/prefill_sm90/maps.cuh"
 
 template <typename S>
 DEVICE void init_barriers(const hopper_params &h, shared_memory<S> &shared) {
     for (auto &subtiles : shared.q_pipeline)
         subtiles.init(1, WARPGROUP);
-    const int writers = S::EXPANDS || !h.box_keys ? 4 : 1;
-    shared.k_pipeline.init(writers, S::CONSUMER_WARPS);
-    shared.v_pipeline.init(writers, S::CONSUMER_WARPS);
+    const int writers = S::EXPANDS || !h.box_keys ? 4 : 1, readers = S::CONSUMER_WARPS << is_paired<S>(h);
+    shared.k_pipeline.init(writers, readers);
+    shared.v_pipeline.init(writers, readers);
     for (int i = 0; i < 2 * S::STAGES; i++)
         mbarrier_init(&shared.landed[i % 2][i / 2], writers);
     shared.job_pipeline.init(1, S::THREADS - 32);
+    for (int i = 0; i < ITEM_SLOTS && S::MAY_PAIR; i++)
+        mbarrier_init(&shared.has_index[i], 1);
     shared.scheduler_state = {};
     mbarrier_init(&shared.job_wanted, 1);
     mbarrier_init(&shared.v_landed, 1);
@@ -37,16 +39,19 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
     if (!h.a.side_by_side)
         pdl_wait();
     pdl_launch_dependents();
-    if (threadIdx.x == S::THREADS - 1)
+    if (threadIdx.x == S::THREADS - 1 && !(is_paired<S>(h) && rank_in_pair()))
         shared.tile_index = (int64_t)atomicAdd(&h.a.scratch->counters.next_tile, 1ull);
     sum_costs(h, shared.warp_cost);
-    __syncthreads(); // all wait for the barriers, and the scheduler for the weights
+    // All wait for the barriers, and the scheduler for the weights.
+    is_paired<S>(h) ? cluster_sync() : __syncthreads();
 
     const int role = warp_id();
     if (role < 4 * S::LOADER_GROUPS) {
         setmaxnreg_dec<S::LOADER_REGISTERS>();
-        if (S::EXPANDS || !h.box_keys) {
-            gathering_warp<S>{h, shared}.run();
+        if constexpr (S::IS_SMALL) {
+            expanding_warp<S>{{h, shared}}.run();
+        } else if (S::EXPANDS || !h.box_keys) {
+            gathering_warp<S>{{h, shared}}.run();
         } else if (role == 0) {
             schedule(h, shared);
         } else if (role == 1) {
@@ -63,6 +68,8 @@ static __global__ void __launch_bounds__(S::THREADS, 1)
                         S::CONSUMER_WARPS * (int)gridDim.x);
         consumer_warp<S>(h, shared, role - 4 * S::LOADER_GROUPS).run();
     }
+    if (is_paired<S>(h))
+        __syncwarp(), cluster_sync(); // each block waits until the other is done with its shared memory
 }
 
 template <typename S>
@@ -72,13 +79,18 @@ static cudaError_t launch_shape(const attention_params &a, const launch_site &si
     h.headroom = RESCALE_LOG2 / a.factor;
     h.box_keys = S::IS_SMALL ? 0 : rapt_box_keys(&a.p, S::IS_QUANTISED ? S::KEYS / 4 : S::KEYS);
     h.has_runs = rapt_has_runs(&a.p);
-    h.tiling = rapt_tiling_of(&a, &site.route, site.gpu.usable, S::GROUPS, S::KEYS, h.box_keys, S::DV);
-    h.pack_heads = rapt_divisor_of(h.tiling.pack_heads), h.subtile_queries = h.tiling.queries / S::GROUPS;
+    h.pairs = S::MAY_PAIR && rapt_pairs_blocks(&a.p, site.gpu.usable);
+    launch_site own = site;
+    own.cluster_size = 1 + h.pairs;
+    const int subtiles = S::GROUPS * own.cluster_size;
+    h.tiling = rapt_tiling_of(&a, &site.route, site.gpu.usable / own.cluster_size, subtiles, S::KEYS,
+                              h.box_keys, S::DV);
+    h.pack_heads = rapt_divisor_of(h.tiling.pack_heads), h.subtile_queries = h.tiling.queries / subtiles;
     if (!describe_queries(h, site) || !describe_keys<S>(h, site))
         return cudaErrorInvalidValue;
     constexpr int BYTES = sizeof(shared_memory<S>);
     static_assert(BYTES <= RAPT_SM90_BYTES);
-    return launch<rapt_sm90_prefill_kernel<S>>(site, h.tiling.blocks, S::THREADS, BYTES, h);
+    return launch<rapt_sm90_prefill_kernel<S>>(own, h.tiling.blocks * own.cluster_size, S::THREADS, BYTES, h);
 }
 
 // As in the route, codes come in fewer sizes.

@@ -323,15 +323,20 @@ struct sparse_warp {
         return true;
     }
 
-    // Into the output, or from that row on into a partial result.
+    // Into the output, or from that row on into a partial result. The halves take turns in the first one's
+    // registers, since this code lies past what a launch prefetches.
     METHOD void finish(bool is_poisoned, int partial_at) {
         const int first = CHANNELS / 4 * warp + first_quad(F::IS_QUANTISED);
-#pragma unroll
+        if constexpr (F::IS_QUANTISED)
+            scale_rows(o[0], 0, units.from_units(0)), scale_rows(o[0], 1, units.from_units(1));
+#pragma unroll 1
         for (int half = 0; half < 2; half++) {
-            if constexpr (F::IS_QUANTISED)
-                scale_rows(o[0], half, units.from_units(half));
-            const auto x = partial_of<F::IS_QUANTISED>(o[0], half, state.row_max[half],
-                                                       quad_sum(is_poisoned ? NAN : state.row_sum[half]));
+            const auto x = partial_of<F::IS_QUANTISED>(o[0], 0, state.row_max[0],
+                                                       quad_sum(is_poisoned ? NAN : state.row_sum[0]));
+            state.row_max[0] = state.row_max[1], state.row_sum[0] = state.row_sum[1];
+#pragma unroll
+            for (float (&columns)[4] : o[0])
+                columns[0] = columns[2], columns[1] = columns[3];
             if (lane_row(half) >= rows())
                 continue;
             row_target target = target_of(a.p, s.index, s.q_start + query, head_of(half));

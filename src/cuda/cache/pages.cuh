@@ -63,3 +63,9 @@ DEVICE char *slot_address(const rapt_view &rows, cache_slot slot, int kv_head) {
 DEVICE char *slot_address(const rapt_kv &kv, cache_slot slot, int kv_head) {
     return slot_address(kv.rows, slot, kv_head);
 }
+
+// In a cache that has runs, whose strides fit 32 bits.
+DEVICE const char *near_row(const rapt_view &rows, unsigned page, unsigned offset, unsigned kv_head) {
+    return rows.data + (uint64_t)kv_head * (unsigned)rows.head + (uint64_t)page * (unsigned)rows.outer +
+           (uint64_t)offset * (unsigned)rows.token;
+}

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/cache/hadamard.cuh"
+#include "cuda/cache/pages.cuh"
 #include "cuda/cache/unpack.cuh"
 #include "cuda/ptx/tile.cuh"
 #include "plan/records.h"
@@ -18,26 +19,35 @@ struct small_tile {
     static constexpr int CHUNKS = U::bytes(D) / 16, FIRST_CHUNK = D / 8 - CHUNKS,
                          SCALE_WORDS = U::HOLDS_SCALES ? D / RAPT_HELD_SCALE_WIDTH / 4 : 1;
 
-    // By a warp, for COUNT rows from `first` on. Lane l gives row l's codes and scales, or null for zeros.
-    // With `has_runs` none is null, and each eight rows lie `pitch` apart, so that no lane need ask another.
-    template <int COUNT>
-    DEVICE void gather(uint32_t tile, int first, const char *codes, const char *scales, bool has_runs,
-                       int pitch) {
-        constexpr int LANES = CHUNKS < 8 ? CHUNKS : 8;
-        const int lane = fresh_lane();
+    DEVICE void copy_scales(uint32_t tile, int row, const char *scales, bool is_read) {
 #pragma unroll
         for (int word = 0; word < SCALE_WORDS; word++)
-            if (lane < COUNT)
-                cp_async_4(tile + chunk_offset<ROWS>(first + lane, 0) + 4 * word, scales + 4 * word, codes);
-        if (has_runs) {
+            cp_async_4(tile + chunk_offset<ROWS>(row, 0) + 4 * word, scales + 4 * word, is_read);
+    }
+
+    // By eight lanes, whose slots are neighbours in a cache that has runs. No lane then need ask another.
+    DEVICE void copy_run(uint32_t tile, unsigned row, const rapt_kv &kv, cache_slot slot, int kv_head) {
+        const unsigned own_row = row % 8 / CHUNKS, own_chunk = row % 8 % CHUNKS;
+        const char *from =
+            near_row(kv.rows, slot.page, slot.offset - row % 8 + own_row, kv_head) + 16 * own_chunk;
+        const uint32_t to = tile + chunk_offset<ROWS>(row / 8 * 8 + own_row, FIRST_CHUNK + own_chunk);
+        copy_scales(tile, row, near_row(kv.scales.rows, slot.page, slot.offset, kv_head), true);
 #pragma unroll
-            for (int i = 0; i < CHUNKS && lane < COUNT; i++) {
-                const int row = (8 * i + lane % 8) / CHUNKS, chunk = (8 * i + lane % 8) % CHUNKS;
-                cp_async(tile + chunk_offset<ROWS>(first + (lane & ~7) + row, FIRST_CHUNK + chunk),
-                         codes + (int64_t)(row - lane % 8) * pitch + 16 * chunk, true);
-            }
-            return;
+        for (unsigned i = 0; i < CHUNKS; i++) {
+            const unsigned down = 8 * i / CHUNKS, across = 8 * i % CHUNKS;
+            cp_async((to ^ 16 * down) + (down + across / 8 * ROWS) * PANEL_ROW_BYTES,
+                     from + (uint64_t)down * (unsigned)kv.rows.token + 16 * across, true);
         }
+    }
+
+    // By a warp, for COUNT rows from `first` on. Lane l has row l's slot, and an empty one gives zeros.
+    template <int COUNT>
+    DEVICE void gather(uint32_t tile, int first, const rapt_kv &kv, cache_slot slot, int kv_head) {
+        constexpr int LANES = CHUNKS < 8 ? CHUNKS : 8;
+        const int lane = fresh_lane();
+        const char *codes = slot_address(kv, slot, kv_head);
+        if (lane < COUNT)
+            copy_scales(tile, first + lane, slot_address(kv.scales.rows, slot, kv_head), codes);
 #pragma unroll 4
         for (int row = lane / LANES; row < COUNT; row += 32 / LANES) {
             const char *from = pointer_of_lane(codes, row);

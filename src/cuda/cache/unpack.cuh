@@ -107,7 +107,7 @@ DEVICE float byte_scale(int dtype, uint8_t bits) {
 // From two scales in E4M3.
 DEVICE uint32_t operand_scales(uint32_t bytes) {
     const float2 scales = unpack<__half>(e4m3::widen(bytes));
-    return pack<__nv_bfloat16>(scales.x * 0x1p118f, scales.y * 0x1p118f);
+    return multiply_pairs<__nv_bfloat16>(pack<__nv_bfloat16>(scales.x, scales.y), bfloat_powers(118));
 }
 
 // Calls use(an unpacker) for a type. With USUAL it is one of those that allocate_cache gives scales.

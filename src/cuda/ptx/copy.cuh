@@ -237,6 +237,15 @@ DEVICE void copy_to_block(int rank, uint32_t at, int bytes, uint64_t *barrier) {
         : "memory");
 }
 
+// The same for one number, from a register.
+DEVICE void store_in_block(int rank, int64_t *at, int64_t value, uint64_t *barrier) {
+    asm volatile("{\n.reg .b32 to, there;\nmapa.shared::cluster.u32 to, %1, %0;\n"
+                 "mapa.shared::cluster.u32 there, %3, %0;\n"
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %2, [there];\n}" ::"r"(rank),
+                 "r"(shared_address(at)), "l"(value), "r"(shared_address(barrier))
+                 : "memory");
+}
+
 // As the first tma_load(), for five dimensions, from the start of the first three.
 DEVICE void tma_load(uint32_t to, const void *map, uint64_t *barrier, int fourth, int fifth) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, "

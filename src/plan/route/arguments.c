@@ -69,15 +69,25 @@ void rapt_fit_to_launch(rapt_gpu_attention *a, const rapt_route *r, const rapt_l
         see_as_qv(a, l->dim - RAPT_LATENT_ROPE_DIM);
 }
 
-/* Enough threads for one pass over a block's items, with two splits for each. */
-rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *r) {
-    enum { WARP = 32, MOST_THREADS = 384, THREAD_COLUMNS = 16 };
+/* A block wants enough threads for one pass over its items, with two splits for each. But its time is a few
+ * round trips, which a second wave would pay again, so all blocks must be resident. */
+rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *r, const rapt_gpu *gpu) {
+    enum { WARP = 32, MOST_WARPS = 16, THREAD_COLUMNS = 16, SCHEDULERS = 4, SCHEDULER_REGISTERS = 16384 };
     const rapt_decode_schedule *d = a->narrow_quads ? &r->wide_schedule : &r->schedule;
-    const int most = r->prefix_bytes ? INT32_MAX : rapt_min(a->p.max_q_len, d->short_len) * a->p.group;
-    const int threads = rapt_min(most, 1 << d->rows_log2) * a->p.cache.dim_v / THREAD_COLUMNS + 1;
-    return (rapt_combining){a->narrow_quads ? 2 * r->wide_blocks
-                                            : rapt_block_records(d) * d->workers * d->worker_blocks,
-                            rapt_min(rapt_round_up(threads, WARP), MOST_THREADS)};
+    const int rows = r->prefix_bytes ? INT32_MAX : rapt_min(a->p.max_q_len, d->short_len) * a->p.group;
+    const int wanted = rapt_min(rows, 1 << d->rows_log2) * a->p.cache.dim_v / THREAD_COLUMNS / WARP + 1,
+              warps = rapt_min(wanted, MOST_WARPS),
+              room = SCHEDULERS * (SCHEDULER_REGISTERS / (WARP * RAPT_COMBINING_REGISTERS(a->narrow_quads)));
+    const int writers = a->narrow_quads ? r->wide_blocks : d->workers * d->worker_blocks,
+              own = a->narrow_quads ? 2 : rapt_block_records(d);
+    rapt_combining c = {.records = own * writers, .each = 1};
+    if (gpu->usable < gpu->multiprocessors)
+        c.each = rapt_ceil_div(c.records, gpu->usable);
+    else if (rapt_ceil_div(c.records, gpu->usable) * warps > room) /* one of a writer's two is often empty */
+        c.each = own;
+    c.blocks = rapt_ceil_div(c.records, c.each);
+    c.threads = WARP * rapt_max(rapt_min(warps, room / rapt_ceil_div(c.blocks, gpu->usable)), 1);
+    return c;
 }
 
 static int group_of(const rapt_scales *scales, int first_channel, int dim, int column) {

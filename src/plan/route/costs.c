@@ -38,20 +38,22 @@ static const rapt_architecture architectures[] = {
 };
 
 /* Instructions and latency bound these, and differ little between GPUs. They are fitted to an H100's times on
- * 200 random batches. */
-const rapt_decode_costs rapt_costs_of_decode = {.warp_rate = 6500,
+ * 390 random batches. */
+const rapt_decode_costs rapt_costs_of_decode = {.warp_rate = 7500,
                                                 .warp_group_rate = 18000,
                                                 .team_rate = 4500,
                                                 .unpacking_rate = 42000,
                                                 .start = 11,
-                                                .per_warp = 0.18,
+                                                .per_warp = 0.1,
                                                 .per_element = 7e-5,
+                                                .per_row = 0.08,
                                                 .per_split = 3e-3,
                                                 .per_partial_byte = 1.1e-6,
                                                 .cluster_merge = 0.3,
                                                 .small_combining = 1,
                                                 .merging = 0.9,
                                                 .per_merge = 0.6,
+                                                .plain_merging = 2,
                                                 .merging_regret = 4,
                                                 .one_launch = 2.3,
                                                 .planning = 2.7,
@@ -59,7 +61,8 @@ const rapt_decode_costs rapt_costs_of_decode = {.warp_rate = 6500,
                                                 .mean_length = 0.67,
                                                 .straggling = 0.11,
                                                 .regret = 22,
-                                                .wide_break_even = 40};
+                                                .wide_break_even = 40,
+                                                .tall_break_even = 14};
 
 const rapt_architecture *rapt_architecture_of(const rapt_gpu *gpu) {
     const rapt_architecture *a = &architectures[sizeof architectures / sizeof *architectures - 1];

@@ -24,17 +24,20 @@ typedef struct rapt_decode_costs {
     double team_rate;                  /* likewise, of a team over a small cache */
     double unpacking_rate;             /* of its elements, by a whole multiprocessor */
     double start, per_warp, per_element; /* of a block */
+    double per_row;                      /* of those that fall to each of its warps */
     double per_split, per_partial_byte;  /* of combining */
     double cluster_merge;                /* in place of a launch */
     double small_combining;              /* what that launch takes more, behind a decode over a small cache */
-    double merging, per_merge;      /* by the last block in its place, and each round of that block's loads */
-    double merging_regret;          /* what that may lose on the worst lengths */
-    double one_launch;              /* what a step may lose on the GPU so as to be one kernel */
+    double merging, per_merge; /* by the last block in its place, and each round of that block's loads */
+    double plain_merging;      /* a factor on any merging, unless the cache is small or the kernel appends */
+    double merging_regret;     /* what that may lose on the worst lengths */
+    double one_launch;         /* what a step may lose on the GPU so as to be one kernel */
     double planning, per_work_tile; /* of stream-K */
     double mean_length;             /* of a batch's sequences, as a share of the bound */
     double straggling;              /* the share of the longest split's time for which memory is not busy */
     double regret;                  /* what a static schedule may lose on the worst lengths */
     double wide_break_even; /* the time of reading from which the wide kernel makes up for its later start */
+    double tall_break_even; /* the same for each 16 rows, where there are more and the body is lean */
 } rapt_decode_costs;
 
 extern const rapt_decode_costs rapt_costs_of_decode;

@@ -139,9 +139,13 @@ static void price_block(choice *c, const rapt_attention *p, int rows) {
                        (warps >> (c->rows_log2 - RAPT_MMA_ROWS_LOG2)) * costs->warp_group_rate);
     }
     /* A team starts by itself, while the other kernel's warps wait for each other. */
-    c->start = costs->start + !rapt_is_small_decode(&c->launch) * warps * costs->per_warp +
-               elements * costs->per_element;
+    const double together = warps * costs->per_warp + costs->per_row * (1 << c->rows_log2) / warps;
+    c->start = costs->start + !rapt_is_small_decode(&c->launch) * together + elements * costs->per_element;
     c->combining = costs->per_split + (int)sizeof(float) * elements * costs->per_partial_byte;
+}
+
+static double merging_factor(const choice *c) {
+    return rapt_is_small_decode(&c->launch) || c->launch.appends ? 1 : costs->plain_merging;
 }
 
 static double combining_time(const choice *c, const rapt_gpu *gpu, int blocks) {
@@ -153,8 +157,8 @@ static double combining_time(const choice *c, const rapt_gpu *gpu, int blocks) {
  */
 static double merging_time(const choice *c, const rapt_attention *p, int rows, int splits) {
     const int items = rapt_min(rows, 1 << c->rows_log2) * (p->cache.dim_v >> 3);
-    return costs->merging + costs->per_merge * rapt_ceil_div(items * rapt_ceil_div(splits, RAPT_MERGE_BATCH),
-                                                             32 * c->launch.warps);
+    const int rounds = rapt_ceil_div(items * rapt_ceil_div(splits, RAPT_MERGE_BATCH), 32 * c->launch.warps);
+    return (costs->merging + costs->per_merge * rounds) * merging_factor(c);
 }
 
 /* For a static schedule, and gives its time. A step that appends is one kernel unless that costs too much. */
@@ -168,7 +172,7 @@ static double choose_merger(choice *c, const rapt_attention *p, const rapt_gpu *
         return 0;
     if (is_cluster) {
         c->merger = RAPT_OWN_CLUSTER;
-        return costs->cluster_merge + blocks * c->combining;
+        return costs->cluster_merge * merging_factor(c) + blocks * c->combining;
     }
     if (merging > limit)
         return limit;
@@ -330,7 +334,7 @@ static bool can_append(const rapt_route *r, const rapt_attention *p, const rapt_
     l.appends = true;
     const bool has_form =
         l.kernel == RAPT_DECODE_LEAN
-            ? l.dim == 1 << rapt_ceil_log2(l.dim)
+            ? l.dim == 1 << rapt_ceil_log2(l.dim) && l.dim <= RAPT_MAX_PREFILL_DIM
             : l.kernel == RAPT_SMALL_DECODE_LEAN && p->q.dtype == RAPT_BFLOAT16 &&
                   l.dim <
                       (rows_log2_for(&l, rows) < RAPT_MMA_ROWS_LOG2 ? RAPT_LATENT_DIM : RAPT_MAX_PREFILL_DIM);

@@ -30,6 +30,8 @@ const rapt_kernel_spec rapt_kernel_table[] = {
      .features = LEAN | GATHERS | INDIRECT | SCORE_MOD | RAPT_FEATURE_BIAS, .dims = {64, 128, 256}},
     {"decode, lean", RAPT_DECODE_LEAN, RAPT_ROLE_DECODE, .features = LEAN | GATHERS,
      .dims = {64, 128, 192, 256}},
+    {"decode, lean and wide", RAPT_DECODE_LEAN, RAPT_ROLE_DECODE, .features = LEAN | LATENT | RAPT_TRAIT_NO_TMA,
+     .dims = {512, RAPT_LATENT_DIM}},
     {"decode", RAPT_DECODE, RAPT_ROLE_DECODE, .features = ALIGNED,
      .dims = {64, 128, 192, 256, 512, RAPT_LATENT_DIM}},
     {"decode, trees", RAPT_DECODE_TREES, RAPT_ROLE_DECODE, .features = ALIGNED | RAPT_TRAIT_PLACED_TREE,

@@ -6,11 +6,12 @@
 #include <math.h>
 
 enum {
-    SMALL_CALL_BYTES = 4 * RAPT_MIB, /* of K and V */
-    WIDE_OVERHEAD = 4,               /* take as long as the wide kernel needs to change work tiles */
-    WIDE_BOX_KEYS = 8,               /* that one of its copies by TMA brings */
-    WIDE_MANY_ROW_TILES = 8,         /* with so many, an odd one out hardly counts */
-    NARROW_LATENT_DIM = 320          /* its form for values up to 256 */
+    SMALL_CALL_BYTES = 4 * RAPT_MIB,        /* of K and V */
+    SMALL_USUAL_CALL_BYTES = 12 * RAPT_MIB, /* in 16 bits, with heads up to 256 */
+    WIDE_OVERHEAD = 4,                      /* take as long as the wide kernel needs to change work tiles */
+    WIDE_BOX_KEYS = 8,                      /* that one of its copies by TMA brings */
+    WIDE_MANY_ROW_TILES = 8,                /* with so many, an odd one out hardly counts */
+    NARROW_LATENT_DIM = 320                 /* its form for values up to 256 */
 };
 
 /* The head sizes that every form of a kernel is built for. */
@@ -66,6 +67,20 @@ static rapt_launch prefill_kernel(const rapt_route *r, const rapt_attention *p, 
     return l;
 }
 
+/* Up to this many queries, a batch needs no prefill kernel. */
+static int longest_decode(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
+    const bool is_usual = !(r->features & (RAPT_QUANTISED_FEATURES | RAPT_TRAIT_LATENT)) &&
+                          rapt_max(p->cache.dim, p->cache.dim_v) <= RAPT_MAX_PREFILL_DIM;
+    const int small = is_usual ? SMALL_USUAL_CALL_BYTES : SMALL_CALL_BYTES;
+    int length = rapt_max(rapt_architecture_of(gpu)->decode_rows / p->group, 1);
+    if (p->batch_invariant) /* one kernel takes every token, or prefill and decode would differ in their bits */
+        length = -1;
+    /* A small call is all fixed cost, and decode's is the lower. */
+    else if (p->max_q_len <= RAPT_DRAFT_TOKENS && rapt_batch_bytes(p) <= small)
+        length = rapt_max(length, RAPT_DRAFT_TOKENS);
+    return r->features & RAPT_TRAIT_PLACED_TREE ? rapt_max(length, RAPT_MAX_TREE_SIZE) : length;
+}
+
 /* ---- The wide kernel ---- */
 
 /* It plans on the device. With more rows than a block holds, two blocks share each copy of the keys. */
@@ -88,16 +103,23 @@ static void schedule_wide(rapt_route *r, const rapt_attention *p, const rapt_gpu
                                               .area_rows = area_rows};
 }
 
-/* With one tile of rows, mma.sync nearly keeps up with memory. It starts sooner, and widens codes with more
- * warps. */
-static bool prefers_mma(const rapt_attention *p, const rapt_gpu *gpu) {
-    const double microseconds = rapt_batch_bytes(p) / rapt_memory_rate(gpu);
-    return (int64_t)p->max_q_len * p->group <= 1 << RAPT_MMA_ROWS_LOG2 &&
-           (p->cache.v.format.is_quantised || microseconds < rapt_costs_of_decode.wide_break_even);
+/* With one tile of rows, mma.sync nearly keeps up with memory, and its lean body over a latent cache does. It
+ * starts sooner, and widens codes with more warps. */
+static bool prefers_mma(const rapt_route *r, const rapt_attention *p, const rapt_launch *decode,
+                        const rapt_gpu *gpu) {
+    const rapt_decode_costs *costs = &rapt_costs_of_decode;
+    const double reading = rapt_batch_bytes(p) / rapt_memory_rate(gpu),
+                 row_tiles = ceil((double)p->max_q_len * p->group / (1 << RAPT_MMA_ROWS_LOG2));
+    if (decode->kernel == RAPT_DECODE_LEAN && r->features & RAPT_TRAIT_LATENT)
+        return row_tiles <= 1 ||
+               (p->max_q_len <= longest_decode(r, p, gpu) && row_tiles * reading < costs->tall_break_even);
+    return row_tiles <= 1 && (p->cache.v.format.is_quantised || reading < costs->wide_break_even);
 }
 
-static bool is_all_wide(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
-    return !(r->features & RAPT_TRAIT_PLACED_TREE) && !p->batch_invariant && p->batch && !prefers_mma(p, gpu);
+static bool is_all_wide(const rapt_route *r, const rapt_attention *p, const rapt_launch *decode,
+                        const rapt_gpu *gpu) {
+    return !(r->features & RAPT_TRAIT_PLACED_TREE) && !p->batch_invariant && p->batch &&
+           !prefers_mma(r, p, decode, gpu);
 }
 
 static void route_all_wide(rapt_route *r, const rapt_attention *p, rapt_launch wide, const rapt_gpu *gpu) {
@@ -111,17 +133,6 @@ static void route_all_wide(rapt_route *r, const rapt_attention *p, rapt_launch w
 }
 
 /* ---- Decode, prefill or both ---- */
-
-/* Up to this many queries, a batch needs no prefill kernel. */
-static int longest_decode(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
-    int length = rapt_max(rapt_architecture_of(gpu)->decode_rows / p->group, 1);
-    if (p->batch_invariant) /* one kernel takes every token, or prefill and decode would differ in their bits */
-        length = -1;
-    /* A small call is all fixed cost, and decode's is the lower. */
-    else if (p->max_q_len <= RAPT_DRAFT_TOKENS && rapt_batch_bytes(p) <= SMALL_CALL_BYTES)
-        length = rapt_max(length, RAPT_DRAFT_TOKENS);
-    return r->features & RAPT_TRAIT_PLACED_TREE ? rapt_max(length, RAPT_MAX_TREE_SIZE) : length;
-}
 
 /* In a batch that has a prefill kernel, the sequences that decode keeps. */
 static int longest_beside_prefill(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
@@ -173,7 +184,7 @@ static bool route_dense(rapt_route *r, const rapt_attention *p, int dim, const r
         return false;
     const bool is_wide = dim > RAPT_MAX_PREFILL_DIM;
     const rapt_launch prefill = is_wide ? wide_kernel(r, p, dim, gpu) : prefill_kernel(r, p, dim, gpu);
-    if (prefill.kernel == RAPT_SM90_WIDE && is_all_wide(r, p, gpu))
+    if (prefill.kernel == RAPT_SM90_WIDE && is_all_wide(r, p, &decode, gpu))
         route_all_wide(r, p, prefill, gpu);
     else
         route_by_length(r, p, decode, prefill, gpu);

@@ -55,6 +55,15 @@ static inline int rapt_pack_heads(int group, int q_len, int subtile_rows, int su
     return best;
 }
 
+/* Over a small cache, whether two blocks take an item together, so that each expands only half of its keys.
+ * That wastes a block on a sequence with few rows, so most tokens must be those of long ones. */
+static inline bool rapt_pairs_blocks(const rapt_attention *p, int blocks) {
+    enum { LEAST_ROWS = 8 * RAPT_SUBTILE_ROWS };
+    const int64_t tokens = rapt_total_tokens(&p->queries, p->batch);
+    const int64_t typical = 2 * (int64_t)p->max_q_len >= tokens ? p->max_q_len : tokens / p->batch;
+    return !p->batch_invariant && blocks > 1 && typical * p->group >= LEAST_ROWS;
+}
+
 /* The largest box of a copy by TMA that fits both a tile and a page a whole number of times, or 0. The swizzle
  * needs a multiple of 8. */
 static inline int rapt_box_keys(const rapt_attention *p, int tile_keys) {

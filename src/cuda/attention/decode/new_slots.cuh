@@ -21,11 +21,15 @@ struct new_slots {
     METHOD unsigned first_probe(unsigned tag) const { return tag * 0x9e3779b1u >> (32 - d.new_slots_log2); }
     METHOD unsigned next_probe(unsigned at) const { return (at + 1) & ((1 << d.new_slots_log2) - 1); }
 
+    // Behind the table, 16 bits for each entry. A page whose bit is clear has no new slot, and most have none.
+    METHOD uint16_t *page_bits() const { return (uint16_t *)(table() + (1 << d.new_slots_log2)); }
+    METHOD unsigned bit_of(cache_slot slot) const { return slot.page * 0x9e3779b1u >> (28 - d.new_slots_log2); }
+
     // By the block.
     METHOD void clear() const {
 #pragma unroll 1
         for (int i = (int)threadIdx.x; i < 1 << d.new_slots_log2; i += (int)blockDim.x)
-            table()[i] = {};
+            table()[i] = {}, page_bits()[i] = 0;
         __syncthreads(); // the writers wait for that
     }
 
@@ -37,23 +41,27 @@ struct new_slots {
                       exists && p.queries.offsets.width);
     }
 
-    // By the block. Bad values are the scheduler's to find. The votes keep each warp whole.
+    // By the block, but for the scheduler's warp if there is another. Bad values are the scheduler's to find.
+    // The votes keep each warp whole.
     METHOD void fill() const {
         const rapt_attention &p = d.a.p;
+        const int step = rapt_max((int)blockDim.x - 32, 32), own = 32 * fresh_warp();
 #pragma unroll 1
-        for (int first = 0; first < p.batch * p.max_q_len; first += (int)blockDim.x) {
-            const int writer = rapt_min(first + (int)threadIdx.x, p.batch * p.max_q_len - 1);
+        for (int first = own; own < step && first < p.batch * p.max_q_len; first += step) {
+            const int writer = rapt_min(first + lane_id(), p.batch * p.max_q_len - 1);
             const int b = rapt_divide(writer, d.by_tokens), token = writer - b * p.max_q_len;
             const rapt_indices &offsets = p.queries.offsets;
             int stored = p.length, upper = 0, begin = 0, end = p.max_q_len, unused = 0;
             load_words(stored, upper, p.lengths.data + b * p.lengths.row, p.lengths.width);
             load_words(begin, unused, offsets.data + b * offsets.row, rapt_min(offsets.width, 4));
             load_words(end, unused, offsets.data + (b + 1) * offsets.row, rapt_min(offsets.width, 4));
-            const bool is_new = (writer == first + (int)threadIdx.x) & !upper & (stored >= 0) &
+            const bool is_new = (writer == first + lane_id()) & !upper & (stored >= 0) &
                                 (stored < p.capacity - token) & (token < end - begin);
             const cache_slot slot = find_slot(d.a, b, stored + token, is_new);
             const unsigned tag = tag_of(slot);
             bool is_left = is_new && !is_bad(d.a, slot);
+            if (is_left)
+                atomicOr((unsigned *)page_bits() + bit_of(slot) / 32, 1u << bit_of(slot) % 32);
 #pragma unroll 1
             for (unsigned at = first_probe(tag); __any_sync(FULL_WARP, is_left); at = next_probe(at)) {
                 const unsigned held = is_left ? atomicCAS(&table()[at].x, 0, tag) : ~0u;
@@ -77,7 +85,8 @@ struct new_slots {
     // By a warp, for keys of the sequence that it reads. Widens `needed` to the sequences that write them in
     // its place.
     METHOD void note_writers(rapt_range *needed, cache_slot slot, const rapt_sequence &s, int key) const {
-        if (!d.new_slots_at || !needed)
+        if (!d.new_slots_at || !needed ||
+            !__any_sync(FULL_WARP, page_bits()[bit_of(slot) / 16] >> bit_of(slot) % 16 & 1))
             return;
         const int writer = other_writer(slot, s.index, key - s.new_position),
                   sequence = rapt_divide(writer, d.by_tokens);

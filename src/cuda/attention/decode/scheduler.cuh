@@ -114,6 +114,8 @@ DEVICE void begin_block(const decode_params &d, control &c, const rapt_sparse_gr
             c.jobs[0].keys = 0, c.jobs[0].is_last = false;
         has_empty = __syncthreads_or(find_share(d, block_of(d, c, F::KEYS), c.at, memory));
     } else {
+        if (d.new_slots_at) // for the other blocks' new slots
+            prefetch_table(p, (int)blockIdx.x, (int)threadIdx.x);
         guess(own);
         if (is_scheduler()) {
             const rapt_block block = block_of(d, c, F::KEYS);

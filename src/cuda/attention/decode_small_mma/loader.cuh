@@ -100,12 +100,6 @@ struct tile_loader {
         }
     }
 
-    // With `has_runs` the strides fit 32 bits.
-    METHOD const char *near_row(const rapt_view &rows, unsigned page, unsigned offset) const {
-        return rows.data + (uint64_t)page * (unsigned)rows.outer + (uint64_t)offset * (unsigned)rows.token +
-               (uint64_t)(unsigned)j.kv_head * (unsigned)rows.head;
-    }
-
     // The same where all keys are read, and each eight lie in one page. A lane's own slot is then enough to
     // find the others. Short rows go two at a time.
     METHOD void copy_runs(uint32_t tile, const rapt_record_side &side, const rapt_view &rows, cache_slot own,
@@ -115,7 +109,7 @@ struct tile_loader {
                   within = 16 * (lane % (are_short ? 4 : 8));
         share_out<(F::DIM + LINE - 1) / LINE>(first, rapt_ceil_div(side.room, LINE), [&](int line) {
             const unsigned at = line * LINE + within;
-            const char *from = near_row(rows, own.page, (own.offset & ~7) + second) + at;
+            const char *from = near_row(rows, own.page, (own.offset & ~7) + second, j.kv_head) + at;
             const uint32_t to = tile + ((lane & ~7) + second) * d.records.pitch + side.at + at;
 #pragma unroll
             for (unsigned i = 0; i < 8; i++)
@@ -160,8 +154,8 @@ struct tile_loader {
         if (__all_sync(FULL_WARP, d.has_runs & (((from.offset ^ lane_id()) & (INT32_MIN | 7)) == 0))) {
             copy([&](const rapt_record_side &side, const rapt_kv &kv, int first_line, int first_word) {
                 copy_runs(shared_address(to), side, kv.rows, from, first_line);
-                copy_scales(record, side, kv.scales, near_row(kv.scales.rows, from.page, from.offset), true,
-                            first_word);
+                copy_scales(record, side, kv.scales,
+                            near_row(kv.scales.rows, from.page, from.offset, j.kv_head), true, first_word);
             });
             return;
         }

@@ -28,12 +28,25 @@ struct tile_products {
         return scales.width ? byte_scale(scales.rows.dtype, at[group]) : 1;
     }
 
-    // A block of channels of each 8 keys. A pair is two channels of a key, or if TRANSPOSED two keys of a
-    // channel.
+    // Of scales that go into the operands, the lane's for an even block and the next, of its j-th key: as
+    // operand_scales() gives them, or if TRANSPOSED as the bytes for two keys.
+    template <bool TRANSPOSED>
+    METHOD uint32_t held_scales(const rapt_record_side &side, int block, int j) const {
+        const char *at =
+            record(8 * j + (TRANSPOSED ? lane_column() : lane_id() / 4)) + side.scales_at + 2 * block;
+        if constexpr (TRANSPOSED)
+            return __byte_perm(*(const uint32_t *)at, *(const uint32_t *)(at + d.records.pitch),
+                               lane_id() / 16 ? 0x7351 : 0x6240);
+        return operand_scales(__byte_perm(*(const uint32_t *)at, 0, lane_id() / 2 % 2 ? 0x31 : 0x20));
+    }
+
+    // The i-th block of channels from an even one, of each 8 keys. A pair is two channels of a key, or if
+    // TRANSPOSED two keys of a channel. `held` is kept from the block before.
     template <typename U, bool TRANSPOSED>
-    METHOD void load_block(uint32_t (&pairs)[2 * M][4], const rapt_record_side &side, int block) const {
+    METHOD void load_block(uint32_t (&pairs)[2 * M][4], uint32_t (&held)[2 * M], const rapt_record_side &side,
+                           int even, int i) const {
         constexpr int CHUNKS = U::BITS / 4;
-        const uint32_t first = shared_address(record(lane_id())) + side.at + 16 * CHUNKS * block;
+        const uint32_t first = shared_address(record(lane_id())) + side.at + 16 * CHUNKS * (even + i);
         uint32_t words[CHUNKS][2 * M];
 #pragma unroll
         for (int c = 0; c < CHUNKS; c++)
@@ -45,11 +58,10 @@ struct tile_products {
             for (int c = 0; c < CHUNKS; c++)
                 own[c] = words[c][j], nans |= U::lost_nans(own[c]);
             if constexpr (U::HOLDS_SCALES) {
-                const uint8_t *at =
-                    (const uint8_t *)record(8 * j + (TRANSPOSED ? lane_column() : lane_id() / 4)) +
-                    side.scales_at + 2 * block + (TRANSPOSED ? lane_id() / 16 : lane_id() / 2 % 2);
-                by = operand_scales(TRANSPOSED ? at[0] + 256 * at[d.records.pitch] : at[0]);
-                by = TRANSPOSED ? by : __byte_perm(by, 0, 0x1010);
+                if (i % 2 == 0)
+                    held[j] = held_scales<TRANSPOSED>(side, even + i, j);
+                by = TRANSPOSED ? operand_scales(held[j] >> i % 2 * 16)
+                                : __byte_perm(held[j], 0, i % 2 ? 0x3232 : 0x1010);
             }
             U::unpack(pairs[j], own, by);
         }
@@ -101,10 +113,11 @@ struct tile_products {
                                   : F::IS_LEAN ? side.group_blocks
                                                : rapt_min((group + 1) * side.group_blocks, end) - first;
                 typename F::scores part = {};
+                uint32_t held[2 * M] = {};
 #pragma unroll(F::IS_LEAN ? F::BLOCKS : 1)
                 for (int i = 0; i < count; i++) {
                     uint32_t k[2 * M][4];
-                    load_block<U, false>(k, side, first + i);
+                    load_block<U, false>(k, held, side, first, i);
                     multiply_block<U>(part, k, queries + side.q_at + 64 * (first + i));
                     if (splits.IS_SET)
                         multiply_block<U>(part, k, queries + side.q_at + d.records.q_rest + 64 * (first + i));
@@ -163,7 +176,7 @@ struct tile_products {
         specialised<typename F::values>(
             side, d.a.p.cache.v, d.records.splits_weights, [&](auto as, auto splits) {
                 using U = decltype(as);
-                uint32_t p[2][2 * M][N] = {};
+                uint32_t p[2][2 * M][N] = {}, held[2 * M] = {};
                 int group = F::IS_LEAN && F::DIM == F::DIM_V ? 0 : group_of(side, first_block);
 #pragma unroll
                 for (int i = 0; i < F::BLOCKS; i++) {
@@ -175,7 +188,7 @@ struct tile_products {
                     if (i == 0 || (U::IS_QUANTISED && !U::HOLDS_SCALES && is_new_group))
                         weigh<U, splits.IS_SET>(p, weights, group++);
                     uint32_t v[2 * M][4];
-                    load_block<U, true>(v, side, block);
+                    load_block<U, true>(v, held, side, first_block, i);
                     multiply_values<U>(o + 2 * i, v, p[0]);
                     if (splits.IS_SET)
                         multiply_values<U>(o + 2 * i, v, p[1]);

@@ -207,6 +207,13 @@ struct consumer_warp {
             fence_async_proxy(); // the loader does not wait for its rows to land, so it cannot do this
     }
 
+    // In a pair, a stage is free once both blocks have read it.
+    METHOD void release(pipeline_state<S::STAGES> &at, pipeline<S::STAGES> &stages) const {
+        if (is_paired<S>(h) && elect_one())
+            mbarrier_arrive_in(&stages.empty[at.index], rank_in_pair() ^ 1);
+        at.release_once(stages);
+    }
+
     METHOD void start_scores() {
         wait_for_tile(k_at, shared.k_pipeline);
         ping_pong_wait();
@@ -239,7 +246,7 @@ struct consumer_warp {
         wgmma_wait<PENDING>();
         pin(s);
         if constexpr (!S::MULTIPLIES_CODES)
-            k_at.release_once(shared.k_pipeline);
+            release(k_at, shared.k_pipeline);
     }
 
     METHOD void await_values() {
@@ -248,7 +255,7 @@ struct consumer_warp {
         wgmma_wait<0>();
         pin(o);
         pin(p);
-        v_at.release_once(shared.v_pipeline);
+        release(v_at, shared.v_pipeline);
     }
 
     METHOD void mask(const job &j, int first_key) {

@@ -28,12 +28,12 @@ struct shape : Format {
     static constexpr bool Q_IN_REGISTERS = D == 128 && !IS_SMALL;
     // D = 64 has one panel, and D = 256 has time for the copies but no registers for a second layout.
     static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128 && !EXPANDS;
-    // Of a small cache's rows. At the other sizes that is measured to be slower.
-    static constexpr bool COPIES_RUNS = IS_SMALL && D == 128;
     static constexpr int Q_STAGES = D == 64 ? 2 : 1;
     static constexpr int STAGES = D > 128 ? 2 : 3; // of K, and of V
     // Expanding a small cache is bound by each warp's latencies, so K and V each have a warpgroup.
     static constexpr int LOADER_GROUPS = IS_SMALL ? 2 : 1;
+    // With two stages, sending a tile to the other block takes as long as expanding it there would.
+    static constexpr bool MAY_PAIR = IS_SMALL && STAGES > 2;
     static constexpr int LOADER_REGISTERS = GROUPS > 2 ? 32
                                             : IS_SMALL ? (D == 256   ? 48
                                                           : D == 128 ? 56
@@ -69,6 +69,7 @@ struct hopper_params {
     int subtile_queries; // row r of a subtile is its query r / pack_heads; the rows left over hold nothing
     int box_keys;        // of one TMA copy; 0 if the pages are too small or odd for TMA
     bool has_runs;       // over a small cache, see rapt_has_runs()
+    bool pairs;          // and rapt_pairs_blocks()
 
     // Where a tile of K or V keeps its blocks of 8 keys by one panel. TMA's cost is largely by the copy, so
     // small pages take one for all panels, which then lie side by side; otherwise the layout is tile.cuh's.
@@ -76,6 +77,16 @@ struct hopper_params {
     bool whole_rows;
     rapt_joint_axis k_steps, v_steps;
 };
+
+// Whether the block is one of a cluster of two, which the tiling counts as one with twice the subtiles.
+template <typename S>
+DEVICE bool is_paired(const hopper_params &h) {
+    return S::MAY_PAIR && h.pairs;
+}
+
+DEVICE int rank_in_pair() {
+    return (int)(blockIdx.x % 2);
+}
 
 // An item as the scheduler hands it out.
 struct job {
@@ -121,6 +132,12 @@ struct shared_memory {
     scheduler scheduler_state;
     int64_t warp_cost[S::THREADS / 32];
     int64_t tile_index; // the last that the block has drawn
+
+    // The second block of a pair gets its indices from the first, which the stages keep from running further
+    // ahead.
+    int64_t passed_indices[ITEM_SLOTS];
+    uint64_t has_index[ITEM_SLOTS];
+    static_assert(ITEM_SLOTS > S::STAGES);
 
     alignas(1024) char q[S::Q_STAGES][S::GROUPS][S::SUBTILE_BYTES];
     struct {

@@ -32,8 +32,22 @@ DEVICE void sum_costs(const hopper_params &h, int64_t *warp_cost) {
 template <typename S>
 DEVICE void draw_tile_index(const hopper_params &h, shared_memory<S> &shared) {
     __syncwarp(); // the writer waits for the readers of the last one
-    if (lane_id() == 0 && !shared.scheduler_state.turn)
+    if (lane_id() == 0 && !shared.scheduler_state.turn && !(is_paired<S>(h) && rank_in_pair()))
         shared.tile_index = (int64_t)atomicAdd(&h.a.scratch->counters.next_tile, 1ull);
+}
+
+// By that warp in both blocks of a pair, for each job.
+template <typename S>
+DEVICE void pass_tile_index(shared_memory<S> &shared, pipeline_state<ITEM_SLOTS> at) {
+    if (lane_id())
+        return;
+    if (rank_in_pair()) {
+        mbarrier_arrive_expect_tx(&shared.has_index[at.index], sizeof(int64_t));
+        mbarrier_wait(&shared.has_index[at.index], at.lap);
+        shared.tile_index = shared.passed_indices[at.index];
+    } else {
+        store_in_block(1, &shared.passed_indices[at.index], shared.tile_index, &shared.has_index[at.index]);
+    }
 }
 
 // False at the end of the second pass.
@@ -54,14 +68,14 @@ DEVICE bool slide(const hopper_params &h, shared_memory<S> &shared) {
 #pragma unroll 1
     for (const int64_t share : shared.warp_cost)
         total += share;
-    if (light == ((int64_t)cost.key_tiles * HEAVY_SHARE * gridDim.x >= total))
+    if (light == ((int64_t)cost.key_tiles * HEAVY_SHARE * (gridDim.x >> is_paired<S>(h)) >= total))
         cost.items = 0;
     int splits = rapt_splits_of(&h.tiling, cost, total), rows = 0;
     if (splits > 1) {
         const rapt_sequence &s = window.s[lane];
         const rapt_range chunks = rapt_chunks_of(rapt_visible(&h.a.p, &s, 0, s.q_len - 1), S::KEYS);
         splits = h.a.p.batch_invariant ? chunks.end - chunks.begin : splits;
-        rows = cost.items * splits * rapt_split_rows(&h.tiling, &s, S::GROUPS);
+        rows = cost.items * splits * rapt_split_rows(&h.tiling, &s, S::GROUPS << is_paired<S>(h));
     }
     // Only chunks can be too many.
     if (rows > h.tiling.split_rows)
@@ -83,6 +97,8 @@ DEVICE bool slide(const hopper_params &h, shared_memory<S> &shared) {
 template <typename S>
 DEVICE bool hand_out(const hopper_params &h, shared_memory<S> &shared, pipeline_state<ITEM_SLOTS> at) {
     scheduler &state = shared.scheduler_state;
+    if (is_paired<S>(h))
+        pass_tile_index(shared, at);
     __syncwarp(); // all wait for the index
     while (__any_sync(FULL_WARP, shared.tile_index >= state.items) && slide(h, shared)) {
     }
@@ -97,7 +113,7 @@ DEVICE bool hand_out(const hopper_params &h, shared_memory<S> &shared, pipeline_
         j.s = window.s[owner];
         j.poisoned = 0;
         rapt_place_item(&h.a.p, &h.tiling, &window.s[owner], window.splits[owner], index, &j.item);
-        j.split_rows = rapt_split_rows(&h.tiling, &window.s[owner], S::GROUPS);
+        j.split_rows = rapt_split_rows(&h.tiling, &window.s[owner], S::GROUPS << is_paired<S>(h));
         j.first_row = window.first_row[owner] + j.item.number * window.splits[owner] * j.split_rows;
     }
     __syncwarp(); // orders nothing: it ends the life of the registers above, of which there are few
@@ -120,10 +136,12 @@ DEVICE bool hand_out(const hopper_params &h, shared_memory<S> &shared, pipeline_
             state.turn = j.turn + 1 < j.turns ? j.turn + 1 : 0;
             j.whole_tiles = {rapt_ceil_div(rapt_max(j.item.common.begin - j.item.first_key, 0), S::KEYS),
                              rapt_max(j.item.common.end - j.item.first_key, 0) / S::KEYS};
+            if (is_paired<S>(h) && rank_in_pair())
+                j.item.first_query += S::GROUPS * h.subtile_queries, j.first_row += S::GROUPS * SUBTILE_ROWS;
         }
         mbarrier_arrive(&shared.job_pipeline.full[at.index]);
         // Every block draws exactly one index past the end, so after the last of those nobody draws.
-        if (tile_index == state.items + gridDim.x - 1 && !exists)
+        if (tile_index == state.items + (gridDim.x >> is_paired<S>(h)) - 1 && !exists)
             h.a.scratch->counters.next_tile = 0;
     }
     return __any_sync(FULL_WARP, exists);
