@@ -84,6 +84,7 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, shares: 
 def attention_alone(x: Inputs, provider: str | None) -> Call:
     """Of a layer: on queries and a cache that are ready."""
     call: Any = rapt_call(x, provider)
+    call()  # a peer may have stored other keys
     lengths = call.keywords["cache_seqlens"] + x.integers([*x.q_lens, *[0] * x.workload.padding])
     rest = dict.fromkeys(("k", "v", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "q_norm", "k_norm"))
     q = x.q.view_as(call.args[0])
