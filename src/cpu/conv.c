@@ -2,6 +2,7 @@
 #include "cpu/conv.h"
 
 #include "cpu/operators.h"
+#include "cpu/prefetch.h"
 #include "cpu/threads.h"
 #include "plan/host_layer.h"
 #include "plan/host_rows.h"

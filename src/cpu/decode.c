@@ -4,6 +4,7 @@
  * tile of K, and then all take its V. Meanwhile the next of the two is prefetched in the order of memory. */
 #include "cpu/decode.h"
 
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 
 #include <stdlib.h>

@@ -7,6 +7,7 @@
 #include "cpu/columns.h"
 #include "cpu/conv.h"
 #include "cpu/operators.h"
+#include "cpu/prefetch.h"
 #include "plan/features.h"
 #include "plan/gates.h"
 #include "plan/host_rows.h"

@@ -4,6 +4,7 @@
 #define RAPT_CPU_ITEM_H
 
 #include "cpu/isa.h"
+#include "cpu/prefetch.h"
 #include "plan/bias.h"
 #include "plan/chosen.h"
 #include "plan/host_rows.h"

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "cpu/conv.h"
 #include "cpu/operators.h"
+#include "cpu/prefetch.h"
 #include "cpu/threads.h"
 #include "plan/gates.h"
 #include "plan/host_layer.h"

@@ -5,6 +5,7 @@
  * [S; V]. */
 #include "cpu/columns.h"
 #include "cpu/operators.h"
+#include "cpu/prefetch.h"
 #include "plan/features.h"
 #include "plan/host_rows.h"
 

@@ -8,6 +8,7 @@
  * transposed. */
 #include "cpu/prefill.h"
 
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 #include "plan/append.h"
 

@@ -3,6 +3,7 @@
  */
 #include "base/error.h"
 #include "cpu/operators.h"
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
 #include "plan/score_order.h"

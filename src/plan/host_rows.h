@@ -109,10 +109,4 @@ static inline void rapt_clear_unowned_tokens(const rapt_recurrent *p) {
                    (size_t)rapt_dtype_bytes(p->out.dtype) * (size_t)p->dim_v);
 }
 
-static inline void rapt_prefetch_row(const char *row, int bytes) {
-    for (int at = 0; at < bytes; at += 64)
-        __builtin_prefetch(row + at, 0, 2);
-    __asm__ volatile(""); /* or GCC drops every call of a function that only prefetches */
-}
-
 #endif

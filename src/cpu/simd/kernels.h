@@ -3,13 +3,14 @@
 #ifndef RAPT_CPU_SIMD_KERNELS_H
 #define RAPT_CPU_SIMD_KERNELS_H
 
+#include "cpu/prefetch.h"
 #include "cpu/simd/elements.h"
 #include "plan/bias.h"
 
 #define each_lane(i)                                                                                           \
     _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) /* NOLINT(bugprone-macro-parentheses) */
 
-enum { PANEL = 2 * LANES, KEYS = RAPT_STREAM_KEYS, CACHE_LINE = 64 };
+enum { PANEL = 2 * LANES, KEYS = RAPT_STREAM_KEYS };
 enum { PRODUCT_ROWS = REGISTERS < 32 ? 6 : 8, PASS_ROWS = REGISTERS / 4 };
 
 SPECIALISED vec pick(ivec mask, vec yes, vec no) {
@@ -288,8 +289,7 @@ typedef struct pacer {
 
 SPECIALISED void keep_pace(pacer *p, int dim, int used) {
     for (p->owed += used; p->owed >= dim; p->owed -= dim, p->row++)
-        for (int at = 0; at < p->bytes; at += CACHE_LINE)
-            __builtin_prefetch(*p->row + at, 0, 2);
+        rapt_prefetch_row(*p->row, p->bytes);
 }
 
 /* `rows` queries by as many keys at a time as give 8 dot products, or 16 where there are registers for them. */

@@ -110,7 +110,7 @@ SPECIALISED void apply_columns(int vectors, rapt_vector *y, const rapt_vector *x
         unrolled_for (int i = 0; i < columns; i++)
             lines[i] = s->data + rapt_min(c + i, s->count - 1) * s->stride;
         for (int d = 0; d < s->size; d += LANES) {
-            if (vectors == 1 && d % (CACHE_LINE / (int)sizeof(float)) == 0)
+            if (vectors == 1 && d % (RAPT_CACHE_LINE / (int)sizeof(float)) == 0)
                 prefetch_lines(s, c, d);
             unrolled_for (int i = 0; i < vectors * columns; i++)
                 sums[i] = madd(load(x[i / columns] + d), load(lines[i % columns] + d), sums[i]);
