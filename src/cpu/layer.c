@@ -21,10 +21,12 @@ typedef struct head {
     rapt_head_gates gates;
     rapt_lines state, own; /* the first is the pool's until it changes */
     int dim, dim_v;        /* in whole panels */
+    int prefetched;        /* lines of the state */
     int widened_first;     /* names the chunk that `rows` has */
     _Alignas(64) rapt_layer_row rows[RAPT_MAX_RECORD_ROWS];
     rapt_filter filters[RAPT_TOKEN_PARTS];
-    rapt_vector queries[TOKENS], keys[TOKENS], sums[TOKENS], inputs[RAPT_MAX_CONV_WIDTH];
+    rapt_vector queries[TOKENS], keys[TOKENS], sums[TOKENS], inputs[RAPT_TOKEN_PARTS][RAPT_MAX_CONV_WIDTH];
+    int input_tokens[RAPT_TOKEN_PARTS][RAPT_MAX_CONV_WIDTH]; /* that `inputs` has */
     rapt_vector gate_biases, norm_weights, whole, rest, logs;
     float lines[(RAPT_MAX_STATE_SIZE + 4) * RAPT_LAYER_PITCH];
 } head;
@@ -59,21 +61,33 @@ static void load_state(head *w) {
     }
 }
 
+/* Called between the steps that come before the state is read, in which memory would be idle. */
+static void prefetch_state(head *w) {
+    enum { LINES = 4 };
+    for (int i = 0; i < LINES && w->prefetched < w->state.count && w->state.data != w->lines; i++)
+        rapt_prefetch_row((const char *)(w->state.data + w->prefetched++ * w->state.stride),
+                          w->state.size * (int)sizeof(float));
+}
+
 static void begin(rapt_host_head *h) {
     const rapt_recurrent *p = h->p;
     head *w = (head *)h;
     const rapt_norm *norm = &p->gated_norm.norm;
     w->dim = rapt_round_up(p->dim, w->simd->panel), w->dim_v = rapt_round_up(p->dim_v, w->simd->panel);
-    w->widened_first = -1;
+    w->widened_first = -1, w->prefetched = 0;
     load_state(w);
     if (!h->x.r.length)
         return;
     w->gates = rapt_head_gates_of(p, h->head.of_values);
     for (int d = 0; d < w->dim && p->gates.per_channel; d++)
         w->gate_biases[d] = d < p->dim ? w->gates.bias + rapt_dt_bias(&p->gates, h->head.of_values, d) : 0;
-    for (rapt_part part = 0; part < RAPT_TOKEN_PARTS && p->conv.width; part++)
+    for (rapt_part part = 0; part < RAPT_TOKEN_PARTS && p->conv.width; part++) {
+        prefetch_state(w);
+        for (int i = 0; i < RAPT_MAX_CONV_WIDTH; i++)
+            w->input_tokens[part][i] = INT32_MIN;
         rapt_load_filter(w->simd, &w->filters[part], &p->conv, rapt_first_channel(p, h->head, part),
                          rapt_part_size(p, part));
+    }
     if (norm->weights)
         rapt_widen_vector(w->simd, w->norm_weights, norm->weights, norm->dtype, p->dim_v);
 }
@@ -85,17 +99,28 @@ static void store(rapt_host_head *h, int slot) {
                         line_size(h->p));
 }
 
+/* In a chain, an input stays where it is for all the tokens that need it. */
+static const float *widened_input(head *w, int token, rapt_part part, int age) {
+    const rapt_recurrent *p = w->host.p;
+    const int i = w->host.x.tree == RAPT_CHAIN ? (token + RAPT_MAX_CONV_WIDTH) % RAPT_MAX_CONV_WIDTH : age;
+    if (w->input_tokens[part][i] != token)
+        rapt_widen_vector(w->simd, w->inputs[part][i], rapt_host_input(&w->host, token, part), p->q.dtype,
+                          rapt_part_size(p, part));
+    w->input_tokens[part][i] = token;
+    return w->inputs[part][i];
+}
+
 /* Stores a part of the token in q's type. For q and k it also widens that, and returns what normalises it. */
 static float take_part(head *w, int token, rapt_part part, void *to, float *wide) {
     const rapt_recurrent *p = w->host.p;
     const int size = rapt_part_size(p, part), dtype = p->q.dtype, bytes = size * rapt_dtype_bytes(dtype);
+    prefetch_state(w);
     if (token + TOKENS < w->host.x.r.length)
         rapt_prefetch_row(rapt_host_input(&w->host, token + TOKENS, part), bytes);
     if (p->conv.width) {
         const float *inputs[RAPT_MAX_CONV_WIDTH];
         for (int age = 0, at = token; age < p->conv.width; age++, at = rapt_token_before(w->host.x.tree, at))
-            rapt_widen_vector(w->simd, w->inputs[age], rapt_host_input(&w->host, at, part), dtype, size),
-                inputs[age] = w->inputs[age];
+            inputs[age] = widened_input(w, at, part, age);
         w->simd->convolve(wide, &w->filters[part], inputs, &p->conv, size);
         w->simd->narrow(to, wide, dtype, size);
     } else {
@@ -137,6 +162,7 @@ static void widen_rows(head *w) {
         const char *row = rapt_host_row(&w->host, i);
         const rapt_row_gates gates = *(const rapt_row_gates *)row;
         rapt_layer_row *to = &w->rows[i];
+        prefetch_state(w);
         rapt_widen_vector(w->simd, to->k, row + rapt_in_row(l, RAPT_KEY_PART), l->sizes.dtype, l->sizes.dim);
         w->simd->scale(to->k, gates.key_factor, l->sizes.dim);
         rapt_widen_vector(w->simd, to->v, row + rapt_in_row(l, RAPT_VALUE_PART), l->sizes.dtype,
@@ -184,8 +210,11 @@ static void attend(rapt_host_head *h, rapt_range tokens, int folded) {
                               h->layout->value_bytes);
         for (int c = 0; c < w->dim_v; c++)
             w->sums[i][c] = skip != 0 ? skip * w->rows[rapt_last_bit(rows)].v[c] : 0;
-        w->simd->pull_back(w->queries[first + i], w->sums[i], w->rows, rows & ~rapt_first_bits(folded), false,
-                           w->dim, w->dim_v);
+        const uint32_t unfolded = rows & ~rapt_first_bits(folded);
+        if (h->layout->sizes.rule == RAPT_NO_ERASING)
+            w->simd->pull_back_unerased(w->queries[first + i], w->sums[i], w->rows, unfolded, w->dim, w->dim_v);
+        else
+            w->simd->pull_back(w->queries[first + i], w->sums[i], w->rows, unfolded, false, w->dim, w->dim_v);
     }
     w->simd->apply_state(w->sums, (const rapt_vector *)w->queries + first, count, &w->state);
     for (int i = 0; i < count; i++)
@@ -222,10 +251,14 @@ static void fold(rapt_host_head *h, int rows) {
     const bool erases = h->layout->sizes.rule != RAPT_NO_ERASING;
     widen_rows(w);
     for (int i = 0; i < rows; i++) {
-        memset(w->keys[i], 0, (size_t)w->dim * sizeof(float)),
-            memset(w->sums[i], 0, (size_t)w->dim_v * sizeof(float));
-        w->simd->pull_back(w->keys[i], w->sums[i], w->rows, erases ? rapt_first_bits(i + 1) : 1u << i, true,
-                           w->dim, w->dim_v);
+        if (!erases) {
+            memcpy(w->sums[i], w->rows[i].v, (size_t)w->dim_v * sizeof(float));
+            w->simd->scale(w->sums[i], w->rows[i].beta, w->dim_v);
+            continue;
+        }
+        memset(w->keys[i], 0, (size_t)w->dim * sizeof(float));
+        memset(w->sums[i], 0, (size_t)w->dim_v * sizeof(float));
+        w->simd->pull_back(w->keys[i], w->sums[i], w->rows, rapt_first_bits(i + 1), true, w->dim, w->dim_v);
     }
     if (erases)
         w->simd->apply_state(w->sums, (const rapt_vector *)w->keys, rows, &w->state);

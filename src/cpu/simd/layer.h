@@ -62,6 +62,35 @@ static void pull_back(float *x, float *y, const rapt_layer_row *rows, uint32_t w
     }
 }
 
+/* No row then changes x but by a factor, so their products with it do not wait for each other. */
+static void pull_back_unerased(float *x, float *y, const rapt_layer_row *rows, uint32_t which, int dim,
+                               int dim_v) {
+    float decay = 1;
+    while (which) {
+        const rapt_layer_row *taken[BLOCK];
+        float weights[2 * BLOCK];
+        vec sums[2 * BLOCK] = {0};
+        const int count = rapt_min(rapt_count_bits(which), BLOCK);
+        unrolled_for (int j = 0; j < BLOCK; j++) {
+            taken[j] = j < count ? rows + rapt_last_bit(which) : taken[0];
+            which &= j < count ? rapt_first_bits(rapt_last_bit(which)) : 0;
+        }
+        for (int i = 0; i < dim; i += PANEL)
+            unrolled_for (int j = 0; j < 2 * BLOCK; j++)
+                sums[j] = madd(load(x + i + j % 2 * LANES), load(taken[j / 2]->k + i + j % 2 * LANES), sums[j]);
+        sum8(weights, sums);
+        for (int j = 0; j < count; j++) {
+            const vec weight = splat(taken[j]->beta * ((weights[2 * j] + weights[2 * j + 1]) * decay));
+            for (int i = 0; i < dim_v; i += LANES)
+                store(y + i, madd(weight, load(taken[j]->v + i), load(y + i)));
+            decay *= taken[j]->decay[0];
+            decay = decay < 0x1p-100f ? 0 : decay;
+        }
+    }
+    for (int i = 0; i < dim; i += LANES)
+        store(x + i, flushed(load(x + i) * splat(decay)));
+}
+
 SPECIALISED void prefetch_lines(const rapt_lines *s, int first, int at) {
     unrolled_for (int i = 0; i < BLOCK; i++)
         __builtin_prefetch(
@@ -155,6 +184,6 @@ static void add_tokens(const rapt_lines *to, const rapt_lines *from, const float
 
 #define LAYER_KERNELS                                                                                          \
     .convolve = convolve, .gate = gate, .exponentiate = exponentiate, .pull_back = pull_back,                  \
-    .apply_state = apply_state, .add_tokens = add_tokens
+    .pull_back_unerased = pull_back_unerased, .apply_state = apply_state, .add_tokens = add_tokens
 
 #endif

@@ -132,6 +132,9 @@ typedef struct rapt_simd {
      * and y begin as zeros, and end so that the sum is what the last row adds for its key. */
     void (*pull_back)(float *x, float *y, const rapt_layer_row *rows, uint32_t which, bool is_key, int dim,
                       int dim_v);
+    /* The same for a query, where no row erases and each has one decay. */
+    void (*pull_back_unerased)(float *x, float *y, const rapt_layer_row *rows, uint32_t which, int dim,
+                               int dim_v);
     /* y[i] += x[i] @ S */
     void (*apply_state)(rapt_vector *y, const rapt_vector *x, int count, const rapt_lines *state);
     /* to = (whole + rest) * from + the sum of outer(keys[i], added[i]), with a decay for each row. */
