@@ -81,6 +81,8 @@ rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *
     const int writers = a->narrow_quads ? r->wide_blocks : d->workers * d->worker_blocks,
               own = a->narrow_quads ? 2 : rapt_block_records(d);
     rapt_combining c = {.records = own * writers, .each = 1};
+    if (!c.records)
+        return c;
     if (gpu->usable < gpu->multiprocessors)
         c.each = rapt_ceil_div(c.records, gpu->usable);
     else if (rapt_ceil_div(c.records, gpu->usable) * warps > room) /* one of a writer's two is often empty */
