@@ -1,10 +1,10 @@
 """Runs SGLang on Rapt with seeded random models, and compares its log-probabilities with Transformers' in fp32.
 
-    python scripts/sglang_check.py [MODEL] [--options JSON]
+    python scripts/sglang_check.py [MODEL] [--drafts KIND] [--cache FORMAT] [--options JSON]
     rapt run scripts/sglang_check.py [MODEL] --options '{"attention_backend": "fa3"}'
 
 It needs no network, and takes a GPU if there is one. The prompts share a prefix, the longer ones are prefilled
-in chunks, and the last ones continue earlier answers.
+in chunks, and the last ones continue earlier answers. With drafts, a batch comes twice, so that n-grams match.
 """
 
 import argparse
@@ -17,6 +17,8 @@ import tempfile
 from typing import Any
 
 import torch
+from rapt.integrations.sglang.rows import SMALL
+from rapt.integrations.transformers import SmallCache
 from transformers import AutoConfig, AutoModelForCausalLM
 
 COMMON = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3}
@@ -47,7 +49,15 @@ MODELS: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 DEVICE, DTYPE, MEAN_TOLERANCE = ("cuda", "bfloat16", 0.05) if torch.cuda.is_available() else ("cpu", "float32", 1e-4)
+SMALL_TOLERANCE = 0.005  # a last bit of a key can change its code, and then the later layers' codes
 NEW_TOKENS = 12
+DRAFTS: dict[str, dict[str, Any]] = {
+    "ngram": {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 8},
+    "itself": {
+        "speculative_algorithm": "STANDALONE", "speculative_num_steps": 3, "speculative_eagle_topk": 1,
+        "speculative_num_draft_tokens": 4,
+    },
+}  # fmt: skip
 
 
 def seeded_model(model_type: str) -> Any:
@@ -72,9 +82,12 @@ def batches() -> list[list[list[int]]]:
 
 
 @torch.no_grad()
-def differences(model: Any, prompt: list[int], chosen: list[tuple[float, int, None]]) -> list[float]:
+def differences(
+    model: Any, prompt: list[int], chosen: list[tuple[float, int, None]], format: str | None
+) -> list[float]:
     tokens = [token for _, token, _ in chosen]
-    logits = model(torch.tensor([prompt + tokens[:-1]], device=DEVICE)).logits[0, -len(tokens) :]
+    cache = SmallCache(model.config, format) if format else None
+    logits = model(torch.tensor([prompt + tokens[:-1]], device=DEVICE), past_key_values=cache).logits[0, -len(tokens) :]
     wanted = logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
     return [abs(given - x) for (given, _, _), x in zip(chosen, wanted, strict=True)]
 
@@ -82,6 +95,8 @@ def differences(model: Any, prompt: list[int], chosen: list[tuple[float, int, No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", choices=MODELS, default="qwen3")
+    parser.add_argument("--drafts", choices=DRAFTS, help="trees of n-grams, or chains by the model itself")
+    parser.add_argument("--cache", choices=SMALL.values(), help="a small cache, in SGLang and in Transformers")
     parser.add_argument("--options", type=json.loads, default={}, help="more keywords of sglang.Engine, as JSON")
     args = parser.parse_args()
     os.environ["SGLANG_MAMBA_CONV_DTYPE"] = DTYPE
@@ -95,29 +110,35 @@ def main() -> None:
     options = {
         "attention_backend": "rapt", "skip_tokenizer_init": True, "dtype": DTYPE, "chunked_prefill_size": 512,
         "max_total_tokens": 16384, "max_running_requests": 16, "device": DEVICE,
+        "kv_cache_dtype": f"rapt_{args.cache}" if args.cache else "auto",
     }  # fmt: skip
     model, found, cached = seeded_model(args.model), [], 0
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        engine = sglang.Engine(model_path=folder, **options | args.options)
+        if args.drafts == "itself":
+            options["speculative_draft_model_path"] = folder
+        engine = sglang.Engine(model_path=folder, **options | DRAFTS.get(args.drafts, {}) | args.options)
     model.to(DEVICE, torch.float32)
     sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
     first, second = batches()
     answers: list[Any] = []
-    for batch in (first, second, None):
+    steps = []
+    for batch in (first, second, *[second] * bool(args.drafts), None):
         batch = batch or [[*prompt, *x["output_ids"], 3, 4] for prompt, x in zip(second, answers, strict=True)]
         answers = engine.generate(input_ids=batch, sampling_params=sampling, return_logprob=True)
         for prompt, answer in zip(batch, answers, strict=True):
-            found += differences(model, prompt, answer["meta_info"]["output_token_logprobs"])
+            found += differences(model, prompt, answer["meta_info"]["output_token_logprobs"], args.cache)
             cached += answer["meta_info"]["cached_tokens"]
+            steps.append(answer["meta_info"].get("spec_verify_ct", NEW_TOKENS - 1))
     mean = statistics.mean(found)
     print(
         f"{args.model}: {len(found)} log-probabilities differ by {mean:.2g} on average, and {max(found):.2g} at most.",
         f"{cached} tokens came from the radix cache.",
+        f"A step gave {(NEW_TOKENS - 1) / statistics.mean(steps):.2f} tokens.",
     )
     sys.stdout.flush()
     engine.shutdown()
-    sys.exit(not mean <= MEAN_TOLERANCE)
+    sys.exit(not mean <= MEAN_TOLERANCE + SMALL_TOLERANCE * bool(args.cache))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import oracle
 import pytest
+import rapt
 import torch
-from rapt.integrations.sglang import step
+from rapt.integrations.sglang import rows, step
 
 DIM = 64
 
@@ -26,18 +27,47 @@ def layer(kind="DECODER", **changes):
     ],
 )
 def test_a_step_attends_to_its_requests_slots(here, page, counts, changes, expected):
-    lengths, rows = (200, 170), (2, 0)
+    lengths, requests = (200, 170), (2, 0)
     table = torch.randperm(624 // page, dtype=torch.int32).view(3, -1)
     table[0, : 160 // page] = table[2, : 160 // page]
     (k, v), q = here.randn(2, 624, 2, DIM), here.randn(sum(counts or (1, 1)), 4, DIM)
     offsets = counts and step.offsets_of(here.tensor(counts))
-    own = step.Step(here.to(table), here.tensor(rows, torch.int64), page, here.tensor(lengths), offsets, True)
-    out = own.attend(q, k, v, **step.options_of(layer(**changes), 50))
+    own = step.Step(here.to(table), here.tensor(requests, torch.int64), page, here.tensor(lengths), offsets, True)
+    out = own.attend(q, {"k_cache": k, "v_cache": v}, **step.options_of(layer(**changes), 50))
     for row, length, queries, result in zip(
-        rows, lengths, *(x.cpu().split(counts or 1) for x in (q, out.view_as(q))), strict=True
+        requests, lengths, *(x.cpu().split(counts or 1) for x in (q, out.view_as(q))), strict=True
     ):
         slots = (table[row, :, None] * page + torch.arange(page)).flatten()[:length]
         oracle.assert_attention(result, queries, k.cpu()[slots], v.cpu()[slots], causal=True, scale=0.2, **expected)
+
+
+def test_a_mask_of_drafts_becomes_each_nodes_bits():
+    trees = torch.tensor([[[1, 0, 0], [1, 1, 0], [1, 0, 1]], [[1, 0, 0], [1, 1, 0], [1, 1, 1]]], dtype=torch.bool)
+    for lengths in ([5, 2], [0, 0]):
+        mask = torch.cat(
+            [torch.cat([tree.new_ones(3, n), tree], 1).flatten() for tree, n in zip(trees, lengths, strict=True)]
+        )
+        padded = torch.tensor([*lengths, 1])
+        assert step.trees_of(mask, padded, 3)[:2].tolist() == [[1, 3, 5], [1, 3, 7]]
+
+
+@pytest.mark.parametrize("format", rows.SMALL.values())
+@pytest.mark.parametrize("heads", [1, 3])
+def test_rows_of_bytes_hold_a_small_cache_and_move_whole(here, format, heads):
+    layout, slots, length = rows.Rows(format, heads, DIM, DIM), here.tensor([0, 0, 4, 9, 2]), here.tensor([3])
+    keys, values = (here.to(torch.zeros(16, 1, width, dtype=torch.uint8)) for width in layout.widths())
+    k, v = here.randn(2, 5, heads, DIM).bfloat16()
+    q, planes = here.randn(1, 2 * heads, DIM).bfloat16(), layout.planes(keys, values)
+    usual = rapt.allocate_cache(16, 1, heads, DIM, format, like=q)
+    for cache in (usual, {name: x[None] for name, x in planes.items()}):
+        rapt.write_cache(k=k, v=v, slots=slots, **cache)  # padding writes slot 0
+    for x in (keys, values):
+        x[7], x[9] = x[9], 0
+    out = step.Step(here.tensor([[4, 7, 2]]), None, 1, length, None, False).attend(q, planes)
+    stored = rapt.read_cache(slots=slots[2:], dtype=torch.float32, **usual)
+    scores = q[0].float().unflatten(0, (heads, 2)) @ stored[0].permute(1, 2, 0) * DIM**-0.5
+    expected = scores.softmax(-1) @ stored[1].transpose(0, 1)
+    torch.testing.assert_close(out.float().view_as(expected), expected, atol=2**-6, rtol=2**-7)
 
 
 def test_padding_names_no_state_and_tracked_requests_get_checkpoints():

@@ -1,4 +1,4 @@
-"""The SGLang plug-in. SGLang loads it in every process, and it does nothing until `--attention-backend rapt`."""
+"""The SGLang plug-in. SGLang loads it in every process, and it changes nothing until `--attention-backend rapt`."""
 
 import functools
 import pkgutil
@@ -10,6 +10,7 @@ import rapt
 NAME = "rapt"
 _STREAM_OUTPUT = "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer.stream_output"
 _LINEAR_BACKEND = "sglang.srt.layers.attention.attention_registry._create_linear_attention_backend"
+_DRAFT_BACKEND = "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend"
 
 
 def _stop_at_fault(*_arguments: Any, **_keywords: Any) -> None:
@@ -26,11 +27,32 @@ def _linear_backend(create: Callable[..., Any], runner: Any, stock: type) -> Any
     return DeltaBackend(runner) if stock.__name__ == "GDNAttnBackend" else create(runner, stock)
 
 
+def _draft_backend(
+    create: Callable[..., Any],
+    factory: Any,
+    role: str,
+    makers: dict[str, Any],
+    error: str,
+    stamps_children: bool = False,
+) -> Any:
+    from rapt.integrations.sglang.backend import DraftSteps, RaptBackend
+
+    def make() -> tuple[str, Any]:
+        runner = factory.draft_model_runner
+        return NAME, DraftSteps(runner, factory.speculative_num_steps) if stamps_children else RaptBackend(runner)
+
+    return create(factory, role, makers | {NAME: make}, error, stamps_children)
+
+
 @functools.cache
 def _add_hooks() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    hooks = {_STREAM_OUTPUT: (_stop_at_fault, HookType.BEFORE), _LINEAR_BACKEND: (_linear_backend, HookType.AROUND)}
+    hooks = {
+        _STREAM_OUTPUT: (_stop_at_fault, HookType.BEFORE),
+        _LINEAR_BACKEND: (_linear_backend, HookType.AROUND),
+        _DRAFT_BACKEND: (_draft_backend, HookType.AROUND),
+    }
     for target, (hook, kind) in hooks.items():
         stock = pkgutil.resolve_name(target)
         HookRegistry.register(target, hook, kind)
@@ -55,6 +77,9 @@ def register() -> None:
     from sglang.srt.arg_groups import choices
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
+    from rapt.integrations.sglang import small
+
+    small.register()
     register_attention_backend(NAME)(_create)
     choices.add_attention_backend_choices([NAME])
     choices.add_deterministic_attention_backend_choices([NAME])

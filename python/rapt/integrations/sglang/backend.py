@@ -6,21 +6,33 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
-from sglang.srt.runtime_context import get_exec, get_memory, get_parallel
+from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_spec
+from sglang.srt.utils import is_cpu
 from torch import Tensor
 
 from rapt.integrations.prefixes import pays_to_share
-from rapt.integrations.sglang.step import Step, check_batch, offsets_of, options_of, refuse
+from rapt.integrations.sglang.rows import SMALL
+from rapt.integrations.sglang.step import Step, check_batch, offsets_of, options_of, refuse, trees_of
 
 _WINDOW = IdSpaceKind.SLIDING_WINDOW
+_CHAIN_DRAFTERS = ("EAGLE", "EAGLE3", "STANDALONE")
+_MOST_DRAFTS = 64
 
 
 def _check_settings(runner: Any) -> None:
     config = runner.model_config
     caches = (config.dtype,) if runner.use_mla_backend else (config.dtype, torch.float8_e4m3fn)
+    spec, drafter = get_spec(), runner.spec_algorithm.name
     lacks = {
-        "speculative decoding": not runner.spec_algorithm.is_none(),
-        f"this model's cache in {runner.kv_cache_dtype}": runner.kv_cache_dtype not in caches,
+        f"drafts by {drafter}": drafter not in ("NONE", "NGRAM", *_CHAIN_DRAFTERS),
+        "a draft model's trees": drafter in _CHAIN_DRAFTERS and spec.speculative_eagle_topk > 1,
+        f"a tree of more than {_MOST_DRAFTS} drafts": drafter == "NGRAM"
+        and spec.speculative_num_draft_tokens > _MOST_DRAFTS,
+        "multi-layer EAGLE": spec.enable_multi_layer_eagle,
+        "a draft model with a pool for its windows": runner.is_draft_worker
+        and runner.token_to_kv_pool.layer_router.routes_to(_WINDOW),
+        f"this model's cache in {runner.kv_cache_dtype}": runner.kv_cache_dtype not in caches
+        and runner.kv_cache_dtype_str not in SMALL,
         "a cache with a scale for each block": runner.kv_cache_dtype_str == "mxfp8",
         "unified memory": get_memory().enable_unified_memory,
         "decode context parallelism": get_parallel().dcp_enabled,
@@ -32,9 +44,10 @@ def _check_settings(runner: Any) -> None:
 
 
 class RaptBackend(AttentionBackend):
-    """A step is made of the batch's own tensors by operators that a graph records, so a replay needs no preparing."""
+    """Operators that a graph records make a step of the batch's own tensors, so a replay needs only its trees."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, drafted: int = 0) -> None:
+        """A drafter's step has `drafted` keys beyond the batch's lengths."""
         _check_settings(runner)
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
         self.runner_ids, self.page_size, self.is_latent = runner.runner_ids, runner.page_size, runner.use_mla_backend
@@ -42,24 +55,34 @@ class RaptBackend(AttentionBackend):
         self.is_invariant = get_exec().deterministic.enable_deterministic_inference
         self.may_share = not get_memory().disable_radix_cache and not self.is_invariant
         self.is_fp8 = runner.kv_cache_dtype == torch.float8_e4m3fn
+        self.is_small = runner.kv_cache_dtype_str in SMALL
         self.has_window_pool = self.kv_layers.routes_to(_WINDOW)
         self.has_bidirectional_images = runner.model_config.hf_config.model_type.startswith("gemma")
         self.steps: dict[bool, Step] = {}  # by whether the pool is the window's
-        self.window_slots = None
+        self.window_slots, self.drafted, self.trees = None, drafted, None
+        if runner.spec_algorithm.is_ngram():
+            size = len(self.req_to_token_pool.req_to_token), get_spec().speculative_num_draft_tokens
+            self.trees = torch.zeros(size, dtype=torch.int64, device=runner.device)
 
-    def _step(self, batch: Any, in_window_pool: bool, longest: int | None, offsets: Tensor | None) -> Step:
+    def _pages(self, batch: Any, in_window_pool: bool, longest: int | None) -> tuple[Tensor, Tensor | None]:
         slots, rows = self.req_to_token_pool.req_to_token[:, :longest], batch.req_pool_indices
-        if self.page_size > 1 or in_window_pool:
-            slots, rows = slots[rows, :: self.page_size], None
-            slots = (self.runner_ids.ids_in(_WINDOW, slots) if in_window_pool else slots) // self.page_size
-        return Step(
-            slots, rows, self.page_size, batch.seq_lens, offsets, self.may_share and pays_to_share(batch.seq_lens)
-        )
+        if self.page_size == 1 and not in_window_pool:
+            return slots, rows
+        slots = slots[rows, :: self.page_size]
+        return (self.runner_ids.ids_in(_WINDOW, slots) if in_window_pool else slots) // self.page_size, None
 
     def _prepare(self, batch: Any, longest: int | None) -> None:
         check_batch(batch)
-        offsets = None if batch.forward_mode.is_decode_or_idle() else offsets_of(batch.extend_seq_lens)
-        self.steps = {pool: self._step(batch, pool, longest, offsets) for pool in {False, self.has_window_pool}}
+        verifies, offsets = batch.forward_mode.is_target_verify(), None
+        if not verifies and not batch.forward_mode.is_decode_or_idle():
+            offsets = offsets_of(batch.extend_seq_lens)
+        added = batch.spec_info.draft_token_num if verifies else self.drafted
+        lengths = batch.seq_lens + added if added else batch.seq_lens
+        trees = self.trees[: len(lengths)] if verifies and self.trees is not None else None
+        shares = self.may_share and pays_to_share(lengths)
+        for pool in {False, self.has_window_pool}:
+            table, rows = self._pages(batch, pool, None if longest is None else longest + added)
+            self.steps[pool] = Step(table, rows, self.page_size, lengths, offsets, shares, trees)
         if self.has_window_pool:
             self.window_slots = window_write_locs(self.runner_ids, self.runner_ids.ids_in(_WINDOW, batch.out_cache_loc))
 
@@ -69,10 +92,20 @@ class RaptBackend(AttentionBackend):
         if self.has_bidirectional_images and forward_batch.contains_image_inputs():
             raise refuse("Gemma's images, whose tokens see each other")
         if not forward_batch.forward_mode.is_idle():
+            self.init_forward_metadata_out_graph(forward_batch)
             self._prepare(forward_batch, int(forward_batch.seq_lens_cpu.max()))
 
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        if self.trees is not None and forward_batch.forward_mode.is_target_verify():
+            lengths = forward_batch.seq_lens[: forward_batch.batch_size]
+            masked = 0 * lengths if is_cpu() else lengths  # its CPU engine's mask has the drafts alone
+            self.trees[: len(lengths)] = trees_of(forward_batch.spec_info.custom_mask, masked, self.trees.shape[1])
+
+    def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: int | None) -> None:
+        """A chain does not depend on what was drafted."""
+
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
-        if not forward_batch.forward_mode.is_decode_or_idle():
+        if not (forward_batch.forward_mode.is_decode_or_idle() or forward_batch.forward_mode.is_target_verify()):
             raise refuse("a prefill in one whole graph")
         self._prepare(forward_batch, None)
 
@@ -107,10 +140,13 @@ class RaptBackend(AttentionBackend):
             self.kv_layers.layer(layer.layer_id).store(layer, slots, k, v, *descales.values())
         q, cache = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim), self.kv_layers.read(layer.layer_id)
         step, keys = self.steps[self.has_window_pool and self.kv_layers.plays(layer.layer_id, _WINDOW)], cache.key()
-        if not self.is_latent:
-            out = step.attend(q, keys, cache.value(), **descales, **options)
+        if self.is_small:
+            pool = getattr(cache.view, "full_kv_pool", cache.view)
+            out = step.attend(q, pool.rows.planes(keys, cache.value()), **options)
+        elif not self.is_latent:
+            out = step.attend(q, {"k_cache": keys, "v_cache": cache.value()}, **descales, **options)
         elif layer.qk_head_dim == keys.shape[-1]:
-            out = step.attend(q, keys, keys[..., : layer.v_head_dim], **options)
+            out = step.attend(q, {"k_cache": keys, "v_cache": keys[..., : layer.v_head_dim]}, **options)
         elif k is None or v is None or any(forward_batch.extend_prefix_lens_cpu):
             raise refuse("a latent layer that expands its cached keys")
         else:
@@ -118,3 +154,22 @@ class RaptBackend(AttentionBackend):
         return out.to(layer.out_dtype or out.dtype)
 
     forward_decode = forward_extend
+
+
+class DraftSteps(AttentionBackend):
+    """A backend for each decode of a draft model's chain."""
+
+    def __init__(self, runner: Any, steps: int) -> None:
+        self.attn_backends = self.attn_backend_list = [RaptBackend(runner, drafted) for drafted in range(1, steps)]
+        self.runner_ids = runner.runner_ids
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        for backend in self.attn_backends:
+            backend.init_forward_metadata(forward_batch)
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        for backend in self.attn_backends:
+            backend.init_forward_metadata_in_graph(forward_batch)
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        pass

@@ -15,6 +15,8 @@ class DeltaBackend(MambaAttnBackendBase):
         super().__init__(runner)
         if self.state_pool.enable_linear_replayssm:
             raise refuse("ReplaySSM")
+        if not runner.spec_algorithm.is_none():
+            raise refuse("drafts with recurrent layers")
         if get_exec().deterministic.enable_deterministic_inference:
             raise refuse("the deterministic mode with recurrent layers")
         histories, dtype = self.state_pool.mamba_cache.conv[0], runner.model_config.dtype

@@ -11,7 +11,7 @@ import rapt
 # Of a batch or a layer: each attribute that changes the attention in a way that Rapt lacks, with its harmless value.
 _BATCH_FEATURES = {
     "bidir_blocks": None, "multi_item_delimiter_indices": None, "dcp_kv_mask": None, "attn_cp_metadata": None,
-    "cross_attention_custom_mask": None,
+    "cross_attention_custom_mask": None, "ragged_verify_layout": None,
 }  # fmt: skip
 _LAYER_FEATURES = {
     "is_cross_attention": False, "window_anchor_at_start": False, "xai_temperature_len": -1,
@@ -55,15 +55,17 @@ class Step:
     rows: Tensor | None
     page_size: int
     lengths: Tensor
-    offsets: Tensor | None  # none in a decode
+    offsets: Tensor | None  # none if all requests have as many tokens
     shared_prefix: bool
+    trees: Tensor | None = None
 
-    def attend(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: Any) -> Tensor:
-        """The caches are [slots, Hk, D]."""
-        k, v = (x.unflatten(0, (-1, self.page_size)) for x in (k_cache, v_cache))
+    def attend(self, q: Tensor, planes: dict[str, Tensor], **options: Any) -> Tensor:
+        """The caches and their scales are [slots, Hk, D]."""
+        cache = {name: x.unflatten(0, (-1, self.page_size)) for name, x in planes.items()}
         out: Tensor = rapt.flash_attn_with_kvcache(
-            q[:, None] if self.offsets is None else q, k, v, cache_seqlens=self.lengths, cache_batch_idx=self.rows,
-            block_table=self.table, cu_seqlens_q=self.offsets, shared_prefix=self.shared_prefix, **options,
+            q.unflatten(0, (len(self.lengths), -1)) if self.offsets is None else q, **cache, cache_seqlens=self.lengths,
+            cache_batch_idx=self.rows, block_table=self.table, cu_seqlens_q=self.offsets, tree_mask=self.trees,
+            shared_prefix=self.shared_prefix, **options,
         )  # fmt: skip
         return out.view(len(q), -1)
 
@@ -75,6 +77,15 @@ class Step:
 
 def offsets_of(counts: Tensor) -> Tensor:
     return torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def trees_of(mask: Tensor, lengths: Tensor, drafts: int) -> Tensor:
+    """SGLang's flat mask has a row for each draft: a cell for each of `lengths` keys, and then for each draft.
+    It ends before the requests that pad a graph."""
+    nodes, widths = torch.arange(drafts, device=mask.device), lengths.long()[:, None] + drafts
+    rows = (widths.cumsum(0) - widths) * drafts + nodes * widths
+    cells = (rows + widths - drafts)[..., None] + nodes
+    return (mask[cells.clamp(max=len(mask) - 1)].long() << nodes).sum(-1)
 
 
 def used_slots(slots: Tensor) -> Tensor:
