@@ -28,6 +28,8 @@ def _check_settings(runner: Any) -> None:
         "a draft model's trees": drafter in _CHAIN_DRAFTERS and spec.speculative_eagle_topk > 1,
         f"a tree of more than {_MOST_DRAFTS} drafts": drafter == "NGRAM"
         and spec.speculative_num_draft_tokens > _MOST_DRAFTS,
+        "n-gram drafts in the deterministic mode": drafter == "NGRAM"  # a tree's bits depend on other requests' n-grams
+        and get_exec().deterministic.enable_deterministic_inference,
         "multi-layer EAGLE": spec.enable_multi_layer_eagle,
         "a draft model with a pool for its windows": runner.is_draft_worker
         and runner.token_to_kv_pool.layer_router.routes_to(_WINDOW),
