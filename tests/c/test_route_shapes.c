@@ -43,6 +43,8 @@ static const shape shapes[] = {
     {&H100, 64, 1, 4096, 32, 8, 128, 0, "decode 128 lean, stream-K"},
     {&H100, 256, 1, 131072, 32, 8, 128, 0, "decode 128 lean, stream-K"},
     {&H100, 32, 4, 4096, 32, 8, 128, 0, "decode 128 lean, stream-K"},
+    {&H100, 8, 7, 450, 64, 4, 128, 0, "decode 128 lean, split by 1"},
+    {&H100, 17, 7, 800, 64, 4, 128, 0, "hopper 128 lean"},
     {&H100, 1, 8192, 8192, 32, 8, 128, 0, "hopper 128 lean"},
     {&H100, 64, 2048, 8192, 32, 8, 128, RAGGED, "decode+hopper 128 lean, stream-K"},
     {&H100, 64, 1, 8192, 32, 8, 128, PREFIX, "decode 128 lean, stream-K, shares"},

@@ -6,11 +6,12 @@
 #include <math.h>
 
 enum {
-    SMALL_CALL_BYTES = 4 * RAPT_MIB, /* of K and V */
-    WIDE_OVERHEAD = 4,               /* take as long as the wide kernel needs to change work tiles */
-    WIDE_BOX_KEYS = 8,               /* that one of its copies by TMA brings */
-    WIDE_MANY_ROW_TILES = 8,         /* with so many, an odd one out hardly counts */
-    NARROW_LATENT_DIM = 320          /* its form for values up to 256 */
+    SMALL_CALL_BYTES = 4 * RAPT_MIB,        /* of K and V */
+    SMALL_USUAL_CALL_BYTES = 12 * RAPT_MIB, /* in 16 bits, with heads up to 256 */
+    WIDE_OVERHEAD = 4,                      /* take as long as the wide kernel needs to change work tiles */
+    WIDE_BOX_KEYS = 8,                      /* that one of its copies by TMA brings */
+    WIDE_MANY_ROW_TILES = 8,                /* with so many, an odd one out hardly counts */
+    NARROW_LATENT_DIM = 320                 /* its form for values up to 256 */
 };
 
 /* The head sizes that every form of a kernel is built for. */
@@ -68,11 +69,14 @@ static rapt_launch prefill_kernel(const rapt_route *r, const rapt_attention *p, 
 
 /* Up to this many queries, a batch needs no prefill kernel. */
 static int longest_decode(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
+    const bool is_usual = !(r->features & (RAPT_QUANTISED_FEATURES | RAPT_TRAIT_LATENT)) &&
+                          rapt_max(p->cache.dim, p->cache.dim_v) <= RAPT_MAX_PREFILL_DIM;
+    const int small = is_usual ? SMALL_USUAL_CALL_BYTES : SMALL_CALL_BYTES;
     int length = rapt_max(rapt_architecture_of(gpu)->decode_rows / p->group, 1);
     if (p->batch_invariant) /* one kernel takes every token, or prefill and decode would differ in their bits */
         length = -1;
     /* A small call is all fixed cost, and decode's is the lower. */
-    else if (p->max_q_len <= RAPT_DRAFT_TOKENS && rapt_batch_bytes(p) <= SMALL_CALL_BYTES)
+    else if (p->max_q_len <= RAPT_DRAFT_TOKENS && rapt_batch_bytes(p) <= small)
         length = rapt_max(length, RAPT_DRAFT_TOKENS);
     return r->features & RAPT_TRAIT_PLACED_TREE ? rapt_max(length, RAPT_MAX_TREE_SIZE) : length;
 }
