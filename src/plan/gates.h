@@ -4,26 +4,37 @@
 #ifndef RAPT_PLAN_GATES_H
 #define RAPT_PLAN_GATES_H
 
-#include "plan/element.h"
+#include "plan/combine.h"
 
 #include <float.h>
 
 #define RAPT_NORM_EPSILON 1e-6f
 
+/* On a GPU a subnormal result is 0, which spares most of the instructions. */
+RAPT_SHARED float rapt_quick_exp(float x) {
 #ifdef __CUDA_ARCH__
-#define RAPT_EXP __expf
-#define RAPT_QUOTIENT __fdividef
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * RAPT_LOG2_E));
+    return x;
 #else
-#define RAPT_EXP expf
-#define RAPT_QUOTIENT(a, b) ((a) / (b))
+    return expf(x);
 #endif
+}
+
+RAPT_SHARED float rapt_quick_quotient(float a, float b) {
+#ifdef __CUDA_ARCH__
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+    return a * b;
+#else
+    return a / b;
+#endif
+}
 
 RAPT_SHARED bool rapt_erases(const rapt_recurrent *p) {
     return p->gates.erases;
 }
 
 RAPT_SHARED float rapt_sigmoid(float x) {
-    return RAPT_QUOTIENT(1.0f, 1 + RAPT_EXP(-x));
+    return rapt_quick_quotient(1.0f, 1 + rapt_quick_exp(-x));
 }
 
 /* log(1 + e) for e from 0 to 1, of floats or vectors, from z = e / (2 + e) and its square. It keeps its
@@ -35,7 +46,7 @@ RAPT_SHARED float rapt_sigmoid(float x) {
                                                                                      (z2) * (2.0f / 13))))))))
 
 RAPT_SHARED float rapt_softplus(float x) {
-    const float e = RAPT_EXP(-fabsf(x)), z = RAPT_QUOTIENT(e, 2 + e), z2 = z * z;
+    const float e = rapt_quick_exp(-fabsf(x)), z = rapt_quick_quotient(e, 2 + e), z2 = z * z;
     return fmaxf(x, 0) + RAPT_LOG1P(z, z2);
 }
 

@@ -54,7 +54,8 @@ DEVICE void add_recorded_rows(float (&s)[N][4], const rapt_record_layout &l, int
                 k.load(row + rapt_in_row(&l, RAPT_KEY_PART), dtype, d, d < l.sizes.dim);
                 own.load(row + rapt_in_row(&l, RAPT_TOKEN_PARTS), RAPT_FLOAT32, d, has_own);
                 const float key = k.value(dtype) * gates.key_factor,
-                            decay = adds ? 1 : quick_exp(has_own ? own.value(RAPT_FLOAT32) : gates.log_decay);
+                            decay =
+                                adds ? 1 : rapt_quick_exp(has_own ? own.value(RAPT_FLOAT32) : gates.log_decay);
 #pragma unroll
                 for (int half = 0; half < 2; half++) {
                     float &x = front[i / 2][2 * half + i % 2];

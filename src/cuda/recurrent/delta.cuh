@@ -10,7 +10,7 @@ cudaError_t launch_delta_chunked(const recurrent_params &a, const launch_site &s
 cudaError_t launch_delta_chunked_sm90(const recurrent_params &a, const launch_site &site);
 cudaError_t launch_layer(const recurrent_params &a, const launch_site &site);
 cudaError_t launch_history(const recurrent_params &a, const launch_site &site);
-cudaError_t launch_gated_norm(const recurrent_params &a, const launch_site &site);
+cudaError_t launch_gated_norm(const recurrent_params &a, bool follows_history, const launch_site &site);
 
 // The launcher gives lightning's slopes as g.
 DEVICE float log_decay_of(const rapt_recurrent &p, raw_element g, float rate, float bias) {

@@ -4,6 +4,7 @@
 // A persistent block takes items. One warp loads their chunks. Of three warpgroups, one or two hold the state,
 // and the others prepare chunks in turn, ahead of it.
 #include "cuda/ptx/tensor_map.cuh"
+#include "cuda/recurrent/delta_chunked_sm90/convolver.cuh"
 #include "cuda/recurrent/delta_chunked_sm90/loader.cuh"
 #include "cuda/recurrent/delta_chunked_sm90/prepare.cuh"
 #include "cuda/recurrent/delta_chunked_sm90/state.cuh"
@@ -28,8 +29,9 @@ static __global__ void __launch_bounds__(THREADS, 1)
             shared.stage_pipeline.init(32, 32 * at.state_warps);
             shared.item_pipeline.init(32, 32 * (at.state_warps + 1));
             mbarrier_init(&shared.item_wanted, 32);
-            for (uint64_t &barrier : shared.is_prepared)
-                mbarrier_init(&barrier, WARPGROUP);
+            for (int i = 0; i < STAGES; i++)
+                mbarrier_init(&shared.is_convolved[i], 2 * 32),
+                    mbarrier_init(&shared.is_prepared[i], WARPGROUP);
         }
     } else if (warp < LOADER_WARP) {
         for (unsigned i = threadIdx.x; i < sizeof shared.prepared / RAPT_VECTOR_BYTES; i += 32 * LOADER_WARP)
@@ -46,6 +48,8 @@ static __global__ void __launch_bounds__(THREADS, 1)
             loader_warp<F>{h, p, shared}.run();
         else if (warp == SCHEDULER_WARP)
             schedule<F>(h.c, shared);
+        else if (has_convolvers<F>(p, shared))
+            convolver{p, shared}.run();
     } else if (warp >= state_warps) {
         setmaxnreg_dec<PREPARER_REGISTERS>();
         preparer<F>{p, shared}.run(LOADER_WARP / 4 - 1 - fresh_warp() / 4);

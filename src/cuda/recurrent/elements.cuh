@@ -120,10 +120,6 @@ DEVICE float warp_total(float x) {
     return x;
 }
 
-DEVICE float quick_exp(float x) {
-    return fast_exp2(__fmul_rn(x, 1.4426950408889634f));
-}
-
 DEVICE float quick_rsqrt(float x) {
     float y;
     asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -137,7 +133,7 @@ DEVICE float quick_inverse(float x) {
 }
 
 DEVICE float quick_sigmoid(float x) {
-    return quick_inverse(__fadd_rn(1, quick_exp(-x)));
+    return quick_inverse(__fadd_rn(1, rapt_quick_exp(-x)));
 }
 
 DEVICE float4 sigmoids(float4 x) {

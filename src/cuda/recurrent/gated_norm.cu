@@ -6,13 +6,15 @@
 
 template <int KNOWN, int QUADS>
 static __global__ void __launch_bounds__(32 * ROW_WARPS)
-    rapt_gated_norm_kernel(const __grid_constant__ recurrent_params a) {
+    rapt_gated_norm_kernel(const __grid_constant__ recurrent_params a, bool follows_history) {
     constexpr bool WHOLE = KNOWN != RAPT_ABSENT;
     constexpr int TOKENS = WHOLE ? 4 : 1;
     const rapt_recurrent &p = a.p;
     const rapt_norm &norm = p.gated_norm.norm;
     const int dtype = KNOWN ? KNOWN : p.out.dtype, waiting = dtype == RAPT_FLOAT16 ? RAPT_BFLOAT16 : dtype;
-    pdl_wait_and_launch_dependents();
+    // That kernel has already waited for everything earlier, and the two share no data.
+    follows_history ? see_finished_kernels() : pdl_wait();
+    pdl_launch_dependents();
     float4 weights[QUADS];
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
@@ -50,15 +52,18 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS)
                     gated(p.gated_norm, o[t][i].value(waiting), factor, weights[i], gates[t][i].value(dtype)));
         }
     }
+    if (blockIdx.x == 0)
+        pdl_wait(); // so that the end of this kernel means the end of both
 }
 
-cudaError_t launch_gated_norm(const recurrent_params &a, const launch_site &site) {
+cudaError_t launch_gated_norm(const recurrent_params &a, bool follows_history, const launch_site &site) {
     const rapt_recurrent &p = a.p;
     const int64_t rows = rapt_total_tokens(&p.tokens, p.batch) * p.heads;
     const int quad = QUAD * RAPT_HALF_BYTES;
     if (p.out.dtype != RAPT_BFLOAT16 || p.dim_v % QUAD || !rapt_is_aligned(&p.out, quad) ||
         !rapt_is_aligned(&p.gated_norm.gate, quad))
-        return launch_rows<rapt_gated_norm_kernel<RAPT_ABSENT, 2>>(site, rows, a);
-    return p.dim_v <= 128 ? launch_rows<rapt_gated_norm_kernel<RAPT_BFLOAT16, 1>>(site, rows, a)
-                          : launch_rows<rapt_gated_norm_kernel<RAPT_BFLOAT16, 2>>(site, rows, a);
+        return launch_rows<rapt_gated_norm_kernel<RAPT_ABSENT, 2>>(site, rows, a, follows_history);
+    return p.dim_v <= 128
+               ? launch_rows<rapt_gated_norm_kernel<RAPT_BFLOAT16, 1>>(site, rows, a, follows_history)
+               : launch_rows<rapt_gated_norm_kernel<RAPT_BFLOAT16, 2>>(site, rows, a, follows_history);
 }

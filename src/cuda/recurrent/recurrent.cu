@@ -28,9 +28,11 @@ cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *s
         error = launch_short_requests(a, site);
     if (!error && r.prefill.kernel)
         error = launch_long_requests(a, site);
-    if (!error && p.batch && (p.recent.records.dtype ? r.prefill.kernel != RAPT_NO_KERNEL : p.conv.width != 0))
+    const bool has_history =
+        p.batch && (p.recent.records.dtype ? r.prefill.kernel != RAPT_NO_KERNEL : p.conv.width != 0);
+    if (!error && has_history)
         error = launch_history(a, site);
-    return error || !r.norms_apart ? error : launch_gated_norm(a, site);
+    return error || !r.norms_apart ? error : launch_gated_norm(a, has_history, site);
 }
 
 cudaError_t rapt_cuda_mamba2(const rapt_problem &problem, workspace *scratch, const launch_site &site) {

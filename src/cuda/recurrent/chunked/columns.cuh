@@ -8,7 +8,7 @@
 
 // Its error near 1 is raised to the number of chunks.
 DEVICE float careful_exp(float x) {
-    return fabsf(x) < 0.01f ? fmaf(x, fmaf(x, fmaf(x, 1.f / 6, 0.5f), 1), 1) : __expf(x);
+    return fabsf(x) < 0.01f ? fmaf(x, fmaf(x, fmaf(x, 1.f / 6, 0.5f), 1), 1) : rapt_quick_exp(x);
 }
 
 // What the first pass leaves of a segment: its transition, and behind that its offset.

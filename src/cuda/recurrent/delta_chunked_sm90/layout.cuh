@@ -11,7 +11,7 @@ constexpr int CHUNK = RAPT_SM90_DELTA_CHUNK, DIM = RAPT_MAX_SEGMENTED_DIM;
 constexpr int BLOCKS = CHUNK / 16; // of tokens; a square's warp has one block of rows
 constexpr int PANEL_BYTES = CHUNK * PANEL_ROW_BYTES;
 constexpr int STAGES = 4, SQUARE_STAGES = STAGES - 1, ITEM_SLOTS = 4;
-constexpr int LOADER_WARP = 12, SCHEDULER_WARP = 13, THREADS = 4 * WARPGROUP;
+constexpr int LOADER_WARP = 12, SCHEDULER_WARP = 13, CONVOLVER_WARP = 14, THREADS = 4 * WARPGROUP;
 
 template <bool WITH_ERASING, bool WHOLE_LAYER>
 struct chunk_form {
@@ -81,13 +81,19 @@ struct shared_memory {
     item items[ITEM_SLOTS];
     progress at;
     pipeline<STAGES> stage_pipeline; // from the loader to a preparer, and back from the state
-    uint64_t is_prepared[STAGES];
+    uint64_t is_convolved[STAGES], is_prepared[STAGES];
     pipeline<ITEM_SLOTS> item_pipeline;
     uint64_t item_wanted; // the scheduler waits for the loader to near the end of one
 };
 
 DEVICE int preparers_of(const shared_memory &shared) {
     return (LOADER_WARP - recomputed_uniform(shared.at.state_warps)) / 4;
+}
+
+// Two preparers are quicker at the keys than the convolvers.
+template <typename F>
+DEVICE bool has_convolvers(const rapt_recurrent &p, const shared_memory &shared) {
+    return F::IS_LAYER && p.conv.width && preparers_of(shared) == 1;
 }
 
 // Where a step of 16 channels lies in a tile.

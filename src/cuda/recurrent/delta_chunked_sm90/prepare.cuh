@@ -15,18 +15,27 @@ struct preparer {
 
     METHOD int token(int half) const { return 16 * warp + fresh_lane() / 4 + 8 * half; }
 
-    // Convolves the warp's rows, and clears its keys past the chunk's end.
-    METHOD void change_tiles(char *k, const item &w, chunk_info info) const {
-        const int first = 16 * warp, end = rapt_min(first + 16, info.count), lane = fresh_lane();
-#pragma unroll 1
-        for (int i = 0; F::IS_LAYER && p.conv.width && i < 1 + w.has_output; i++)
-            if (QUAD * lane < p.dim && first < end)
-                convolve_rows<RAPT_BFLOAT16, CHUNK>(p, w, i ? RAPT_QUERY_PART : RAPT_KEY_PART,
-                                                    k + i * TILE_BYTES<CHUNK, DIM>, QUAD * lane,
-                                                    info.start - w.r.start, {first, end});
+    METHOD void wait_for_convolvers(unsigned n) const {
+        if (has_convolvers<F>(p, shared))
+            mbarrier_wait(&shared.is_convolved[n % STAGES], n / STAGES % 2);
+    }
+
+    // Convolves some rows of one tile, and clears the keys past the chunk's end.
+    METHOD void change_tiles(unsigned n, const item &w, chunk_info info) const {
+        const bool convolves = F::IS_LAYER && p.conv.width,
+                   takes_keys = convolves && !has_convolvers<F>(p, shared),
+                   takes_both = takes_keys && w.has_output, has_queries = takes_both ? warp >= 2 : !takes_keys;
+        const int rows = takes_both ? 32 : 16, first = rows * warp % CHUNK,
+                  end = rapt_min(first + rows, info.count), lane = fresh_lane();
+        char *k = shared.tiles[n % STAGES].k;
+        if (convolves && (takes_keys || w.has_output) && QUAD * lane < p.dim && first < end)
+            convolve_rows<RAPT_BFLOAT16, CHUNK>(p, w, has_queries ? RAPT_QUERY_PART : RAPT_KEY_PART,
+                                                k + has_queries * TILE_BYTES<CHUNK, DIM>, QUAD * lane,
+                                                info.start - w.r.start, {first, end});
         __syncwarp(); // the zeros wait for the convolution's reads
+        wait_for_convolvers(n);
 #pragma unroll 1
-        for (int row = rapt_max(first, end) + lane / 16; row < first + 16; row += 2)
+        for (int row = rapt_max(first, end) + lane / 16; row < first + rows && rows * warp < CHUNK; row += 2)
             store_shared(shared_address(k) + chunk_offset<CHUNK>(row, lane % 16), uint4{});
         fence_async_proxy();
         bar_sync(barrier(), WARPGROUP); // the products wait for every warp's rows
@@ -192,11 +201,13 @@ struct preparer {
             if (count != HOLDS_TRANSITION) {
                 warp = fresh_warp() % 4;
                 if (count < CHUNK || (F::IS_LAYER && p.conv.width))
-                    change_tiles(shared.tiles[n % STAGES].k, *t.w, t.info);
+                    change_tiles(n, *t.w, t.info);
                 if (__any_sync(FULL_WARP, t.w->has_output))
                     prepare<true>(n, t);
                 else if (F::ERASES)
                     prepare<false>(n, t);
+            } else {
+                wait_for_convolvers(n); // or they could miss a lap
             }
             mbarrier_arrive(&shared.is_prepared[n % STAGES]);
         }

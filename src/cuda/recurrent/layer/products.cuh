@@ -69,7 +69,8 @@ struct chunk_products : layer_block<F> {
                 float4 logs = {gates.log_decay, gates.log_decay, gates.log_decay, gates.log_decay};
                 if (p.gates.per_channel && channel < p.dim)
                     logs = quad_at(from + rapt_in_row(&l, RAPT_TOKEN_PARTS), RAPT_FLOAT32, channel);
-                decays[i] = {quick_exp(logs.x), quick_exp(logs.y), quick_exp(logs.z), quick_exp(logs.w)};
+                decays[i] = {rapt_quick_exp(logs.x), rapt_quick_exp(logs.y), rapt_quick_exp(logs.z),
+                             rapt_quick_exp(logs.w)};
             }
 #pragma unroll
             for (int i = N; i < 5 * N; i++)
@@ -136,7 +137,7 @@ struct chunk_products : layer_block<F> {
                 }
 #pragma unroll
                 for (int i = 0; i < QUAD && i < end; i++) {
-                    key(end - 1 - i)[channel] = __fmul_rn(k[i], __fmul_rn(factors[i], quick_exp(log)));
+                    key(end - 1 - i)[channel] = __fmul_rn(k[i], __fmul_rn(factors[i], rapt_quick_exp(log)));
                     log = __fadd_rn(log, logs[i]);
                 }
             }
