@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import hard_values
 import oracle
@@ -514,6 +514,8 @@ class Batch:
 
 def check_case(case, target):
     """The provider must do as it says when asked without tensors: give the right result, or refuse."""
+    if case.shared_prefix and target.device == "cuda":  # with little capacity a GPU would not search
+        case = replace(case, spare_keys=2**27 // max(len(case.sequences), 2) // max(case.dim, 64))
     support = rapt.supports(target.device, **case.needs, provider=target.provider)
     assert support or not target.is_complete, support.reason
     try:

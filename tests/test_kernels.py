@@ -324,7 +324,14 @@ def steps(group, **fields):
 
 
 @recipe(r"rapt_decode_kernel<")
-def _decode(dtype, dim, lean, scaled, trees, appends):
+def _decode(dtype, dim, lean, scaled, trees, appends, ordered):
+    if ordered:
+        fields = {"dim": dim, "invariant": True, **typed(dtype)}
+        yield from steps(4, **fields)
+        yield from steps(7, **fields | {"dim": dim - 16, "window": (700, 0), "sinks": "float32", "kinds": FEW})
+        yield from attention((1, 9000), group=5, **fields | {"kinds": FEW})
+        yield from on_stream_k(attention((1, 4500), (2, 0), (2, 1300), group=3, **fields | {"kinds": FEW}))
+        return
     if appends:
         yield from steps(4, dim=dim, **typed(dtype))
         yield from steps(20, dim=dim - 16, **typed(torch.float16, True) if dtype == FP8 else typed(dtype))
@@ -592,6 +599,10 @@ def _delta_sm90(erases, is_layer):
     """The delta rule takes it from a few hundred tokens on."""
     if is_layer:
         yield from _layer_prompts(torch.bfloat16, 128, False, rules=slice(2) if erases else slice(2, 3))
+        delta = Delta("head", "softplus", group=2, sigmoid=True) if erases else None
+        for dims, width in (((128, 128), 4), ((72, 104), 2)):
+            layer = Layer(delta, torch.bfloat16, dims=dims, width=width, drafts=3, extras=width == 2)
+            yield functools.partial(_on_wide_items, layer)
     elif erases:
         rule = functools.partial(delta_rule, gates=["head"], kinds=(), sigmoid=True)
         yield from rule([(510, 0, 0, {20: 1, 21: 2, 63: 3})], kinds=("", *HARD), dims=(128, 72))
@@ -603,6 +614,13 @@ def _delta_sm90(erases, is_layer):
         for requests in ([(150, 0, 0, {20: 1, 21: 2, 63: 3}), (70, 4, 5)], [(5000, 0, 0, {1500: 1})]):
             for call in lightning([], (120, 72)):
                 yield functools.partial(call, requests=requests, packed=len(requests) > 1)
+
+
+def _on_wide_items(layer, target):
+    """With a multiprocessor for each head, and no more, an item has all of a head's columns."""
+    calls = [Request(13), Request(3, 1, 1)], [Request(900, checkpoints={1: 3, 70: 4}), Request(19, 1, 2)]
+    with rapt.sm_margin(torch.cuda.get_device_properties(0).multi_processor_count - layer.heads):
+        check_layer(target, layer, *calls)
 
 
 def _layer_prompts(dtype, dim, per_channel, family="", rules=slice(3)):
@@ -713,7 +731,9 @@ def test_every_kernel_has_a_recipe():
     ("provider", "name"), [pytest.param(*k, marks=[needs_gpu] * (k[0] == "cuda")) for k in KERNELS]
 )
 def test_kernel(provider, name):
-    if re.search("sm90|combine_kernel<true", name) and torch.cuda.get_device_capability() != (9, 0):
+    if re.search(
+        r"sm90|combine_kernel<true|rapt_decode_kernel<.*true, true>", name
+    ) and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     for call in calls_for(name):
         before = rapt.kernels()[provider, name]

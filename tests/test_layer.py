@@ -159,13 +159,38 @@ def test_a_decode_step_is_one_kernel(format, lengths):
     assert launches(layer(Target("cuda", "cuda"), lengths, format=format))[1] == 1
 
 
-@pytest.mark.parametrize("format", ["auto", "int4"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("margin", [0, 1], ids=["static", "stream-K"])
+def test_an_invariant_step_has_the_bits_of_a_prompt(here, dim, margin):
+    """Its tokens lie across the end of a chunk of keys."""
+    prompt = layer(here, [637, 1021, 0], tokens=30, dim=dim) | {"batch_invariant": True}
+    step = copied(prompt) | {name: prompt[name][:, :4] for name in ("q", "k", "v", "out_gate", "rotary_positions")}
+    with rapt.sm_margin(margin):
+        out = rapt.flash_attn_with_kvcache(**step)
+    assert oracle.same_bits(out, rapt.flash_attn_with_kvcache(**prompt)[:, :4])
+
+
+@needs_gpu
+@pytest.mark.parametrize("column", [0, 40, 74])
+@pytest.mark.parametrize("margin", [0, 1], ids=["static", "stream-K"])
+def test_a_bad_page_in_any_chunk_of_an_invariant_step(column, margin):
+    call = layer(Target("cuda", "cuda"), [1190] * 3) | {"batch_invariant": True}
+    table = call["block_table"].clone()
+    table[1, column] = 999
+    with rapt.sm_margin(margin):
+        out, expected = (rapt.flash_attn_with_kvcache(**call | x) for x in ({"block_table": table}, {}))
+    with pytest.raises(ValueError, match="block_table: sequence 1 has page id 999"):
+        rapt.check()
+    assert out[1].isnan().all() and expected.isfinite().all() and oracle.same_bits(out[::2], expected[::2])
+
+
+@pytest.mark.parametrize(("format", "invariant"), [("auto", False), ("auto", True), ("int4", False)])
 @pytest.mark.parametrize("tokens", [1, 2])
 @pytest.mark.parametrize("margin", [0, 1], ids=["static", "stream-K"])
-def test_sequences_see_what_others_append_to_their_pages(own, format, tokens, margin):
+def test_sequences_see_what_others_append_to_their_pages(own, format, invariant, tokens, margin):
     """The first three continue each other, the next three write one slot, and the last reads that."""
     lengths = [1023 + tokens, 1023, 1023 + 2 * tokens, 40, 40, 40, 90]
-    call = layer(own, lengths, tokens, format=format) | {"out_gate": None}
+    call = layer(own, lengths, tokens, format=format) | {"out_gate": None, "batch_invariant": invariant}
     call["block_table"] = call["block_table"][[0, 0, 0, 3, 3, 3, 3]]
     with rapt.sm_margin(margin):
         out = rapt.flash_attn_with_kvcache(**call)

@@ -53,22 +53,26 @@ def test_it_is_refused_with_batch_invariance():
 
 
 class Step:
-    """Sequences of 320 keys in pages of 64, of which those in one group share the first four."""
+    """Sequences of 320 keys in pages of 64, of which those in one group share the first four. With less capacity a GPU
+    would not search."""
 
     def __init__(self, here, groups, heads=4):
         self.q, (self.k, self.v) = here.randn(len(groups), 1, heads, 64), here.randn(2, 5 * len(groups), 64, 1, 64)
         self.table = here.to(torch.arange(5 * len(groups)).view(-1, 5))
+        self.table = torch.nn.functional.pad(self.table, (0, 2**14 // len(groups)), value=-1)
         self.regroup(groups)
 
     def regroup(self, groups):
         self.table[:, :4] = 5 * torch.tensor(groups)[:, None] + torch.arange(4)
 
     def run(self):
-        return rapt.flash_attn_with_kvcache(self.q, self.k, self.v, block_table=self.table, shared_prefix=True)
+        return rapt.flash_attn_with_kvcache(
+            self.q, self.k, self.v, cache_seqlens=320, block_table=self.table, shared_prefix=True
+        )
 
     def assert_right(self, out, rows):
         for b in rows:
-            oracle.assert_attention(out[b], self.q[b], *(x[self.table[b]].flatten(0, 1) for x in (self.k, self.v)))
+            oracle.assert_attention(out[b], self.q[b], *(x[self.table[b, :5]].flatten(0, 1) for x in (self.k, self.v)))
 
 
 @pytest.mark.parametrize(("batch", "heads"), [(1100, 4), (500, 64)])

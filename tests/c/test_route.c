@@ -4,6 +4,7 @@
 #include "plan/features.h"
 #include "plan/recent.h"
 #include "plan/route.h"
+#include "plan/schedule/key_chunks.h"
 
 #include <string.h>
 
@@ -128,7 +129,18 @@ static void check_schedule(const rapt_attention *p, const rapt_route *r, const r
     } else {
         CHECK(16 * r->decode.warps >= (r->decode.dim > RAPT_MAX_PREFILL_DIM ? 2 : 1) << d->rows_log2);
     }
-    CHECK(d->area_rows >= 1 << d->rows_log2 && r->decode_bytes + r->prefix_bytes <= RAPT_PARTIAL_BYTES);
+    CHECK(r->decode_bytes + r->prefix_bytes <= RAPT_PARTIAL_BYTES);
+    CHECK(d->is_ordered == (r->decode.kernel == RAPT_DECODE_ORDERED));
+    if (d->is_ordered) {
+        const int64_t areas = d->splits ? (d->splits > 1) * blocks / d->splits : blocks;
+        const rapt_range chunks =
+            rapt_chunks_of((rapt_range){0, p->capacity}, RAPT_SM90_TILE_KEYS(r->decode.dim));
+        CHECK(d->chunk_rows >= p->max_q_len * p->group && d->area_rows >= chunks.end * d->chunk_rows);
+        CHECK(areas <= RAPT_MAX_DECODE_BLOCKS &&
+              areas * d->area_rows * RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) <= r->decode_bytes);
+    } else {
+        CHECK(d->area_rows >= 1 << d->rows_log2);
+    }
     CHECK(d->splits == 1 || d->whole_teams ||
           (blocks <= RAPT_MAX_DECODE_BLOCKS &&
            (d->splits ? 1 : 2) * blocks * d->area_rows * RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) <=
@@ -196,7 +208,14 @@ static void check_softmax(const rapt_gpu *gpu) {
     whole.usable = whole.multiprocessors;
     p.batch = p.max_q_len = p.queries.count = p.capacity = 1;
     const rapt_route alone = rapt_route_softmax(&p, &whole);
-    CHECK(!r.decode.kernel != !r.prefill.kernel && !r.schedule.splits);
+    CHECK(!r.decode.kernel != !r.prefill.kernel);
+    if (r.schedule.is_ordered || alone.schedule.is_ordered) { /* it stands in for one prefill kernel */
+        CHECK((r.schedule.is_ordered || r.prefill.kernel == RAPT_SM90_PREFILL_LEAN) &&
+              (alone.schedule.is_ordered || alone.prefill.kernel == RAPT_SM90_PREFILL_LEAN));
+        CHECK(r.decode.dim + r.prefill.dim == alone.decode.dim + alone.prefill.dim);
+        return;
+    }
+    CHECK(!r.schedule.splits);
     CHECK(alone.prefill.kernel == r.prefill.kernel && alone.prefill.dim == r.prefill.dim);
     CHECK(alone.decode.kernel == r.decode.kernel && alone.decode.dim == r.decode.dim);
     CHECK(alone.decode.warps == r.decode.warps && alone.decode.stages == r.decode.stages);

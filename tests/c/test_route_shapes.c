@@ -48,7 +48,12 @@ static const shape shapes[] = {
     {&H100, 1, 8192, 8192, 32, 8, 128, 0, "hopper 128 lean"},
     {&H100, 64, 2048, 8192, 32, 8, 128, RAGGED, "decode+hopper 128 lean, stream-K"},
     {&H100, 64, 1, 8192, 32, 8, 128, PREFIX, "decode 128 lean, stream-K, shares"},
-    {&H100, 1, 1, 32768, 32, 8, 128, INVARIANT, "hopper 128 lean"},
+    {&H100, 4, 1, 576, 32, 8, 128, PREFIX, "decode 128 lean, split by 2 in a cluster"},
+    {&H100, 1, 1, 2048, 32, 8, 128, INVARIANT, "decode 128 ordered, split by 4 in a cluster"},
+    {&H100, 1, 1, 32768, 32, 8, 128, INVARIANT, "decode 128 ordered, split by 16"},
+    {&H100, 64, 1, 32768, 16, 2, 256, INVARIANT, "hopper 256 lean"},
+    {&H100, 64, 1, 32768, 32, 8, 128, INVARIANT, "decode 128 ordered, stream-K"},
+    {&H100, 8, 4, 4096, 64, 8, 128, INVARIANT, "hopper 128 lean"},
     {&H100, 64, 1, 4096, 32, 8, 128, FP8, "decode 128 lean, split by 1"},
     {&H100, 1, 8192, 8192, 32, 8, 128, FP8, "hopper 128 lean"},
     {&H100, 1, 8192, 8192, 32, 8, 128, FP8 | FP8_QUERIES, "hopper 128 in FP8"},
@@ -181,6 +186,7 @@ static rapt_attention problem_of(const shape *s) {
 
 static void describe(char *text, size_t size, const rapt_route *r) {
     const char *body = r->prefill.kernel == RAPT_SM90_PREFILL_FP8 ? " in FP8"
+                       : r->decode.kernel == RAPT_DECODE_ORDERED  ? " ordered"
                        : r->prefill.kernel == RAPT_SM90_PREFILL_LEAN || r->decode.kernel == RAPT_DECODE_LEAN ||
                                r->decode.kernel == RAPT_SMALL_DECODE_LEAN
                            ? " lean"

@@ -74,6 +74,16 @@ static void take_decode_job(const rapt_decode_job *j, int step, int partial_at) 
          (rapt_range){j->first_key / TILE_KEYS, (j->first_key + j->keys) / TILE_KEYS}, step, partial_at);
 }
 
+static rapt_decode_cursor cursor_of(const rapt_block *b, int percent) {
+    int64_t total = 0;
+    for (int i = 0; i < b->a->p.batch; i++) {
+        const rapt_entry e = rapt_entry_of(b, i);
+        total += rapt_iterations_of(b->d, &e.work);
+    }
+    const rapt_share share = rapt_decode_share(b, total, percent);
+    return (rapt_decode_cursor){share, share.begin};
+}
+
 static void decode_by_stream_k(const rapt_attention *p) {
     const rapt_gpu_attention a = arguments_of(p, ONE_OF(2, 8, MAX_QUERIES));
     const int size = ONE_OF(1, p->cache.kv_heads), percent = ONE_OF(0, 55);
@@ -88,13 +98,7 @@ static void decode_by_stream_k(const rapt_attention *p) {
                                     .area_rows = AREA_ROWS};
     for (int block = 0; block < d.workers * size; block++) {
         const rapt_block b = {&a, &d, NULL, done.records[block], TILE_KEYS, block / size, block % size};
-        int64_t total = 0;
-        for (int i = 0; i < p->batch; i++) {
-            const rapt_entry e = rapt_entry_of(&b, i);
-            total += rapt_iterations_of(&d, &e.work);
-        }
-        rapt_decode_cursor at = {rapt_decode_share(&b, total, percent)};
-        at.next = at.share.begin;
+        rapt_decode_cursor at = cursor_of(&b, percent);
         for (rapt_decode_job j = {0}; !j.is_last;) {
             rapt_next_decode_job(&b, &at, -1, &j);
             if (!j.keys)
@@ -130,6 +134,71 @@ static void decode_statically(const rapt_attention *p) {
         if (j.keys)
             take_decode_job(&j, splits, rapt_leave_split(&b, &at, &j, own.split));
     }
+    check_done(p, a.short_len, TILE_KEYS, d.merger);
+}
+
+/* Each chunk that a block leaves has rows of its own, which are those that the work tile's record names. */
+static void take_chunks(const rapt_block *b, rapt_decode_cursor *at, const rapt_decode_job *j) {
+    const rapt_decode_schedule *d = b->d;
+    const int step_keys = d->whole_teams * TILE_KEYS, partial_at = rapt_leave_split(b, at, j, 0),
+              first = rapt_chunk_of_tile(j->first_key / step_keys), end = (j->first_key + j->keys) / TILE_KEYS;
+    CHECK(j->first_key % step_keys == 0 && at->records <= 2);
+    if (partial_at < 0) {
+        take_decode_job(j, 1, -1);
+        return;
+    }
+    const rapt_splits *s = &b->records[at->records - 1].splits;
+    CHECK(s->count * s->stride <= d->area_rows && s->first_row % d->area_rows == 0);
+    int chunk = first;
+    for (int tile = j->first_key / TILE_KEYS, next; tile < end; tile = next, chunk++) {
+        next = rapt_min(rapt_first_tile_of_chunk(chunk + 1) * d->whole_teams, end);
+        take(j->e.s.index, j->kv_head, (rapt_range){0, j->rows}, (rapt_range){tile, next}, 1,
+             partial_at + (chunk - first) * d->chunk_rows);
+    }
+    CHECK(chunk - first == s->end - s->begin);
+}
+
+static void decode_in_order(const rapt_attention *p) {
+    const rapt_gpu_attention a = arguments_of(p, 2);
+    const int work_tiles = p->batch * p->cache.kv_heads, teams = ONE_OF(1, 2, 5),
+              splits = ONE_OF(0, random_int(1, MAX_BLOCKS / work_tiles));
+    const rapt_decode_schedule d = {
+        .rows_log2 = 4,
+        .worker_blocks = 1,
+        .head_groups = p->cache.kv_heads,
+        .workers = splits ? work_tiles * splits : random_int(1, MAX_BLOCKS / 2),
+        .splits = splits,
+        .by_splits = rapt_divisor_of(rapt_max(splits, 1)),
+        .overhead = random_int(1, 5),
+        .least_share = 1,
+        .whole_teams = teams,
+        .is_ordered = true,
+        .chunk_rows = 2 * p->group,
+        .area_rows = 2 * p->group * rapt_chunks_of((rapt_range){0, MAX_KEYS}, teams * TILE_KEYS).end,
+        .merger = RAPT_OWN_CLUSTER};
+    int arrived[MAX_BLOCKS] = {0};
+    for (int block = 0; block < d.workers; block++) {
+        const rapt_block b = {&a, &d, NULL, done.records[block], TILE_KEYS, block};
+        rapt_decode_cursor at = cursor_of(&b, 0);
+        for (rapt_decode_job j = {0}; !j.is_last;) {
+            if (splits)
+                j = rapt_static_job(&b,
+                                    (rapt_static_block){block / splits / p->cache.kv_heads,
+                                                        block / splits % p->cache.kv_heads, block % splits},
+                                    false);
+            else
+                rapt_next_decode_job(&b, &at, -1, &j);
+            if (j.keys)
+                take_chunks(&b, &at, &j);
+        }
+        for (int i = 0; i < at.records; i++) {
+            const rapt_splits *s = &b.records[i].splits;
+            int *count = &arrived[s->first_row / d.area_rows];
+            *count = (*count + s->end - s->begin) % s->count;
+        }
+    }
+    for (int i = 0; i < MAX_BLOCKS; i++)
+        CHECK(!arrived[i]);
     check_done(p, a.short_len, TILE_KEYS, d.merger);
 }
 
@@ -313,6 +382,7 @@ int main(void) {
         const rapt_attention p = random_problem();
         decode_by_stream_k(&p);
         decode_statically(&p);
+        decode_in_order(&p);
         wide(&p);
         prefill_tiles(&p);
         persistent_items(p);

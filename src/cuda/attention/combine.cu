@@ -9,7 +9,6 @@ template <bool NARROW, bool SPARSE>
 static __global__ void __maxnreg__(RAPT_COMBINING_REGISTERS(NARROW))
     rapt_combine_kernel(const __grid_constant__ attention_params a, rapt_combining c, int fillers,
                         rapt_sparse_grid grid) {
-    constexpr int BATCH = RAPT_MERGE_BATCH + 2 * NARROW;
     pdl_launch_dependents();
     const bool fills = threadIdx.x < 32 && (int)blockIdx.x < fillers;
     if (fills || SPARSE)
@@ -24,7 +23,7 @@ static __global__ void __maxnreg__(RAPT_COMBINING_REGISTERS(NARROW))
         if (SPARSE)
             pdl_wait();
         if (record.items.end)
-            combine_work_tile<NARROW, BATCH>(a, record);
+            combine_work_tile<NARROW>(a, record);
     }
 }
 

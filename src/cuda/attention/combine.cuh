@@ -86,7 +86,15 @@ DEVICE auto combine(int first, int step, int count, float factor, Load load) {
     return total;
 }
 
-// The same one split after another, so that empty ones change no bit.
+// An empty result changes no bit.
+template <int QUADS>
+DEVICE partial<QUADS> followed_by(const partial<QUADS> &first, const partial<QUADS> &second, float factor) {
+    partial<QUADS> both = rescaled(first, fmaxf(first.row_max, second.row_max), factor);
+    add_split(both, second, factor);
+    return both;
+}
+
+// As combine(), but one split after another.
 template <int BATCH, typename Load>
 DEVICE auto combine_in_order(int count, float factor, Load load) {
     decltype(load(0)) total = {{}, -INFINITY, 0};
@@ -97,12 +105,9 @@ DEVICE auto combine_in_order(int count, float factor, Load load) {
         for (int i = 0; i < BATCH; i++)
             x[i] = load(rapt_min(first + i, count - 1));
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            if (first + i < count) {
-                total = rescaled(total, fmaxf(total.row_max, x[i].row_max), factor);
-                add_split(total, x[i], factor);
-            }
-        }
+        for (int i = 0; i < BATCH; i++)
+            if (first + i < count)
+                total = followed_by(total, x[i], factor);
     }
     return total;
 }
@@ -243,8 +248,9 @@ DEVICE rapt_split_record *split_records(const attention_params &a) {
 }
 
 // By a block, from the workspace. Where there are many splits, the lanes that it has to spare share an item.
-template <bool NARROW = false, int BATCH = RAPT_MERGE_BATCH>
+template <bool NARROW = false>
 DEVICE void combine_work_tile(const attention_params &a, const rapt_split_record &record) {
+    constexpr int BATCH = RAPT_MERGE_BATCH;
     const rapt_splits &s = record.splits;
     const int spare_log2 =
         rapt_max(__clz(record.items.end - record.items.begin - 1) - __clz((int)blockDim.x - 1), 0);
@@ -273,4 +279,21 @@ DEVICE void combine_work_tile(const attention_params &a, const rapt_split_record
         if (wanted < record.items.end && !lane)
             write_quads(a, target, quad, half, x, a.factor);
     }
+}
+
+// The same for the chunks of batch invariance. A thread takes a quad.
+DEVICE void combine_chunks(const attention_params &a, const rapt_split_record &record) {
+    constexpr int BATCH = 8;
+    const rapt_splits &s = record.splits;
+#pragma unroll 1
+    for (int item = 2 * record.items.begin + (int)threadIdx.x; item < 2 * record.items.end;
+         item += (int)blockDim.x) {
+        const int r = rapt_divide(item / 2, a.octets), quad = item - r * (a.p.cache.dim_v >> 2);
+        const row_target target = partial_row(a, s.first_row + r)->target;
+        const partial<1> x = combine_in_order<BATCH>(s.count, a.factor, [&](int chunk) {
+            return load_partial<1, false>(a, s.first_row + chunk * s.stride + r, quad, 0);
+        });
+        write_quads(a, target, quad, 0, x, a.factor);
+    }
+    __syncwarp(); // orders nothing: it tells the compiler that the warp is whole again
 }

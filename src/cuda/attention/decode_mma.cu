@@ -3,7 +3,7 @@
 //
 // A block takes its splits one after another. In each step all its warps copy some tiles of keys into a ring of
 // stages, and share out an earlier step's: by rows if the work tile has more than 16, and otherwise by tiles.
-#include "cuda/attention/decode/scheduler.cuh"
+#include "cuda/attention/decode_mma/ordered_split.cuh"
 #include "cuda/attention/decode_mma/split.cuh"
 
 template <typename F>
@@ -22,17 +22,21 @@ static __global__ void __maxnreg__(F::REGISTERS)
         if (F::IS_CROWDED) // so that none live on from the last job
             slots = {};
         const uint64_t tree = d.a.p.tree.width && j.keys ? tree_of_sequence(d.a.p, j.e.s) : 0;
-        return split<F>{{{d, j, j.e, memory, tree, warp, needed}}, slots};
+        const split_ring<F> ring = {{{d, j, j.e, memory, tree, warp, needed}}, slots};
+        if constexpr (F::IS_ORDERED)
+            return ordered_split<F>{ring};
+        else
+            return split<F>{ring};
     });
     end_block<F>(d, c);
 }
 
 template <typename Format, int D>
 struct decode_launcher {
-    template <int DIM, bool LEAN, bool SCALED, bool TREES, bool APPENDS = false>
+    template <int DIM, bool LEAN, bool SCALED, bool TREES, bool APPENDS = false, bool ORDERED = false>
     static cudaError_t run_form(const decode_params &d, const launch_site &site) {
-        return launch_decode_form<
-            rapt_decode_kernel<form<Format, DIM, LEAN, SCALED && Format::IS_QUANTISED, TREES, APPENDS>>>(
+        return launch_decode_form<rapt_decode_kernel<
+            form<Format, DIM, LEAN, SCALED && Format::IS_QUANTISED, TREES, APPENDS, ORDERED>>>(
             d, site, site.route.decode.warps);
     }
 
@@ -44,6 +48,10 @@ struct decode_launcher {
         if constexpr (Format::IS_QUANTISED) {
             if (l.scaled)
                 return run_form<COARSE_D, false, true, true>(d, site);
+        }
+        if constexpr (RAPT_HOPPER && D <= RAPT_MAX_PREFILL_DIM && !Format::IS_QUANTISED) {
+            if (l.kernel == RAPT_DECODE_ORDERED)
+                return run_form<COARSE_D, true, false, false, true, true>(d, site);
         }
         if constexpr (D <= RAPT_MAX_PREFILL_DIM) {
             if (l.appends)
@@ -62,6 +70,8 @@ struct decode_launcher {
 cudaError_t launch_decode(const attention_params &a, const launch_site &site) {
     const rapt_route &r = site.route;
     decode_params d = decode_params_of(a, r);
+    if (r.decode.kernel == RAPT_DECODE_ORDERED)
+        d.tile_step = 1, d.a.headroom = RESCALE_LOG2 / a.factor;
     if (r.decode.scaled) {
         d.k_scales = rapt_scale_layout_of(&a.p.cache.k.scales, a.first_k_channel, a.p.cache.dim);
         d.v_scales = rapt_scale_layout_of(&a.p.cache.v.scales, 0, a.value_columns);

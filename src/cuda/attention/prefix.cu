@@ -10,10 +10,27 @@ struct candidate {
     int row, q_len;
 };
 
-// By block b. False if it can tell at little cost that no two sequences have the same page.
-DEVICE bool list_candidates(const attention_params &a, int b, int batch, int probed, candidate *candidates,
+struct listing {
+    candidate candidates[MOST];
+    unsigned pages[2 * MOST]; // a hash table of their lower words, plus 1
+
+    // Whether another candidate may have that page.
+    METHOD bool add_page(unsigned page) {
+        unsigned held;
+#pragma unroll 1
+        for (unsigned at = page * 0x9e3779b1u >> 16;
+             held = atomicCAS(&pages[at % (2 * MOST)], 0, page + 1), held && held != page + 1;)
+            at++;
+        return held;
+    }
+};
+
+// By block b. False if no two sequences have the same page.
+DEVICE bool list_candidates(const attention_params &a, int b, int batch, int probed, listing &list,
                             rapt_prefix_plan &plan) {
     const rapt_attention &p = a.p;
+    candidate *candidates = list.candidates;
+    bool has_twin = false;
     prefetch_table(p, b, (int)threadIdx.x);
 #pragma unroll 1
     for (int i = (int)threadIdx.x; i < batch; i += THREADS) {
@@ -28,18 +45,11 @@ DEVICE bool list_candidates(const attention_params &a, int b, int batch, int pro
         candidates[i] = {!is_direct && keys.end ? rapt_page_of(&p, s.row, probed)
                                                 : join_words(low, high, p.table.width),
                          keys, s.row, s.q_len};
+        has_twin |= keys.end && list.add_page((unsigned)candidates[i].page);
         if (i == b)
             plan.queries[b] = {b, s.q_start, s.q_len, s.k_len};
     }
-    __syncthreads(); // all wait for the candidates
-    if (batch > THREADS)
-        return true;
-    const int share = THREADS / batch, own = (int)threadIdx.x % batch;
-    bool has_twin = false;
-#pragma unroll 4
-    for (int i = (int)threadIdx.x / batch; i < own; i += share)
-        has_twin |= (candidates[i].keys.end != 0) & (candidates[i].page == candidates[own].page);
-    return __syncthreads_or(has_twin && candidates[own].keys.end);
+    return __syncthreads_or(has_twin); // all also wait for the candidates
 }
 
 // By a block: the first sequence with the same page in the probed column, and how far this one follows it.
@@ -164,16 +174,19 @@ DEVICE void form_groups(const prefix_memory &memory, int batch, grouping &shared
 static __global__ void __launch_bounds__(THREADS)
     rapt_prefix_search_kernel(const __grid_constant__ attention_params a, prefix_memory memory, int probed) {
     __shared__ union {
-        candidate candidates[MOST];
+        listing list;
         grouping groups;
     } shared;
+    for (int i = (int)threadIdx.x; i < 2 * MOST; i += THREADS)
+        shared.list.pages[i] = 0;
+    __syncthreads(); // the table's writers wait for that
     pdl_wait_and_launch_dependents();
-    if (!list_candidates(a, (int)blockIdx.x, (int)gridDim.x, probed, shared.candidates, *memory.plan)) {
+    if (!list_candidates(a, (int)blockIdx.x, (int)gridDim.x, probed, shared.list, *memory.plan)) {
         if (threadIdx.x == 0)
             memory.plan->of_sequence[blockIdx.x] = {}, memory.plan->groups = 0;
         return;
     }
-    const rapt_prefix_match match = match_sequence(a, (int)blockIdx.x, shared.candidates);
+    const rapt_prefix_match match = match_sequence(a, (int)blockIdx.x, shared.list.candidates);
     bool is_last = false;
     if (threadIdx.x == 0) {
         memory.plan->matches[blockIdx.x] = match;

@@ -82,6 +82,13 @@ struct softmax_rule {
     float factor, headroom;
 };
 
+// Hopper's prefill lets a weight reach 2 to this power.
+constexpr float RESCALE_LOG2 = 8;
+
+// Up to this size, rounding the scaled maximum changes a weight by under 2^-15, and one multiply-add gives its
+// exponent. Beyond it the maximum is subtracted first.
+constexpr float MAX_FOLDED_SCORE = 512;
+
 struct online_softmax {
     float row_max[2], row_sum[2]; // the sum is this lane's share until the quad adds it up
 
@@ -132,6 +139,17 @@ struct online_softmax {
     template <bool EAGER = false, int N, int DN>
     METHOD void step(float (&s)[N][4], softmax_rule rule, float (&o)[DN][4]) {
         step<EAGER>(s, rule, [&](int half, float by) { scale_rows(o, half, by); });
+    }
+
+    // Some of a tile's weights in one row, with the bits of prefill_sm90/consumer.cuh. They are not yet summed.
+    template <int N>
+    METHOD void fold(float (&s)[N][4], int half, float factor) const {
+        const float scaled = __fmul_rn(rapt_finite_max(row_max[half]), factor);
+        const bool is_large = fabsf(scaled) > MAX_FOLDED_SCORE;
+        const float base = is_large ? row_max[half] : 0, offset = is_large ? 0 : scaled;
+#pragma unroll
+        for (int i = 0; i < 2 * N; i++)
+            s[i / 2][2 * half + i % 2] = fast_exp2(fmaf(s[i / 2][2 * half + i % 2] - base, factor, -offset));
     }
 };
 

@@ -41,6 +41,7 @@ static const rapt_architecture architectures[] = {
  * 390 random batches. */
 const rapt_decode_costs rapt_costs_of_decode = {.warp_rate = 7500,
                                                 .warp_group_rate = 18000,
+                                                .ordered_rate = 50000,
                                                 .team_rate = 4500,
                                                 .unpacking_rate = 42000,
                                                 .start = 11,
@@ -62,7 +63,8 @@ const rapt_decode_costs rapt_costs_of_decode = {.warp_rate = 7500,
                                                 .straggling = 0.11,
                                                 .regret = 22,
                                                 .wide_break_even = 40,
-                                                .tall_break_even = 14};
+                                                .tall_break_even = 14,
+                                                .sharing_break_even = 20};
 
 const rapt_architecture *rapt_architecture_of(const rapt_gpu *gpu) {
     const rapt_architecture *a = &architectures[sizeof architectures / sizeof *architectures - 1];
@@ -72,9 +74,7 @@ const rapt_architecture *rapt_architecture_of(const rapt_gpu *gpu) {
 }
 
 double rapt_head_bytes(const rapt_attention *p) {
-    const rapt_cache *c = &p->cache;
     const int seen = rapt_min(p->mask.chunk ? p->mask.chunk : RAPT_MAX_SIZE, p->mask.left) +
                      rapt_min(p->max_q_len, p->capacity);
-    return (double)rapt_min(p->capacity, seen) *
-           (rapt_row_bytes(&c->k, c->dim) + rapt_row_bytes(&c->v, c->latent ? 0 : c->dim_v));
+    return (double)rapt_min(p->capacity, seen) * rapt_key_bytes(p);
 }

@@ -21,6 +21,7 @@ const rapt_architecture *rapt_architecture_of(const rapt_gpu *gpu);
 /* What a block of the decode kernel takes, in microseconds and bytes. */
 typedef struct rapt_decode_costs {
     double warp_rate, warp_group_rate; /* of K and V: that one warp can copy, and that one group can multiply */
+    double ordered_rate;               /* of a block of the ordered form */
     double team_rate;                  /* likewise, of a team over a small cache */
     double unpacking_rate;             /* of its elements, by a whole multiprocessor */
     double start, per_warp, per_element; /* of a block */
@@ -36,11 +37,18 @@ typedef struct rapt_decode_costs {
     double mean_length;             /* of a batch's sequences, as a share of the bound */
     double straggling;              /* the share of the longest split's time for which memory is not busy */
     double regret;                  /* what a static schedule may lose on the worst lengths */
-    double wide_break_even; /* the time of reading from which the wide kernel makes up for its later start */
-    double tall_break_even; /* the same for each 16 rows, where there are more and the body is lean */
+    double wide_break_even;    /* the time of reading from which the wide kernel makes up for its later start */
+    double tall_break_even;    /* the same for each 16 rows, where there are more and the body is lean */
+    double sharing_break_even; /* and from which a shared prefix can pay */
 } rapt_decode_costs;
 
 extern const rapt_decode_costs rapt_costs_of_decode;
+
+/* Of one head's K and V. */
+static inline double rapt_key_bytes(const rapt_attention *p) {
+    const rapt_cache *c = &p->cache;
+    return rapt_row_bytes(&c->k, c->dim) + rapt_row_bytes(&c->v, c->latent ? 0 : c->dim_v);
+}
 
 /* The most of K and V that one head of a sequence reads. */
 double rapt_head_bytes(const rapt_attention *p);

@@ -14,16 +14,12 @@ enum {
     /* With this many heads for each multiprocessor, stream-K pays more for changing work tiles than for smaller
        blocks. */
     PAIRED_DEPTH = 2,
-    PAIRED_PREFIX_DEPTH = 6,
     MOST_RESIDENT = 4,       /* blocks on a multiprocessor */
     LEAST_BUSY_PERCENT = 75, /* of the multiprocessors, or the work tiles get fewer rows */
     /* Prompts get a block for each work tile if that makes so many waves, and their padded batch is at most so
        many times their tokens. */
     LEAST_PROMPT_WAVES = 2,
     MOST_PADDING = 4,
-    /* Clusters do not pack tightly, so they take at most this share of the multiprocessors. */
-    MOST_CLUSTERED_PERCENT = 50,
-    MOST_CLUSTER_BLOCKS = 8,
     LEAST_ALIGNED_PERCENT = 96,
     LIGHT_WARPS = 8,
     LEAST_FLYING_BYTES = 32 * RAPT_KIB /* on their way to a multiprocessor; more only makes memory less fair */
@@ -42,8 +38,7 @@ static const struct {
     {.blocks = 1, .warps = 2, .stages = 2},
 };
 
-/* Adds what a block needs to append, and says whether so many fit on a multiprocessor. */
-static bool fit(int blocks, rapt_launch *l, const rapt_attention *p, const rapt_gpu *gpu) {
+bool rapt_fit_decode_block(int blocks, rapt_launch *l, const rapt_attention *p, const rapt_gpu *gpu) {
     if (l->appends) {
         const int slots_log2 = rapt_new_slots_log2(p);
         l->new_rows_at = l->shared_bytes, l->shared_bytes += rapt_new_rows_bytes(p, l->dim);
@@ -79,7 +74,7 @@ int rapt_size_small_block(rapt_launch *l, const rapt_attention *p, int rows, int
                 l->ring_bytes = teams / blocks * rapt_max(l->stages * tile_bytes, rows * staged_bytes);
                 l->shared_bytes =
                     l->ring_bytes + rows * (records.q_pitch + RAPT_RECORD_ROW_BYTES) + l->warps * score_bytes;
-                if (fit(blocks, l, p, gpu))
+                if (rapt_fit_decode_block(blocks, l, p, gpu))
                     return blocks;
             }
         }
@@ -104,7 +99,8 @@ static int size_decode_block(rapt_launch *l, const rapt_attention *p, int rows, 
         l->warps = block_shapes[i].warps, l->stages = block_shapes[i].stages;
         l->shared_bytes =
             l->stages * l->warps * warp_bytes + rows * (RAPT_HALF_BYTES * l->dim + RAPT_DECODE_ROW_BYTES);
-        if (block_shapes[i].blocks <= most && l->warps >= least_warps && fit(block_shapes[i].blocks, l, p, gpu))
+        if (block_shapes[i].blocks <= most && l->warps >= least_warps &&
+            rapt_fit_decode_block(block_shapes[i].blocks, l, p, gpu))
             return block_shapes[i].blocks;
     }
     return 0;
@@ -210,8 +206,8 @@ static choice choose_schedule(const rapt_route *r, const rapt_attention *p, cons
              */
             for (int depth = -rapt_has_wgmma(gpu); depth <= (work_tiles > sms ? 0 : rapt_min(c.resident, 2));
                  depth++) {
-                const int clustered = rapt_min(sms * MOST_CLUSTERED_PERCENT / 100, room) / work_tiles;
-                c.splits = rapt_max(depth < 0 ? rapt_min(clustered, MOST_CLUSTER_BLOCKS)
+                const int clustered = rapt_min(rapt_most_clustered(gpu), room) / work_tiles;
+                c.splits = rapt_max(depth < 0 ? rapt_min(clustered, RAPT_MOST_CLUSTER_BLOCKS)
                                               : rapt_min(depth * sms, room) / work_tiles,
                                     1);
                 const int blocks = work_tiles * c.splits, later_waves = (blocks - 1) / (c.resident * sms);
@@ -255,6 +251,19 @@ static rapt_merger merger_of_stream_k(const rapt_route *r, const rapt_attention 
                : RAPT_COMBINING_KERNEL;
 }
 
+void rapt_form_workers(rapt_decode_schedule *d, const rapt_attention *p, int blocks, int tile_bytes,
+                       const rapt_gpu *gpu) {
+    d->overhead = rapt_ceil_div(rapt_architecture_of(gpu)->overhead_bytes, tile_bytes);
+    d->least_share = rapt_ceil_div(LEAST_SHARE_BYTES, tile_bytes);
+    blocks = gpu->usable < gpu->multiprocessors ? rapt_min(blocks, gpu->usable) : blocks;
+    d->worker_blocks = MAX_WORKER_BLOCKS;
+    while (d->worker_blocks > 1 &&
+           (p->cache.kv_heads % d->worker_blocks || blocks / d->worker_blocks < MIN_WORKERS))
+        d->worker_blocks--;
+    d->head_groups = p->cache.kv_heads / d->worker_blocks;
+    d->workers = blocks / d->worker_blocks;
+}
+
 /* Under batch invariance no work tile is split, and a block's shape depends on the cache and the heads alone.
  */
 static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
@@ -265,7 +274,7 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
         p->batch_invariant ? RAPT_MAX_SIZE : r->decode_bytes / RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) / 2;
     const int64_t depth = (int64_t)p->batch * p->cache.kv_heads / gpu->multiprocessors;
     const bool pairs = !p->batch_invariant && !r->side_by_side_percent && !is_limited &&
-                       depth >= (r->prefix_bytes ? PAIRED_PREFIX_DEPTH : PAIRED_DEPTH - is_small);
+                       (r->prefix_bytes || depth >= PAIRED_DEPTH - is_small);
     int blocks = 0;
     d->rows_log2 = p->batch_invariant ? RAPT_MMA_ROWS_LOG2
                                       : rapt_max(rows_log2_for(&r->decode, rows),
@@ -293,15 +302,7 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
                          : r->decode.warps * RAPT_DECODE_WARP_KEYS(r->decode.dim, bits) /
                                RAPT_DECODE_TILE_KEYS(r->decode.dim, bits);
     d->short_len = r->short_len;
-    d->overhead = rapt_ceil_div(rapt_architecture_of(gpu)->overhead_bytes, tile_bytes);
-    d->least_share = rapt_ceil_div(LEAST_SHARE_BYTES, tile_bytes);
-    blocks = is_limited ? rapt_min(blocks, gpu->usable) : blocks;
-    d->worker_blocks = MAX_WORKER_BLOCKS;
-    while (d->worker_blocks > 1 &&
-           (p->cache.kv_heads % d->worker_blocks || blocks / d->worker_blocks < MIN_WORKERS))
-        d->worker_blocks--;
-    d->head_groups = p->cache.kv_heads / d->worker_blocks;
-    d->workers = blocks / d->worker_blocks;
+    rapt_form_workers(d, p, blocks, tile_bytes, gpu);
     if (is_small)
         d->workers = aligned_workers(d->workers, (int64_t)p->batch * d->head_groups);
     d->merger = p->batch_invariant ? RAPT_LAST_BLOCK : merger_of_stream_k(r, p, gpu, rows);
@@ -328,6 +329,15 @@ static bool has_own_keys(const rapt_attention *p) {
                           keys->width == queries->width && keys->row == queries->row);
 }
 
+bool rapt_is_plain_step(const rapt_attention *p) {
+    const bool lists_slots =
+        !rapt_new_slots_log2(p) || ((int64_t)p->batch * p->max_q_len <= RAPT_MAX_NEW_SLOTS &&
+                                    (int64_t)p->cache.pages * p->cache.page_size < INT32_MAX);
+    return lists_slots && !p->cache.latent && !rapt_is_quantised(&p->q) && p->max_q_len <= RAPT_DRAFT_TOKENS &&
+           has_own_keys(p) && rapt_changes_vectors(p) && rapt_is_aligned(&p->new_k, RAPT_VECTOR_BYTES) &&
+           rapt_is_aligned(&p->new_v, RAPT_VECTOR_BYTES);
+}
+
 /* Whether the kernel has a form that does the append kernel's work too. */
 static bool can_append(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
     rapt_launch l = r->decode;
@@ -338,13 +348,7 @@ static bool can_append(const rapt_route *r, const rapt_attention *p, const rapt_
             : l.kernel == RAPT_SMALL_DECODE_LEAN && p->q.dtype == RAPT_BFLOAT16 &&
                   l.dim <
                       (rows_log2_for(&l, rows) < RAPT_MMA_ROWS_LOG2 ? RAPT_LATENT_DIM : RAPT_MAX_PREFILL_DIM);
-    const bool lists_slots =
-        !rapt_new_slots_log2(p) || ((int64_t)p->batch * p->max_q_len <= RAPT_MAX_NEW_SLOTS &&
-                                    (int64_t)p->cache.pages * p->cache.page_size < INT32_MAX);
-    return has_form && lists_slots && !r->prefill.kernel && !r->prefix_bytes && !p->cache.latent &&
-           !rapt_is_quantised(&p->q) && p->max_q_len <= RAPT_DRAFT_TOKENS && has_own_keys(p) &&
-           rapt_changes_vectors(p) && rapt_is_aligned(&p->new_k, RAPT_VECTOR_BYTES) &&
-           rapt_is_aligned(&p->new_v, RAPT_VECTOR_BYTES) &&
+    return has_form && !r->prefill.kernel && !r->prefix_bytes && rapt_is_plain_step(p) &&
            size_decode_block(&l, p, 1 << rapt_least_rows_log2(&l), 1, gpu);
 }
 

@@ -23,7 +23,8 @@ enum {
         << 16, /* the general decode for small caches, which takes any cache and chosen keys */
     RAPT_ROLE_SMALL_PREFILL = 1 << 17, /* its tiles are in bfloat16, and so must the queries be */
     RAPT_ROLE_LAYER = 1 << 18,
-    RAPT_ROLE_LONG_CHUNKS = 1 << 20, /* in bfloat16, with a gate for each head */
+    RAPT_ROLE_LONG_CHUNKS = 1 << 20,    /* in bfloat16, with a gate for each head */
+    RAPT_ROLE_ORDERED_DECODE = 1 << 21, /* with the bits of Hopper's prefill */
     /* Each operator's last resort, and the only role of the family `plain`. */
     RAPT_ROLE_PLAIN = 1 << 13,
     RAPT_ROLE_PLAIN_LIGHTNING = 1 << 14,

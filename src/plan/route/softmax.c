@@ -73,7 +73,7 @@ static int longest_decode(const rapt_route *r, const rapt_attention *p, const ra
                           rapt_max(p->cache.dim, p->cache.dim_v) <= RAPT_MAX_PREFILL_DIM;
     const int small = is_usual ? SMALL_USUAL_CALL_BYTES : SMALL_CALL_BYTES;
     int length = rapt_max(rapt_architecture_of(gpu)->decode_rows / p->group, 1);
-    if (p->batch_invariant) /* one kernel takes every token, or prefill and decode would differ in their bits */
+    if (p->batch_invariant) /* the usual decode has other bits than the prefill */
         length = -1;
     /* A small call is all fixed cost, and decode's is the lower. */
     else if (p->max_q_len <= RAPT_DRAFT_TOKENS && rapt_batch_bytes(p) <= small)
@@ -127,7 +127,7 @@ static void route_all_wide(rapt_route *r, const rapt_attention *p, rapt_launch w
     r->short_len = RAPT_MAX_SIZE;
     /* Sharing saves only reading, which a block with all its rows does not wait for. */
     r->sharing_len = RAPT_WIDE_ROWS / 2 / p->group;
-    rapt_divide_wide_workspace(r, p);
+    rapt_divide_wide_workspace(r, p, gpu);
     schedule_wide(r, p, gpu);
     r->name = "wide";
 }
@@ -164,7 +164,7 @@ static void route_by_length(rapt_route *r, const rapt_attention *p, rapt_launch 
     }
     r->cached_bytes = arch->cached_bytes;
     r->sharing_len = r->short_len;
-    rapt_divide_workspace(r, p, is_sm90(&r->prefill) && r->prefill.kernel != RAPT_SM90_WIDE);
+    rapt_divide_workspace(r, p, is_sm90(&r->prefill) && r->prefill.kernel != RAPT_SM90_WIDE, gpu);
     if (r->prefill.kernel == RAPT_SM90_WIDE)
         schedule_wide(r, p, gpu);
     if (r->short_len) {
@@ -184,6 +184,8 @@ static bool route_dense(rapt_route *r, const rapt_attention *p, int dim, const r
         return false;
     const bool is_wide = dim > RAPT_MAX_PREFILL_DIM;
     const rapt_launch prefill = is_wide ? wide_kernel(r, p, dim, gpu) : prefill_kernel(r, p, dim, gpu);
+    if (p->batch_invariant && rapt_route_ordered(r, p, &prefill, gpu))
+        return true;
     if (prefill.kernel == RAPT_SM90_WIDE && is_all_wide(r, p, &decode, gpu))
         route_all_wide(r, p, prefill, gpu);
     else

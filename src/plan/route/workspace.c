@@ -2,22 +2,27 @@
 #include "plan/route/softmax.h"
 
 enum {
-    PREFIX_BYTES = 6656 * RAPT_KIB,
+    PREFIX_BYTES = 6400 * RAPT_KIB, /* decode keeps room for two blocks on each multiprocessor */
     /* In a batch whose prompts are split too. Prefill has the rest. */
     MIXED_PREFIX_BYTES = 3 * RAPT_MIB,
     MIXED_DECODE_BYTES = 4608 * RAPT_KIB,
     MIXED_SHARING_DECODE_BYTES = 7 * RAPT_MIB
 };
 
-static bool may_share(const rapt_attention *p) {
-    return p->shared_prefix && p->batch > 1;
+/* Not if reading all of the batch's capacity takes less than the search and the merge could win back. */
+static bool may_share(const rapt_attention *p, const rapt_gpu *gpu) {
+    return p->shared_prefix && p->batch > 1 &&
+           rapt_key_bytes(p) * p->capacity * p->batch * p->cache.kv_heads >=
+               rapt_costs_of_decode.sharing_break_even * rapt_memory_rate(gpu);
 }
 
-void rapt_divide_workspace(rapt_route *r, const rapt_attention *p, bool splits_prefill) {
-    const bool shares = r->short_len && may_share(p);
+void rapt_divide_workspace(rapt_route *r, const rapt_attention *p, bool splits_prefill, const rapt_gpu *gpu) {
+    const bool shares = r->short_len && may_share(p, gpu);
     if (splits_prefill) {
         r->prefix_bytes = shares ? MIXED_PREFIX_BYTES : 0;
-        r->decode_bytes = p->batch_invariant ? 0 : shares ? MIXED_SHARING_DECODE_BYTES : MIXED_DECODE_BYTES;
+        r->decode_bytes = p->batch_invariant || !r->short_len ? 0
+                          : shares                            ? MIXED_SHARING_DECODE_BYTES
+                                                              : MIXED_DECODE_BYTES;
     } else {
         r->prefix_bytes = shares ? PREFIX_BYTES : 0;
         r->decode_bytes = RAPT_PARTIAL_BYTES - r->prefix_bytes;
@@ -25,10 +30,10 @@ void rapt_divide_workspace(rapt_route *r, const rapt_attention *p, bool splits_p
 }
 
 /* Its partial results are large, so the prefixes get no more than they can use. */
-void rapt_divide_wide_workspace(rapt_route *r, const rapt_attention *p) {
+void rapt_divide_wide_workspace(rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
     const int64_t rows = (int64_t)p->batch * rapt_min(p->max_q_len, r->sharing_len) * p->heads;
     const int64_t needed =
         2 * rows * RAPT_PREFIX_ROW_BYTES(p->cache.dim_v); /* its prefix's, and its own keys' */
-    r->prefix_bytes = may_share(p) ? (int)(needed < PREFIX_BYTES ? needed : PREFIX_BYTES) : 0;
+    r->prefix_bytes = may_share(p, gpu) ? (int)(needed < PREFIX_BYTES ? needed : PREFIX_BYTES) : 0;
     r->decode_bytes = (RAPT_PARTIAL_BYTES - r->prefix_bytes) / RAPT_VECTOR_BYTES * RAPT_VECTOR_BYTES;
 }

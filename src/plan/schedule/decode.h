@@ -4,6 +4,7 @@
 #define RAPT_PLAN_SCHEDULE_DECODE_H
 
 #include "plan/schedule/entry.h"
+#include "plan/schedule/key_chunks.h"
 
 /* A split, as the scheduler hands it out. */
 typedef struct rapt_decode_job {
@@ -52,6 +53,22 @@ RAPT_SHARED rapt_share rapt_decode_share(const rapt_block *b, int64_t total, int
                          percent ? d->workers * percent / 100 + 1 : d->workers, b->worker);
 }
 
+/* For the ordered form, of a work tile's tile. */
+RAPT_SHARED int rapt_chunk_in(const rapt_decode_schedule *d, const rapt_decode_work *w, int tile) {
+    return rapt_chunk_of_tile((int)((unsigned)(w->first_tile + tile) / (unsigned)d->whole_teams));
+}
+
+/* Where a split that would begin or end at this tile does so. */
+RAPT_SHARED int rapt_chunk_boundary(const rapt_decode_schedule *d, const rapt_decode_work *w, int tile) {
+    const int next = rapt_chunk_in(d, w, rapt_max(rapt_min(tile, w->tiles) - 1, 0)) + 1;
+    return tile <= 0 ? 0 : rapt_min(d->whole_teams * rapt_first_tile_of_chunk(next) - w->first_tile, w->tiles);
+}
+
+/* The tile that a split is read from, which for batch invariance may lie before the work tile's first. */
+RAPT_SHARED int rapt_first_read(const rapt_decode_schedule *d, const rapt_decode_work *w, int begin) {
+    return begin || !d->whole_teams ? begin : -(int)((unsigned)w->first_tile % (unsigned)d->whole_teams);
+}
+
 /* Moves on to the share's next split if this entry has one, and otherwise to the next entry. */
 RAPT_SHARED bool rapt_find_split(const rapt_decode_schedule *d, rapt_decode_cursor *at,
                                  const rapt_decode_work *w) {
@@ -61,7 +78,10 @@ RAPT_SHARED bool rapt_find_split(const rapt_decode_schedule *d, rapt_decode_curs
         at->split = rapt_split_at(&at->share, at->next, at->next - at->before, w->tiles, d->overhead);
         at->next = at->split.origin + w->tiles;
         rapt_range *tiles = &at->split.tiles;
-        if (d->whole_teams)
+        if (d->is_ordered)
+            tiles->begin = rapt_chunk_boundary(d, w, tiles->begin),
+            tiles->end = rapt_chunk_boundary(d, w, tiles->end);
+        else if (d->whole_teams)
             tiles->end = !tiles->begin && tiles->end > 0 ? w->tiles : 0;
         if (tiles->begin < tiles->end)
             return true;
@@ -74,6 +94,13 @@ RAPT_SHARED bool rapt_find_split(const rapt_decode_schedule *d, rapt_decode_curs
 /* With `trims`, a work tile of a prompt takes only its own rows' keys. */
 RAPT_SHARED rapt_decode_job rapt_static_job(const rapt_block *b, rapt_static_block own, bool trims) {
     rapt_entry e = rapt_entry_of(b, own.sequence);
+    if (b->d->is_ordered) {
+        const int each = rapt_max(rapt_divide(e.work.tiles + b->d->splits - 1, b->d->by_splits),
+                                  RAPT_LEAST_CHUNK_TILES * b->d->whole_teams);
+        const int first = rapt_first_read(b->d, &e.work, rapt_chunk_boundary(b->d, &e.work, own.split * each));
+        return rapt_decode_job_of(b, &e, own.work_tile, first,
+                                  rapt_chunk_boundary(b->d, &e.work, (own.split + 1) * each) - first);
+    }
     if (trims && e.work.rows > 1 << b->d->rows_log2)
         e.work = rapt_work_of_rows(b, &e, own.work_tile % rapt_row_tiles_of(b->d, &e.work) << b->d->rows_log2);
     return rapt_decode_job_of(b, &e, own.work_tile, own.split,
@@ -94,7 +121,7 @@ RAPT_SHARED void rapt_next_decode_job(const rapt_block *b, rapt_decode_cursor *k
             return;
         e = rapt_entry_of(b, helped < 0 ? at.index : helped);
     } while (helped < 0 && !rapt_find_split(d, &at, &e.work));
-    const int first = d->whole_teams ? -(e.work.first_tile % d->whole_teams) : at.split.tiles.begin;
+    const int first = rapt_first_read(d, &e.work, at.split.tiles.begin);
     *j = rapt_decode_job_of(b, &e, at.split.work_tile * d->worker_blocks + b->member, first,
                             at.split.tiles.end - first);
     j->is_last = helped < 0 && at.next + d->overhead >= at.share.end;
@@ -105,17 +132,39 @@ RAPT_SHARED void rapt_next_decode_job(const rapt_block *b, rapt_decode_cursor *k
         j->keys = e.s.k_len ? b->tile_keys : 0;
 }
 
+/* For the ordered form, whose splits are the chunks. A work tile's area goes by its number, or in stream-K by
+ * its first block. */
+RAPT_SHARED rapt_splits rapt_chunk_splits(const rapt_block *b, const rapt_decode_cursor *at,
+                                          const rapt_decode_job *j) {
+    const rapt_decode_schedule *d = b->d;
+    const rapt_decode_work *w = &j->e.work;
+    const int area = d->splits ? rapt_divide(b->worker, d->by_splits)
+                               : b->member * d->workers + b->worker -
+                                     rapt_shares_over(&at->share, at->share.begin - at->split.origin);
+    const int first = rapt_chunk_in(d, w, 0), tile = j->first_key / b->tile_keys - w->first_tile;
+    const rapt_splits s = {rapt_chunk_in(d, w, w->tiles - 1) + 1 - first,
+                           rapt_chunk_in(d, w, tile) - first,
+                           rapt_chunk_in(d, w, tile + j->keys / b->tile_keys - 1) + 1 - first,
+                           area * d->area_rows,
+                           area * d->area_rows,
+                           d->chunk_rows};
+    return s;
+}
+
 /* The rest of a job, which can wait until its first copies are under way. Gives the row of its partial result,
  * of which it leaves a record, or -1. `static_split` is the block's, if it has one. */
 RAPT_SHARED int rapt_leave_split(const rapt_block *b, rapt_decode_cursor *at, const rapt_decode_job *j,
                                  int static_split) {
     const rapt_decode_schedule *d = b->d;
     const rapt_decode_work *w = &j->e.work;
-    if (j->keys >= w->tiles * b->tile_keys)
+    if (!d->is_ordered && j->keys >= w->tiles * b->tile_keys)
         return -1;
-    const rapt_splits s = d->splits ? rapt_even_splits(rapt_min(w->tiles, d->splits), static_split,
-                                                       b->worker * d->area_rows, d->area_rows)
-                                    : rapt_splits_of_block(b, &at->share, at->split.origin, w->tiles);
+    const rapt_splits s = d->is_ordered ? rapt_chunk_splits(b, at, j)
+                          : d->splits   ? rapt_even_splits(rapt_min(w->tiles, d->splits), static_split,
+                                                           b->worker * d->area_rows, d->area_rows)
+                                        : rapt_splits_of_block(b, &at->share, at->split.origin, w->tiles);
+    if (d->is_ordered && s.end - s.begin == s.count)
+        return -1;
     const rapt_split_record whole = {s, {0, j->rows * (b->a->p.cache.dim_v >> 3)}};
     b->records[at->records++] =
         d->merger == RAPT_LAST_BLOCK ? whole : rapt_record_of(s, j->rows, b->a->p.cache.dim_v);

@@ -3,25 +3,15 @@
  * An item is a tile of queries for a pack of query heads that share a KV head, with all the keys that they see
  * or, where there are too few items to fill the GPU, one split of those keys.
  *
- * Under batch invariance the splits are chunks, which lie at fixed positions and are merged in order. Either
- * the blocks share out an item's chunks, or one block takes them one after another: the bits are the same. */
+ * Under batch invariance the splits are the chunks of key_chunks.h. Either the blocks share out an item's
+ * chunks, or one block takes them one after another: the bits are the same. */
 #ifndef RAPT_PLAN_SCHEDULE_PREFILL_H
 #define RAPT_PLAN_SCHEDULE_PREFILL_H
 
 #include "plan/arguments.h"
+#include "plan/schedule/key_chunks.h"
 
 enum { RAPT_MIN_SPLIT_TILES = 4, RAPT_SUBTILE_ROWS = 64, RAPT_WARP_ROWS = 16 };
-
-/* Chunks have 4 tiles at first. From tile 64 on there are 8 of them wherever the position doubles. */
-RAPT_SHARED int rapt_chunk_of_tile(int tile) {
-    const int size_log2 = rapt_max(rapt_ceil_log2(tile + 1) - 4, 2);
-    return 8 * (size_log2 - 2) + (tile >> size_log2);
-}
-
-RAPT_SHARED int rapt_first_tile_of_chunk(int chunk) {
-    const int doublings = rapt_max((chunk >> 3) - 1, 0);
-    return (chunk - 8 * doublings) << (2 + doublings);
-}
 
 typedef struct rapt_tiling {
     int32_t pack_heads, packs;  /* packs * pack_heads is H */
@@ -155,13 +145,6 @@ RAPT_SHARED int rapt_splits_of(const rapt_tiling *t, rapt_cost cost, int64_t tot
            (splits + 1) * RAPT_MIN_SPLIT_TILES <= cost.key_tiles && splits * splits < 2 * cost.key_tiles)
         splits++;
     return splits;
-}
-
-/* The chunks that have some keys; one, if there are no keys. */
-RAPT_SHARED rapt_range rapt_chunks_of(rapt_range keys, int tile_keys) {
-    const rapt_range chunks = {rapt_chunk_of_tile(keys.begin / tile_keys),
-                               rapt_chunk_of_tile(rapt_max(keys.end - 1, keys.begin) / tile_keys) + 1};
-    return chunks;
 }
 
 typedef struct rapt_item {

@@ -29,6 +29,10 @@ typedef struct rapt_decode_schedule {
     /* For batch invariance a share has the whole of the work tiles that start in it, and a tile goes to the
      * same warps, of this many sets, wherever its work tile starts. Otherwise 0. */
     int32_t whole_teams;
+    /* Or, for the ordered form, whole chunks of key_chunks.h, whose tiles are `whole_teams` of these. A work
+     * tile that is split has one area, with `chunk_rows` for each chunk. */
+    bool is_ordered;
+    int32_t chunk_rows;
     int32_t area_rows; /* of partial results. In stream-K a block has two such areas */
     rapt_divisor by_splits;
     rapt_merger merger;

@@ -51,6 +51,9 @@ DEVICE void fix_features(decode_params &d) {
         p.tree.width = p.key_offsets.width = p.row_of.width = p.leftpad.width = p.mask.chunk = 0;
         d.a.score_mod = false, d.schedule.whole_teams = 0;
     }
+    if constexpr (F::IS_ORDERED)
+        d.schedule.whole_teams = RAPT_SM90_TILE_KEYS(F::DIM) / F::KEYS;
+    d.schedule.is_ordered = F::IS_ORDERED;
     if constexpr (F::APPENDS)
         d.prefix.plan = nullptr, d.follows_append = false, d.side_by_side_percent = 0;
     else

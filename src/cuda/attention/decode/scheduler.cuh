@@ -77,15 +77,18 @@ DEVICE void merge_splits(const decode_params &d, control &c) {
         __syncthreads(); // the arrivals wait for every warp's stores
         if ((int)threadIdx.x < count) {
             const rapt_splits &s = c.records[threadIdx.x].splits;
+            const bool is_ordered = d.schedule.is_ordered;
+            const int area =
+                is_ordered ? s.first_row / d.schedule.area_rows : s.first_row >> d.schedule.rows_log2;
             c.is_last_of[threadIdx.x] =
-                arrive_last(&d.a.scratch->counters.work_tiles[s.first_row >> d.schedule.rows_log2], 1, s.count);
+                arrive_last(&d.a.scratch->counters.work_tiles[area], is_ordered ? s.end - s.begin : 1, s.count);
         }
     }
     by_last ? __syncthreads() : cluster_sync(); // all wait for every split's partial result
 #pragma unroll 1
     for (int i = 0; i < count; i++)
         if (__any_sync(FULL_WARP, !by_last || c.is_last_of[i]))
-            combine_work_tile(d.a, c.records[i]);
+            d.schedule.is_ordered ? combine_chunks(d.a, c.records[i]) : combine_work_tile(d.a, c.records[i]);
 }
 
 // Finds the block's first job, or in stream-K an empty one, in which the scheduler finds the first. guess(own)
@@ -155,7 +158,10 @@ DEVICE void run_jobs(const decode_params &d, control &c, SplitOf split_of) {
     phase now = phase::FIRST;
 #pragma unroll 1
     for (unsigned n = 0;;) {
-        __syncthreads(); // all wait for the job, and the writers of shared memory for the last job's readers
+        // All wait for the job, and the writers of shared memory for the last job's readers. In stream-K the
+        // scheduler finds the first job while the others still list the new slots.
+        if (!F::APPENDS || n || d.schedule.splits)
+            __syncthreads();
         const rapt_decode_job &j = c.jobs[now == phase::HELPS ? 2 : n % 2];
         auto s = split_of(j, now == phase::FIRST ? &c.needed : nullptr);
         const bool has_keys = now != phase::FINDS && __any_sync(FULL_WARP, j.keys);

@@ -6,10 +6,12 @@
 #include "cuda/cache/dequantise_fragment.cuh"
 
 // With SCALED, each token has its own scales. Only with TREES is there the code for `places_trees`.
-template <typename Format, int D, bool LEAN, bool SCALED, bool TREES, bool WITH_APPEND = false>
+// An ORDERED form runs ordered_split.cuh.
+template <typename Format, int D, bool LEAN, bool SCALED, bool TREES, bool WITH_APPEND = false,
+          bool ORDERED = false>
 struct form : Format {
     static constexpr bool IS_LEAN = LEAN, IS_SCALED = SCALED, LATENT = D == RAPT_LATENT_DIM;
-    static constexpr bool PLACES_TREES = TREES, APPENDS = WITH_APPEND;
+    static constexpr bool PLACES_TREES = TREES, APPENDS = WITH_APPEND, IS_ORDERED = ORDERED;
     static constexpr int DIM = D, DIM_V = LATENT ? RAPT_LATENT_DIM_V : D;
     // No prefill kernel on mma.sync has these forms.
     static constexpr bool TAKES_PROMPTS = SCALED || D > RAPT_MAX_PREFILL_DIM;
@@ -19,7 +21,9 @@ struct form : Format {
     static constexpr int K_CHUNKS = LATENT ? 8 : Format::bytes(D) / 16,
                          CHUNKS = K_CHUNKS + Format::bytes(DIM_V) / 16;
     static constexpr int KEYS = RAPT_DECODE_TILE_KEYS(D, Format::BITS),
-                         WARP_KEYS = RAPT_DECODE_WARP_KEYS(D, Format::BITS);
+                         WARP_KEYS = ORDERED ? KEYS : RAPT_DECODE_WARP_KEYS(D, Format::BITS);
+    // From the first key of one static split to that of the next, unless an ordered form's are longer.
+    static constexpr int SPLIT_KEYS = ORDERED ? RAPT_LEAST_CHUNK_TILES * RAPT_SM90_TILE_KEYS(D) : KEYS;
     static constexpr int KEY_BYTES = RAPT_DECODE_KEY_BYTES(D, Format::BITS, SCALED),
                          Q_BYTES = TILE_BYTES<16, D>;
     static_assert(RAPT_DECODE_DATA_BYTES(D, Format::BITS) == 16 * CHUNKS && RAPT_PREFIX_STEP % KEYS == 0);

@@ -35,7 +35,7 @@ template <typename F>
 DEVICE void guess_slots(const decode_params &d, rapt_static_block own, slots_ahead &slots) {
     const rapt_attention &p = d.a.p;
     const auto key_of = [&](int step) {
-        return own.split * F::KEYS + key_distance<F>(d, offset_of_lane<F>(step));
+        return own.split * F::SPLIT_KEYS + key_distance<F>(d, offset_of_lane<F>(step));
     };
     int length = p.length, unused = 0;
     load_words(length, unused, p.lengths.data + own.sequence * p.lengths.row, rapt_min(p.lengths.width, 4));
@@ -69,7 +69,7 @@ struct split_loader {
     }
     // Starting copies holds a warp up for about as long as they take. So half of a block's warps do it after
     // their products, which is a step later, while the others do it before.
-    METHOD bool loads_late() const { return F::IS_LEAN && warp < d.late_warps; }
+    METHOD bool loads_late() const { return F::IS_LEAN && !F::IS_ORDERED && warp < d.late_warps; }
     METHOD int steps_ahead() const { return d.stages - 1 - loads_late(); }
     METHOD int key_at(int offset) const {
         return rapt_key_past_hole(&e, j.first_key + key_distance<F>(d, offset));

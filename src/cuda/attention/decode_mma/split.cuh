@@ -1,17 +1,14 @@
-// One split, from its first copies to its result.
+// One split, from its tiles to its result.
 #pragma once
 
-#include "cuda/attention/decode_mma/products.cuh"
+#include "cuda/attention/decode_mma/ring.cuh"
 
 template <typename F>
-struct split : split_products<F> {
-    using base = split_products<F>;
-    using base::d, base::e, base::j, base::memory, base::warp, base::KEYS, base::TILE, base::key_at,
-        base::q_tiles, base::tile_rows, base::scales_of, base::k_has_codes, base::step_keys, base::stage_bytes,
-        base::steps_ahead, base::loads_late;
+struct split : split_ring<F> {
+    using base = split_ring<F>;
+    using base::d, base::e, base::j, base::memory, base::warp, base::slots, base::KEYS, base::tile_rows,
+        base::step_keys, base::stage_bytes;
     using typename base::role, typename base::queries, typename base::outputs;
-
-    slots_ahead &slots;
 
     // Where a column of a warp's output lies in the ring, spread over the banks; and a row's maximum and sum.
     METHOD int staged(unsigned of_warp, unsigned row, unsigned column) const {
@@ -83,50 +80,8 @@ struct split : split_products<F> {
         }
     }
 
-    // Fills the ring. Loads return in order, so a step's page ids are asked for before the copies of the step
-    // before it.
-    METHOD void start(bool has_guess, bool waits) const {
-        cache_slot(&steps)[MAX_STAGES] = slots.steps;
-        if (!F::IS_CROWDED && has_guess && d.schedule.splits && !e.keys.begin &&
-            !(F::TAKES_PROMPTS && e.work.first_tile) && !e.s.k_start && e.s.row == e.s.index &&
-            !d.a.p.tree.width) {
-#pragma unroll
-            for (int step = 0; step < MAX_STAGES; step++)
-                if (j.first_key + key_distance<F>(d, offset_of_lane<F>(step)) >= e.keys.end)
-                    steps[step].offset = -1;
-        } else {
-#pragma unroll
-            for (int step = 0; step < MAX_STAGES; step++)
-                steps[step] = this->find(step);
-        }
-        if (waits) {
-#pragma unroll 1
-            for (int step = 0; step < 2; step++)
-                prefetch_keys<F>(d.a, step ? steps[1] : steps[0], j.kv_head);
-            pdl_wait_and_launch_dependents();
-        }
-        slots.bad.offset = -1;
-#pragma unroll 1
-        for (int step = 0; step < steps_ahead(); step++) {
-            if (step == 0)
-                this->load_queries();
-            if constexpr (F::APPENDS) {
-                if (step == 0)
-                    this->added().load(warp), cp_async_commit();
-            }
-            this->load(step, step, this->checked(steps[0], slots.bad));
-            cp_async_commit();
-            steps[0] = steps[1], steps[1] = steps[2];
-        }
-        if ((int)threadIdx.x < ((j.rows + 15) & ~15))
-            this->describe_row((int)threadIdx.x);
-    }
-
     METHOD void run(const int &partial_at) const {
-        if constexpr (F::APPENDS) {
-            steps_ahead() == 1 ? cp_async_wait<1>() : cp_async_wait<2>();
-            this->change_rows();
-        }
+        this->change_rows_once_loaded();
         const role me = this->role_of_warp();
         const bool has_rows = 16 * me.row_tile < j.rows;
         online_softmax state = online_softmax::empty();
@@ -134,27 +89,7 @@ struct split : split_products<F> {
         queries q;
         outputs o;
         clear(o[0]);
-#pragma unroll 1
-        for (int step = 0, stage = 0, refilled = steps_ahead(); step * step_keys() < j.keys; step++) {
-#pragma unroll 1
-            for (int phase = 0; phase < 2; phase++) {
-                if (phase == loads_late()) {
-                    d.stages == MAX_STAGES ? cp_async_wait<MAX_STAGES - 2>() : cp_async_wait<0>();
-                    if (F::IS_QUANTISED && step == 0)
-                        this->prepare_queries();
-                    __syncthreads(); // all wait for this step's copies and the last step's readers
-                } else {
-                    const cache_slot slot = this->checked(slots.steps[0], slots.bad);
-                    slots.steps[0] = this->find(step + steps_ahead() + 1);
-                    this->load(step + steps_ahead(), refilled, slot);
-                    cp_async_commit();
-                }
-            }
-            if constexpr (F::APPENDS) {
-                if (this->needed && __any_sync(FULL_WARP, (step + 1) * step_keys() > j.keys - 2 * KEYS &&
-                                                              this->added().tokens()))
-                    this->put_new_keys(step * step_keys(), stage);
-            }
+        this->for_each_step([&](int step, int stage) {
             if constexpr (F::Q_IN_REGISTERS) {
                 if (step == 0 && has_rows) {
 #pragma unroll
@@ -173,9 +108,7 @@ struct split : split_products<F> {
                 else
                     this->template compute<1>(o, state, units, q, me, tile, first + offset);
             }
-            stage = stage + 1 == d.stages ? 0 : stage + 1;
-            refilled = refilled + 1 == d.stages ? 0 : refilled + 1;
-        }
+        });
         // The output waits for the ring's readers, and all learn of any warp's bad page.
         const bool is_poisoned = __syncthreads_or(slots.bad.offset >= 0);
         if constexpr (F::IS_SCALED)

@@ -11,10 +11,6 @@
 #include "cuda/cache/dequantise_tile.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
-// Up to this size, rounding the scaled maximum changes a weight by under 2^-15, and one multiply-add gives its
-// exponent. Beyond it the maximum is subtracted first.
-constexpr float MAX_FOLDED_SCORE = 512;
-
 // Products in FP8 keep about 14 bits of their sums. Past this exponent that is too few, and a warp computes its
 // scores again in half.
 constexpr float MAX_FP8_SCORE = 64;
@@ -79,7 +75,7 @@ struct consumer_warp {
 
     // Of the warp's rows and 16 columns, or 32 that stay codes.
     METHOD void load_fragment(uint32_t (&x)[4], int index) const {
-        const int thread = S::IS_QUANTISED ? thread_id() : 32 * warp + lane_id(),
+        const int thread = S::IS_QUANTISED || S::JOINS_TURNS ? thread_id() : 32 * warp + lane_id(),
                   first_row = thread / 32 % 4 * 16;
         const bool widens = !S::MULTIPLIES_CODES && S::has_codes(h.a.p.q);
         if (!widens)
@@ -347,10 +343,21 @@ struct consumer_warp {
             pack_weights<T>(p[k], s, k);
     }
 
+    // Of an item that is not split, whose output is in `o`.
+    template <bool MAY_GATE>
+    METHOD void finish_turn(const job &j, online_softmax &of_item) {
+        if (__any_sync(FULL_WARP, j.turns > 1))
+            merge_turns(h, j, recomputed_uniform(warp), o, of_item);
+        if (__any_sync(FULL_WARP, j.turn + 1 == j.turns)) {
+            finish_rows(h, j, recomputed_uniform(warp), of_item);
+            write_output<S, MAY_GATE>(h, j, recomputed_uniform(warp), o, of_item.row_sum);
+        }
+    }
+
     // An item's first step, which also finishes the item `before`, if FOLLOWS.
     template <bool FOLLOWS>
     METHOD void first_step(const job &j, const job &before) {
-        const float sums_before[2] = {state.row_sum[0], state.row_sum[1]};
+        online_softmax of_before = state;
         float unused[2];
         begin_item(j);
         start_scores();
@@ -368,7 +375,10 @@ struct consumer_warp {
         if constexpr (FOLLOWS) {
             await_values();
             keep_weights();
-            write_output<S, false>(h, before, recomputed_uniform(warp), o, sums_before);
+            if constexpr (S::JOINS_TURNS)
+                finish_turn<false>(before, of_before), clear(s); // or the scores would keep their registers
+            else
+                write_output<S, false>(h, before, recomputed_uniform(warp), o, of_before.row_sum);
             give_back_job();
         } else {
             keep_weights();
@@ -424,10 +434,13 @@ struct consumer_warp {
             bool is_apart = false;
             for (;;) {
                 later_steps(*j);
-                is_apart = S::IS_SMALL || __any_sync(FULL_WARP, j->splits + j->turns > 2 || h.a.p.gate.dtype);
+                is_apart =
+                    S::IS_SMALL ||
+                    __any_sync(FULL_WARP, j->splits + (S::JOINS_TURNS ? 1 : j->turns) > 2 || h.a.p.gate.dtype);
                 if (is_apart)
                     break;
-                finish_rows(h, *j, recomputed_uniform(warp), state);
+                if constexpr (!S::JOINS_TURNS)
+                    finish_rows(h, *j, recomputed_uniform(warp), state);
                 const job *next = take_job();
                 if (!next)
                     break;
@@ -438,21 +451,18 @@ struct consumer_warp {
             start_values();
             await_values();
             match_output();
-            if (!is_apart) {
+            if (!S::JOINS_TURNS && !is_apart) {
                 write_output<S, false>(h, *j, recomputed_uniform(warp), o, state.row_sum);
                 break;
             }
             if (__any_sync(FULL_WARP, j->splits > 1)) {
                 finish_split<S>(h, *j, recomputed_uniform(warp), o, state);
             } else if constexpr (!S::IS_BARE) {
-                if (__any_sync(FULL_WARP, j->turns > 1))
-                    merge_turns(h, *j, recomputed_uniform(warp), o, state);
-                if (__any_sync(FULL_WARP, j->turn + 1 == j->turns)) {
-                    finish_rows(h, *j, recomputed_uniform(warp), state);
-                    // The form that multiplies codes has no registers for the gate.
-                    write_output<S, !S::MULTIPLIES_CODES>(h, *j, recomputed_uniform(warp), o, state.row_sum);
-                }
+                // The form that multiplies codes has no registers for the gate.
+                finish_turn<!S::MULTIPLIES_CODES>(*j, state);
             }
+            if (!is_apart)
+                break;
             give_back_job();
         }
         if (group() == 0)

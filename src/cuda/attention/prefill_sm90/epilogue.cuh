@@ -97,7 +97,7 @@ DEVICE void merge_turns(const hopper_params &h, const job &j, int warp, float (&
 }
 
 // Leaves this split's partial result in the workspace. The last warp to do so for its rows merges all the
-// splits, in their order, and writes the rows.
+// splits, and writes the rows.
 template <typename S, int N>
 DEVICE void finish_split(const hopper_params &h, const job &j, int warp, const float (&o)[N][4],
                          const online_softmax &state) {
@@ -128,9 +128,11 @@ DEVICE void finish_split(const hopper_params &h, const job &j, int warp, const f
 #pragma unroll 1
     for (int row = first_row + lane / LANES; row < end; row += 32 / LANES) {
         const row_target target = partial_row(h.a, row)->target;
-        const auto x = combine_in_order<BATCH>(splits, h.a.factor, [&](int split) {
+        const auto load = [&](int split) {
             return load_partial<2 * N / LANES, false>(h.a, row + split * step, lane % LANES, LANES);
-        });
+        };
+        const auto x = S::IS_BARE ? combine<BATCH>(0, 1, splits, h.a.factor, load)
+                                  : combine_in_order<BATCH>(splits, h.a.factor, load);
         write_quads(h.a, target, lane % LANES, LANES, x, h.a.factor);
     }
     __syncwarp(); // orders nothing: it tells the compiler that the warp is whole again

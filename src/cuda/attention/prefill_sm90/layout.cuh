@@ -23,11 +23,13 @@ struct shape : Format {
     static constexpr int GROUPS = D == 64 && !EXPANDS ? 3 : 2;
     // Two warpgroups fall into alternation by themselves; three must be made to take turns.
     static constexpr bool PING_PONG = GROUPS > 2;
-    static constexpr int KEYS = D < 256 ? 128 : EXPANDS ? 64 : 80;
+    static constexpr int KEYS = D == 256 && EXPANDS ? 64 : RAPT_SM90_TILE_KEYS(D);
     // Q in registers takes a third off the first product's reads of shared memory.
     static constexpr bool Q_IN_REGISTERS = D == 128 && !IS_SMALL;
     // D = 64 has one panel, and D = 256 has time for the copies but no registers for a second layout.
     static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128 && !EXPANDS;
+    // The chunks of batch invariance follow each other in the pipeline, as items do.
+    static constexpr bool JOINS_TURNS = !BARE && !EXPANDS && !MODIFIES;
     static constexpr int Q_STAGES = D == 64 ? 2 : 1;
     static constexpr int STAGES = D > 128 ? 2 : 3; // of K, and of V
     // Expanding a small cache is bound by each warp's latencies, so K and V each have a warpgroup.
@@ -56,9 +58,6 @@ struct shape : Format {
     static constexpr int SUBTILE_BYTES = TILE_BYTES<SUBTILE_ROWS, D>;
     static constexpr int K_BYTES = TILE_BYTES < KEYS, ON_CODES ? D / 2 : D >, V_BYTES = TILE_BYTES<KEYS, DV>;
 };
-
-// The headroom of softmax.cuh: a weight may reach 2 to this power.
-constexpr float RESCALE_LOG2 = 8;
 
 struct hopper_params {
     CUtensorMap q, k, v;
