@@ -159,6 +159,16 @@ def test_a_decode_step_is_one_kernel(format, lengths):
     assert launches(layer(Target("cuda", "cuda"), lengths, format=format))[1] == 1
 
 
+@needs_gpu
+@pytest.mark.parametrize("format", ["auto", "int4"])
+def test_a_step_of_many_short_requests_starts_with_the_append_kernel(format):
+    call = layer(Target("cuda", "cuda"), [5 + b % 20 for b in range(600)], format=format, columns=2)
+    rows = ("q", "k", "v", "out_gate", "rotary_positions", "cache_seqlens", "block_table")
+    few, few_launches = launches(copied(call) | {name: call[name][:3] for name in rows})
+    out, count = launches(call)
+    assert few_launches == 1 < count and (out[:3] - few).norm() < 1e-2 * few.norm()
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("margin", [0, 1], ids=["static", "stream-K"])
 def test_an_invariant_step_has_the_bits_of_a_prompt(here, dim, margin):

@@ -33,6 +33,7 @@ typedef struct rapt_decode_costs {
     double plain_merging;      /* a factor on any merging, unless the cache is small or the kernel appends */
     double merging_regret;     /* what that may lose on the worst lengths */
     double one_launch;         /* what a step may lose on the GPU so as to be one kernel */
+    double changed_rows;       /* that a multiprocessor norms or stores in the time of the append kernel */
     double planning, per_work_tile; /* of stream-K */
     double mean_length;             /* of a batch's sequences, as a share of the bound */
     double straggling;              /* the share of the longest split's time for which memory is not busy */

@@ -338,6 +338,13 @@ bool rapt_is_plain_step(const rapt_attention *p) {
            rapt_is_aligned(&p->new_v, RAPT_VECTOR_BYTES);
 }
 
+/* A block stops reading while it changes a work tile's queries and stores its new key and value. Where it does
+ * that again and again, one more launch costs less. */
+static bool pays_to_append(const rapt_attention *p, const rapt_gpu *gpu, int rows) {
+    const double depth = (double)p->batch * p->cache.kv_heads / gpu->multiprocessors;
+    return depth <= PAIRED_DEPTH || depth * (rows + 2) <= costs->changed_rows;
+}
+
 /* Whether the kernel has a form that does the append kernel's work too. */
 static bool can_append(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
     rapt_launch l = r->decode;
@@ -356,7 +363,8 @@ void rapt_schedule_decode(rapt_route *r, const rapt_attention *p, const rapt_gpu
     const int rows = rapt_min(p->max_q_len, r->short_len) * p->group;
     const bool is_free =
         !p->batch_invariant && !r->prefix_bytes && !r->prefill.kernel && gpu->usable == gpu->multiprocessors;
-    r->decode.appends = (p->append || rapt_changes_queries(p) || p->gate.dtype) && can_append(r, p, gpu, rows);
+    r->decode.appends = (p->append || rapt_changes_queries(p) || p->gate.dtype) &&
+                        pays_to_append(p, gpu, rows) && can_append(r, p, gpu, rows);
     if (p->gate.dtype && r->decode.kernel == RAPT_DECODE_LEAN &&
         !r->decode.appends) /* only that form of it has the gate */
         r->decode.kernel = RAPT_DECODE;
