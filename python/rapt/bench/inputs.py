@@ -11,18 +11,15 @@ from rapt.bench.workloads import LATENT_GROUP, Named, Workload
 
 # Relative error by norm; a wrong mask or page is off by far more.
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-4, "float8": 4e-2}
-DELTA_TOLERANCE = TOLERANCE | {"bfloat16": 1.5e-2, "float16": 3e-3}  # as the manual promises
 FP8_DESCALE = 2.0**-6
 NORM_EPS = 1e-6
 COMMON_WEIGHT = 4  # of what all queries think of a key: two then share about 70% of 2048 keys in 32k
 
 
-def require_close(
-    contender: str, w: Named, where: str, out: Tensor, exact: Tensor, tolerance: dict[str, float] = TOLERANCE
-) -> None:
+def require_close(contender: str, w: Named, where: str, out: Tensor, exact: Tensor) -> None:
     error = float((out - exact).norm() / exact.norm())
     rounds_weights = getattr(w, "fp8", None) == "all" or (getattr(w, "fp8", None) and contender.startswith("fa3"))
-    if not error < tolerance["float8" if rounds_weights else w.dtype]:
+    if not error < TOLERANCE["float8" if rounds_weights else w.dtype]:
         raise ValueError(f"{contender} is wrong on {w.suite}/{w.name}, {where}: relative error {error:.2g}")
 
 

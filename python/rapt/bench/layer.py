@@ -14,7 +14,7 @@ from torch.nn.functional import conv1d, normalize, rms_norm, silu, softplus
 import rapt
 from rapt.bench.delta import CHECKED_TOKENS, LOWER_BOUND, REMEMBERED_TOKENS
 from rapt.bench.floors import Call, floors
-from rapt.bench.inputs import DELTA_TOLERANCE, TOLERANCE, require_close
+from rapt.bench.inputs import require_close
 from rapt.bench.workloads import LayerWorkload
 
 WIDTH, EPS, KEPT_TOKENS, MAMBA_CHUNK = 4, 1e-6, 3, 128
@@ -89,8 +89,7 @@ class Inputs:
     def check(self, contender: str, out: Tensor) -> None:
         w = self.workload
         last = out.reshape(w.batch, w.tokens, -1)[-1, slice(2) if w.tree else slice(-CHECKED_TOKENS, None)]
-        tolerance = DELTA_TOLERANCE if w.rule in ("head", "channel") else TOLERANCE
-        require_close(contender, w, "the last request", last, self.exact.flatten(1), tolerance)
+        require_close(contender, w, "the last request", last, self.exact.flatten(1))
 
 
 def _pools(x: Inputs, has_recent: bool) -> dict[str, Any]:
