@@ -15,7 +15,7 @@ from rapt.bench.inputs import require_close
 from rapt.bench.workloads import DeltaWorkload
 
 LOWER_BOUND = -5.0
-CHECKED_TOKENS, REMEMBERED_TOKENS = 96, 2048  # the state has erased all but 1e-3 of anything older
+CHECKED_TOKENS, REMEMBERED_TOKENS = 96, 4096  # the state has erased all but 1e-3 of anything older
 
 
 class Inputs:
