@@ -58,7 +58,7 @@ foreach(source IN LISTS sources)
   endif()
   # At D = 128 prefill on mma.sync keeps some values on the stack, to have tiles of 64 keys. The other two files have only
   # scalar fallbacks.
-  if(RAPT_STRICT AND NOT source MATCHES "/(prefill_mma|plain|select).cu$")
+  if(RAPT_STRICT AND NOT source MATCHES "/(prefill_mma|plain|select|layer_ordered).cu$")
     list(APPEND options -Xptxas=--warn-on-spills)
   endif()
   if(RAPT_STRICT AND source MATCHES "/decode_mma.cu$") # for params_in()
@@ -66,6 +66,9 @@ foreach(source IN LISTS sources)
   endif()
   if(source MATCHES "(_sm90|/prefill_mma|/indexer/[^/]*).cu$") # see plan/mask.h
     list(APPEND options -DRAPT_PLACES_TREES=0)
+  endif()
+  if(source MATCHES "/layer_ordered.cu$") # an expression must round alike wherever it is inlined
+    list(APPEND options --fmad=false)
   endif()
   target_sources(rapt_objects PRIVATE ${source})
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${options}")

@@ -329,6 +329,8 @@ def _decode(dtype, dim, lean, scaled, trees, appends, ordered):
         fields = {"dim": dim, "invariant": True, **typed(dtype)}
         yield from steps(4, **fields)
         yield from steps(7, **fields | {"dim": dim - 16, "window": (700, 0), "sinks": "float32", "kinds": FEW})
+        crowd = [(1, 20 + n, 1) for n in range(90)]  # which starts with the append kernel
+        yield from attention(*crowd, group=7, kv_heads=4, append=True, norms="qk", **fields | {"kinds": FEW[:1]})
         yield from attention((1, 9000), group=5, **fields | {"kinds": FEW})
         yield from on_stream_k(attention((1, 4500), (2, 0), (2, 1300), group=3, **fields | {"kinds": FEW}))
         return
@@ -501,7 +503,7 @@ def _hopper(dtype, dim, shaped, multiplies_fp8, is_bare=False):
     if not is_bare:
         yield from attention((2, 2500), (1, 0), (300, 1300), group=3, **fields | {"kinds": FEW, "invariant": True})
     for other in others:
-        if shaped or dim != 128 or other.get("fp8_queries", False) == multiplies_fp8:
+        if shaped or dim > 128 or other.get("fp8_queries", False) == multiplies_fp8:
             yield from prompts(not is_bare, **other)
 
 
@@ -576,7 +578,7 @@ def _delta_step(state, rows):
 
 
 @recipe(r"rapt_delta_chunked_kernel<")
-def _delta_chunked(dtype, dim, per_channel, is_layer):
+def _delta_chunked(dtype, dim, per_channel, is_layer, _ordered):
     family = "" if per_channel else _past_hopper(dtype, dim)
     if is_layer:
         for own in sorted({"", family}):
@@ -644,15 +646,16 @@ STEPS = (
 )
 
 
-def layers(calls=STEPS, kinds=("", *HARD), family="", **fields):
+def layers(calls=STEPS, kinds=("", *HARD), family="", gates=("head", "channel"), **fields):
     """For each rule. Hard values come without the convolution, which would change them."""
 
     def check(layer, target):
         check_layer(dataclasses.replace(target, provider=target.provider + family), layer, *calls)
 
     fields = {"drafts": 7} | fields
-    yield functools.partial(check, Layer(None, extras=True, **fields))
-    for gate in ("head", "channel"):
+    if "head" in gates:
+        yield functools.partial(check, Layer(None, extras=True, **fields))
+    for gate in gates:
         raw = Delta(gate, "softplus", group=2, sigmoid=True, narrow_gates=True)
         yield functools.partial(check, Layer(raw, transposed=gate == "head", **fields))
         for values in kinds:
@@ -675,6 +678,18 @@ def _layer(dtype, dim):
     if not dtype:  # the first is too large for shared memory
         yield from layers(kinds=(), dims=(dim, 256), drafts=15, family=":mma", **options)
         yield from layers(kinds=(), dims=(dim - 5, 43), layout="unaligned", dtype=torch.float16)
+
+
+@recipe(r"rapt_ordered_layer_kernel<")
+def _ordered_layer(dtype, per_channel, prompts):
+    options = {"invariant": True, "gates": ["channel" if per_channel else "head"]}
+    long = [[Request(330, checkpoints={70: 1}), Request(2, 2, 2)], [Request(7), Request(150, 2, 2)], [Request(40)]]
+    calls = long if prompts else STEPS
+    if not dtype:
+        yield from layers(calls, dims=(123, 43), layout="unaligned", **options)
+        return
+    yield from layers(calls, dims=(128, 128), **options)
+    yield from layers(calls, (), dims=(72, 24), width=3, drafts=9, family=":mma", **options)
 
 
 @recipe(r"rapt_history_kernel")
@@ -714,7 +729,7 @@ def calls_for(name):
             *(
                 int(w) if w.isdigit() else WORDS[w]
                 for w in words
-                if w not in ("form", "shape", "chunk_form", "layer_form")
+                if w not in ("form", "shape", "chunk_form", "layer_form", "ordered_form")
             )
         )
     )

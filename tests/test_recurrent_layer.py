@@ -167,8 +167,10 @@ def test_slots_move_between_providers_as_bytes(own, layer):
         *RULES.values(),
         Layer(KDA, torch.float32, dims=(130, 150), transposed=True),
         Layer(dims=(128, 128), transposed=True),
+        Layer(KDA, dims=(128, 120), transposed=True, width=2, extras=True),
+        Layer(dtype=torch.float16, dims=(128, 64)),
     ],
-    ids=[*RULES, "fp32", "128"],
+    ids=[*RULES, "fp32", "128", "channels_128", "fp16"],
 )
 def test_a_token_has_the_same_bits_however_its_request_is_cut(own, layer):
     engine = Engine(own, dataclasses.replace(layer, drafts=7, invariant=True))
@@ -191,6 +193,30 @@ def test_a_token_has_the_same_bits_however_its_request_is_cut(own, layer):
         chain = tuple(range(-1, 7)) if first % 2 else ()
         run(first, end, 4, kept, wrong=8 - (end - first), parents=chain)
         kept = 2 ** (end - first) - 1
+
+
+@rules
+def test_a_long_prompt_has_the_bits_of_its_pieces_in_any_layout(own, layer):
+    engine = Engine(own, dataclasses.replace(layer, dims=(128, 72), drafts=3, invariant=True))
+    tokens = engine.tokens(420)
+    whole = engine.step(Request(420, 5, 0), tokens=tokens)
+    bounds = (0, 1, 2, 5, 21, 200, 201, 420)
+    for layout, (first, end) in zip(itertools.cycle(("plain", "unaligned")), itertools.pairwise(bounds)):
+        engine.memory.case = dataclasses.replace(engine.memory.case, layout=layout)
+        piece = Request(end - first, 4 if first else 5, 4, checkpoints={90: 1, 150: 2} if first == 201 else {})
+        assert oracle.same_bits(engine.call([piece], {n: x[first:end] for n, x in tokens.items()}), whole[first:end])
+
+
+@rules
+def test_a_draft_that_is_nan_changes_no_bit_before_it(own, layer):
+    engine = Engine(own, dataclasses.replace(layer, drafts=4, invariant=True))
+    engine.step(Request(13, 5, 0))
+    tokens = engine.tokens(5)
+    clean = engine.call([Request(5, 0, 1)], tokens)
+    for spoiled, name in itertools.product((1, 4), tokens):
+        given = tokens | {name: tokens[name].clone().index_fill(0, torch.tensor(spoiled), math.nan)}
+        out = engine.call([Request(5, 0, 1)], given)
+        assert oracle.same_bits(out[:spoiled], clean[:spoiled]) and out[spoiled].isnan().all(), (spoiled, name)
 
 
 def test_the_bytes_of_version_1(own):

@@ -87,6 +87,8 @@ typedef enum rapt_kernel_id {
     RAPT_SM90_DELTA_CHUNKED,
     RAPT_LAYER_LEAN,
     RAPT_LAYER,
+    RAPT_ORDERED_LAYER_LEAN,
+    RAPT_ORDERED_LAYER,
     RAPT_KERNEL_IDS
 } rapt_kernel_id;
 
@@ -176,6 +178,7 @@ typedef struct rapt_launch {
     rapt_kernel_id kernel;
     int32_t dim, shared_bytes;
     int32_t warps, stages; /* where the kernel leaves them open */
+    int32_t state_warps;   /* of a recurrent layer's, those that hold the state */
     uint64_t features;     /* that the kernel declares */
     int32_t rows; /* of a state, for each thread of the delta rule's step; or for each warp of a small decode */
     /* Decode's. */
@@ -186,6 +189,10 @@ typedef struct rapt_launch {
 
 static inline bool rapt_is_small_decode(const rapt_launch *l) {
     return l->kernel == RAPT_SMALL_DECODE_LEAN || l->kernel == RAPT_SMALL_DECODE;
+}
+
+static inline bool rapt_is_ordered_layer(const rapt_launch *l) {
+    return l->kernel == RAPT_ORDERED_LAYER_LEAN || l->kernel == RAPT_ORDERED_LAYER;
 }
 
 /* Without erasing a segment only decays the state, and Hopper's chunked kernel keeps no matrix for that. */
@@ -252,7 +259,8 @@ typedef struct rapt_route {
     int32_t wide_percent;   /* the time of one of its wide items, over a narrow one's */
     rapt_state_tiling state_tiling;
     rapt_select_tiling tiling;
-    bool norms_apart; /* a recurrent layer's norm is a kernel of its own */
+    rapt_launch trees; /* takes those that an ordered layer's kernel leaves */
+    bool norms_apart;  /* a recurrent layer's norm is a kernel of its own */
 } rapt_route;
 
 /* With placed trees decode takes every tree, and to the prefill kernel the other sequences are simply causal.

@@ -280,17 +280,28 @@ static void check_delta(const rapt_gpu *gpu) {
 
 static void check_layer(const rapt_gpu *gpu) {
     rapt_recurrent p = random_recurrent();
-    p.gates = (rapt_gates){view(RAPT_FLOAT32), view(RAPT_FLOAT32), .erases = true};
+    p.gates = (rapt_gates){view(RAPT_FLOAT32), view(RAPT_FLOAT32), .per_channel = ONE_OF(0, 1), .erases = true};
     p.pool.column = 1024, p.conv.width = RAPT_MAX_CONV_WIDTH, p.conv.weights = view(RAPT_FLOAT32);
-    p.recent.layout = rapt_record_layout_of(
-        (rapt_record_sizes){RAPT_RECENT_VERSION, (uint8_t)p.q.dtype, RAPT_HEAD_GATES, RAPT_MAX_CONV_WIDTH,
-                            (uint16_t)p.dim, (uint16_t)p.dim_v, .drafts = ONE_OF(0, 15)});
+    p.recent.layout = rapt_record_layout_of((rapt_record_sizes){
+        RAPT_RECENT_VERSION, (uint8_t)p.q.dtype, p.gates.per_channel ? RAPT_CHANNEL_GATES : RAPT_HEAD_GATES,
+        RAPT_MAX_CONV_WIDTH, (uint16_t)p.dim, (uint16_t)p.dim_v, .drafts = ONE_OF(0, 15)});
     p.recent.records = view(ONE_OF(RAPT_ABSENT, RAPT_UINT8));
+    p.recent.batch_invariant = p.recent.records.dtype && ONE_OF(0, 1), p.recent.tree = maybe_indices(rarely());
     const rapt_route r = rapt_route_delta(&p, gpu);
     CHECK(r.name &&
           (r.decode.kernel || (r.prefill.kernel && p.tokens.count > r.short_len && !p.tokens.offsets.width)));
     check_launch(&r, &r.decode, gpu, p.dim);
     check_launch(&r, &r.prefill, gpu, p.dim);
+    check_launch(&r, &r.trees, gpu, p.dim);
+    if (!p.recent.batch_invariant)
+        return;
+    /* A pool's calls all have one arithmetic. */
+    const bool is_ordered = rapt_is_ordered_layer(r.decode.kernel ? &r.decode : &r.prefill);
+    CHECK(is_ordered ==
+          (p.q.dtype == RAPT_BFLOAT16 && rapt_max(p.dim, p.dim_v) <= 128 && gpu->family != RAPT_FAMILY_PLAIN));
+    CHECK(!r.prefill.kernel || r.prefill.kernel == RAPT_ORDERED_LAYER_LEAN);
+    CHECK(!rapt_is_ordered_layer(&r.decode) || r.decode.shared_bytes);
+    CHECK(!r.trees.kernel == !(is_ordered && r.decode.kernel && p.recent.tree.width));
 }
 
 static void check_lightning(const rapt_gpu *gpu) {

@@ -115,7 +115,8 @@ cudaError_t launch_prefill_sm90(const attention_params &a, const launch_site &si
         return l.dim == 64    ? hopper_launcher<small_cache, 64>::run(a, site)
                : l.dim == 128 ? hopper_launcher<small_cache, 128>::run(a, site)
                               : hopper_launcher<small_cache, 256>::run(a, site);
-    return l.kernel == RAPT_SM90_PREFILL_FP8
-               ? launch_shape<shape<e4m3, 128, false, true>>(a, site)
-               : specialise<hopper_launcher, 64, 128, 192, 256>(a.p.cache.k.rows.dtype, l.dim, a, site);
+    if (l.kernel == RAPT_SM90_PREFILL_FP8)
+        return (l.dim == 64 ? launch_shape<shape<e4m3, 64, false, true>>
+                            : launch_shape<shape<e4m3, 128, false, true>>)(a, site);
+    return specialise<hopper_launcher, 64, 128, 192, 256>(a.p.cache.k.rows.dtype, l.dim, a, site);
 }

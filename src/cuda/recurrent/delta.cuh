@@ -8,7 +8,8 @@ cudaError_t launch_delta_step(const recurrent_params &a, const launch_site &site
 cudaError_t launch_delta_recurrent(const recurrent_params &a, const launch_site &site);
 cudaError_t launch_delta_chunked(const recurrent_params &a, const launch_site &site);
 cudaError_t launch_delta_chunked_sm90(const recurrent_params &a, const launch_site &site);
-cudaError_t launch_layer(const recurrent_params &a, const launch_site &site);
+cudaError_t launch_layer(const recurrent_params &a, const rapt_launch &l, const launch_site &site);
+cudaError_t launch_ordered_layer(const recurrent_params &a, const rapt_launch &l, const launch_site &site);
 cudaError_t launch_history(const recurrent_params &a, const launch_site &site);
 cudaError_t launch_gated_norm(const recurrent_params &a, bool follows_history, const launch_site &site);
 

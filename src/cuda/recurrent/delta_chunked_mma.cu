@@ -49,11 +49,13 @@ static __global__ void __launch_bounds__(32 * F::WARPS, 1)
             own.run(shared, stages, warps.stages, laps);
         }
     }
+    // For want of registers, the bits above the stages' say which item this is.
+    constexpr unsigned IS_ODD = 1 << MAX_STAGES, IS_LATER = 2 * IS_ODD;
 #pragma unroll 1
-    for (int round = 0;; round++) {
-        item &w = shared.items[round % 2];
+    for (;; laps = (laps ^ IS_ODD) | IS_LATER) {
+        item &w = shared.items[laps / IS_ODD % 2];
         if (fresh_warp() == F::WARPS - 1)
-            next_item(c, shared.at, !round, F::IS_LAYER, w);
+            next_item(c, shared.at, laps < IS_LATER, F::IS_LAYER, w);
         bar_sync(1, 32 * F::WARPS);
         if (!w.length)
             return;
@@ -61,7 +63,7 @@ static __global__ void __launch_bounds__(32 * F::WARPS, 1)
             bar_sync(2, 32 * F::WARPS); // the stages wait for the states that are parked in them
         const int index = fresh_warp() - state_warps;
         if (w.is_legal && index < preparers)
-            preparer<F>{c.a.p, w, shared, stages, warps}.run(index, laps);
+            preparer<F>{{c.a.p}, w, shared, stages, warps}.run(index, laps);
     }
 }
 

@@ -126,16 +126,6 @@ DEVICE float quick_rsqrt(float x) {
     return y;
 }
 
-DEVICE float quick_inverse(float x) {
-    float y;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
-}
-
-DEVICE float quick_sigmoid(float x) {
-    return quick_inverse(__fadd_rn(1, rapt_quick_exp(-x)));
-}
-
 DEVICE float4 sigmoids(float4 x) {
-    return {quick_sigmoid(x.x), quick_sigmoid(x.y), quick_sigmoid(x.z), quick_sigmoid(x.w)};
+    return {rapt_sigmoid(x.x), rapt_sigmoid(x.y), rapt_sigmoid(x.z), rapt_sigmoid(x.w)};
 }

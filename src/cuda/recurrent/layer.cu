@@ -3,11 +3,66 @@
 //
 // A warp pulls a query back through the chunk's rows, and the block multiplies the result by the state with
 // which the chunk began. To fold the chunk into the state, the keys go the same way.
+#include "cuda/recurrent/layer/products.cuh"
+#include "cuda/recurrent/layer/request.cuh"
 #include "cuda/recurrent/layer/saves.cuh"
 #include "cuda/recurrent/layer/step.cuh"
 #include "cuda/recurrent/layer/tokens.cuh"
 
-constexpr int LEAN_BLOCKS = 2; // of the largest size, to a multiprocessor
+template <typename F>
+DEVICE void fold_stored_rows(const chunk_products<F> &own, held_state<F> &state) {
+    __syncthreads(); // the keys wait for the readers of the inputs
+    own.template pull_back_all<2>({0, RAPT_FOLDED_TOKENS}, true, 0, [&](int i) { return own.rows_of_key(i); });
+    state.locate(fresh_warp(), fresh_lane());
+    __syncthreads(); // the products wait for the pull-backs
+    if (rapt_erases(&own.p))
+        state.apply(own.sum(0), own.d.columns, own.key(0), RAPT_FOLDED_TOKENS);
+    __syncthreads(); // and all for the products
+    own.add_rows(state, RAPT_FOLDED_TOKENS);
+    state.store(own.c.x.r.destination, own.c.head.of_values, 0);
+    __syncthreads(); // the queries' sums wait for the readers of the keys'
+}
+
+template <typename F>
+DEVICE void attend_step(chunk_products<F> own, held_state<F> &state) {
+    const rapt_recurrent &p = own.p;
+    const rapt_layer_request &x = own.c.x;
+    const int &head = own.c.head.of_values, count = x.r.length, stored = x.past.count % RAPT_FOLDED_TOKENS;
+    own.rows_at = (x.past.count - stored) * own.l.row_bytes;
+    own.template pull_back_all<1>({0, count}, false, own.c.skip, [&](int token) {
+        return rapt_first_bits(stored) | rapt_path_to(x.tree, token) << stored;
+    });
+    // The outputs are the later warps', which may wait for their gates while the first pull back.
+    int token = own.warp_from_end();
+    raw_norm<F> norm = token < count ? own.load_norm(x.r.index, x.r.start + token, head) : raw_norm<F>{};
+    state.locate(own.warp, own.lane);
+    __syncthreads(); // the products wait for the pull-backs
+    state.apply(own.sum(0), own.d.columns, own.query(0), count);
+    __syncthreads(); // and the outputs for the products
+#pragma unroll 1
+    while (token < count) {
+        own.write_output(address_in<F>(p.out, x.r.index, x.r.start + token, head), token, norm);
+        token += own.warps();
+        if (token < count)
+            norm = own.load_norm(x.r.index, x.r.start + token, head);
+    }
+}
+
+template <typename F>
+DEVICE bool run_step(const layer_block<F> &block) {
+    usual_step<F> step = {block};
+    if (!step.begin())
+        return false;
+    held_state<F> state = {block.p};
+    state.locate(block.warp, block.lane);
+    state.load(step.x.r.source, step.head.of_values, 0);
+    if (!step.commit())
+        return false;
+    if (block.c.x.past.count & RAPT_FOLDED_TOKENS)
+        fold_stored_rows<F>({{block.afresh()}}, state);
+    attend_step<F>({{block.afresh()}}, state);
+    return true;
+}
 
 // The outputs before the fold, the fold, and the outputs after it.
 template <typename F>
@@ -19,8 +74,8 @@ DEVICE void run_chunk(const layer_block<F> &block, int first_column, held_state<
     const int &head = block.c.head.of_values;
 #pragma unroll 1
     for (int step = BEFORE; step <= AFTER; step++) {
-        const chunk_products<F> own = {block.afresh(), first_column};
-        const int folded = rapt_folded_rows(&p, &x, &w), tokens = w.rows - w.stored,
+        const chunk_products<F> own = {{block.afresh()}, first_column};
+        const int folded = rapt_folded_rows(&p, &x, &w), tokens = recomputed_uniform(w.rows - w.stored),
                   middle = folded ? folded - w.stored : tokens;
         const rapt_range vectors = {step == AFTER ? middle : 0, step == BEFORE ? middle
                                                                 : step == FOLD ? folded
@@ -53,61 +108,6 @@ DEVICE void run_chunk(const layer_block<F> &block, int first_column, held_state<
             return;
         __syncthreads(); // the next step's vectors wait for the readers of these
     }
-}
-
-// By a warp. Without `recent` a checkpoint ends it.
-DEVICE rapt_chunk find_chunk(const rapt_recurrent &p, const rapt_layer_request &x, int first) {
-    const int token = first + fresh_lane();
-    const bool ends =
-        !rapt_has_recent(&p) && token < x.r.length && rapt_checkpoint(&p, x.r.index, x.r.start + token) >= 0;
-    const unsigned all = __ballot_sync(FULL_WARP, ends);
-    return rapt_chunk_at(&x, first, all ? first + __ffs((int)all) : x.r.length);
-}
-
-// By a warp: asks L2 for a chunk's inputs, so that the block need not wait for memory.
-template <typename F>
-DEVICE void prefetch_tokens(const layer_block<F> &block, int first) {
-    const rapt_recurrent &p = block.p;
-    const rapt_request &r = block.c.x.r;
-    const int token = first + block.lane / 2, line = 128 * (block.lane % 2), kind = block.warp % 4;
-    const rapt_view &view = kind < RAPT_TOKEN_PARTS ? *rapt_part_view(&p, (rapt_part)kind)
-                            : block.warp < 4        ? p.gates.g
-                                                    : p.gated_norm.gate;
-    prefetch_line(rapt_at(&view, r.index, r.start + token,
-                          rapt_part_head(block.c.head, (rapt_part)rapt_min(kind, RAPT_VALUE_PART))) +
-                      line,
-                  token < r.length && view.data &&
-                      line < (&view == &p.gates.g ? 1 : 2 * rapt_min(p.dim, p.dim_v)));
-}
-
-// Whether the request is this kernel's, and legal.
-template <typename F>
-DEVICE bool begin_head(const layer_params &d, layer_control<F> &c, int item) {
-    const recurrent_params &a = d.a;
-    const rapt_recurrent &p = a.p;
-    const rapt_state_tile at = rapt_state_tile_of(&p, &a.tiling, item);
-    const rapt_head head = {at.head, at.key_head};
-    rapt_layer_request x;
-    rapt_fault unused;
-    bool is_sound = rapt_resolve_request(&p, at.request, &x.r, &unused);
-    if (x.r.length > a.short_len || (is_sound && !x.r.length && x.r.source < 0 && x.r.destination < 0))
-        return false;
-    int clash = at.request;
-    if (warp_id() == 0) {
-        is_sound = read_layer_request(a, p.recent.layout, at.head, x) && is_sound;
-        const rapt_chunk first = find_chunk(p, x, 0);
-        if (threadIdx.x == 0)
-            c.x = x, c.head = head, c.chunk = first;
-    } else {
-        clash = rapt_find_clash(&p, &x.r, (int)threadIdx.x - 32, (int)blockDim.x - 32, a.compared);
-        is_sound &= verdict_of(a, at.request) < FAULTED;
-    }
-    if (!__syncthreads_or(!is_sound || clash != at.request)) // all also wait for the request
-        return true;
-    if (clash != at.request || threadIdx.x == 0)
-        report_request(a, at.request, at.head, clash);
-    fill_output(p, at.request, {x.r.start, x.r.start + x.r.length}, at.head, 0, p.dim_v, NAN);
-    return false;
 }
 
 template <typename F>
@@ -150,7 +150,7 @@ static __global__ void __launch_bounds__(32 * RAPT_LAYER_WARPS, F::IS_LEAN ? LEA
     pdl_wait_and_launch_dependents();
     bool is_done = !p.batch;
     if constexpr (F::IS_LEAN)
-        is_done = is_done || (d.has_steps && usual_step<F>{block}.run());
+        is_done = is_done || (d.has_steps && run_step(block));
 #pragma unroll 1
     for (int item = (int)blockIdx.x; item < rapt_max(p.batch, 1) * p.heads; item += (int)gridDim.x) {
         if (!is_done && begin_head<F>(d, c, item))
@@ -164,23 +164,8 @@ static __global__ void __launch_bounds__(32 * RAPT_LAYER_WARPS, F::IS_LEAN ? LEA
     }
 }
 
-static layer_params layer_params_of(const recurrent_params &a, const launch_site &site) {
-    const rapt_recurrent &p = a.p;
-    const rapt_launch &l = site.route.decode;
-    return {rapt_layer_memory_of(&p, &l),
-            rapt_layer_columns(&l),
-            l.warps,
-            site.gpu.multiprocessors * LEAN_BLOCKS * RAPT_LAYER_WARPS / l.warps,
-            (float)p.scale,
-            p.gated_norm.norm.weights && !a.norms_apart,
-            rapt_has_recent(&p) && p.dim_v <= rapt_layer_columns(&l) && (!p.conv.width || p.conv.has_quads),
-            !l.shared_bytes,
-            a};
-}
-
-cudaError_t launch_layer(const recurrent_params &a, const launch_site &site) {
-    const rapt_launch &l = site.route.decode;
-    const layer_params d = layer_params_of(a, site);
+cudaError_t launch_layer(const recurrent_params &a, const rapt_launch &l, const launch_site &site) {
+    const layer_params d = layer_params_of(a, site, l);
     const int heads = rapt_max(a.p.batch, 1) * a.p.heads;
     const auto run = l.kernel == RAPT_LAYER
                          ? (l.dim > 128 ? launch<rapt_layer_kernel<layer_form<RAPT_ABSENT, 256>>, layer_params>

@@ -2,10 +2,11 @@
 #include "cuda/recurrent/delta.cuh"
 
 static cudaError_t launch_short_requests(const recurrent_params &a, const launch_site &site) {
-    const rapt_kernel_id kernel = site.route.decode.kernel;
-    return kernel == RAPT_LAYER_LEAN || kernel == RAPT_LAYER ? launch_layer(a, site)
-           : kernel == RAPT_DELTA_STEP                       ? launch_delta_step(a, site)
-                                                             : launch_delta_recurrent(a, site);
+    const rapt_launch &l = site.route.decode;
+    return rapt_is_ordered_layer(&l)                               ? launch_ordered_layer(a, l, site)
+           : l.kernel == RAPT_LAYER_LEAN || l.kernel == RAPT_LAYER ? launch_layer(a, l, site)
+           : l.kernel == RAPT_DELTA_STEP                           ? launch_delta_step(a, site)
+                                                                   : launch_delta_recurrent(a, site);
 }
 
 static cudaError_t launch_long_requests(const recurrent_params &a, const launch_site &site) {
@@ -13,7 +14,8 @@ static cudaError_t launch_long_requests(const recurrent_params &a, const launch_
         if (site.route.prefill.kernel == RAPT_SM90_DELTA_CHUNKED)
             return launch_delta_chunked_sm90(a, site);
     }
-    return launch_delta_chunked(a, site);
+    const rapt_launch &l = site.route.prefill;
+    return rapt_is_ordered_layer(&l) ? launch_ordered_layer(a, l, site) : launch_delta_chunked(a, site);
 }
 
 cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *scratch,
@@ -26,10 +28,13 @@ cudaError_t rapt_cuda_gated_delta_rule(const rapt_problem &problem, workspace *s
     cudaError_t error = launch_check(a, site);
     if (!error && r.decode.kernel)
         error = launch_short_requests(a, site);
+    if (!error && r.trees.kernel)
+        error = launch_layer(a, r.trees, site);
     if (!error && r.prefill.kernel)
         error = launch_long_requests(a, site);
     const bool has_history =
-        p.batch && (p.recent.records.dtype ? r.prefill.kernel != RAPT_NO_KERNEL : p.conv.width != 0);
+        p.batch &&
+        (p.recent.records.dtype ? r.prefill.kernel && !rapt_is_ordered_layer(&r.prefill) : p.conv.width != 0);
     if (!error && has_history)
         error = launch_history(a, site);
     return error || !r.norms_apart ? error : launch_gated_norm(a, has_history, site);

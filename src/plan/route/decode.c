@@ -329,7 +329,7 @@ static bool has_own_keys(const rapt_attention *p) {
                           keys->width == queries->width && keys->row == queries->row);
 }
 
-bool rapt_is_plain_step(const rapt_attention *p) {
+static bool is_plain_step(const rapt_attention *p) {
     const bool lists_slots =
         !rapt_new_slots_log2(p) || ((int64_t)p->batch * p->max_q_len <= RAPT_MAX_NEW_SLOTS &&
                                     (int64_t)p->cache.pages * p->cache.page_size < INT32_MAX);
@@ -340,9 +340,10 @@ bool rapt_is_plain_step(const rapt_attention *p) {
 
 /* A block stops reading while it changes a work tile's queries and stores its new key and value. Where it does
  * that again and again, one more launch costs less. */
-static bool pays_to_append(const rapt_attention *p, const rapt_gpu *gpu, int rows) {
+bool rapt_pays_to_append(const rapt_attention *p, const rapt_gpu *gpu, int rows) {
     const double depth = (double)p->batch * p->cache.kv_heads / gpu->multiprocessors;
-    return depth <= PAIRED_DEPTH || depth * (rows + 2) <= costs->changed_rows;
+    return (p->append || rapt_changes_queries(p) || p->gate.dtype) && is_plain_step(p) &&
+           (depth <= PAIRED_DEPTH || depth * (rows + 2) <= costs->changed_rows);
 }
 
 /* Whether the kernel has a form that does the append kernel's work too. */
@@ -355,7 +356,7 @@ static bool can_append(const rapt_route *r, const rapt_attention *p, const rapt_
             : l.kernel == RAPT_SMALL_DECODE_LEAN && p->q.dtype == RAPT_BFLOAT16 &&
                   l.dim <
                       (rows_log2_for(&l, rows) < RAPT_MMA_ROWS_LOG2 ? RAPT_LATENT_DIM : RAPT_MAX_PREFILL_DIM);
-    return has_form && !r->prefill.kernel && !r->prefix_bytes && rapt_is_plain_step(p) &&
+    return has_form && !r->prefill.kernel && !r->prefix_bytes &&
            size_decode_block(&l, p, 1 << rapt_least_rows_log2(&l), 1, gpu);
 }
 
@@ -363,8 +364,7 @@ void rapt_schedule_decode(rapt_route *r, const rapt_attention *p, const rapt_gpu
     const int rows = rapt_min(p->max_q_len, r->short_len) * p->group;
     const bool is_free =
         !p->batch_invariant && !r->prefix_bytes && !r->prefill.kernel && gpu->usable == gpu->multiprocessors;
-    r->decode.appends = (p->append || rapt_changes_queries(p) || p->gate.dtype) &&
-                        pays_to_append(p, gpu, rows) && can_append(r, p, gpu, rows);
+    r->decode.appends = rapt_pays_to_append(p, gpu, rows) && can_append(r, p, gpu, rows);
     if (p->gate.dtype && r->decode.kernel == RAPT_DECODE_LEAN &&
         !r->decode.appends) /* only that form of it has the gate */
         r->decode.kernel = RAPT_DECODE;

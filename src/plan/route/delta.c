@@ -68,19 +68,29 @@ static bool has_short_strides(const rapt_recurrent *p) {
 }
 
 /* The general body works in the workspace where a GPU has too little shared memory. */
-static rapt_launch layer_kernel(const rapt_route *r, const rapt_recurrent *p, const rapt_gpu *gpu) {
+static rapt_launch layer_kernel(const rapt_route *r, const rapt_recurrent *p, int roles, const rapt_gpu *gpu) {
     const int quad = RAPT_QUAD * rapt_dtype_bytes(p->q.dtype);
     const bool has_quads =
         has_short_strides(p) && rapt_is_aligned(&p->gated_norm.gate, quad) &&
         (uintptr_t)p->gated_norm.norm.weights % RAPT_VECTOR_BYTES == 0 &&
         (!p->gates.per_channel || rapt_is_aligned(&p->gates.g, RAPT_QUAD * rapt_dtype_bytes(p->gates.g.dtype)));
-    rapt_launch l = rapt_choose_kernel(RAPT_ROLE_LAYER | RAPT_ROLE_PLAIN_LAYER,
+    rapt_launch l = rapt_choose_kernel(roles | RAPT_ROLE_LAYER | RAPT_ROLE_PLAIN_LAYER,
                                        r->features | rapt_when(!has_quads, RAPT_TRAIT_UNALIGNED), p->dim, gpu);
-    l.warps =
+    l.warps = l.state_warps =
         2 * l.dim * p->dim_v > RAPT_LAYER_WARPS * RAPT_WARP_ELEMENTS ? RAPT_LAYER_WARPS : RAPT_LAYER_WARPS / 2;
-    const int bytes = rapt_layer_memory_of(p, &l).bytes;
-    l.shared_bytes = bytes + RAPT_LAYER_STATIC_BYTES <= rapt_shared_bytes(gpu) ? bytes : 0;
-    l.kernel = l.shared_bytes ? l.kernel : RAPT_LAYER;
+    const int room = rapt_shared_bytes(gpu) - RAPT_LAYER_STATIC_BYTES;
+    if (rapt_layer_memory_of(p, &l).bytes > room)
+        l.kernel = rapt_is_ordered_layer(&l) ? RAPT_ORDERED_LAYER : RAPT_LAYER;
+    l.shared_bytes = rapt_layer_memory_of(p, &l).bytes > room ? 0 : rapt_layer_memory_of(p, &l).bytes;
+    return l;
+}
+
+/* Its further warps prepare whole chunks, in stages that take the place of all else. */
+static rapt_launch with_preparers(rapt_launch l, const rapt_recurrent *p, const rapt_gpu *gpu) {
+    const int stage_bytes = RAPT_DELTA_STAGE_BYTES(l.dim, p->gates.per_channel);
+    l.warps = RAPT_LAYER_WARPS + RAPT_DELTA_STAGES;
+    l.stages = rapt_min((rapt_shared_bytes(gpu) - RAPT_LAYER_STATIC_BYTES) / stage_bytes, RAPT_DELTA_STAGES);
+    l.shared_bytes = rapt_max(l.shared_bytes, l.stages * stage_bytes);
     return l;
 }
 
@@ -90,20 +100,28 @@ static rapt_route route_layer(const rapt_recurrent *p, const rapt_gpu *gpu) {
     const int64_t drafted =
         p->tokens.offsets.width ? (int64_t)p->batch * (p->recent.layout.sizes.drafts + 1) : 0;
     const bool has_prompts = p->batch && p->tokens.count > RAPT_FOLDED_TOKENS && p->tokens.count > drafted;
-    if (has_prompts)
+    /* The arithmetic must follow from what all of a pool's calls have in common. */
+    const bool is_ordered =
+        p->recent.batch_invariant && p->q.dtype == RAPT_BFLOAT16 && p->dim_v <= RAPT_MAX_SEGMENTED_DIM;
+    const rapt_launch layer = layer_kernel(&r, p, is_ordered ? RAPT_ROLE_ORDERED_LAYER : 0, gpu);
+    if (has_prompts && layer.kernel == RAPT_ORDERED_LAYER_LEAN)
+        r.prefill = with_preparers(layer, p, gpu), r.short_len = RAPT_FOLDED_TOKENS;
+    else if (has_prompts)
         rapt_route_chunks(&r, p, RAPT_FOLDED_TOKENS, gpu);
-    if (!r.prefill.kernel || p->tokens.offsets.width) {
-        r.decode = layer_kernel(&r, p, gpu);
-        r.state_tiling = rapt_state_tiling_of(p, 0, p->dim_v);
-    }
+    if (!r.prefill.kernel || p->tokens.offsets.width)
+        r.decode = layer;
+    if (rapt_is_ordered_layer(&r.decode) && p->recent.tree.width)
+        r.trees = layer_kernel(&r, p, 0, gpu);
+    r.state_tiling = rapt_state_tiling_of(p, 0, p->dim_v);
     r.norms_apart =
         p->gated_norm.norm.weights && (r.prefill.kernel || p->dim_v > rapt_layer_columns(&r.decode));
     r.name = !r.prefill.kernel ? "layer" : r.decode.kernel ? "layer+chunked" : "chunked";
-    r.untuned = gpu->family == RAPT_FAMILY_PLAIN ? "the family `plain` was asked for"
-                : !r.prefill.kernel && r.decode.kernel == RAPT_LAYER && p->batch
-                    ? "a recurrent layer needs a 16-bit type, keys of at most 128, and rows of whole, aligned "
-                      "vectors of 16 bytes"
-                    : NULL;
+    r.untuned =
+        gpu->family == RAPT_FAMILY_PLAIN ? "the family `plain` was asked for"
+        : !r.prefill.kernel && (layer.kernel == RAPT_LAYER || layer.kernel == RAPT_ORDERED_LAYER) && p->batch
+            ? "a recurrent layer needs a 16-bit type, keys of at most 128, and rows of whole, aligned "
+              "vectors of 16 bytes"
+            : NULL;
     return r;
 }
 

@@ -24,6 +24,7 @@
 #define RECURRENT (RAPT_FEATURE_GATED_DELTA_RULE | RAPT_FEATURE_LIGHTNING | RAPT_POOL_OPTIONS)
 #define LAYER                                                                                                  \
     (RAPT_FEATURE_GATED_DELTA_RULE | RAPT_FEATURE_MAMBA2 | RAPT_POOL_OPTIONS | RAPT_RECURRENT_LAYER_OPTIONS)
+#define ANY_LAYER (LAYER | RAPT_TRAIT_SAME_BITS | RAPT_TRAIT_MANY_TOKENS)
 
 const rapt_kernel_spec rapt_kernel_table[] = {
     {"biased", RAPT_SM80_BIASED, RAPT_ROLE_BIASED,
@@ -45,7 +46,7 @@ const rapt_kernel_spec rapt_kernel_table[] = {
          ALIGNED | ANY_SMALL | RAPT_TRAIT_PLACED_TREE | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_FINE_SCALES,
      .dims = {128, 256, RAPT_LATENT_DIM}},
     {"hopper, FP8 products", RAPT_SM90_PREFILL_FP8, RAPT_ROLE_FP8_PREFILL, .needs_wgmma = true,
-     .features = (LEAN & ~RAPT_FEATURE_OUT_GATE) | INDIRECT | QUANTISED, .dims = {128}},
+     .features = (LEAN & ~RAPT_FEATURE_OUT_GATE) | INDIRECT | QUANTISED, .dims = {64, 128}},
     {"hopper, lean", RAPT_SM90_PREFILL_LEAN, RAPT_ROLE_PREFILL, .needs_wgmma = true,
      .features = LEAN | INDIRECT | QUANTISED, .dims = {64, 128, 192, 256}},
     {"hopper", RAPT_SM90_PREFILL, RAPT_ROLE_PREFILL, .needs_wgmma = true,
@@ -94,11 +95,12 @@ const rapt_kernel_spec rapt_kernel_table[] = {
     {"recurrent", RAPT_DELTA_GENERAL, RAPT_ROLE_PLAIN_DELTA,
      .features = RECURRENT | RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNALIGNED_POOL | RAPT_TRAIT_MANY_TOKENS,
      .dims = {RAPT_MAX_STATE_SIZE}},
-    {"layer", RAPT_LAYER_LEAN, RAPT_ROLE_LAYER,
-     .features = LAYER | RAPT_TRAIT_SAME_BITS | RAPT_TRAIT_MANY_TOKENS, .dims = {128}},
+    {"layer, ordered", RAPT_ORDERED_LAYER_LEAN, RAPT_ROLE_ORDERED_LAYER, .features = ANY_LAYER, .dims = {128}},
+    {"layer, ordered and general", RAPT_ORDERED_LAYER, RAPT_ROLE_ORDERED_LAYER,
+     .features = ANY_LAYER | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_UNALIGNED_POOL, .dims = {128}},
+    {"layer", RAPT_LAYER_LEAN, RAPT_ROLE_LAYER, .features = ANY_LAYER, .dims = {128}},
     {"layer, general", RAPT_LAYER, RAPT_ROLE_PLAIN_LAYER,
-     .features =
-         LAYER | RAPT_TRAIT_SAME_BITS | RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNALIGNED_POOL | RAPT_TRAIT_MANY_TOKENS,
+     .features = ANY_LAYER | RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNALIGNED_POOL,
      .dims = {128, RAPT_MAX_STATE_SIZE}},
     {NULL}};
 

@@ -25,6 +25,7 @@ enum {
     RAPT_ROLE_LAYER = 1 << 18,
     RAPT_ROLE_LONG_CHUNKS = 1 << 20,    /* in bfloat16, with a gate for each head */
     RAPT_ROLE_ORDERED_DECODE = 1 << 21, /* with the bits of Hopper's prefill */
+    RAPT_ROLE_ORDERED_LAYER = 1 << 22,  /* in bfloat16, with values up to the keys' size */
     /* Each operator's last resort, and the only role of the family `plain`. */
     RAPT_ROLE_PLAIN = 1 << 13,
     RAPT_ROLE_PLAIN_LIGHTNING = 1 << 14,

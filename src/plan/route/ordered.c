@@ -9,7 +9,8 @@ enum { WORK_TILE_ROWS = 1 << RAPT_MMA_ROWS_LOG2, MOST_WARPS = 8, BITS = 16 };
 /* A warp copies one tile of each step. Behind the rows, the warps exchange a step's weights and maxima. */
 static bool size_block(rapt_launch *l, const rapt_attention *p, const rapt_gpu *gpu) {
     const int keys = RAPT_SM90_TILE_KEYS(l->dim);
-    l->appends = true, l->warps = keys / RAPT_DECODE_TILE_KEYS(l->dim, BITS);
+    l->appends = rapt_pays_to_append(p, gpu, p->max_q_len * p->group);
+    l->warps = keys / RAPT_DECODE_TILE_KEYS(l->dim, BITS);
     for (l->stages = 3; l->stages >= 2; l->stages--) {
         l->shared_bytes = l->stages * keys * RAPT_DECODE_DATA_BYTES(l->dim, BITS) +
                           WORK_TILE_ROWS * (RAPT_HALF_BYTES * l->dim + RAPT_DECODE_ROW_BYTES +
@@ -36,7 +37,7 @@ bool rapt_route_ordered(rapt_route *r, const rapt_attention *p, const rapt_launc
                         const rapt_gpu *gpu) {
     rapt_launch l = rapt_choose_kernel(RAPT_ROLE_ORDERED_DECODE, r->features, prefill->dim, gpu);
     if (!l.kernel || prefill->kernel != RAPT_SM90_PREFILL_LEAN || l.dim != prefill->dim || !p->batch ||
-        !p->max_q_len || !rapt_is_plain_step(p) || p->max_q_len * p->group > WORK_TILE_ROWS ||
+        !p->max_q_len || p->cache.latent || (int64_t)p->max_q_len * p->group > WORK_TILE_ROWS ||
         !size_block(&l, p, gpu))
         return false;
     const int work_tiles = p->cache.kv_heads,

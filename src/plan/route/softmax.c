@@ -53,7 +53,7 @@ static rapt_launch wide_kernel(const rapt_route *r, const rapt_attention *p, int
 
 static rapt_launch prefill_kernel(const rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu) {
     const uint64_t features = rapt_prefill_features(r);
-    const bool multiplies_fp8 = features & RAPT_FEATURE_FP8_QUERIES && dim > RAPT_PANEL_COLUMNS;
+    const bool multiplies_fp8 = features & RAPT_FEATURE_FP8_QUERIES;
     const bool expands = features & RAPT_SMALL_CACHES && p->q.dtype == RAPT_BFLOAT16;
     rapt_launch l = rapt_choose_kernel(RAPT_ROLE_PREFILL | (expands ? RAPT_ROLE_SMALL_PREFILL : 0) |
                                            (multiplies_fp8 ? RAPT_ROLE_FP8_PREFILL : 0),

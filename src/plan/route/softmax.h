@@ -36,8 +36,8 @@ void rapt_schedule_decode(rapt_route *r, const rapt_attention *p, const rapt_gpu
 /* Adds what a block needs to append, and says whether so many fit on a multiprocessor. */
 bool rapt_fit_decode_block(int blocks, rapt_launch *l, const rapt_attention *p, const rapt_gpu *gpu);
 
-/* Whether a decode kernel with a form for that could do the append kernel's work. */
-bool rapt_is_plain_step(const rapt_attention *p);
+/* Whether a decode kernel with a form for that should do the append kernel's work, for `rows` of a KV head. */
+bool rapt_pays_to_append(const rapt_attention *p, const rapt_gpu *gpu, int rows);
 
 /* Groups `blocks` into the workers of stream-K, for tiles of `tile_bytes`. */
 void rapt_form_workers(rapt_decode_schedule *d, const rapt_attention *p, int blocks, int tile_bytes,

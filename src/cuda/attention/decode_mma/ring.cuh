@@ -12,6 +12,9 @@ struct split_ring : split_products<F> {
 
     slots_ahead &slots;
 
+    // The ordered form also runs behind the append kernel.
+    METHOD bool appends() const { return !F::IS_ORDERED || d.new_rows_at; }
+
     // Fills the ring. Loads return in order, so a step's page ids are asked for before the copies of the step
     // before it.
     METHOD void start(bool has_guess, bool waits) const {
@@ -40,7 +43,7 @@ struct split_ring : split_products<F> {
             if (step == 0)
                 this->load_queries();
             if constexpr (F::APPENDS) {
-                if (step == 0)
+                if (step == 0 && appends())
                     this->added().load(warp), cp_async_commit();
             }
             this->load(step, step, this->checked(steps[0], slots.bad));
@@ -53,6 +56,8 @@ struct split_ring : split_products<F> {
 
     METHOD void change_rows_once_loaded() const {
         if constexpr (F::APPENDS) {
+            if (!appends())
+                return;
             steps_ahead() == 1 ? cp_async_wait<1>() : cp_async_wait<2>();
             this->change_rows();
         }
@@ -78,8 +83,9 @@ struct split_ring : split_products<F> {
                 }
             }
             if constexpr (F::APPENDS) {
-                if (this->needed && __any_sync(FULL_WARP, (step + 1) * step_keys() > j.keys - 2 * KEYS &&
-                                                              this->added().tokens()))
+                if (this->needed && appends() &&
+                    __any_sync(FULL_WARP,
+                               (step + 1) * step_keys() > j.keys - 2 * KEYS && this->added().tokens()))
                     this->put_new_keys(step * step_keys(), stage);
             }
             take(step, stage);

@@ -21,11 +21,11 @@ struct shape : Format {
     static constexpr int DIM = D, DV = D == 192 ? 128 : D;
     // Small heads are bound by the exponentials, and a third warpgroup keeps that unit busy.
     static constexpr int GROUPS = D == 64 && !EXPANDS ? 3 : 2;
-    // Two warpgroups fall into alternation by themselves; three must be made to take turns.
-    static constexpr bool PING_PONG = GROUPS > 2;
+    // Two warpgroups fall into alternation by themselves, unless their products are short.
+    static constexpr bool PING_PONG = GROUPS > 2 || (D == 64 && ON_CODES);
     static constexpr int KEYS = D == 256 && EXPANDS ? 64 : RAPT_SM90_TILE_KEYS(D);
     // Q in registers takes a third off the first product's reads of shared memory.
-    static constexpr bool Q_IN_REGISTERS = D == 128 && !IS_SMALL;
+    static constexpr bool Q_IN_REGISTERS = ON_CODES || (D == 128 && !IS_SMALL);
     // D = 64 has one panel, and D = 256 has time for the copies but no registers for a second layout.
     static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128 && !EXPANDS;
     // The chunks of batch invariance follow each other in the pipeline, as items do.
@@ -40,8 +40,8 @@ struct shape : Format {
                                             : IS_SMALL ? (D == 256   ? 48
                                                           : D == 128 ? 56
                                                                      : 72)
-                                            : !ON_CODES && (D == 64 || (!MODIFIES && IS_QUANTISED)) ? 56
-                                                                                                    : 40;
+                                            : D == 64 || (!ON_CODES && !MODIFIES && IS_QUANTISED) ? 56
+                                                                                                  : 40;
     static constexpr int CONSUMER_REGISTERS = GROUPS > 2 ? 160
                                               : IS_SMALL ? 256 - LOADER_REGISTERS
                                                          : (504 - LOADER_REGISTERS) / 2;

@@ -23,7 +23,7 @@ struct item_columns {
     static constexpr int D = F::DIM;
     const recurrent_params &a;
     const item &w;
-    const int warp;
+    int warp;
     float s[D / 8][4];
     float unit; // in half, `s` is the state times this power of two
 

@@ -8,7 +8,7 @@
 
 // silu(x), from -x * log2(e).
 DEVICE float silu_of_exponent(float exponent) {
-    return exponent * quick_inverse(fmaf(fast_exp2(exponent), -RAPT_LOG2_E, -RAPT_LOG2_E));
+    return rapt_quick_quotient(exponent, fmaf(fast_exp2(exponent), -RAPT_LOG2_E, -RAPT_LOG2_E));
 }
 
 // The inputs before a token, which counts from the request's first, for four channels.
@@ -42,7 +42,8 @@ struct earlier_inputs {
 
 // Four of a tile's columns, from `index`, in some of its rows. The filter's missing taps are zeros: through
 // them an input that is not finite reaches a token or two more, in a request that it spoils anyway.
-template <int DTYPE, int ROWS>
+// AS_A_STEP, it has the bits of the layer's kernel, and the rows are whole turns.
+template <int DTYPE, int ROWS, bool AS_A_STEP = false>
 DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part, char *tile, unsigned index,
                           int first_token, rapt_range rows) {
     constexpr int TURN = 4;
@@ -58,7 +59,8 @@ DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part
                 step, token);
     filter<DTYPE> f = {}; // unset, its registers would be taken from the start of the kernel
     f.load(p.conv, rapt_first_channel(&p, head, part) + channel, QUAD);
-    f.scale(-RAPT_LOG2_E);
+    if constexpr (!AS_A_STEP)
+        f.scale(-RAPT_LOG2_E);
     float4 window[RAPT_MAX_CONV_WIDTH];
     before.widen(window, token, [&](int age) {
         const rapt_strided all = rapt_history_of(&p, w.r.source, &w.past, head, part, age);
@@ -69,18 +71,25 @@ DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part
         const uint32_t first = shared_address(tile) + chunk_offset<ROWS>(row, index / 8) + index % 8 * 2;
         const auto address = [&](int i) { return (first ^ 16 * i) + i * PANEL_ROW_BYTES; };
         float2 x[TURN];
+        uint2 results[TURN];
 #pragma unroll
         for (int i = 0; i < TURN; i++)
             x[i] = load_shared_floats(address(i));
 #pragma unroll
         for (int i = 0; i < TURN; i++) {
             const float4 latest = widen_quad({__float_as_uint(x[i].x), __float_as_uint(x[i].y)}, DTYPE),
-                         sums = f.slide(window, latest, RAPT_MAX_CONV_WIDTH, true);
-            const uint2 y = narrow_quad({silu_of_exponent(sums.x), silu_of_exponent(sums.y),
-                                         silu_of_exponent(sums.z), silu_of_exponent(sums.w)},
+                         sums = f.slide(window, latest, RAPT_MAX_CONV_WIDTH, !AS_A_STEP);
+            const uint2 y = narrow_quad(AS_A_STEP ? sums
+                                                  : float4{silu_of_exponent(sums.x), silu_of_exponent(sums.y),
+                                                           silu_of_exponent(sums.z), silu_of_exponent(sums.w)},
                                         DTYPE);
-            if (row + i < rows.end)
+            if (AS_A_STEP)
+                results[i] = y;
+            else if (row + i < rows.end)
                 store_shared(address(i), y);
         }
+#pragma unroll
+        for (int i = 0; i < TURN && AS_A_STEP; i++)
+            store_shared(address(i), results[i]);
     }
 }

@@ -22,6 +22,7 @@ struct channel_decays {
     const rapt_recurrent &p;
     stage<F> &to;
     const int lane;
+    const int spare; // where a second warp has its own rows beside the tiles, from those of the first
     float2 since[CHUNK],
         until[CHUNK]; // the decay from the start of a token's block, its own included; and to the end
     uint32_t k[CHUNK];
@@ -50,7 +51,8 @@ struct channel_decays {
             g = {activate(g.x + bias.x), activate(g.y + bias.y)};
     }
 
-    METHOD void begin_panel(const item &w, int start, int count, int panel) {
+    // Leaves the log decays in `since`.
+    METHOD void find_logs(const item &w, int start, int count, int panel) {
         const float rate = w.inputs.gates.rate;
         const rapt_gates &gates = p.gates;
         const int channel = panel * PANEL_COLUMNS + 2 * lane;
@@ -63,6 +65,9 @@ struct channel_decays {
             activate_gates(bias, [&](float x) { return gates.lower_bound * rapt_sigmoid(rate * x); });
         else if (gates.a_log.data)
             activate_gates(bias, [&](float x) { return -rate * rapt_softplus(x); });
+    }
+
+    METHOD void begin_panel(int count, int panel) {
         float2 sum = {};
 #pragma unroll
         for (int t = 0; t < CHUNK; t++) {
@@ -81,7 +86,7 @@ struct channel_decays {
 
     // sums += [the later k; the later q] [the earlier k]^T. Then the blocks double.
     METHOD void relate(int level, int at, float (&sums)[4]) {
-        char *keys = to.k_to_end + at, *queries = to.k_to_end + F::TILE;
+        char *keys = to.k_to_end + at, *queries = to.k_to_end + F::TILE + spare;
         uint32_t q[HALF_CHUNK];
 #pragma unroll
         for (int i = 0; i < HALF_CHUNK; i++)
@@ -117,33 +122,48 @@ struct channel_decays {
         }
     }
 
-    // Makes the stage's three tiles and its decays, and replaces its products below the diagonal.
+    // From the log decays in `since`: makes a panel of the stage's three tiles and of its decays.
+    METHOD void take_panel(int count, int panel, float (&sums)[LEVELS][4]) {
+        const int at = panel * PANEL_BYTES;
+        begin_panel(count, panel);
+#pragma unroll
+        for (int level = 0; level < LEVELS; level++)
+            relate(level, at, sums[level]);
+        uint32_t q[CHUNK];
+#pragma unroll
+        for (int t = 0; t < CHUNK; t++)
+            q[t] = load_shared_word(address(to.q + at, t));
+#pragma unroll
+        for (int t = 0; t < CHUNK; t++) {
+            store_shared(address(to.q + at, t), times(q[t], since[t]));
+            store_shared(address(to.k + at, t), times(k[t], since[t]));
+            store_shared(address(to.k_to_end + at, t), times(k[t], until[t]));
+        }
+    }
+
+    // Replaces the stage's products below the diagonal, or adds to them.
+    METHOD void put_products(const float (&sums)[LEVELS][4], bool adds) const {
+#pragma unroll
+        for (int i = 0; i < 4 * LEVELS; i++) {
+            const int level = i / 4, late = lane / 4, early = lane % 4 * 2 + i % 2;
+            float &product = to.products[i % 4 / 2 * CHUNK + earlier_token(level, late) + (1 << level)]
+                                        [earlier_token(level, early)];
+            if (late >> level == early >> level)
+                product = adds ? product + sums[level][i % 4] : sums[level][i % 4];
+        }
+    }
+
+    // An ordered form sums each panel by itself, since a step gives them to two warps.
     METHOD void run(const item &w, int start, int count) {
         float sums[LEVELS][4] = {};
 #pragma unroll 1
         for (int panel = 0; panel < PANELS<F::DIM>; panel++) {
-            const int at = panel * PANEL_BYTES;
-            begin_panel(w, start, count, panel);
-#pragma unroll
-            for (int level = 0; level < LEVELS; level++)
-                relate(level, at, sums[level]);
-            uint32_t q[CHUNK];
-#pragma unroll
-            for (int t = 0; t < CHUNK; t++)
-                q[t] = load_shared_word(address(to.q + at, t));
-#pragma unroll
-            for (int t = 0; t < CHUNK; t++) {
-                store_shared(address(to.q + at, t), times(q[t], since[t]));
-                store_shared(address(to.k + at, t), times(k[t], since[t]));
-                store_shared(address(to.k_to_end + at, t), times(k[t], until[t]));
-            }
+            find_logs(w, start, count, panel);
+            take_panel(count, panel, sums);
+            if constexpr (F::IS_ORDERED)
+                put_products(sums, panel), clear(sums);
         }
-#pragma unroll
-        for (int i = 0; i < 4 * LEVELS; i++) {
-            const int level = i / 4, late = lane / 4, early = lane % 4 * 2 + i % 2;
-            if (late >> level == early >> level)
-                to.products[i % 4 / 2 * CHUNK + earlier_token(level, late) + (1 << level)]
-                           [earlier_token(level, early)] = sums[level][i % 4];
-        }
+        if constexpr (!F::IS_ORDERED)
+            put_products(sums, false);
     }
 };

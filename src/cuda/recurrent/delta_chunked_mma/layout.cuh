@@ -6,14 +6,18 @@
 constexpr int CHUNK = RAPT_DELTA_CHUNK, MAX_STAGES = RAPT_DELTA_STAGES;
 constexpr int PANEL_BYTES = CHUNK * PANEL_ROW_BYTES;
 
-template <typename T, int D, bool PER_CHANNEL, bool WHOLE_LAYER>
+// The ORDERED forms are those of layer_ordered.cu, in which a token's bits do not depend on later ones.
+template <typename T, int D, bool PER_CHANNEL, bool WHOLE_LAYER, bool ORDERED = false>
 struct chunk_form {
     using operand = T;
     static constexpr int DIM = D, TILE = TILE_BYTES<CHUNK, D>;
-    static constexpr bool CHANNELS = PER_CHANNEL, IS_LAYER = WHOLE_LAYER;
+    static constexpr bool CHANNELS = PER_CHANNEL, IS_LAYER = WHOLE_LAYER, IS_ORDERED = ORDERED;
     // A larger state leaves registers for fewer warps, and none for joining segments.
     static constexpr bool IS_LARGE = D > RAPT_MAX_SEGMENTED_DIM;
     static constexpr int WARPS = IS_LARGE ? 8 : 12;
+
+    // An ordered form has no registers for what follows from the lane.
+    DEVICE int lane() { return ORDERED ? fresh_lane() : lane_id(); }
 };
 
 // A square of CHUNK numbers in 16 bits has rows this far apart, which spreads them over the banks.

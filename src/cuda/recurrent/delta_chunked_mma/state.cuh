@@ -74,10 +74,10 @@ struct state_warp : item_columns<F> {
         }
     }
 
-    METHOD void decay(const stage<F> &from, float by) {
+    METHOD void decay(const stage<F> &from, int lane, float by) {
 #pragma unroll
         for (int n = 0; n < D / 8; n += 2) {
-            float4 x = F::CHANNELS ? ((const float4 *)from.decay)[2 * n + lane_id() % 4]
+            float4 x = F::CHANNELS ? ((const float4 *)from.decay)[2 * n + lane % 4]
                                    : float4{from.decay[0], from.decay[0], from.decay[0], from.decay[0]};
             if constexpr (is_half<T>)
                 x = {x.x * by, x.y * by, x.z * by, x.w * by};
@@ -88,11 +88,29 @@ struct state_warp : item_columns<F> {
     }
 
     // The token of a lane's i-th accumulator.
-    METHOD static int token_of(int i) { return i / 4 * 8 + lane_column() + i % 2; }
+    METHOD static int token_of(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
 
-    // Returns once it has read all of the stage.
-    METHOD void advance(const stage<F> &from, uint32_t (&out)[4]) {
-        const int lane = lane_id(), row = lane % 8 + lane / 16 * 8;
+    // A weight of 0 does not hide a NaN. So from the first token that is not finite, `r` becomes zeros for the
+    // earlier tokens' sake, and the output NaN.
+    METHOD static void confine_nan(int lane, uint32_t (&rest)[4], float (&r)[2][4], float (&o)[2][4]) {
+        int first = CHUNK;
+#pragma unroll
+        for (int i = 7; i >= 0; i--)
+            first = fabsf(r[i / 4][i % 4]) < 0x1p127f ? first : rapt_min(first, token_of(lane, i));
+        if (__all_sync(FULL_WARP, first == CHUNK))
+            return;
+        first = __reduce_min_sync(FULL_WARP, first);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (token_of(lane, i) >= first)
+                r[i / 4][i % 4] = 0, o[i / 4][i % 4] = NAN;
+        pack_weights<T>(rest, r, 0);
+    }
+
+    // Returns once it has read all of the stage. Unless it `folds`, the state stays as it was.
+    METHOD void advance(const stage<F> &from, uint32_t (&out)[4], bool folds = true) {
+        constexpr bool IS_CROWDED = F::IS_LARGE || F::IS_ORDERED; // it has no registers to keep the operand
+        const int lane = F::lane(), row = lane % 8 + lane / 16 * 8;
         const uint32_t squares = shared_address(from.squares) + row * SQUARE_ROW_BYTES + lane / 8 % 2 * 16;
         // Half needs the state and the rest each brought into its range.
         const float largest = is_half<T> ? largest_of(s) : 0,
@@ -100,21 +118,24 @@ struct state_warp : item_columns<F> {
         const float to_true = is_half<T> ? __fdividef(__fdividef(1, fit), unit) : 1;
 
         // The next chunk waits for what the keys know, and nothing waits for the output.
-        uint32_t state[F::IS_LARGE ? 1 : D / 16][4], v[4], rest[4], added[4];
+        uint32_t state[IS_CROWDED ? 1 : D / 16][4], v[4], rest[4], added[4];
         float known[2][2][4] = {}, o[2][4] = {}, r[2][4], u[2][4] = {};
 #pragma unroll
         for (int step = 0; step < D / 16; step++) {
-            pack_state(state[F::IS_LARGE ? 0 : step], step, fit);
-            add_for_tokens<T>(known[step % 2], state[F::IS_LARGE ? 0 : step], as_right(from.k, lane, step));
-            if constexpr (F::IS_LARGE)
+            pack_state(state[IS_CROWDED ? 0 : step], step, fit);
+            add_for_tokens<T>(known[F::IS_ORDERED ? 0 : step % 2], state[IS_CROWDED ? 0 : step],
+                              as_right(from.k, lane, step));
+            if constexpr (IS_CROWDED)
                 add_for_tokens<T>(o, state[0], as_right(from.q, lane, step));
         }
         ldmatrix_trans(v, shared_address(from.v) + chunk_offset<CHUNK>(row, 2 * warp + lane / 8 % 2));
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            const float2 by = from.beta_and_erase[token_of(i)], pair = unpack<T>(v[i / 2]);
-            r[i / 4][i % 4] = fmaf(-by.y * to_true, known[0][i / 4][i % 4] + known[1][i / 4][i % 4],
-                                   by.x * (i % 2 ? pair.y : pair.x));
+            const float2 by = from.beta_and_erase[token_of(lane, i)], pair = unpack<T>(v[i / 2]);
+            r[i / 4][i % 4] =
+                fmaf(-by.y * to_true,
+                     F::IS_ORDERED ? known[0][i / 4][i % 4] : known[0][i / 4][i % 4] + known[1][i / 4][i % 4],
+                     by.x * (i % 2 ? pair.y : pair.x));
         }
         const float last_unit = unit;
         if constexpr (is_half<T>) {
@@ -122,26 +143,31 @@ struct state_warp : item_columns<F> {
             scale_rows(r, 0, unit), scale_rows(r, 1, unit);
         }
         pack_weights<T>(rest, r, 0);
-        add_for_tokens<T>(u, rest, squares + 2 * SQUARE_BYTES), add_for_tokens<T>(u, rest, squares);
+        if (folds)
+            add_for_tokens<T>(u, rest, squares + 2 * SQUARE_BYTES), add_for_tokens<T>(u, rest, squares);
 #pragma unroll
-        for (int step = 0; step < D / 16 && !F::IS_LARGE; step++)
+        for (int step = 0; step < D / 16 && !IS_CROWDED; step++)
             add_for_tokens<T>(o, state[step], as_right(from.q, lane, step));
-        decay(from, is_half<T> ? __fdividef(unit, last_unit) : 1);
-        pack_weights<T>(added, u, 0);
+        if (folds) {
+            decay(from, lane, is_half<T> ? __fdividef(unit, last_unit) : 1);
+            pack_weights<T>(added, u, 0);
 #pragma unroll
-        for (int step = 0; step < D / 16; step++) {
-            uint32_t k[4];
-            ldmatrix_trans(k, as_left(F::CHANNELS ? from.k_to_end : from.k, lane, step));
-            mma<T>(s[2 * step], added, k[0], k[1]), mma<T>(s[2 * step + 1], added, k[2], k[3]);
+            for (int step = 0; step < D / 16; step++) {
+                uint32_t k[4];
+                ldmatrix_trans(k, as_left(F::CHANNELS ? from.k_to_end : from.k, lane, step));
+                mma<T>(s[2 * step], added, k[0], k[1]), mma<T>(s[2 * step + 1], added, k[2], k[3]);
+            }
         }
+        if constexpr (F::IS_ORDERED)
+            confine_nan(lane, rest, r, o);
 
 #pragma unroll
         for (int i = 0; i < 8 && (is_half<T> || !F::CHANNELS); i++)
-            o[i / 4][i % 4] *= from.before_and_after[token_of(i)].x * (is_half<T> ? to_true * unit : 1);
+            o[i / 4][i % 4] *= from.before_and_after[token_of(lane, i)].x * (is_half<T> ? to_true * unit : 1);
         add_for_tokens<T>(o, rest, squares + SQUARE_BYTES);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            o[i / 4][i % 4] *= unscaled(from.before_and_after[token_of(i)].y);
+            o[i / 4][i % 4] *= unscaled(from.before_and_after[token_of(lane, i)].y);
         if (F::IS_LAYER && !F::CHANNELS && a.p.steps.skips.data) {
             ldmatrix_trans(v, shared_address(from.v) + chunk_offset<CHUNK>(row, 2 * warp + lane / 8 % 2));
 #pragma unroll
@@ -172,26 +198,30 @@ struct state_warp : item_columns<F> {
         }
     }
 
-    // `laps` has a bit for each stage.
+    // From stage `index` on, through the tokens that are `left` or to a checkpoint, whose slot it gives. `laps`
+    // has a bit for each stage.
+    METHOD int run_to_checkpoint(control &shared, const stage<F> *stages, int stage_count, char *out,
+                                 int &index, unsigned &laps, int &left) {
+        int checkpoint = -1;
+#pragma unroll 1
+        while (left && checkpoint < 0) {
+            mbarrier_wait(&shared.full[index], laps >> index & 1);
+            const chunk_info info = stages[index].info;
+            uint32_t o[4];
+            advance(stages[index], o);
+            mbarrier_arrive(&shared.empty[index]);
+            write_output(o, out + (unsigned)info.start * a.p.out.token, out ? info.count : 0);
+            left -= info.count, checkpoint = info.checkpoint, laps ^= 1 << index;
+            index = info.continues ? index : index + 1 == stage_count ? 0 : index + 1;
+        }
+        return checkpoint;
+    }
+
     METHOD void run(control &shared, const stage<F> *stages, int stage_count, unsigned &laps) {
         char *out = find_output();
         int index = 0;
         this->run_chunks(
-            [&](int &left) {
-                int checkpoint = -1;
-#pragma unroll 1
-                while (left && checkpoint < 0) {
-                    mbarrier_wait(&shared.full[index], laps >> index & 1);
-                    const chunk_info info = stages[index].info;
-                    uint32_t o[4];
-                    advance(stages[index], o);
-                    mbarrier_arrive(&shared.empty[index]);
-                    write_output(o, out + (unsigned)info.start * a.p.out.token, out ? info.count : 0);
-                    left -= info.count, checkpoint = info.checkpoint, laps ^= 1 << index;
-                    index = info.continues ? index : index + 1 == stage_count ? 0 : index + 1;
-                }
-                return checkpoint;
-            },
+            [&](int &left) { return run_to_checkpoint(shared, stages, stage_count, out, index, laps, left); },
             [&] { save_transition(); });
     }
 };

@@ -10,7 +10,7 @@
 template <int KNOWN, int D>
 struct layer_form {
     static constexpr int DTYPE = KNOWN, DIM = D, QUADS = D / 128; // of a vector, for each lane
-    static constexpr bool IS_LEAN = KNOWN != RAPT_ABSENT;
+    static constexpr bool IS_LEAN = KNOWN != RAPT_ABSENT, IS_ORDERED = false;
     static constexpr int WARP_COLUMNS = RAPT_WARP_ELEMENTS / D;
 };
 
@@ -23,8 +23,27 @@ struct layer_params {
     bool norms;
     bool has_steps; // see step.cuh
     bool in_workspace;
+    bool parts_trees; // the ordered kernel takes the chains, and the other the trees
     recurrent_params a;
 };
+
+constexpr int LEAN_BLOCKS = 2; // of the largest size, to a multiprocessor
+
+static inline layer_params layer_params_of(const recurrent_params &a, const launch_site &site,
+                                           const rapt_launch &l) {
+    const rapt_recurrent &p = a.p;
+    return {rapt_layer_memory_of(&p, &l),
+            rapt_layer_columns(&l),
+            l.warps,
+            site.gpu.multiprocessors * LEAN_BLOCKS * RAPT_LAYER_WARPS / l.warps,
+            (float)p.scale,
+            p.gated_norm.norm.weights && !a.norms_apart,
+            rapt_has_recent(&p) && p.dim_v <= rapt_layer_columns(&l) && (!p.conv.width || p.conv.has_quads) &&
+                &l != &site.route.trees,
+            !l.shared_bytes,
+            site.route.trees.kernel != RAPT_NO_KERNEL,
+            a};
+}
 
 template <typename F>
 struct layer_control {

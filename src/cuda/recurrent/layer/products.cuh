@@ -2,17 +2,11 @@
 // formulas.
 #pragma once
 
-#include "cuda/recurrent/gated_norm.cuh"
+#include "cuda/recurrent/layer/output.cuh"
 #include "cuda/recurrent/layer/state.cuh"
 
-// What a warp needs to finish a token's output.
 template <typename F>
-struct raw_norm {
-    raw_quad<F::IS_LEAN> weights, gates;
-};
-
-template <typename F>
-struct chunk_products : layer_block<F> {
+struct chunk_products : output_writer<F> {
     using base = layer_block<F>;
     using base::d, base::p, base::l, base::c, base::warp, base::lane, base::dtype, base::warps, base::row,
         base::key, base::sum;
@@ -156,24 +150,9 @@ struct chunk_products : layer_block<F> {
             state.template add_tokens<false>(c, key(0), sum(0), d.columns, rows);
     }
 
-    METHOD raw_norm<F> load_norm(int request, int token, int head) const {
-        const rapt_gated_norm &n = p.gated_norm;
-        const int size = d.norms ? p.dim_v : 0;
-        raw_norm<F> raw;
-        raw.weights.load_from(n.norm.weights, type_in<F::DTYPE>(n.norm.dtype), QUAD * lane, size);
-        raw.gates.load_from(address_in<F>(n.gate, request, token, head), dtype(), QUAD * lane, size);
-        return raw;
-    }
-
     // By a warp, for the chunk's index-th token.
     METHOD void write_output(char *out, int index, const raw_norm<F> &raw) const {
-        const rapt_gated_norm &n = p.gated_norm;
-        float4 o = QUAD * lane < d.columns ? ((const float4 *)sum(index))[lane] : float4{};
-        o = times(o, __fmul_rn(c.query_factors[index], d.scale));
-        if (d.norms)
-            o = gated(n, o, norm_factor(n.norm, warp_total(dot(o, o))),
-                      raw.weights.value(type_in<F::DTYPE>(n.norm.dtype)), raw.gates.value(dtype()));
-        store_to<F::IS_LEAN>(out, output_type(d.a, dtype()), first_column + QUAD * lane,
-                             rapt_min(p.dim_v, first_column + d.columns), o);
+        const float4 o = QUAD * lane < d.columns ? ((const float4 *)sum(index))[lane] : float4{};
+        this->store_output(out, first_column, times(o, __fmul_rn(c.query_factors[index], d.scale)), raw);
     }
 };

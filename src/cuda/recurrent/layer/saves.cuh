@@ -1,7 +1,7 @@
 // Storing a chunk's checkpoints and the request's destination.
 #pragma once
 
-#include "cuda/recurrent/layer/state.cuh"
+#include "cuda/recurrent/layer/layout.cuh"
 
 template <typename F>
 struct chunk_saver : layer_block<F> {
@@ -34,7 +34,8 @@ struct chunk_saver : layer_block<F> {
     }
 
     // Records are stored with the last columns, when nothing reads the source's any more.
-    METHOD void save_slots(held_state<F> &state, int first_column, bool has_folded) const {
+    template <typename State>
+    METHOD void save_slots(State &state, int first_column, bool has_folded) const {
         const rapt_chunk &w = c.chunk;
         const rapt_request &r = c.x.r;
         const int count = w.tokens.end - w.tokens.begin;

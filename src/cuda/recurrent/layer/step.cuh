@@ -3,7 +3,6 @@
 // meanwhile. Any doubt is left to the long way, which has the same bits and reports what is wrong.
 #pragma once
 
-#include "cuda/recurrent/layer/products.cuh"
 #include "cuda/recurrent/layer/rows.cuh"
 
 // An index's lower word, or its upper one.
@@ -36,51 +35,13 @@ DEVICE void look_ahead(const layer_params &d, int lane) {
 }
 
 template <typename F>
-DEVICE void fold_stored_rows(const chunk_products<F> &own, held_state<F> &state) {
-    __syncthreads(); // the keys wait for the readers of the inputs
-    own.template pull_back_all<2>({0, RAPT_FOLDED_TOKENS}, true, 0, [&](int i) { return own.rows_of_key(i); });
-    state.locate(fresh_warp(), fresh_lane());
-    __syncthreads(); // the products wait for the pull-backs
-    if (rapt_erases(&own.p))
-        state.apply(own.sum(0), own.d.columns, own.key(0), RAPT_FOLDED_TOKENS);
-    __syncthreads(); // and all for the products
-    own.add_rows(state, RAPT_FOLDED_TOKENS);
-    state.store(own.c.x.r.destination, own.c.head.of_values, 0);
-    __syncthreads(); // the queries' sums wait for the readers of the keys'
-}
-
-template <typename F>
-DEVICE void attend_step(chunk_products<F> own, held_state<F> &state) {
-    const rapt_recurrent &p = own.p;
-    const rapt_layer_request &x = own.c.x;
-    const int &head = own.c.head.of_values, count = x.r.length, stored = x.past.count % RAPT_FOLDED_TOKENS;
-    own.rows_at = (x.past.count - stored) * own.l.row_bytes;
-    own.template pull_back_all<1>({0, count}, false, own.c.skip, [&](int token) {
-        return rapt_first_bits(stored) | rapt_path_to(x.tree, token) << stored;
-    });
-    // The outputs are the later warps', which may wait for their gates while the first pull back.
-    int token = own.warp_from_end();
-    raw_norm<F> norm = token < count ? own.load_norm(x.r.index, x.r.start + token, head) : raw_norm<F>{};
-    state.locate(own.warp, own.lane);
-    __syncthreads(); // the products wait for the pull-backs
-    state.apply(own.sum(0), own.d.columns, own.query(0), count);
-    __syncthreads(); // and the outputs for the products
-#pragma unroll 1
-    while (token < count) {
-        own.write_output(address_in<F>(p.out, x.r.index, x.r.start + token, head), token, norm);
-        token += own.warps();
-        if (token < count)
-            norm = own.load_norm(x.r.index, x.r.start + token, head);
-    }
-}
-
-template <typename F>
 struct usual_step : layer_block<F> {
     using base = layer_block<F>;
     using base::d, base::p, base::l, base::c, base::warp, base::lane, base::warps, base::memory;
     rapt_layer_request x;
     rapt_head head;
     char *record;
+    bool passes;
 
     METHOD int thread() const { return 32 * warp + lane; }
     METHOD rapt_part part() const { return (rapt_part)(warp & 3); }
@@ -248,8 +209,9 @@ struct usual_step : layer_block<F> {
             *(rapt_record_header *)record = rapt_header_of(&l, &x, &save);
     }
 
-    // By the block. False if it has done nothing, since the request is not for the short way.
-    METHOD bool run() {
+    // By the block: makes the rows and the queries. False, here and in commit(), if the request is not for the
+    // short way; nothing has then been written.
+    METHOD bool begin() {
         const rapt_state_tile at = rapt_state_tile_of(&p, &d.a.tiling, (int)blockIdx.x);
         head = {at.head, at.key_head}, x.r.index = at.request, x.tree = RAPT_CHAIN;
         const uint32_t kept = word_of(p.recent.kept, x.r.index, -1);
@@ -257,9 +219,11 @@ struct usual_step : layer_block<F> {
             return false;
         record = address_in<F>(p.recent.records, x.r.source, 0, head.of_values);
         const uint32_t counts = load_counts(record, x.r.source >= 0);
-        bool passes = passes_checks();
+        passes = passes_checks();
         if (p.recent.tree.width)
             passes &= read_tree();
+        if (F::IS_ORDERED && x.tree != RAPT_CHAIN)
+            return false;
         // No load may be under way when those of the state begin: one that shares their scoreboard would stall
         // them.
         if (part() < RAPT_TOKEN_PARTS && (warp >> 2) < x.r.length) {
@@ -285,17 +249,17 @@ struct usual_step : layer_block<F> {
             look_ahead<F>(d, lane);
         if (thread() == 32 * warps() - 1)
             c.x = x, c.head = head, c.skip = rapt_of_head(&p.steps.skips, head.of_values);
-        held_state<F> state = {p};
-        state.locate(warp, lane);
-        state.load(x.r.source, head.of_values, 0);
-        cp_async_wait<0>();
+        return true;
+    }
+
+    // By the block: stores the record. So many LATER groups of copies may still be under way.
+    template <int LATER = 0>
+    METHOD bool commit() const {
+        cp_async_wait<LATER>();
         if (!__syncthreads_and(passes)) // all also wait for the rows, and the record's writers for its readers
             return false;
         if (2 * warp >= warps() && x.r.destination >= 0)
             save_record(x.past.count & RAPT_FOLDED_TOKENS);
-        if (c.x.past.count & RAPT_FOLDED_TOKENS)
-            fold_stored_rows<F>({this->afresh()}, state);
-        attend_step<F>({this->afresh()}, state);
         return true;
     }
 };

@@ -1,0 +1,230 @@
+// The arithmetic of layer_ordered.cu for rows in the block's memory. They are made into a stage of the chunked
+// kernel, with zeros for the tokens that have not come yet.
+#pragma once
+
+#include "cuda/recurrent/delta_chunked_mma/channels.cuh"
+#include "cuda/recurrent/delta_chunked_mma/solve.cuh"
+#include "cuda/recurrent/delta_chunked_mma/state.cuh"
+#include "cuda/recurrent/layer/output.cuh"
+
+static_assert(CHUNK == RAPT_FOLDED_TOKENS);
+
+template <int KNOWN, bool PER_CHANNEL>
+struct ordered_form : layer_form<KNOWN, 128> {
+    using chunks = chunk_form<__nv_bfloat16, 128, PER_CHANNEL, true, true>;
+    static constexpr bool IS_ORDERED = true, CHANNELS = PER_CHANNEL;
+    static_assert(PANELS<chunks::DIM> == RAPT_PREPARING_WARPS && RAPT_SPARE_BYTES == PANEL_BYTES / 2);
+};
+
+// The pool is in float32.
+template <typename F>
+struct ordered_state : state_warp<typename F::chunks> {
+    using base = state_warp<typename F::chunks>;
+    using base::a, base::s, base::warp, base::D;
+
+    // Calls visit(its address, whether it exists, the pair) for each two rows of a transposed pool.
+    template <typename Visit>
+    METHOD void for_each_pair(int slot, int head, Visit visit) {
+        const int lane = fresh_lane(), column = 16 * warp + lane / 4;
+        char *first =
+            address_in<F>(a.p.pool.state, slot, lane % 4 * 2, head) + column * (unsigned)a.p.pool.column;
+#pragma unroll
+        for (int half = 0; half < 2; half++, first += 8 * (unsigned)a.p.pool.column) {
+            const int rows = slot >= 0 && column + 8 * half < a.p.dim_v ? a.p.dim : 0;
+#pragma unroll
+            for (int n = 0; n < D / 8; n++)
+                visit((float2 *)first + 4 * n, 8 * n < rows, s[n] + 2 * half);
+        }
+    }
+
+    METHOD void load(int slot, int head) {
+        warp = fresh_warp();
+        if (F::IS_LEAN && a.p.pool.transposed)
+            return for_each_pair(slot, head, [](const float2 *from, bool exists, float *to) {
+                const float2 x = exists ? __ldcs(from) : float2{};
+                to[0] = x.x, to[1] = x.y;
+            });
+        clear(s);
+        if (slot >= 0)
+            for_each_element<F::IS_LEAN>(a.p, slot, head, 16 * warp, s,
+                                         [](const char *from, float &x) { x = __ldcs((const float *)from); });
+    }
+
+    METHOD void store(int slot, int head, int /* first_column */ = 0) {
+        warp = fresh_warp();
+        if (F::IS_LEAN && a.p.pool.transposed)
+            return for_each_pair(slot, head, [](float2 *to, bool exists, const float *from) {
+                if (exists)
+                    __stcs(to, {from[0], from[1]});
+            });
+        if (slot >= 0)
+            for_each_element<F::IS_LEAN>(a.p, slot, head, 16 * warp, s,
+                                         [](char *to, float x) { __stcs((float *)to, x); });
+    }
+
+    // A lane's vectors lie 32 apart in the `room`.
+    METHOD void park(float4 *room) const {
+#pragma unroll
+        for (int n = 0; n < D / 8; n++)
+            room[32 * n] = {s[n][0], s[n][1], s[n][2], s[n][3]};
+    }
+
+    // From a slot, by cp_async().
+    METHOD void start_parking(float4 *room, int slot, int head) {
+        const auto place = [&](const float *x) {
+            const int index = (int)(x - s[0]);
+            return shared_address(room + index / 4 * 32) + index % 4 * 4;
+        };
+        warp = fresh_warp();
+        if (a.p.pool.transposed) {
+            for_each_pair(slot, head, [&](const float2 *from, bool exists, float *x) {
+                cp_async_8(place(x), from, exists);
+            });
+        } else {
+            clear(s), park(room);
+            if (slot >= 0)
+                for_each_element<true>(a.p, slot, head, 16 * warp, s,
+                                       [&](const char *from, float &x) { cp_async_4(place(&x), from, true); });
+        }
+    }
+
+    METHOD void take_back(const float4 *room) {
+        cp_async_wait<0>();
+#pragma unroll
+        for (int n = 0; n < D / 8; n++) {
+            const float4 x = room[32 * n];
+            s[n][0] = x.x, s[n][1] = x.y, s[n][2] = x.z, s[n][3] = x.w;
+        }
+    }
+};
+
+// Of a request's rows, from the first in the block's memory.
+struct ordered_rows {
+    int count, stored; // the others are tokens, from `token` on
+    int token;
+    bool folds; // the first chunk
+};
+
+template <typename F>
+struct ordered_chunks : output_writer<F> {
+    using base = layer_block<F>;
+    using base::d, base::p, base::l, base::c, base::warp, base::lane, base::warps, base::row, base::memory;
+    using C = typename F::chunks;
+    using solver = chunk_solver<C>;
+
+    METHOD stage<C> &own_stage() const { return *(stage<C> *)(memory + d.memory.sums); }
+
+    // The first warps prepare the stage. That takes their registers, so their states wait in a room.
+    METHOD bool prepares() const { return warp < RAPT_PREPARING_WARPS; }
+    METHOD float4 *room() const {
+        return (float4 *)(memory + d.memory.rooms) + warp * RAPT_WARP_ELEMENTS / QUAD + lane;
+    }
+    METHOD static void sync_preparers() { bar_sync(1, 32 * RAPT_PREPARING_WARPS); }
+
+    METHOD void fill_tiles(int first, int count, int stored) const {
+        stage<C> &to = own_stage();
+#pragma unroll
+        for (int turn = 0; turn < CHUNK / 2 / RAPT_PREPARING_WARPS; turn++) {
+            const int i = 32 * (turn * RAPT_PREPARING_WARPS + warp) + lane;
+            const int t = i >> 4, chunk = i & 15, at = chunk_offset<CHUNK>(t, chunk);
+            const auto part_of = [&](rapt_part part) {
+                return t < count && this->has_element(part, 8 * chunk)
+                           ? ((const uint4 *)(row(first + t) + rapt_in_row(&l, part)))[chunk]
+                           : uint4{};
+            };
+            const float4 *query = (const float4 *)this->query(first + t - stored) + 2 * chunk;
+            const bool has_query = t < count && first + t >= stored;
+            const uint2 low = narrow_quad(has_query ? query[0] : float4{}, RAPT_BFLOAT16),
+                        high = narrow_quad(has_query ? query[1] : float4{}, RAPT_BFLOAT16);
+            *(uint4 *)(to.k + at) = part_of(RAPT_KEY_PART), *(uint4 *)(to.v + at) = part_of(RAPT_VALUE_PART);
+            *(uint4 *)(to.q + at) = {low.x, low.y, high.x, high.y};
+        }
+    }
+
+    // By a warp for each panel.
+    METHOD void find_decays(int first, int count) const {
+        stage<C> &to = own_stage();
+        if (warp == 0)
+            solver::multiply_tokens(to);
+        sync_preparers(); // the tiles' changes wait for those products
+        channel_decays<C> decays = {p, to, lane,
+                                    warp * (int)(sizeof to - offsetof(stage<C>, k_to_end) - C::TILE)};
+        const int channel = PANEL_COLUMNS * warp + 2 * lane;
+#pragma unroll
+        for (int t = 0; t < CHUNK; t++)
+            decays.since[t] =
+                t < count && channel < p.dim
+                    ? ((const float2 *)(row(first + t) + rapt_in_row(&l, RAPT_TOKEN_PARTS)))[channel / 2]
+                    : float2{};
+        float sums[LEVELS][4] = {};
+        decays.take_panel(count, warp, sums);
+        if (warp == 1)
+            decays.put_products(sums, false);
+        sync_preparers(); // the first panel's products wait for the second's
+        if (warp == 0)
+            decays.put_products(sums, true);
+    }
+
+    // By a warp.
+    METHOD void solve(int first, int count) const {
+        const rapt_row_gates gates =
+            solver::token() < count ? this->gates_of(first + solver::token()) : rapt_row_gates{};
+        if constexpr (!F::CHANNELS) {
+            solver::take_decays(own_stage(), gates.log_decay);
+            solver::multiply_tokens(own_stage());
+        }
+        __syncwarp(); // all wait for the decays and the products
+        solver{p}.solve(own_stage(), gates.beta, 1, 1, count);
+    }
+
+    // A warp's outputs take the place of its values.
+    METHOD void advance(ordered_state<F> &state, bool folds) const {
+        uint32_t o[4];
+        state.warp = warp;
+        state.advance(own_stage(), o, folds);
+        __syncwarp(); // they wait for the values' readers
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            store_shared(shared_address(own_stage().v) +
+                             chunk_offset<CHUNK>(lane / 4 + i / 2 * 8, 2 * warp + i % 2) + lane % 4 * 4,
+                         movmatrix_trans(o[i]));
+    }
+
+    // By a warp, for the stage's t-th row.
+    METHOD void write_output(int t, int token, const raw_norm<F> &norm) const {
+        const uint2 *from = (const uint2 *)(own_stage().v + chunk_offset<CHUNK>(t, lane / 2)) + lane % 2;
+        this->store_output(address_in<F>(p.out, c.x.r.index, token, c.head.of_values), 0,
+                           QUAD * lane < p.dim_v ? widen_quad(*from, RAPT_BFLOAT16) : float4{}, norm);
+    }
+
+    // By the block, for the chunk from row `first` on.
+    METHOD void take_chunk(ordered_state<F> &state, const ordered_rows &rows, int first, bool is_parked) const {
+        const int count = rapt_min(rows.count - first, CHUNK),
+                  origin = c.x.r.start + rows.token + first - rows.stored;
+        if (prepares()) {
+            if (!is_parked)
+                state.park(room());
+            fill_tiles(first, count, rows.stored);
+            sync_preparers(); // both wait for the tiles
+            if constexpr (F::CHANNELS)
+                find_decays(first, count);
+            if (warp == 0)
+                solve(first, count);
+            state.take_back(room());
+        }
+        int t = rapt_max(rows.stored - first, 0) + this->warp_from_end();
+        raw_norm<F> norm =
+            t < count ? this->load_norm(c.x.r.index, origin + t, c.head.of_values) : raw_norm<F>{};
+        __syncthreads(); // all wait for the squares
+        if (16 * warp < d.columns)
+            advance(state, rows.folds && !first);
+        __syncthreads(); // and for the outputs
+#pragma unroll 1
+        while (t < count) {
+            write_output(t, origin + t, norm);
+            t += warps();
+            if (t < count)
+                norm = this->load_norm(c.x.r.index, origin + t, c.head.of_values);
+        }
+    }
+};
