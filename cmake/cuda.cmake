@@ -56,9 +56,8 @@ foreach(source IN LISTS sources)
     endif()
     set(options -gencode=arch=compute_90a,code=sm_90a)
   endif()
-  # At D = 128 prefill on mma.sync keeps some values on the stack, to have tiles of 64 keys. The other two files have only
-  # scalar fallbacks.
-  if(RAPT_STRICT AND NOT source MATCHES "/(prefill_mma|plain|select|layer_ordered).cu$")
+  # These keep a few values on the stack: docs/internals/architecture.md says where.
+  if(RAPT_STRICT AND NOT source MATCHES "/(prefill_mma|scores_mma|layer_ordered|plain|select).cu$")
     list(APPEND options -Xptxas=--warn-on-spills)
   endif()
   if(RAPT_STRICT AND source MATCHES "/decode_mma.cu$") # for params_in()
@@ -66,6 +65,12 @@ foreach(source IN LISTS sources)
   endif()
   if(source MATCHES "(_sm90|/prefill_mma|/indexer/[^/]*).cu$") # see plan/mask.h
     list(APPEND options -DRAPT_PLACES_TREES=0)
+  endif()
+  if(source MATCHES "/(prefill_[a-z0-9]*|decode_mma|wide_sm90|prefix|append).cu$") # see plan/sequence.h
+    list(APPEND options -DRAPT_HAS_KEY_RATIO=0)
+  endif()
+  if(source MATCHES "/(prefill_sm90|wide_sm90|combine|prefix).cu$") # see cuda/attention/prior.cuh
+    list(APPEND options -DRAPT_HAS_PRIOR=0)
   endif()
   if(source MATCHES "/layer_ordered.cu$") # an expression must round alike wherever it is inlined
     list(APPEND options --fmad=false)

@@ -35,7 +35,7 @@ sanitize() {
     jobs+=($!)
     for slice in "$@"; do
         PYTORCH_NO_CUDA_MEMORY_CACHING=1 RAPT_TEST_EXAMPLES=40 "${sanitizer[@]}" "${pytest[@]}" \
-            -k "cuda and not graph and not replay and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning,delta_rule,fp8,serving,bias,shared_prefix,sparse,token_scales,small_caches,layer,invariance,recurrent_layer}.py &
+            -k "cuda and not graph and not replay and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning,delta_rule,fp8,serving,bias,shared_prefix,sparse,token_scales,small_caches,layer,invariance,recurrent_layer,compressed}.py &
         jobs+=($!)
     done
     for job in "${jobs[@]}"; do wait "$job" || failed=1; done
@@ -48,7 +48,8 @@ memcheck() {
         "shared_prefix and not more_sequences" "delta_rule and not plain and not k_tokens" "test_fp8 and not 128k" \
         "test_sparse and not million and not compile" "(test_bias or beside_prefill)" "test_token_scales and not plain" \
         "any_small_cache" "test_small_caches and not compiled" "any_layer" "test_layer and not compiled and not one_kernel" \
-        "test_invariance and not plain and not far_into" "any_steps and not mma" "test_recurrent_layer and not any_steps and not compiled and not mma"
+        "test_invariance and not plain and not far_into" "any_steps and not mma" "test_recurrent_layer and not any_steps and not compiled and not mma" \
+        "test_compressed and not compiles"
 }
 
 # Under RAPT_RACECHECK two kernels keep to barriers that the tool can follow; see where src/cuda reads it.
@@ -60,13 +61,14 @@ racecheck() {
         "any_selection and not plain" "test_token_scales and not plain" "any_small_cache" \
         "test_small_caches and not compiled and not plain" "any_layer and not plain" \
         "(others_append or bytes_of_a_prompt) and not plain" "test_invariance and (usual or int8 or 64) and not plain" \
-        "any_steps and not mma" "test_recurrent_layer and not any_steps and not compiled and not mma and not plain"
+        "any_steps and not mma" "test_recurrent_layer and not any_steps and not compiled and not mma and not plain" \
+        "test_compressed and not compiles and not plain"
 }
 
 bench() {
     unset OMP_NUM_THREADS
-    "$python" -m rapt bench {random_,}{decode,prefix,latent,wide} decode_{bounds,features} layer prefill{,_more,_features} \
-        trees bias scales low_bits sparse{,_more} select lightning delta{,_pool,_layer,_layer_more} host model --batch-invariant --json "$results/bench.json"
+    "$python" -m rapt bench {random_,}{decode,prefix,latent,wide,sparse,select} decode_{bounds,features} layer prefill{,_more,_features} \
+        trees bias scales low_bits {sparse,select}_more compressed{,_fp4} lightning delta{,_pool,_layer,_layer_more} host model --batch-invariant --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- kernels tests memcheck racecheck bench

@@ -7,6 +7,7 @@ import pytest
 import rapt
 import torch
 from hypothesis import HealthCheck, settings
+from torch.utils._pytree import tree_map_only
 
 settings.register_profile(
     "seeded",
@@ -39,6 +40,26 @@ class Target:
 
     def to(self, value):
         return value.to(self.device) if isinstance(value, torch.Tensor) else value
+
+    def call(self, function, *positional, **keywords):
+        """With tensors of the CPU, whose storages go to the device and come back, so views and aliases stay so."""
+        storages = {}
+
+        def moved(x):
+            storage = x.untyped_storage()
+            _, there = storages.setdefault(storage.data_ptr(), (storage, storage.to(device=self.device)))
+            return torch.empty(0, dtype=x.dtype, device=self.device).set_(
+                there, x.storage_offset(), x.shape, x.stride()
+            )
+
+        positional, keywords = tree_map_only(torch.Tensor, moved, (positional, keywords))
+        try:
+            result = function(*positional, **keywords, provider=self.provider)
+            rapt.check()
+        finally:
+            for storage, there in storages.values():
+                storage.copy_(there)
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
 
     def tensor(self, values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=self.device)
@@ -89,12 +110,6 @@ def tiled(request):
 @pytest.fixture(params=[x for x in TARGETS if x.id.startswith(("reference", "cpu", "cuda"))])
 def own(request):
     """Rapt's own providers."""
-    return request.param
-
-
-@pytest.fixture(params=[x for x in TARGETS if x.id.startswith(("reference", "cpu"))])
-def host(request):
-    """Those that have compressed keys."""
     return request.param
 
 

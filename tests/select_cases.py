@@ -33,7 +33,7 @@ class Selection:
     block: int = 1
     keep_last: int = 0
     by_head: bool = False
-    keys: str = ""  # one of FORMATS, in place of the queries' type
+    keys: str = ""  # "fp8" or one of FORMATS, in place of the queries' type
 
 
 def draw(case, q_len, k_len, random):
@@ -57,7 +57,7 @@ def draw(case, q_len, k_len, random):
     if case.values == "nan":
         k[torch.rand(k_len, generator=random) < 1 - case.count / (1.5 * k_len + case.count), -1] = math.nan
     if case.keys:
-        return q.to(case.dtype), weights, FORMATS[case.keys].nearest(k), (scales.abs() > 1) + 1.0
+        return q.to(case.dtype), weights, FORMATS.get(case.keys, FORMATS["mxfp8"]).nearest(k), (scales.abs() > 1) + 1.0
     return q.to(case.dtype), weights, k.to(case.dtype), scales if case.dtype == FP8 and case.groups else scales**0
 
 
@@ -121,8 +121,8 @@ def check_selection(case, target):
         k_cache = memory.place(small.to_bytes(planes[0]), 0).view(small.dtype)
         arguments["k_scales"] = target.to(planes[1].to(small.scale_type))
     else:
-        k_cache = memory.place(planes[0].to(case.dtype))
-        arguments["k_scales"] = memory.place(planes[1]) if case.dtype == FP8 and case.groups else None
+        k_cache = memory.place(planes[0].to(FP8 if case.keys else case.dtype))
+        arguments["k_scales"] = memory.place(planes[1]) if k_cache.dtype == FP8 and case.groups else None
     out = memory.place(
         torch.full(
             (*q.shape[:-2], case.heads if case.by_head else 1, case.count + case.open_group), -7, dtype=torch.int32

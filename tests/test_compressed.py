@@ -1,13 +1,14 @@
 """Compressed keys: making them, choosing among them, and attention with key_ratio, a prior and a rope cache."""
 
-import math
+import functools
 
 import oracle
 import pytest
 import rapt
 import torch
-from cases import FP8, Case, Memory, offsets
+from cases import FP8
 from compress_cases import GATES, Compression, check_compression
+from compressed_attention import V4_ROWS, VALUES, Attending, check_attending, draw_rows
 from conftest import needs_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,7 +23,7 @@ a_third = settings(max_examples=settings.default.max_examples // 3)
 
 @a_third
 @given(data=st.data())
-def test_any_compression(host, data):
+def test_any_compression(own, data):
     draw = data.draw
     batch, cache, dtype = draw(st.integers(1, 3)), draw(one_of(["", "", *FORMATS])), draw(DTYPES)
     rope_channels = 0 if cache.startswith("int") else draw(one_of([0, 0, 6, 64]))
@@ -34,18 +35,18 @@ def test_any_compression(host, data):
         draw(one_of([0, dim // 2, dim // 8])), draw(st.booleans()), draw(st.booleans()), draw(one_of([0, 1, 5])),
         draw(one_of([0, 0, 3])), draw(LAYOUTS), draw(INDEX_TYPES), draw(st.integers(0, 99)),
     )  # fmt: skip
-    check_compression(case, host)
+    check_compression(case, own)
 
 
-def test_a_key_has_the_same_bits_however_its_tokens_come(host):
+def test_a_key_has_the_same_bits_however_its_tokens_come(own):
     x, gates = torch.randn(2, 1, 40, 64).bfloat16()
     whole, cut = torch.zeros(2, 1, 10, 1, 32)
-    rapt.compress_keys(x, gates, whole, 4, provider=host.provider)
+    own.call(rapt.compress_keys, x, gates, whole, 4)
     state = torch.empty(1, 8, 128).bfloat16()
     for begin, end in ((0, 3), (3, 4), (4, 21), (21, 22), (22, 40)):
-        rapt.compress_keys(
-            x[:, begin:end], gates[:, begin:end], cut, 4, state=state, state_indices=torch.tensor([0]),
-            cache_seqlens=torch.tensor([begin]), provider=host.provider,
+        own.call(
+            rapt.compress_keys, x[:, begin:end], gates[:, begin:end], cut, 4, state=state,
+            state_indices=torch.tensor([0]), cache_seqlens=torch.tensor([begin]),
         )  # fmt: skip
     assert whole.all() and oracle.same_bits(whole, cut)
     assert oracle.same_bits(state[0], torch.cat([x, gates], 2)[0, 32:])  # as the manual lays it out
@@ -72,23 +73,26 @@ def test_a_key_has_the_same_bits_however_its_tokens_come(host):
         ({"key_ratio": 0}, "key_ratio is 0"),
     ],
 )
-def test_a_bad_compression_writes_nothing(host, change, words):
+def test_a_bad_compression(own, change, words):
     call = {
         "x": torch.ones(2, 5, 8), "gates": torch.ones(2, 5, 8), "k_cache": torch.zeros(4, 2, 1, 8), "key_ratio": 4,
         "state": torch.zeros(2, 4, 16), "state_indices": torch.tensor([0, 1]), "cache_seqlens": torch.tensor([0, 3]),
         "block_table": torch.tensor([[0, 1], [2, 3]]),
     }  # fmt: skip
     with pytest.raises(ValueError, match=words):
-        rapt.compress_keys(**call | change, provider=host.provider)
-    assert not call["k_cache"].any() and not call["state"].any()
+        own.call(rapt.compress_keys, **call | change)
+    if own.finds_faults_late and "sequence 1 " in words:  # the other sequence is served
+        assert call["k_cache"][0, 0].any() and call["state"][0].all() and not call["k_cache"][1].any()
+    else:
+        assert not call["state"].any() and ((own.finds_faults_late and "both" in words) or not call["k_cache"].any())
 
 
 @a_third
 @given(data=st.data())
-def test_any_way_of_selecting(host, data):
+def test_any_way_of_selecting(own, data):
     draw = data.draw
     ratio, block, count = draw(one_of([1, 2, 4, 7])), draw(one_of([1, 1, 3, 32, 128])), draw(one_of([1, 5, 16, 300]))
-    keys = draw(one_of(["", "", "nvfp4", "mxfp4", "mxfp8"]))
+    keys = draw(one_of(["", "", "nvfp4", "mxfp4", "mxfp8", "fp8"]))
     lengths = st.tuples(one_of([1, 2, 19, 0]), one_of([-1, 0, 3, 64, 130, 900, 5000]))
     case = Selection(
         tuple(draw(st.lists(lengths, min_size=1, max_size=3))), count, draw(one_of([1, 4, 5])), draw(one_of([32, 256])),
@@ -97,105 +101,61 @@ def test_any_way_of_selecting(host, data):
         ratio=ratio, open_group=ratio > 1 and block == 1 and draw(st.booleans()), block=block,
         keep_last=draw(one_of([0, 1, count])), by_head=draw(st.booleans()), keys=keys,
     )  # fmt: skip
-    check_selection(case, host)
+    check_selection(case, own)
 
 
 @pytest.mark.parametrize("block", [1, 5, 1000, 9002])
-def test_blocks_of_a_sequence_that_threads_share(host, block):
+def test_blocks_of_a_sequence_that_threads_share(own, block):
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        check_selection(Selection(((2, 9001),), 7, 3, 16, block=block, by_head=True, keep_last=2), host)
+        check_selection(Selection(((2, 9001),), 7, 3, 16, block=block, by_head=True, keep_last=2), own)
     finally:
         torch.set_num_threads(threads)
 
 
-def draw_rows(case, keys, kv_heads, dim, rope_channels):
-    """Rows as they read, and the keywords that hold them in pages of one."""
-    rows = torch.randn(keys, kv_heads, dim + rope_channels).to(case["dtype"]).double()
-    planes = {"k_cache": rows[..., :dim].to(case["dtype"])}
-    if small := FORMATS.get(case["cache"]):
-        codes, scales = small.quantise(rows[..., :dim], dim // 16, 1)
-        rows[..., :dim] = small.read(codes, scales, 1)
-        planes = {"k_cache": small.to_bytes(codes).view(small.dtype), "k_scales": scales.to(small.scale_type)}
-    if rope_channels:
-        planes["rope_cache"] = rows[..., dim:].to(case["dtype"])
-    return rows, {name: x[:, None] for name, x in planes.items()}
-
-
 @a_third
 @given(data=st.data())
-def test_any_attention_over_compressed_keys(host, data):
-    """Each query first attends to some other keys, whose result is the prior."""
-    draw = data.draw
-    torch.manual_seed(draw(st.integers(0, 99)))
-    dtype, ratio, causal = draw(DTYPES), draw(one_of([1, 2, 4, 128])), draw(st.booleans())
-    kv_heads, group, dim = draw(one_of([1, 2])), draw(one_of([1, 4, 16])), draw(one_of([16, 48, 448]))
-    rope_channels, others, block = draw(one_of([0, 0, 5, 64])), draw(one_of([0, 0, 3])), draw(one_of([0, 0, 1, 3]))
+def test_any_attention_over_compressed_keys(own, data):
+    draw, dtype = data.draw, data.draw(DTYPES)
     lengths = draw(st.lists(st.tuples(one_of([1, 2, 37, 0]), one_of([-1, 0, 3, 38, 700])), min_size=1, max_size=3))
-    counts, heads, width = [max(n, 0) // ratio for _, n in lengths], kv_heads * group, dim + rope_channels
-    case = {"dtype": dtype, "cache": draw(one_of(["", "", "mxfp8", "nvfp4"]))}
-    rows, planes = draw_rows(case, sum(counts) + 1, kv_heads, dim, rope_channels)
-    table = torch.full((len(lengths), max(counts) + 1), -1)
-    table[torch.arange(table.shape[1]) < torch.tensor(counts)[:, None]] = torch.arange(sum(counts))
-    spans = offsets(n for n, _ in lengths)
-    q = (torch.randn(spans[-1] + 2, heads, width) * draw(one_of([1, 30]))).to(dtype)
-    sinks, gate = (torch.randn(shape).to(dtype) if draw(st.booleans()) else None for shape in (heads, q.shape))
-    memory = Memory(Case("", (), layout=draw(LAYOUTS)), host.device)
-    out, lse, prior = memory.place(torch.zeros_like(q)), torch.zeros(heads, len(q)), None
-    first = torch.randn(others, kv_heads, width).to(dtype)
-    if others:
-        prior = (torch.full(q.shape, math.nan), torch.full_like(lse, math.inf))
-        prior[0][1:], prior[1].T[1:] = oracle.attend(q[1:], first, first)  # that of the first query is empty
-        if dtype == torch.float32 and draw(st.booleans()):
-            prior = (out.copy_(prior[0]), lse.copy_(prior[1]))
-    entries = torch.full((len(q), 1, 9), -1)
-    for b, count in enumerate(counts):
-        entries[spans[b] : spans[b + 1]].random_(-1, -(-count // (block or 1)))
-    rapt.flash_attn_with_kvcache(
-        memory.place(q), v_cache=planes["k_cache"], **planes, cache_seqlens=torch.tensor([n for _, n in lengths]),
-        block_table=table, causal=causal, cu_seqlens_q=torch.tensor(spans), key_ratio=ratio, sinks=sinks, prior=prior,
-        key_indices=entries if block else None, key_block=block or 1, out_gate=gate, out=out, softmax_lse=lse,
-        return_softmax_lse=True, batch_invariant=draw(st.booleans()), provider=host.provider,
+    rows = {
+        "dim": draw(one_of([16, 48, 128, 512])), "rope_channels": draw(one_of([0, 0, 0, 5, 64])),
+        "cache": draw(one_of(["", "", "mxfp8", "nvfp4"])),
+    }  # fmt: skip
+    case = Attending(
+        tuple(lengths), draw(one_of([1, 2, 4, 128])), **draw(one_of([rows, rows, V4_ROWS])), dtype=dtype,
+        group=draw(one_of([1, 4, 16, 24])), kv_heads=draw(one_of([1, 2])), causal=draw(st.booleans()),
+        prior=draw(one_of([None, dtype, torch.float32])), in_place=draw(st.booleans()), chosen=draw(one_of([0, 9])),
+        block=draw(one_of([1, 3])), page=draw(one_of([1, 16])), sinks=draw(st.booleans()), gate=draw(st.booleans()),
+        invariant=draw(st.booleans()), values=draw(one_of(VALUES)), layout=draw(LAYOUTS), seed=draw(st.integers(0, 99)),
     )  # fmt: skip
-    memory.assert_only_written(out)
-    ends, totals = [*spans[1:], len(q)], [*(n for _, n in lengths), 0]
-    for begin, end, tokens, own in zip(spans, ends, totals, rows[:-1].split([*counts, 0]), strict=True):
-        queries = torch.arange(begin, end)
-        is_seen = (torch.arange(len(own)) + 1) * ratio <= tokens - causal * (end - 1 - queries[:, None])
-        times = is_seen * (oracle.count_keys(entries[queries], block, len(own))[0] if block else 1)
-        times = torch.cat([times, (queries > 0)[:, None].expand(-1, others), 0 * queries[:, None]], 1)
-        keys = torch.cat([own, first, rows[-1:]])
-        exact, exact_lse, error, lse_error = oracle.attend_with_bounds(
-            q[queries], keys, keys, dtype, counts=times[None], sinks=sinks
-        )
-        shares = 1 if gate is None else gate[queries].double().sigmoid()
-        oracle.assert_within(out[queries], lse.T[queries], exact * shares, exact_lse, error, lse_error)
+    check_attending(case, own)
 
 
 @pytest.mark.parametrize("function", ["dense", "varlen"])
-def test_a_prior_in_the_other_functions(host, function):
+def test_a_prior_in_the_other_functions(own, function):
     q, (k, v), cu = torch.randn(1, 20, 4, 32), torch.randn(2, 1, 50, 2, 32), torch.tensor([0, 20])
 
     def attend(keys, **options):
-        options |= {"return_softmax_lse": True, "provider": host.provider}
+        options |= {"return_softmax_lse": True}
         if function == "dense":
-            return rapt.flash_attn_func(q, k[:, keys], v[:, keys], **options)
+            return own.call(rapt.flash_attn_func, q, k[:, keys], v[:, keys], **options)
         ends = torch.tensor([0, len(k[0, keys])])
-        return rapt.flash_attn_varlen_func(q[0], k[0, keys], v[0, keys], cu, ends, 20, None, **options)
+        return own.call(rapt.flash_attn_varlen_func, q[0], k[0, keys], v[0, keys], cu, ends, 20, None, **options)
 
     out, lse = first = attend(slice(30))
     attend(slice(30, None), causal=True, prior=first, out=out, softmax_lse=lse)
     torch.testing.assert_close(first, attend(slice(None), causal=True))
 
 
-def test_deepseek_v4s_pages_in_place(host):
+def test_deepseek_v4s_pages_in_place(own):
     """A page has 64 rows of 448 FP8 and 64 bf16, and then 8 bytes of scales for each."""
     pool = torch.zeros(3, 64 * 584, dtype=torch.uint8)
     rows, scales = pool[:, : 64 * 576].view(3, 64, 1, 576), pool[:, 64 * 576 :].view(3, 64, 1, 8)
     cache = {
         "k_cache": rows[..., :448].view(FP8), "rope_cache": rows[..., 448:].view(torch.bfloat16),
-        "k_scales": scales[..., :7].view(E8M0), "block_table": torch.tensor([[2, 0]]), "provider": host.provider,
+        "k_scales": scales[..., :7].view(E8M0), "block_table": torch.tensor([[2, 0]]),
     }  # fmt: skip
 
     def stored(count):
@@ -203,15 +163,16 @@ def test_deepseek_v4s_pages_in_place(host):
         return torch.cat([oracle.dequantise_groups(next(planes), next(planes)), next(planes)], 2)
 
     q, x = torch.randn(1, 1, 8, 512).bfloat16(), torch.randn(1, 280, 512).bfloat16()
-    rapt.compress_keys(x, None, key_ratio=4, **cache)
+    attend = functools.partial(own.call, rapt.flash_attn_with_kvcache, q, v_cache=cache["k_cache"])
+    own.call(rapt.compress_keys, x, None, key_ratio=4, **cache)
     means = x.double().view(70, 4, 1, 512).mean(1)
     assert (stored(70) - means).norm() < 0.04 * means.norm() and not pool[1].any() and not scales[..., 7].any()
-    out = rapt.flash_attn_with_kvcache(q, v_cache=cache["k_cache"], cache_seqlens=280, key_ratio=4, **cache)
+    out = attend(cache_seqlens=280, key_ratio=4, **cache)
     oracle.assert_attention(out[0], q[0], stored(70), stored(70))
 
     k, angles = torch.randn(1, 1, 1, 512).bfloat16(), torch.rand(71, 32)
     tables = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
-    out = rapt.flash_attn_with_kvcache(q, v_cache=cache["k_cache"], k=k, v=k, cache_seqlens=70, **tables, **cache)
+    out = attend(k=k, v=k, cache_seqlens=70, **tables, **cache)
     q, k = (torch.cat([t[0, ..., :448], oracle.turn(t[0, ..., 448:], *tables.values(), [70], True)], 2) for t in (q, k))
     assert (stored(71)[70:] - k).norm() < 0.04 * k.double().norm()
     oracle.assert_attention(out[0], q, stored(71), stored(71))
@@ -262,7 +223,8 @@ def test_refusals_of_selecting(change):
 
 
 def a_layer(x, gates, q, near, cache, state, lengths):
-    rapt.compress_keys(x, gates, cache, 4, state=state, state_indices=torch.arange(len(x)), cache_seqlens=lengths)
+    slots = torch.arange(len(x), device=x.device)
+    rapt.compress_keys(x, gates, cache, 4, state=state, state_indices=slots, cache_seqlens=lengths)
     common = {"cache_seqlens": lengths + x.shape[1], "key_ratio": 4, "causal": True}
     indices = rapt.select_keys(q[:, :, :1], None, cache, 3, keep_last=1, **common)
     out, lse = prior = rapt.flash_attn_func(q, near, near, return_softmax_lse=True)
@@ -273,14 +235,49 @@ def a_layer(x, gates, q, near, cache, state, lengths):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_layer_compiles(backend):
+def test_a_layer_compiles(here, backend):
     torch.compiler.reset()
     compiled = torch.compile(a_layer, backend=backend, fullgraph=True, dynamic=True)
     for b, n in ((2, 7), (3, 9)):
         shapes = ((b, n, 32), (b, n, 32), (b, n, 5, 16), (b, 6, 1, 16), (b, 11, 1, 16), (b, 8, 64))
-        eager = [*map(torch.randn, shapes), torch.arange(b) + 17]
+        eager = [here.to(x) for x in (*map(torch.randn, shapes), torch.arange(b) + 17)]
         ours = [x.clone() for x in eager]
         torch.testing.assert_close((compiled(*ours), ours), (a_layer(*eager), eager), rtol=0, atol=0)
+
+
+@needs_gpu
+def test_a_layer_replays_in_a_graph():
+    """Groups close in some steps and not in others."""
+    shapes = ((3, 1, 128), (3, 1, 128), (3, 1, 20, 64), (3, 6, 1, 64), (3, 11, 1, 64), (3, 8, 256))
+    eager = [*(torch.randn(shape).bfloat16().cuda() for shape in shapes), torch.tensor([17, 2, 30]).cuda()]
+    a_layer(*eager)
+    ours, graph = [x.clone() for x in eager], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = a_layer(*ours)
+    for _ in range(9):
+        graph.replay()
+        torch.testing.assert_close((out, ours), (a_layer(*eager), eager), rtol=0, atol=0)
+        for arguments in (eager, ours):
+            arguments[0].mul_(-1.5), arguments[-1].add_(1)
+
+
+@pytest.mark.parametrize("rows", [V4_ROWS, {"cache": "nvfp4"}, {}], ids=["v4", "nvfp4", "bf16"])
+@pytest.mark.parametrize("spoiled", ["key_indices", "block_table"])
+@pytest.mark.parametrize("batch", [2, 150], ids=["split", "whole"])
+def test_a_bad_entry_or_page_spoils_its_sequence_alone(gpu, rows, spoiled, batch):
+    _, planes = draw_rows(Attending((), **rows), 2048)
+    call = {name: gpu.to(x.unflatten(0, (-1, 64))) for name, x in planes.items()}
+    call |= {
+        "q": gpu.randn(batch, 1, 128, 512), "v_cache": call["k_cache"], "cache_seqlens": 8192, "key_ratio": 4,
+        "block_table": gpu.tensor([range(32)] * batch), "key_indices": gpu.tensor([[[range(2048)]]] * batch),
+        "provider": gpu.provider,
+    }  # fmt: skip
+    wanted = rapt.flash_attn_with_kvcache(**call)
+    call[spoiled][1, ..., -3] = 5000
+    out = rapt.flash_attn_with_kvcache(**call)
+    with pytest.raises(ValueError, match=f"{spoiled}: .*sequence 1"):
+        rapt.check()
+    assert out[1].isnan().all() and torch.equal(out[0], wanted[0]) and torch.equal(out[2:], wanted[2:])
 
 
 def test_a_backward_pass_raises():
@@ -296,12 +293,6 @@ FEATURES = ("compress_keys", "key_ratio", "prior", "rope_cache", "select_blocks"
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_who_has_them(feature):
-    assert [p.name for p in rapt.providers() if feature in p.features] == ["cpu", "reference"]
+    assert {p.name for p in rapt.providers() if feature in p.features} - {"cuda"} == {"cpu", "reference"}
     assert rapt.supports("cpu", "bfloat16", 128, features=feature)
     assert f"it lacks {feature}" in rapt.supports("cpu", "bfloat16", 128, features=feature, provider="aten").reason
-
-
-@needs_gpu
-def test_a_gpu_refuses_by_name():
-    with pytest.raises(NotImplementedError, match="it lacks key_ratio"):
-        rapt.flash_attn_with_kvcache(X.cuda(), CACHE.cuda(), CACHE.cuda(), cache_seqlens=4, key_ratio=4)

@@ -6,6 +6,7 @@ does not launch it.
 
 import dataclasses
 import functools
+import itertools
 import re
 
 import hard_values
@@ -15,6 +16,7 @@ import rapt
 import torch
 from cases import Case, Sequence, check_case
 from compress_cases import GATES, Compression, check_compression
+from compressed_attention import V4_ROWS, VALUES, Attending, check_attending
 from conftest import Target, needs_gpu
 from recurrent_cases import HARD, Delta, check_requests
 from recurrent_layers import Layer, Request, check_conv, check_layer
@@ -26,7 +28,7 @@ WORDS = {
     "__half": torch.float16, "__nv_bfloat16": torch.bfloat16, "__nv_fp8_e4m3": FP8, "true": True, "false": False,
     "f16": torch.float16, "bf16": torch.bfloat16, "e4m3": FP8, "int8": "int8", "uint8": "int4",
     "from_int8": "int8", "from_int4b": "int4", "from_fp4": "nvfp4", "usual_format": "usual", "any_format": "any",
-    "float4_e2m1fn_x2": "nvfp4", "small_cache": "small",
+    "float4_e2m1fn_x2": "nvfp4", "small_cache": "small", "from_e4m3": "v4", "from_e2m1": "mxfp4",
     **{str(dtype).removeprefix("torch."): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, FP8)},
 }  # fmt: skip
 C_DTYPES = {1: torch.float16, 2: torch.bfloat16, 3: torch.float32}
@@ -136,6 +138,18 @@ def placed_trees(**fields):
     yield from attention((7, 300), (33, 50), (70, 90), **{"group": 2} | fields)
 
 
+def compressed(*lengths, family="", kinds=VALUES, **fields):
+    """With a prior of each type, and last in the output's place and with a gate."""
+
+    def check(case, target):
+        check_attending(case, dataclasses.replace(target, provider=target.provider + family))
+
+    dtype = fields.get("dtype", torch.bfloat16)
+    cases = [{"values": values, "prior": dtype, "in_place": True} for values in kinds]
+    cases += [{"prior": torch.float32, "sinks": True}, {"prior": dtype, "in_place": True, "gate": True}]
+    return [functools.partial(check, Attending(lengths, **{"page": 16} | case | fields)) for case in cases]
+
+
 def selections(*lengths, family="", kinds=SCORES, **fields):
     def check(case, target):
         check_selection(case, dataclasses.replace(target, provider=target.provider + family))
@@ -212,6 +226,14 @@ def _copy_slots():
     yield check
 
 
+@recipe(r"compress_keys|rapt_compress_kernel<")
+def _compress(dtype=0):
+    shapes = [{"dim": 512, "ratio": 128}, {"dim": 128, "overlap": True}] if dtype else [{"dim": 43, "overlap": True}]
+    for shape, gates, size in itertools.product(shapes, GATES, (1e-20, 1e20)):
+        case = Compression(((9, 1), (2, 300), (1, 1)), gates=gates, size=size, dtype=C_DTYPES[dtype or 3], **shape)
+        yield functools.partial(check_compression, case)
+
+
 # ---- The CPU ----
 
 
@@ -262,14 +284,6 @@ RECIPES["lightning_chunked"] = lambda: (c for d in C_DTYPES.values() for c in li
 
 
 RECIPES["select_keys"] = lambda: selections((1, 2500), (20, 300), heads=5, dim=40)
-RECIPES["compress_keys"] = lambda: (
-    functools.partial(
-        check_compression,
-        Compression(((9, 1), (2, 30)), dim=43, overlap=True, gates=gates, size=size, dtype=torch.float32),
-    )
-    for gates in GATES
-    for size in (1e-20, 1e20)
-)
 RECIPES["delta_step"] = lambda: (c for t in (False, True) for c in delta_rule([(1, 0, 1)], dims=(43, 70), transposed=t))
 RECIPES["delta_panels"] = lambda: (
     c for t in (False, True) for c in delta_rule([(45, 0, 0, {9: 1})], dims=(23, 43), transposed=t, dtype=torch.float32)
@@ -403,10 +417,26 @@ def _small_decode(k, v, dim, row_tiles, appends):
         yield from shared(**fields)
 
 
+def _exact_rows(rows):
+    """Split and whole; chosen, in blocks, and all that a query sees."""
+    yield from compressed((1, 9000), (2, 300), (1, 0), ratio=4, chosen=1100, **rows)
+    yield from compressed((150, 700), ratio=4, chosen=70, group=70, **rows)
+    yield from compressed((3, 900), ratio=2, chosen=5, block=48, kinds=(), prior=None, page=3, **rows)
+    yield from compressed((1, 140000), (140, 300), (1, -1), ratio=128, group=24, kinds=VALUES[:1], **rows)
+    yield from compressed((2, 200), (1, 33), ratio=2, group=20, kv_heads=2, kinds=VALUES[:1], layout="padded", **rows)
+
+
 @recipe(r"rapt_sm90_wide_kernel<")
-def _wide(dtype, dim, is_sparse):
+def _wide(dtype, dim, is_sparse, codes):
     """It rounds a scaled key to half, and the bounds for hard values are for exact keys. A dense call with little
     capacity would stay on the decode kernel."""
+    if codes != dtype:
+        yield from _exact_rows(V4_ROWS if codes == "v4" else {"cache": codes})
+        if codes == "v4":
+            yield from compressed((2, 900), chosen=130, cache="mxfp8", scale_width=64, kinds=VALUES[:1])
+        return
+    if is_sparse and dtype != FP8:
+        yield from compressed((1, 9000), (3, 300), ratio=2, dtype=dtype, group=40, invariant=True, kinds=VALUES[:1])
     common = {"round_scales": True, "spare_keys": 0 if is_sparse else 2**15}
     fields, *others = (form | common for form in forms(dtype, dim, scaled=dtype == FP8))
     if is_sparse:
@@ -432,6 +462,9 @@ def _sparse(dtype, latent):
         for form in forms(dtype, dim):
             if form.get("groups") != (9, 0):
                 yield from sparse(group=19, family=":mma", **form)
+    if dtype != FP8:
+        shape = {"dim": 512 if latent else 128, "dtype": dtype, "group": 19, "family": ":mma"}
+        yield from compressed((1, 9000), (2, 300), (1, 0), ratio=4, **shape)
     sizes = {"dim": 64, "dim_v": 512, "qv": True} if latent else {"dim": 256, "dim_v": 48, "kv_heads": 2}
     scaled = {"groups": (1, 2) if latent else (2, 1), "fp8_queries": True} if dtype == FP8 else {}
     yield from sparse(group=3, **sizes, **typed(dtype), **scaled, **SHAPED)
@@ -439,26 +472,41 @@ def _sparse(dtype, latent):
 
 
 @recipe(r"rapt_sm90_scores_kernel<")
-def _scores(dtype, operand=None, family=""):
-    common = {"dtype": dtype, "family": family, "fast_accum": operand == FP8}
+def _scores(dtype, keys, size, operand=None, family=""):
+    common = {"dtype": dtype, "family": family, "fast_accum": operand == FP8, "dim": size}
+    if keys != dtype:
+        common |= {"keys": {FP8: "fp8"}.get(keys, keys), "groups": {"nvfp4": 8, "mxfp4": 4}.get(keys, 1)}
+        common |= {"kinds": ("whole", "ties", "normal")}
+    yield from selections((1, 9000), (70, 700), heads=4, by_head=True, block=128, count=16, keep_last=1, **common)
+    yield from selections((2, 9001), (70, 702), heads=32, ratio=4, open_group=True, **common)
     yield from selections((1, 9000), (70, 700), **common)
     # Several passes, each of which starts before the last one's keys are chosen.
-    yield from selections((300, 1300), (3, 2600), (260, 260), heads=20, kinds=SCORES[:1], **common)
-    for heads, dim in ((3, 16), (16, 128), (20, 64), (100, 112), (256, 128)):
-        yield from selections((21, 400), (2, 1), (1, 3000), heads=heads, dim=dim, kinds=("whole", "infinite"), **common)
+    yield from selections((300, 1300), (3, 2600), (260, 260), heads=20, **common | {"kinds": SCORES[:1]})
+    shapes = ((3, 16), (16, 128), (20, 64), (100, 112), (256, 128)) if size == 128 else ((3, 144), (128, 256))
+    for heads, dim in shapes if keys == dtype else ((3, 128), (256, 128)):
+        fields = common | {"heads": heads, "dim": dim, "kinds": ("whole", "infinite")[: 1 + (keys == dtype)]}
+        yield from selections((21, 400), (2, 1), (1, 3000), **fields)
 
 
 RECIPES["rapt_sm80_scores_kernel<"] = functools.partial(_scores, family=":mma")
-RECIPES["rapt_fallback_scores_kernel"] = lambda: selections((1, 2500), (20, 300), heads=5, dim=40, dtype=torch.float32)
+RECIPES["rapt_fallback_scores_kernel"] = lambda: (
+    call
+    for ways in ({}, {"block": 3}, {"by_head": True, "ratio": 2})
+    for call in selections((1, 2500), (20, 300), heads=5, dim=40, dtype=torch.float32, **ways)
+)
 
 
 @recipe(r"rapt_top_k_kernel<")
 def _top_k(threads):
     """One chunk, several, several windows of them, and several passes and windows of one."""
     small = {"heads": 2, "dim": 16}
-    if threads < 1024:  # for more queries than there are multiprocessors
+    if threads == 256:  # for several lists of each
+        yield from selections((200, 8100), (90, 4100), (2, 9), count=2048, by_head=True, **small)
+        yield from selections((250, 260), (30, 2500), count=7, by_head=True, **small)
+        return
+    if threads == 512:  # for more queries than there are multiprocessors
         yield from selections((200, 16300), (90, 4100), (2, 9), count=4096, **small)
-        yield from selections((250, 260), (30, 2500), count=7, **small)
+        yield from selections((150, 260), (30, 2500), count=7, **small)
         return
     yield from selections((2, 32768), count=4096, **small)
     yield from selections((1, 140000), (1, 40000), (1, 9), count=2047, **small)
@@ -467,8 +515,12 @@ def _top_k(threads):
 
 
 @recipe(r"rapt_combine_kernel<")
-def _combine(narrow, is_sparse):
+def _combine(narrow, is_sparse, has_prior):
     """After a static schedule, and after stream-K."""
+    if has_prior:
+        fields = V4_ROWS if narrow else {"dim": 128, "group": 17}
+        yield from compressed((1, 20000), (1, 0), ratio=4 if narrow or is_sparse else 1, **fields)
+        return
     if is_sparse:
         yield from attention((1, 2100), (2, 300), (1, 0), chosen=700, group=19, kv_heads=2, spare_queries=1, **SHAPED)
         return
@@ -503,7 +555,7 @@ def _hopper(dtype, dim, shaped, multiplies_fp8, is_bare=False):
     if not is_bare:
         yield from attention((2, 2500), (1, 0), (300, 1300), group=3, **fields | {"kinds": FEW, "invariant": True})
     for other in others:
-        if shaped or dim > 128 or other.get("fp8_queries", False) == multiplies_fp8:
+        if shaped or other.get("fp8_queries", False) == multiplies_fp8:
             yield from prompts(not is_bare, **other)
 
 
@@ -517,12 +569,17 @@ def _mma_prefill(cached, dtype, dim, has_bias):
         yield from prompts(family=":mma", dim=dim, **typed(dtype, fp8), **shaped)
     if fp8:
         yield from prompts(family=":mma", dim=dim, **typed(dtype, fp8), fp8_queries=True, kinds=FEW)
+    else:
+        yield from compressed((130, 700), (70, 34), dim=dim, dtype=dtype, group=2)
 
 
 @recipe(r"rapt_fallback_kernel<")
 def _fallback(columns):
     for fields in ({"dtype": torch.float32}, {"fp8": "heads", "qv": True, "groups": (5, 0), **SHAPED}):
         yield from prompts(family=":plain", dim=50, dim_v=32 * columns, **fields)
+        yield from compressed(
+            (2, 900), (1, 0), ratio=4, group=3, family=":plain", dim=32 * columns - 5, rope_channels=5
+        )
         yield from sparse(family=":plain", dim=50, dim_v=32 * columns, kinds=FEW, **fields)
 
 
@@ -723,13 +780,15 @@ def _conv(dtype=2):
 
 def calls_for(name):
     [make] = [make for pattern, make in RECIPES.items() if re.match(pattern, name)]
-    words = re.findall(r"\w+", name.partition("<")[2].replace("from_fp4<true>", "from_fp4"))
+    words = re.findall(
+        r"\w+", name.partition("<")[2].replace("from_fp4<true>", "from_fp4").replace("from_fp4<false>", "from_e2m1")
+    )
     return list(
         make(
             *(
                 int(w) if w.isdigit() else WORDS[w]
                 for w in words
-                if w not in ("form", "shape", "chunk_form", "layer_form", "ordered_form")
+                if w not in ("form", "shape", "chunk_form", "layer_form", "ordered_form", "select_form")
             )
         )
     )

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 
 import pytest
 import rapt.integrations.transformers
@@ -26,7 +27,7 @@ def _inference():
 
 
 @functools.cache
-def pair(model_type):
+def pair(model_type, device):
     """The same weights on Rapt and on eager attention. Constant ones would hide faults, or tie all scores."""
     torch.manual_seed(0)
     config, maker = tiny_config(model_type), transformers.AutoModelForCausalLM
@@ -37,18 +38,21 @@ def pair(model_type):
     for name, weight in ours.named_parameters():
         if any(word in name for word in ("indexer", "compressor", "sinks", "embed")):
             weight += 0.3 * torch.randn_like(weight)
-    stock = copy.deepcopy(ours)
+    stock = copy.deepcopy(ours.to(device))
     stock.set_attn_implementation("eager")
     return ours, stock
 
 
-def padded(side):
+def padded(side, device):
     """After right padding, the last token leaves a gap among the keys."""
     mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
     mask = {"left": mask.flip(1), "right": mask | (torch.arange(max(LENGTHS)) == max(LENGTHS) - 1)}.get(
         side, mask | True
     )
-    return {"input_ids": torch.randint(3, 300, mask.shape) * mask, "attention_mask": mask.long()}
+    return {
+        "input_ids": (torch.randint(3, 300, mask.shape) * mask).to(device),
+        "attention_mask": mask.long().to(device),
+    }
 
 
 def assert_close(ours, stock):
@@ -57,16 +61,23 @@ def assert_close(ours, stock):
 
 def launches():
     kernels = rapt.kernels().items()
-    return torch.tensor([sum(n for (_, name), n in kernels if name == f"{x}_keys") for x in ("compress", "select")])
+    return torch.tensor(
+        [sum(n for (_, name), n in kernels if re.search(x, name)) for x in ("compress", "select_keys|top_k")]
+    )
 
 
 @pytest.mark.parametrize("side", ["none", "left", "right"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_every_step(model_type, side, cache):
+def test_every_step(here, model_type, side, cache):
     options = {"cache_implementation": "static", "disable_compile": True} if cache == "static" else {}
-    options |= padded(side) | {"max_new_tokens": 9, "min_new_tokens": 9, "do_sample": False, "output_logits": True}
+    options |= padded(side, here.device) | {
+        "max_new_tokens": 9,
+        "min_new_tokens": 9,
+        "do_sample": False,
+        "output_logits": True,
+    }
     logits = []
-    for model, steps in zip(pair(model_type), (9, 0), strict=True):
+    for model, steps in zip(pair(model_type, here.device), (9, 0), strict=True):
         before = launches()
         logits.append(model.generate(**options, return_dict_in_generate=True).logits)
         assert (launches() - before).tolist() == [steps * n for n in CALLS[model_type]]
@@ -74,13 +85,15 @@ def test_every_step(model_type, side, cache):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_every_position_without_a_cache(model_type, side):
-    inputs = padded(side)
-    assert_close(*(m(**inputs, use_cache=False).logits[inputs["attention_mask"] == 1] for m in pair(model_type)))
+def test_every_position_without_a_cache(here, model_type, side):
+    inputs = padded(side, here.device)
+    assert_close(
+        *(m(**inputs, use_cache=False).logits[inputs["attention_mask"] == 1] for m in pair(model_type, here.device))
+    )
 
 
-def test_a_cache_passes_between_the_two_inside_a_group(model_type):
-    (ours, stock), tokens, cache = pair(model_type), torch.randint(3, 300, (2, 40)), None
+def test_a_cache_passes_between_the_two_inside_a_group(here, model_type):
+    (ours, stock), tokens, cache = pair(model_type, here.device), here.to(torch.randint(3, 300, (2, 40))), None
     wanted = stock(tokens).logits.split([7, 12, 10, 11], 1)
     for model, part, logits in zip((ours, stock, ours, ours), tokens.split([7, 12, 10, 11], 1), wanted, strict=True):
         result = model(part, cache=cache)
@@ -89,20 +102,25 @@ def test_a_cache_passes_between_the_two_inside_a_group(model_type):
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["beams", "drafts"])
-def test_caches_are_reordered_and_rolled_back(model_type, options):
-    tokens = torch.randint(3, 9, (1, 25))
-    assert torch.equal(*(m.generate(tokens, max_new_tokens=8, do_sample=False, **options) for m in pair(model_type)))
+def test_caches_are_reordered_and_rolled_back(here, model_type, options):
+    tokens = here.to(torch.randint(3, 9, (1, 25)))
+    assert torch.equal(
+        *(m.generate(tokens, max_new_tokens=8, do_sample=False, **options) for m in pair(model_type, here.device))
+    )
 
 
-def test_one_graph(model_type):
-    (ours, stock), inputs = pair(model_type), padded("left") | {"use_cache": False}
+def test_one_graph(here, model_type):
+    (ours, stock), inputs = pair(model_type, here.device), padded("left", here.device) | {"use_cache": False}
     compiled, is_valid = torch.compile(ours, backend="eager", fullgraph=True), inputs["attention_mask"] == 1
     assert_close(compiled(**inputs).logits[is_valid], stock(**inputs).logits[is_valid])
 
 
-def test_sixteen_bits(model_type):
+def test_sixteen_bits(here, model_type):
     """Rounding may change a choice, so most positions must be near."""
-    ours, inputs = copy.deepcopy(pair(model_type)[0]).bfloat16(), padded("none")
-    wanted, stock = pair(model_type)[1](**inputs).logits, copy.deepcopy(pair(model_type)[1]).bfloat16()
+    ours, inputs = copy.deepcopy(pair(model_type, here.device)[0]).bfloat16(), padded("none", here.device)
+    wanted, stock = (
+        pair(model_type, here.device)[1](**inputs).logits,
+        copy.deepcopy(pair(model_type, here.device)[1]).bfloat16(),
+    )
     errors = [(model(**inputs).logits - wanted).norm(dim=-1).median() for model in (ours, stock)]
     assert errors[0] <= 1.5 * errors[1]

@@ -177,6 +177,11 @@ rapt_status rapt_fail_fault(const rapt_fault *fault) {
         [RAPT_FAULT_GROUP_SLOT] = {"state_indices", "sequence", "has slot"},
         [RAPT_FAULT_GROUP_COUNT] = {"k_cache", "sequence", "needs a capacity of"},
     };
+    if (fault->kind == RAPT_FAULT_SHARED_GROUP_SLOT)
+        return rapt_fail(RAPT_ERROR_VALUE,
+                         "state_indices: sequences %d and %" PRId64 " both have slot %" PRId64
+                         ", expected one each",
+                         fault->sequence, fault->low, fault->value);
     if (fault->kind > RAPT_FAULT_SLOPE && !words[fault->kind].argument)
         return fail_layer_fault(fault);
     if (fault->kind == RAPT_FAULT_SHARED_SLOT || fault->kind == RAPT_FAULT_SHARED_CHECKPOINT)

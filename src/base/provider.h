@@ -20,7 +20,7 @@ extern "C" {
      1,                                                                                                        \
      RAPT_FLOAT_TYPES,                                                                                         \
      RAPT_MAX_HEAD_SIZE,                                                                                       \
-     RAPT_GPU_FEATURES | RAPT_FEATURE_GRAPH,                                                                   \
+     RAPT_OWN_FEATURES | RAPT_FEATURE_GRAPH,                                                                   \
      "an H100",                                                                                                \
      absent}
 

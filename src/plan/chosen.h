@@ -1,6 +1,7 @@
 /* Sparse attention. A query's entries, each followed by the rest of its block, make a row of indices. An index
  * holds a key that the query sees, or is a hole. A block that is far longer than all that the query sees is cut
- * short, so that the work follows the keys and not the capacity. */
+ * short, so that the work follows the keys and not the capacity. Without entries, the indices are the keys that
+ * the query sees. */
 #ifndef RAPT_PLAN_CHOSEN_H
 #define RAPT_PLAN_CHOSEN_H
 
@@ -17,7 +18,7 @@ typedef struct rapt_choice {
 } rapt_choice;
 
 RAPT_SHARED int rapt_chosen_count(const rapt_attention *p, const rapt_choice *c) {
-    return p->chosen.count * c->block;
+    return p->chosen.entries.dtype ? p->chosen.count * c->block : c->seen.end - c->seen.begin;
 }
 
 /* For a sequence with keys. */

@@ -48,6 +48,25 @@ RAPT_SHARED rapt_row_end rapt_finish_row(const rapt_attention *p, int b, int hea
     return end;
 }
 
+/* What a row's own result and its prior are multiplied by. */
+typedef struct rapt_prior_shares {
+    float own, prior;
+} rapt_prior_shares;
+
+/* `lse` becomes that of both. An infinite `prior_lse` is empty. */
+RAPT_SHARED rapt_prior_shares rapt_share_with_prior(float *lse, float prior_lse) {
+    const float both = fmaxf(*lse, prior_lse), own = rapt_split_weight(*lse, both, RAPT_LOG2_E),
+                prior = rapt_split_weight(prior_lse, both, RAPT_LOG2_E);
+#ifdef __CUDA_ARCH__
+    const float inverse = __fdividef(1, own + prior), log = __logf(own + prior);
+#else
+    const float inverse = 1 / (own + prior), log = logf(own + prior);
+#endif
+    const rapt_prior_shares alone = {1, 0}, shares = {own * inverse, prior * inverse};
+    *lse = isinf(prior_lse) ? *lse : both + log;
+    return isinf(prior_lse) ? alone : shares;
+}
+
 /* Merges elements first, first + step, ... of one row; the caller with first = 0 writes the LSE too.
  * An empty side's output is not read. */
 RAPT_SHARED void rapt_merge_row(const rapt_merging *p, int64_t row, int first, int step) {

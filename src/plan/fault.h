@@ -41,6 +41,7 @@ typedef enum rapt_fault_kind {
     RAPT_FAULT_SETTLED_TWICE, /* as RAPT_FAULT_SHARED_SLOT */
     RAPT_FAULT_GROUP_SLOT,
     RAPT_FAULT_GROUP_COUNT,
+    RAPT_FAULT_SHARED_GROUP_SLOT, /* as RAPT_FAULT_SHARED_SLOT */
     RAPT_FAULT_KINDS
 } rapt_fault_kind;
 

@@ -21,15 +21,11 @@ enum {
 #define RAPT_RECURRENT_LAYER_OPTIONS (RAPT_FEATURE_CAUSAL_CONV | RAPT_FEATURE_GATED_NORM | RAPT_FEATURE_RECENT)
 #define RAPT_WAYS_OF_SELECTING                                                                                 \
     (RAPT_FEATURE_SELECT_BLOCKS | RAPT_FEATURE_SELECT_BY_HEAD | RAPT_FEATURE_SELECT_FORMATS)
-/* Those that `cuda` lacks. */
-#define RAPT_HOST_FEATURES                                                                                     \
-    (RAPT_FEATURE_COMPRESS_KEYS | RAPT_FEATURE_KEY_RATIO | RAPT_FEATURE_PRIOR | RAPT_FEATURE_ROPE_CACHE |      \
-     RAPT_WAYS_OF_SELECTING)
+#define RAPT_COMPRESSED_OPTIONS (RAPT_FEATURE_KEY_RATIO | RAPT_FEATURE_PRIOR | RAPT_FEATURE_ROPE_CACHE)
 #define RAPT_OWN_FEATURES                                                                                      \
     (RAPT_OPERATOR_FEATURES | RAPT_SOFTMAX_OPTIONS | RAPT_POOL_OPTIONS | RAPT_FEATURE_TREE_POSITIONS |         \
      RAPT_FEATURE_BIAS | RAPT_SMALL_CACHES | RAPT_FEATURE_COPY_SCALES | RAPT_LAYER_OPTIONS |                   \
-     RAPT_RECURRENT_LAYER_OPTIONS | RAPT_HOST_FEATURES)
-#define RAPT_GPU_FEATURES (RAPT_OWN_FEATURES & ~RAPT_HOST_FEATURES)
+     RAPT_RECURRENT_LAYER_OPTIONS | RAPT_COMPRESSED_OPTIONS | RAPT_WAYS_OF_SELECTING)
 
 static inline uint64_t rapt_when(bool condition, uint64_t feature) {
     return condition ? feature : 0;

@@ -46,6 +46,16 @@ RAPT_SHARED int64_t rapt_position_of_key(const rapt_compressing *p, const rapt_g
                : first;
 }
 
+RAPT_SHARED bool rapt_position_exists(const rapt_compressing *p, int64_t position, rapt_fault *fault) {
+    return rapt_within(fault, p->rotary.rows.width ? RAPT_FAULT_ROTARY_ROW : RAPT_FAULT_ROTARY, position, 0,
+                       p->rotary.positions - 1);
+}
+
+RAPT_SHARED rapt_fault rapt_shared_group_slot(int slot, int first, int second) {
+    const rapt_fault fault = {RAPT_FAULT_SHARED_GROUP_SLOT, first, slot, second, second};
+    return fault;
+}
+
 /* Of x, and of the gates, for each token. */
 RAPT_SHARED int rapt_token_bytes(const rapt_compressing *p) {
     return p->span / p->ratio * p->dim * rapt_dtype_bytes(p->x.dtype);

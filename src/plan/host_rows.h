@@ -40,16 +40,11 @@ static inline char *rapt_cached_scales(const rapt_attention *p, const rapt_scale
 /* Merges a row's own output with its prior, and gives the LSE of both. */
 static inline float rapt_merge_prior(const rapt_attention *p, int b, int token, int head, float *out,
                                      float lse) {
-    const float other = *rapt_float_at(&p->prior_lse, b, token, head), both = fmaxf(lse, other);
-    if (isinf(other))
-        return lse;
-    const float own = rapt_split_weight(lse, both, RAPT_LOG2_E),
-                prior = rapt_split_weight(other, both, RAPT_LOG2_E);
-    const float own_share = own / (own + prior), prior_share = prior / (own + prior);
+    const rapt_prior_shares shares = rapt_share_with_prior(&lse, *rapt_float_at(&p->prior_lse, b, token, head));
     const char *from = rapt_at(&p->prior_out, b, token, head);
-    for (int d = 0, dim = rapt_out_dim(p); d < dim; d++)
-        out[d] = own_share * out[d] + prior_share * rapt_load(from, p->prior_out.dtype, d);
-    return both + logf(own + prior);
+    for (int d = 0, dim = shares.prior == 0 ? 0 : rapt_out_dim(p); d < dim; d++)
+        out[d] = shares.own * out[d] + shares.prior * rapt_load(from, p->prior_out.dtype, d);
+    return lse;
 }
 
 /* Writes the result of a row that sees no key. The gates of a padding row may hold anything. */

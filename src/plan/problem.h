@@ -299,10 +299,8 @@ typedef struct rapt_recurrent {
 } rapt_recurrent;
 
 /* The table of operators. X(name, FEATURE) stands for RAPT_FEATURE_<FEATURE>, for rapt_<name>_operator in
- * core/ops, and for the functions rapt_reference_<name>, rapt_cpu_<name> and, of the first ones,
- * rapt_cuda_<name>. */
-#define RAPT_OPERATORS(X) RAPT_GPU_OPERATORS(X) X(compress_keys, COMPRESS_KEYS)
-#define RAPT_GPU_OPERATORS(X)                                                                                  \
+ * core/ops, and for the functions rapt_reference_<name>, rapt_cpu_<name> and rapt_cuda_<name>. */
+#define RAPT_OPERATORS(X)                                                                                      \
     X(softmax, SOFTMAX)                                                                                        \
     X(lightning, LIGHTNING)                                                                                    \
     X(merge, MERGE)                                                                                            \
@@ -310,7 +308,9 @@ typedef struct rapt_recurrent {
     X(gated_delta_rule, GATED_DELTA_RULE)                                                                      \
     X(select_keys, SELECT_KEYS)                                                                                \
     X(copy_slots, COPY_SLOTS)                                                                                  \
-    X(read_cache, READ_CACHE) X(mamba2, MAMBA2) X(causal_conv, CAUSAL_CONV) X(settle_states, SETTLE_STATES)
+    X(read_cache, READ_CACHE)                                                                                  \
+    X(mamba2, MAMBA2)                                                                                          \
+    X(causal_conv, CAUSAL_CONV) X(settle_states, SETTLE_STATES) X(compress_keys, COMPRESS_KEYS)
 
 #define RAPT_OP_ID(name, FEATURE) RAPT_OP_##FEATURE,
 #define RAPT_OP_BIT(name, FEATURE) | RAPT_FEATURE_##FEATURE

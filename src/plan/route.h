@@ -22,8 +22,14 @@ typedef struct rapt_gpu {
     rapt_family family;
 } rapt_gpu;
 
-/* Features that only kernels tell apart, above those of rapt.h. */
-#define RAPT_TRAIT(bit) (UINT64_C(1) << (48 + (bit)))
+/* The features of rapt.h, and above them the traits, which only kernels tell apart. */
+__extension__ typedef unsigned __int128 rapt_features;
+#define RAPT_TRAIT(bit) ((rapt_features)1 << (64 + (bit)))
+
+static inline rapt_features rapt_trait_when(bool condition, rapt_features trait) {
+    return condition ? trait : 0;
+}
+
 #define RAPT_TRAIT_FLOAT32 RAPT_TRAIT(0)
 /* Rows that are not whole, aligned vectors of 16 bytes. */
 #define RAPT_TRAIT_UNALIGNED RAPT_TRAIT(1)
@@ -55,6 +61,8 @@ typedef struct rapt_gpu {
 #define RAPT_TRAIT_UNUSUAL_CACHE RAPT_TRAIT(14)
 /* A recurrent layer whose every token must have the bits of a decode. */
 #define RAPT_TRAIT_SAME_BITS RAPT_TRAIT(15)
+/* Choosing by blocks or by head, unless it is both and a block is whole warps of keys. */
+#define RAPT_TRAIT_ODD_BLOCKS RAPT_TRAIT(16)
 #define RAPT_SCALAR_TRAITS (RAPT_TRAIT_FLOAT32 | RAPT_TRAIT_UNALIGNED | RAPT_TRAIT_WIDE)
 
 typedef enum rapt_kernel_id {
@@ -120,9 +128,11 @@ enum {
     RAPT_LEAST_SHARED_BYTES = 99 * RAPT_KIB, /* of any GPU */
     RAPT_SPARSE_CHANNELS = 128,              /* of a warp */
     RAPT_SELECT_DIM = 128,
-    RAPT_SELECT_COLUMNS = 256,      /* queries times heads, of a block; twice that for products in FP8 */
-    RAPT_SELECT_ROWS = 256,         /* of a pass */
-    RAPT_TOP_K_SCORES = 32768,      /* that a block holds */
+    RAPT_SELECT_COLUMNS = 256, /* queries times heads, of a block; twice that for products in FP8 */
+    RAPT_SELECT_ROWS = 256,    /* of a pass */
+    RAPT_TOP_K_THREADS = 1024, /* at most */
+    RAPT_TOP_K_SCORES = 32768, /* that so many hold */
+    RAPT_MOST_CHOOSERS = 64,
     RAPT_QUAD = 4,                  /* elements of a state that are moved at once */
     RAPT_LIGHTNING_COLUMNS = 32,    /* of a block that takes a few tokens */
     RAPT_LIGHTNING_CHUNK = 64,      /* tokens, and columns of a block */
@@ -177,9 +187,9 @@ enum {
 typedef struct rapt_launch {
     rapt_kernel_id kernel;
     int32_t dim, shared_bytes;
-    int32_t warps, stages; /* where the kernel leaves them open */
-    int32_t state_warps;   /* of a recurrent layer's, those that hold the state */
-    uint64_t features;     /* that the kernel declares */
+    int32_t warps, stages;  /* where the kernel leaves them open */
+    int32_t state_warps;    /* of a recurrent layer's, those that hold the state */
+    rapt_features features; /* that the kernel declares */
     int32_t rows; /* of a state, for each thread of the delta rule's step; or for each warp of a small decode */
     /* Decode's. */
     bool scaled;                                   /* its tiles have scales for each token */
@@ -216,7 +226,8 @@ typedef struct rapt_select_tiling {
     int32_t list_size; /* in keys; a row has one for each chunk if there are several, and two if there are more
                           windows */
     int32_t lists;
-    bool pairs_blocks; /* blocks of half the size find the best, two on a multiprocessor */
+    int32_t choosers; /* heads of a query that choose for themselves, each with a row of scores; or 1 */
+    int32_t threads;  /* of a block that finds the best */
 } rapt_select_tiling;
 
 /* A recurrent kernel that goes token by token has a block for each tile of columns of each head's state. */
@@ -241,7 +252,7 @@ static inline rapt_state_tiling rapt_state_tiling_of(const rapt_recurrent *p, in
 /* The lengths are on the device, so a batch that may be mixed gets two kernels. Sequences with up to
  * `short_len` tokens are the first one's, and each skips the other's. */
 typedef struct rapt_route {
-    uint64_t features; /* the problem's, with its traits */
+    rapt_features features; /* the problem's, with its traits */
     rapt_launch decode, prefill;
     int32_t short_len;
     const char *name;    /* null if no kernel declares the features */
@@ -265,10 +276,18 @@ typedef struct rapt_route {
 
 /* With placed trees decode takes every tree, and to the prefill kernel the other sequences are simply causal.
  */
-static inline uint64_t rapt_prefill_features(const rapt_route *r) {
-    const uint64_t trees = RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_TREE_POSITIONS | RAPT_TRAIT_PLACED_TREE;
+static inline rapt_features rapt_prefill_features(const rapt_route *r) {
+    const rapt_features trees = RAPT_FEATURE_TREE_MASK | RAPT_FEATURE_TREE_POSITIONS | RAPT_TRAIT_PLACED_TREE;
     return r->features & RAPT_TRAIT_PLACED_TREE ? (r->features & ~trees) | RAPT_FEATURE_CAUSAL : r->features;
 }
+
+/* Whether each query gathers its own keys. Without key_indices those are all that it sees. */
+static inline bool rapt_gathers_keys(const rapt_attention *p) {
+    return p->chosen.block || p->key_ratio || p->keys_are_values;
+}
+
+/* The problem as the kernels for that get it. */
+rapt_attention rapt_as_sparse(const rapt_attention *p);
 
 /* Of lightning attention. */
 bool rapt_takes_delta_kernels(const rapt_route *r);

@@ -14,13 +14,13 @@ typedef struct rapt_sequence {
     int32_t new_position;       /* of the first appended key; with a key ratio, the number of tokens */
 } rapt_sequence;
 
-/* No GPU kernel declares one, so none pays for the test. */
-RAPT_SHARED bool rapt_has_key_ratio(const rapt_attention *p) {
-#ifdef __CUDA_ARCH__
-    return false;
-#else
-    return p->key_ratio != 0;
+/* The build makes this 0 for kernels that declare no key_ratio, to spare them the code. */
+#ifndef RAPT_HAS_KEY_RATIO
+#define RAPT_HAS_KEY_RATIO 1
 #endif
+
+RAPT_SHARED bool rapt_has_key_ratio(const rapt_attention *p) {
+    return RAPT_HAS_KEY_RATIO && p->key_ratio;
 }
 
 /* The greatest length that a row of the cache has the keys for. */

@@ -7,7 +7,7 @@
 #include <string.h>
 
 static const struct {
-    uint64_t bit;
+    rapt_features bit;
     const char *name;
 } traits[] = {
     {RAPT_TRAIT_FLOAT32, "fp32"},
@@ -26,6 +26,7 @@ static const struct {
     {RAPT_TRAIT_MIXED_TYPES, "K and V of two types"},
     {RAPT_TRAIT_UNUSUAL_CACHE, "small caches of unusual formats or sizes"},
     {RAPT_TRAIT_SAME_BITS, "`batch_invariant`"},
+    {RAPT_TRAIT_ODD_BLOCKS, "blocks of any size"},
 };
 
 static char page[1 << 16], tables[1 << 15];
@@ -37,23 +38,22 @@ static char page[1 << 16], tables[1 << 15];
         if (operator_of(k) == (op))
 
 static uint64_t operator_of(const rapt_kernel_spec *k) {
-    return k->features & RAPT_FEATURE_GATED_DELTA_RULE
-               ? RAPT_FEATURE_GATED_DELTA_RULE
-               : k->features & RAPT_OPERATOR_FEATURES & RAPT_GPU_FEATURES;
+    return k->features & RAPT_FEATURE_GATED_DELTA_RULE ? RAPT_FEATURE_GATED_DELTA_RULE
+                                                       : (uint64_t)k->features & RAPT_OPERATOR_FEATURES;
 }
 
-static void print_feature(uint64_t bit) {
+static void print_feature(rapt_features bit) {
     for (size_t i = 0; i < sizeof traits / sizeof traits[0]; i++)
         if (traits[i].bit == bit) {
             PRINT("%s", traits[i].name);
             return;
         }
     CHECK(bit < RAPT_TRAIT(0));
-    PRINT("`%s`", rapt_feature_name(bit));
+    PRINT("`%s`", rapt_feature_name((uint64_t)bit));
 }
 
 static void print_table(const char *title, uint64_t op) {
-    uint64_t any = 0, all = ~any;
+    rapt_features any = 0, all = ~any;
     PRINT("\n## %s\n\n| |", title);
     FOR_EACH_KERNEL(op) PRINT(" %s |", k->name), any |= k->features, all &= k->features;
     PRINT("\n|---|");
@@ -67,14 +67,14 @@ static void print_table(const char *title, uint64_t op) {
             dim++;
         PRINT(" %d |", *dim);
     }
-    for (uint64_t bit = 1; bit; bit <<= 1) {
+    for (rapt_features bit = 1; bit; bit <<= 1) {
         if (!(any & ~all & bit))
             continue;
         PRINT("\n| "), print_feature(bit), PRINT(" |");
         FOR_EACH_KERNEL(op) PRINT("%s |", k->features & bit ? " yes" : "");
     }
     PRINT("\n\nAll of them take");
-    for (uint64_t bit = 1; bit; bit <<= 1)
+    for (rapt_features bit = 1; bit; bit <<= 1)
         if (all & bit)
             PRINT(" "), print_feature(bit), PRINT("%s", all / bit > 1 ? "," : ".\n");
 }

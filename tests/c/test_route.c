@@ -110,7 +110,8 @@ static void check_launch(const rapt_route *r, const rapt_launch *l, const rapt_g
     if (!l->kernel)
         return;
     reached[l->kernel]++;
-    const uint64_t features = l == &r->prefill && r->decode.kernel ? rapt_prefill_features(r) : r->features;
+    const rapt_features features =
+        l == &r->prefill && r->decode.kernel ? rapt_prefill_features(r) : r->features;
     CHECK(!(features & ~l->features) && l->dim >= dim);
     CHECK(l->shared_bytes <= (gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes));
     if ((l->kernel >= RAPT_SM90_PREFILL_LEAN && l->kernel <= RAPT_SM90_WIDE) || l->kernel == RAPT_SM90_SELECT ||
@@ -225,18 +226,21 @@ static void check_softmax(const rapt_gpu *gpu) {
 
 static void check_select(const rapt_gpu *gpu) {
     rapt_selecting s = {random_attention(), .weights.dtype = RAPT_FLOAT32,
-                        .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED)), .fast_accum = ONE_OF(0, 1)};
+                        .count = ONE_OF(1, 2048, random_int(1, RAPT_MAX_SELECTED)), .fast_accum = ONE_OF(0, 1),
+                        .block = ONE_OF(1, 1, 3, 128)};
+    s.weights.dtype = rarely() ? RAPT_ABSENT : RAPT_FLOAT32;
     s.attention.cache.k = s.attention.cache.v = rapt_kv_of(s.attention.q);
     const rapt_route r = rapt_route_select(&s, gpu);
     const rapt_select_tiling *b = &r.tiling;
     const int64_t keys = (int64_t)b->chunks * b->chunk_keys,
-                  carried = keys < s.attention.capacity ? b->list_size : 0;
+                  carried = keys * s.block < s.attention.capacity ? b->list_size : 0;
     check_launch(&r, &r.decode, gpu, s.attention.cache.dim);
     CHECK(r.decode.kernel && b->rows > 0 && b->rows <= RAPT_SELECT_ROWS && b->chunk_keys % 128 == 0);
-    CHECK(b->rows * (4 * keys + 8 * b->lists * b->list_size) <= RAPT_PARTIAL_BYTES &&
+    CHECK(b->rows * b->choosers * (4 * keys + 8 * b->lists * b->list_size) <= RAPT_PARTIAL_BYTES &&
           b->chunk_keys <= RAPT_TOP_K_SCORES);
     CHECK(carried + (b->chunks > 1 ? b->chunks * b->list_size : keys) <= RAPT_TOP_K_SCORES);
-    CHECK(!b->pairs_blocks || (!b->lists && 2 * keys <= RAPT_TOP_K_SCORES));
+    CHECK(b->threads == RAPT_TOP_K_THREADS ||
+          (!b->lists && keys * RAPT_TOP_K_THREADS <= RAPT_TOP_K_SCORES * b->threads));
     CHECK(b->lists == (b->chunks > 1 ? b->chunks : 0) + (carried ? 2 : 0));
 }
 

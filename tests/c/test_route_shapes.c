@@ -57,6 +57,7 @@ static const shape shapes[] = {
     {&H100, 64, 1, 4096, 32, 8, 128, FP8, "decode 128 lean, split by 1"},
     {&H100, 1, 8192, 8192, 32, 8, 128, FP8, "hopper 128 lean"},
     {&H100, 1, 8192, 8192, 32, 8, 128, FP8 | FP8_QUERIES, "hopper 128 in FP8"},
+    {&H100, 1, 8192, 8192, 16, 2, 256, FP8 | FP8_QUERIES, "hopper 256 in FP8"},
     {&H100, 1, 8192, 8192, 32, 8, 128, FP8 | SCALES, "decode 128, split by 1, untuned"},
     {&H100, 1, 8192, 8192, 32, 8, 128, FP32, "plain 256, untuned"},
     {&H20, 64, 1, 4096, 32, 8, 128, 0, "decode 128 lean, stream-K"},

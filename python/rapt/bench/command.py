@@ -79,8 +79,8 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
         entrants["unshared"] = functools.partial(softmax.rapt_call, provider=args.provider, shares=False)
     if getattr(w, "norms", False):
         entrants["attention"] = functools.partial(softmax.attention_alone, provider=args.provider)
-    if isinstance(w, SelectWorkload) and w.fp8 and w.device == "cuda":
-        entrants["fast_accum"] = functools.partial(select.rapt_call, provider=args.provider, fast_accum=True)
+    if w.device == "cuda" and ((isinstance(w, SelectWorkload) and w.fp8) or getattr(w, "rows", False)):
+        entrants["fast_accum"] = functools.partial(operator.rapt_call, provider=args.provider, fast_accum=True)
     count = 1 if w.device == "cpu" else min(-(-timing.COLD_BYTES // w.bytes_moved), MAX_COPIES)
     copies = [operator.Inputs(w, seed) for seed in range(count)]
     clocks = {}

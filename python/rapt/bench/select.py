@@ -92,53 +92,56 @@ def _torch(x: Inputs) -> Call | None:
 
 
 @functools.cache
-def _vllm_deep_gemm() -> Any:
+def vllm_deep_gemm() -> Any:
     try:
         return importlib.import_module("vllm.third_party.deep_gemm")
     except ImportError:
         return None
 
 
-def _deepgemm(x: Inputs) -> Call | None:
-    """Its scores, and then the top-k kernel that vLLM would choose, which leaves them unsorted.
+def deepgemm_decode(q: Tensor, weights: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, out: Tensor) -> Call:
+    """Its scores, and then the top-k kernel that vLLM would choose, which leaves them unsorted."""
+    gemm, longest, room = vllm_deep_gemm(), int(lengths.max()), pages.new_zeros(2**20)
+    importlib.import_module("vllm._custom_ops")
+    plan = gemm.get_paged_mqa_logits_metadata(lengths[:, None], pages.shape[1], gemm.get_num_sms())
+    arguments = ((q[:, None], None), pages[:, :, None], weights, lengths[:, None], table, plan, longest)
+    top_k = torch.ops._C.cooperative_topk if len(q) <= 64 else torch.ops._C.persistent_topk
 
-    Its planning, and a prompt's gathering of the keys, are not timed.
-    """
-    w, gemm, ops = x.workload, _vllm_deep_gemm(), importlib.import_module("vllm._custom_ops")
-    batch, q_len, k_len = w.seqs[0]
-    is_usual = (w.fp8, w.dim, w.page, w.block) == (True, 128, 64, 0) and w.indexer_heads in (32, 64)
-    if not is_usual or w.chosen not in (512, 1024, 2048) or len(w.seqs) > 1 or min(batch, q_len) > 1:
-        return None
-    out: Tensor = x.k_lens.new_empty(len(x.q), w.chosen)
-    if q_len == 1:
-        pages = torch.cat([t.flatten(1).view(torch.uint8) for t in (x.k, x.scales)], 1).view(-1, w.page, 1, w.dim + 4)
-        plan = gemm.get_paged_mqa_logits_metadata(x.k_lens[:, None], w.page, gemm.get_num_sms())
-        arguments = ((x.q[:, None], None), pages, x.weights, x.k_lens[:, None], x.table, plan, k_len)
-        top_k, room = (
-            torch.ops._C.cooperative_topk if batch <= 64 else torch.ops._C.persistent_topk,
-            pages.new_zeros(2**20),
-        )
-
-        def decode() -> Tensor:
-            top_k(gemm.fp8_fp4_paged_mqa_logits(*arguments), x.k_lens, out, room, w.chosen, k_len)
-            return out
-
-        return decode
-    ends = torch.arange(k_len - q_len + 1, k_len + 1, dtype=torch.int32, device=w.device)
-    starts, keys = torch.zeros_like(ends), x.keys(0)
-
-    def prefill() -> Tensor:
-        scores = gemm.fp8_fp4_mqa_logits((x.q, None), keys, x.weights, starts, ends, k_len)
-        ops.top_k_per_row_prefill(scores, starts, ends, out, q_len, *scores.stride(), w.chosen)
+    def call() -> Tensor:
+        top_k(gemm.fp8_fp4_paged_mqa_logits(*arguments), lengths, out, room, out.shape[1], longest)
         return out
 
-    return prefill
+    return call
+
+
+def deepgemm_prefill(q: Tensor, weights: Tensor, keys: tuple[Tensor, Tensor], ends: Tensor, out: Tensor) -> Call:
+    gemm, ops, starts = vllm_deep_gemm(), importlib.import_module("vllm._custom_ops"), torch.zeros_like(ends)
+
+    def call() -> Tensor:
+        scores = gemm.fp8_fp4_mqa_logits((q, None), keys, weights, starts, ends, len(keys[0]))
+        ops.top_k_per_row_prefill(scores, starts, ends, out, len(q), *scores.stride(), out.shape[1])
+        return out
+
+    return call
+
+
+def _deepgemm(x: Inputs) -> Call | None:
+    """Its planning, and a prompt's gathering of the keys, are not timed."""
+    w, out = x.workload, x.k_lens.new_empty(len(x.q), x.workload.chosen)
+    is_usual = (w.fp8, w.dim, w.page, w.block) == (True, 128, 64, 0) and w.indexer_heads in (32, 64)
+    if not is_usual or w.chosen not in (512, 1024, 2048):
+        return None
+    if len(x.q) == len(x.k_lens):
+        pages = torch.cat([t.flatten(1).view(torch.uint8) for t in (x.k, x.scales)], 1).view(-1, w.page, w.dim + 4)
+        return deepgemm_decode(x.q, x.weights, pages, x.table, x.k_lens, out)
+    ends = x.k_lens[0] - torch.arange(len(x.q) - 1, -1, -1, dtype=torch.int32, device=w.device)
+    return deepgemm_prefill(x.q, x.weights, x.keys(0), ends, out) if len(x.k_lens) == 1 else None
 
 
 def installed_peers(device: str) -> dict[str, Callable[[Inputs], Call | None]]:
     peers: dict[str, Callable[[Inputs], Call | None]] = dict(floors(device))
     if device == "cpu":
         peers["torch"] = _torch
-    elif _vllm_deep_gemm():
+    elif vllm_deep_gemm():
         peers["deepgemm"] = _deepgemm
     return peers

@@ -291,7 +291,7 @@ def _sparse_flashmla(x: Inputs) -> Call | None:
     if (w.fp8, w.dim, w.page) != ("row", 576, 64) or heads > 128 or len(set(x.q_lens)) > 1:
         return None
     rows = _rows_of_bytes(cache, w.dim_v)[1].as_strided((*cache.shape[:3], 656), (w.page * 656, 656, 656, 1))
-    q = torch.nn.functional.pad(x.batched()[0], (0, 0, 0, -heads % 64))
+    q = torch.nn.functional.pad(torch.unflatten(x.q, 0, (len(x.q_lens), -1)), (0, 0, 0, -heads % 64))
     options = {"is_fp8_kvcache": True, "indices": slots.view(*q.shape[:2], -1)}
     arguments = (q, rows, None, None, w.dim_v, flashmla.get_mla_metadata()[0])
     return lambda: flashmla.flash_mla_with_kvcache(*arguments, **options)[0][:, :, :heads]

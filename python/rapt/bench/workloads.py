@@ -157,6 +157,7 @@ class CompressedWorkload(Named):
     window: int = 128
     indexer_heads: int = 64
     indexer_dim: int = 128
+    rows: str = ""  # "fp8" is V4's pages, and "fp4" has V4.1's compressed rows; with either the indexer is in FP8
 
     @property
     def span(self) -> int:
@@ -169,7 +170,9 @@ class CompressedWorkload(Named):
             2 * self.heads * self.dim + self.indexer_heads * index + 2 * self.span // self.ratio * (self.dim + index)
         )
         rows = self.window + self.tokens + min(self.chosen * self.tokens or keys, keys)
-        return self.batch * (self.tokens * token + rows * self.dim + keys * index) * BYTES[self.dtype]
+        size = BYTES[self.dtype]
+        row = {"fp8": self.dim * 73 // 64, "fp4": self.dim * 9 // 16}.get(self.rows, self.dim * size)
+        return self.batch * (self.tokens * token * size + rows * row + keys * index * (1 if self.rows else size))
 
     @property
     def flops(self) -> int:
@@ -338,6 +341,10 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
             and w.dim % 2 == w.indexer_dim % 2 == 0 and max(w.tokens, w.ratio) <= w.context,
             "positive integers, even sizes from 64 up, and a context that holds the tokens and a group",
         )  # fmt: skip
+        require(
+            w.rows in ("", "fp8", "fp4") and not (w.rows and (w.dim % 64 or w.dim == 64 or w.indexer_dim % 16)),
+            'rows as "fp8" or "fp4", and with them a dim in multiples of 64 from 128 up',
+        )
         return shapes
     if isinstance(w, LightningWorkload):
         require(_whole([w.batch, w.tokens, w.heads, w.dim], 4), "positive integers")
@@ -410,7 +417,8 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
 
 def _drawn(suite: str, rules: dict[str, Any], seed: int) -> dict[str, Any]:
     """A suite's shapes, from its lists and ranges."""
-    lists, ranges = ("heads", "dim", "page", "tokens"), ("batch", "length")
+    heads_key = "indexer_heads" if "indexer_heads" in rules else "heads"
+    lists, ranges = (heads_key, "dim", "page", "tokens"), ("batch", "length")
     features, shared = rules.get("features", [{}]), rules.get("shared")
     if not (
         rules.keys() - {"features", "shared"} == {"count", "max_keys", *lists, *ranges}
@@ -431,7 +439,7 @@ def _drawn(suite: str, rules: dict[str, Any], seed: int) -> dict[str, Any]:
         while sum(lengths) >= rules["max_keys"]:
             batch, mean = (round(math.exp(draw.uniform(*map(math.log, rules[name])))) for name in ranges)
             lengths = [max(round(mean * draw.uniform(1 - spread, 1 + spread)), tokens) for _ in range(batch)]
-        shape = {"seqs": [[1, tokens, n] for n in lengths], "heads": heads, "dim": dim, "page": page}
+        shape = {"seqs": [[1, tokens, n] for n in lengths], heads_key: heads, "dim": dim, "page": page}
         sizes = f"{batch}x{'~' * bool(spread)}{mean}"
         if shared:
             groups, prefix = min(draw.choice([1, 1, 2, 8]), batch), mean * draw.randint(*sorted(shared)) // 100

@@ -124,11 +124,9 @@ static rapt_needs needs_of(const rapt_problem *problem) {
 }
 
 static bool keys_have_places(const rapt_compressing *p, const rapt_groups *g, rapt_fault *fault) {
-    const rapt_fault_kind of_position = p->rotary.rows.width ? RAPT_FAULT_ROTARY_ROW : RAPT_FAULT_ROTARY;
     for (int key = g->keys.begin; key < g->keys.end; key++)
         if (!rapt_within(fault, RAPT_FAULT_PAGE, rapt_page_of_key(p, g, key), 0, p->cache.pages - 1) ||
-            (p->rotary.pairs &&
-             !rapt_within(fault, of_position, rapt_position_of_key(p, g, key), 0, p->rotary.positions - 1)))
+            (p->rotary.pairs && !rapt_position_exists(p, rapt_position_of_key(p, g, key), fault)))
             return false;
     return true;
 }
@@ -149,11 +147,12 @@ static rapt_status check_sequences(const rapt_compressing *p, rapt_groups *write
         count += p->ring && writers[count].length;
     }
     qsort(writers, count, sizeof *writers, by_slot);
-    for (size_t i = 1; i < count; i++)
+    for (size_t i = 1; i < count; i++) {
+        const rapt_fault shared =
+            rapt_shared_group_slot(writers[i].slot, writers[i - 1].index, writers[i].index);
         if (writers[i].slot == writers[i - 1].slot)
-            return rapt_fail(RAPT_ERROR_VALUE,
-                             "state_indices: sequences %d and %d both have slot %d, expected one each",
-                             writers[i - 1].index, writers[i].index, writers[i].slot);
+            return rapt_fail_fault(&shared);
+    }
     return RAPT_OK;
 }
 

@@ -6,7 +6,7 @@ static cudaError_t launch_attention(attention_params a, const rapt_launch &l, co
     rapt_fit_to_launch(&a, &site.route, &l);
     if constexpr (RAPT_HOPPER) {
         if (l.kernel == RAPT_SM90_WIDE)
-            return launch_wide_sm90(a, site);
+            return a.p.chosen.block ? launch_wide_sparse_sm90(a, site) : launch_wide_sm90(a, site);
         if (l.kernel == RAPT_SM90_PREFILL || l.kernel == RAPT_SM90_PREFILL_LEAN ||
             l.kernel == RAPT_SM90_PREFILL_FP8)
             return launch_prefill_sm90(a, site);
@@ -32,6 +32,8 @@ cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, c
         error = launch_append(a, changes_queries, site);
     if (changes_queries)
         a.p.q = p.out, a.p.q.dtype = p.q.dtype;
+    if (r.decode.kernel) // from here on, only `value_columns` tells a rope cache from the rest of its rows
+        a.p.cache.dim_v = rapt_out_dim(&p);
     a.fills_empty_rows = !combines && !r.prefill.kernel;
     if (!error && r.decode.kernel)
         error = launch_attention(a, r.decode, site);
@@ -40,6 +42,6 @@ cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, c
         error = launch_attention(a, r.prefill, site);
     a.fills_empty_rows = true;
     if (!error && combines)
-        error = launch_combine(a, site);
+        error = p.prior_out.dtype ? launch_combine_with_prior(a, site) : launch_combine(a, site);
     return error || !r.prefix_bytes ? error : launch_prefix_merge(a, site);
 }

@@ -15,9 +15,9 @@ DEVICE int entry_bytes(const rapt_attention &p) {
 }
 
 DEVICE pending_entry find_entry(const rapt_attention &p, const rapt_choice &c, int index, bool wanted) {
-    pending_entry e = {-1, -1};
-    load_words(e.low, e.high, rapt_entry_address(&p, &c, index),
-               wanted && index < rapt_chosen_count(&p, &c) ? entry_bytes(p) : 0);
+    const bool exists = wanted && index < rapt_chosen_count(&p, &c), is_given = p.chosen.entries.dtype;
+    pending_entry e = {exists ? c.seen.begin + index : -1, -1};
+    load_words(e.low, e.high, rapt_entry_address(&p, &c, index), exists && is_given ? entry_bytes(p) : 0);
     return e;
 }
 

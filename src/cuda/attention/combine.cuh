@@ -115,37 +115,79 @@ DEVICE auto combine_in_order(int count, float factor, Load load) {
 // Where a finished row goes. Any pointer may be null.
 struct row_target {
     char *out;
-    const char *gate;
+    union {
+        const char *gate;
+        struct {
+            unsigned row; // by its number, which then names the gate too
+            float lse;
+        } prior;
+    };
     float *lse;
     float sink, v_descale;
 };
 
 DEVICE row_target target_of(const rapt_attention &p, int sequence, int token, int head) {
-    return {rapt_at(&p.out, sequence, token, head), gate_of(p, sequence, token, head),
-            p.lse.data ? rapt_float_at(&p.lse, sequence, token, head) : nullptr, rapt_sink(&p, head), 1};
+    row_target to = {rapt_at(&p.out, sequence, token, head),
+                     {gate_of(p, sequence, token, head)},
+                     p.lse.data ? rapt_float_at(&p.lse, sequence, token, head) : nullptr,
+                     rapt_sink(&p, head),
+                     1};
+    if (has_prior(p))
+        to.prior = {row_number(p, sequence, token, head), *rapt_float_at(&p.prior_lse, sequence, token, head)};
+    return to;
+}
+
+DEVICE void prefetch_gate(const rapt_attention &p, const row_target &to) {
+    prefetch_row(to.gate, p.gate.dtype && !has_prior(p) && to.gate ? 2 * p.cache.dim_v : 0);
+}
+
+// To some quads of a row that is divided by its sum.
+template <int QUADS>
+DEVICE void add_prior(const rapt_attention &p, const char *row, int first, int step, rapt_prior_shares shares,
+                      partial<QUADS> &x) {
+    const float own = x.row_sum == 0 ? 0 : shares.own;
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) {
+        raw_quad<true> raw;
+        raw.load_from(row, p.prior_out.dtype, 4 * (first + i * step), p.cache.dim_v);
+        const float4 prior = raw.value(p.prior_out.dtype);
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            (&x.o[i].x)[j] = with_prior((&x.o[i].x)[j], own, (&prior.x)[j], shares.prior);
+    }
+    x.row_sum = 1;
 }
 
 // `x` has the row's quads first, first + step, ...
 template <int QUADS>
 DEVICE void write_quads(const attention_params &a, const row_target &to, int first, int step, partial<QUADS> x,
                         float factor) {
-    if (to.lse || a.p.sinks.data) {
-        const float lse = finish_row(a, factor, x.row_max, x.row_sum, to.sink);
+    rapt_prior_shares shares = {1, 0};
+    if (to.lse || a.p.sinks.data || has_prior(a.p)) {
+        float lse = finish_row(a, factor, x.row_max, x.row_sum, to.sink);
+        if (has_prior(a.p))
+            shares = rapt_share_with_prior(&lse, to.prior.lse);
         if (to.lse && first == 0)
             *to.lse = lse;
     }
     const float by = __fmul_rn(__fdividef(1, x.row_sum), to.v_descale);
     const int left = to.out ? (a.p.cache.dim_v >> 2) - first : 0;
+    const char *gate = to.gate;
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
         float4 &o = x.o[i];
         o = {__fmul_rn(o.x, by), __fmul_rn(o.y, by), __fmul_rn(o.z, by), __fmul_rn(o.w, by)};
     }
-    if (a.p.gate.dtype && to.gate) {
+    if (has_prior(a.p)) {
+        gate = numbered_row(a.p, a.p.gate, to.prior.row);
+        if (shares.prior != 0)
+            add_prior(a.p, numbered_row(a.p, a.p.prior_out, to.prior.row), first, step, shares, x);
+    }
+    if (a.p.gate.dtype && gate) {
         uint2 gates[QUADS];
 #pragma unroll
         for (int i = 0; i < QUADS; i++)
-            gates[i] = i * step < left ? ((const uint2 *)to.gate)[first + i * step] : uint2{};
+            gates[i] = i * step < left ? ((const uint2 *)gate)[first + i * step] : uint2{};
 #pragma unroll
         for (int i = 0; i < QUADS; i++)
             gate_pair(x.o[i].x, x.o[i].y, gates[i].x, a.p.out.dtype),

@@ -1,7 +1,7 @@
 // How a row of accumulators goes to global memory.
 #pragma once
 
-#include "cuda/attention/softmax.cuh"
+#include "cuda/attention/prior.cuh"
 
 // Null without a gate.
 DEVICE const char *gate_of(const rapt_attention &p, int sequence, int token, int head) {
@@ -27,6 +27,12 @@ DEVICE void gate_row(int dtype, const char *gate, int columns, float (&o)[N][4],
     by = 1;
 }
 
+// Among four lanes.
+DEVICE void transpose_quad(uint32_t (&x)[4], int lane) {
+    exchange(x[0], x[1], 1, lane), exchange(x[2], x[3], 1, lane);
+    exchange(x[0], x[2], 2, lane), exchange(x[1], x[3], 2, lane);
+}
+
 // Writes one of the lane's rows, times `by`, or zeros. A quad transposes each 32 columns, so that every lane
 // stores 16 bytes and no shared memory is needed. With EITHER_TYPE, `dtype` may name bfloat16 in place of T.
 template <typename T, bool EITHER_TYPE, int N>
@@ -44,8 +50,7 @@ DEVICE void store_row(int dtype, char *row, int columns, const float (&o)[N][4],
                    : EITHER_TYPE && dtype == RAPT_BFLOAT16 ? pack<__nv_bfloat16>(low, high)
                                                            : pack<T>(low, high);
         }
-        exchange(x[0], x[1], 1, lane), exchange(x[2], x[3], 1, lane);
-        exchange(x[0], x[2], 2, lane), exchange(x[1], x[3], 2, lane);
+        transpose_quad(x, lane);
         if (n < chunks)
             __stwb(to + n, make_uint4(x[0], x[1], x[2], x[3]));
     }

@@ -1,6 +1,7 @@
 // Attention for every legal input, without tensor cores: any type, head size and alignment. A warp takes one
 // query row; its lanes take a key each for the scores, then a column each for the output.
 #include "cuda/attention/chosen.cuh"
+#include "cuda/attention/prior.cuh"
 #include "cuda/ptx/tile.cuh"
 #include "plan/append.h"
 #include "plan/bias.h"
@@ -32,24 +33,29 @@ DEVICE float score(const attention_params &a, const float *q, int b, cache_slot 
     return x - slope * fabsf((float)distance);
 }
 
-// Takes in 32 keys; `v` is null in the lanes that have none.
+// Takes in 32 keys; the slot is empty in the lanes that have none.
 template <int LANE_COLUMNS>
-DEVICE void add_keys(row_result<LANE_COLUMNS> &r, const rapt_attention &p, float s, const char *v,
-                     char *scales) {
+DEVICE void add_keys(row_result<LANE_COLUMNS> &r, const rapt_attention &p, float s, cache_slot slot,
+                     int kv_head) {
+    const char *k = slot_address(p.cache.k, slot, kv_head), *v = slot_address(p.cache.v, slot, kv_head);
+    char *scales = slot_address(p.cache.v.scales.rows, slot, kv_head);
     float new_max = fmaxf(r.row_max, s);
     for (int distance = 16; distance; distance /= 2)
         new_max = fmaxf(new_max, __shfl_xor_sync(FULL_WARP, new_max, distance));
     const float base = rapt_finite_max(new_max), shrink = expf(r.row_max - base), mine = expf(s - base);
     float o[LANE_COLUMNS] = {}, sum = 0;
     for (int j = 0; j < 32; j++) {
-        const char *row = pointer_of_lane(v, j);
+        const char *row = pointer_of_lane(v, j), *rest = p.keys_are_values ? pointer_of_lane(k, j) : nullptr;
         char *own = pointer_of_lane(scales, j);
         const float weight = __shfl_sync(FULL_WARP, mine, j);
         sum += weight;
 #pragma unroll
-        for (int i = 0; i < LANE_COLUMNS; i++)
-            if (row && 32 * i + lane_id() < p.cache.dim_v)
-                o[i] += weight * rapt_dequantise(&p.cache.v, row, own, 32 * i + lane_id());
+        for (int i = 0, d = lane_id(); i < LANE_COLUMNS; i++, d += 32) {
+            if (row && d < p.cache.dim_v)
+                o[i] += weight * rapt_dequantise(&p.cache.v, row, own, d);
+            else if (rest && d < rapt_out_dim(&p))
+                o[i] += weight * rapt_load(rest, p.cache.k.rows.dtype, d - p.cache.dim_v);
+        }
     }
 #pragma unroll
     for (int i = 0; i < LANE_COLUMNS; i++)
@@ -93,8 +99,7 @@ DEVICE row_result<LANE_COLUMNS> attend(const attention_params &a, const rapt_seq
             x = score(a, q, s.index, slot, head / p.group, slope,
                       rapt_q_pos(&p, &s, i) - rapt_k_pos(&p, &s, key)) +
                 bias;
-        add_keys(r, p, x, slot_address(p.cache.v, slot, head / p.group),
-                 slot_address(p.cache.v.scales.rows, slot, head / p.group));
+        add_keys(r, p, x, slot, head / p.group);
     }
     if (p.cache.v.format.rotation) {
         __syncwarp(); // the output takes the query's place once all have read that
@@ -134,19 +139,27 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS, 4)
                 r.row_sum = legal ? r.row_sum : NAN;
             }
         }
-        const rapt_row_end closing = r.row_sum == 0
-                                         ? rapt_row_end{0, rapt_sink(&p, head)}
-                                         : rapt_finish_row(&p, owner.sequence, head, r.row_max, r.row_sum);
+        rapt_row_end closing = r.row_sum == 0 ? rapt_row_end{0, rapt_sink(&p, head)}
+                                              : rapt_finish_row(&p, owner.sequence, head, r.row_max, r.row_sum);
+        const rapt_prior_shares shares = rapt_share_with_prior(
+            &closing.lse,
+            has_prior(p) ? *rapt_float_at(&p.prior_lse, owner.sequence, owner.token, head) : -INFINITY);
+        const bool is_empty = r.row_sum == 0 && shares.prior == 0;
+        __syncwarp(); // the LSE's writer waits for the readers of the prior's
 #pragma unroll
         for (int i = 0, d = lane_id(); i < LANE_COLUMNS; i++, d += 32) {
-            if (d >= p.cache.dim_v)
+            if (d >= rapt_out_dim(&p))
                 break;
             float x = r.o[i] * closing.factor;
+            if (shares.prior != 0)
+                x = with_prior(
+                    x, shares.own,
+                    rapt_load(rapt_at(&p.prior_out, owner.sequence, owner.token, head), p.prior_out.dtype, d),
+                    shares.prior);
             if (p.gate.dtype)
                 x = rapt_gated(x,
                                rapt_load(rapt_at(&p.gate, owner.sequence, owner.token, head), p.gate.dtype, d));
-            rapt_store(rapt_at(&p.out, owner.sequence, owner.token, head), p.out.dtype, d,
-                       r.row_sum == 0 ? 0 : x);
+            rapt_store(rapt_at(&p.out, owner.sequence, owner.token, head), p.out.dtype, d, is_empty ? 0 : x);
         }
         if (p.lse.data && lane_id() == 0)
             *rapt_float_at(&p.lse, owner.sequence, owner.token, head) = closing.lse;

@@ -24,6 +24,27 @@ DEVICE char *row_address(const attention_params &a, const rapt_view &view, const
     return row.query < s.q_len ? rapt_at(&view, s.index, s.q_start + row.query, row.head) : nullptr;
 }
 
+// By a warp, for one of the lane's rows. Its factor, its sum and its LSE become those of both.
+template <int N>
+DEVICE void add_prior(const attention_params &a, const rapt_sequence &s, int kv_head, int r, float (&o)[N][4],
+                      int half, float &by, float &sum, float &lse) {
+    const float *prior_lse = (const float *)row_address(a, a.p.prior_lse, s, kv_head, r);
+    const rapt_prior_shares shares = rapt_share_with_prior(&lse, prior_lse ? *prior_lse : -INFINITY);
+    __syncwarp(); // the LSE's writer waits for its readers
+    if (shares.prior == 0)
+        return;
+    const char *row = row_address(a, a.p.prior_out, s, kv_head, r);
+    by = sum == 0 ? 0 : by * shares.own;
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+        const float2 prior =
+            load_pair(row, a.p.prior_out.dtype, 8 * n + lane_column(), 8 * n < a.p.cache.dim_v);
+        o[n][2 * half] = with_prior(o[n][2 * half], by, prior.x, shares.prior);
+        o[n][2 * half + 1] = with_prior(o[n][2 * half + 1], by, prior.y, shares.prior);
+    }
+    by = sum = 1;
+}
+
 // Through the warp's own rows of Q's tile, so that global memory gets whole rows.
 template <typename T, int D, bool BIASED, int M>
 DEVICE void write_rows(const attention_params &a, const rapt_sequence &s, int kv_head, int tile_row,
@@ -35,8 +56,12 @@ DEVICE void write_rows(const attention_params &a, const rapt_sequence &s, int kv
         const int m = i / 2, half = i % 2, r = first + 16 * m + lane_row(half);
         float sum = poisoned ? NAN : quad_sum(state[m].row_sum[half]);
         const float sink = rapt_sink(&a.p, rapt_query_of_row(&a, kv_head, tile_row + r).head);
-        const float row_lse = finish_row(a, a.factor, state[m].row_max[half], sum, sink);
-        float by = __fdividef(1, sum) * descale;
+        float row_lse = finish_row(a, a.factor, state[m].row_max[half], sum, sink),
+              by = __fdividef(1, sum) * descale;
+        row_lse = BIASED && isinf(row_lse) && sum != 0 ? state[m].row_max[half]
+                                                       : row_lse; // in base 2, a bias may overflow
+        if (has_prior(a.p))
+            add_prior(a, s, kv_head, tile_row + r, o[m], half, by, sum, row_lse);
         if (const char *gate = a.p.gate.dtype ? row_address(a, a.p.gate, s, kv_head, tile_row + r) : nullptr)
             gate_row(is_half<T> ? RAPT_FLOAT16 : RAPT_BFLOAT16, gate, a.p.cache.dim_v, o[m], half, by);
 #pragma unroll
@@ -45,8 +70,7 @@ DEVICE void write_rows(const attention_params &a, const rapt_sequence &s, int kv
                          sum == 0 ? 0 : pack<T>(o[m][n][2 * half] * by, o[m][n][2 * half + 1] * by));
         float *lse = a.p.lse.data ? (float *)row_address(a, a.p.lse, s, kv_head, tile_row + r) : nullptr;
         if (lse && lane_column() == 0)
-            *lse =
-                BIASED && isinf(row_lse) ? state[m].row_max[half] : row_lse; // in base 2, a bias may overflow
+            *lse = row_lse;
     }
     __syncwarp(); // each lane waits for the others' columns
     scatter_rows<ROWS<M>, D, 16 * M>(

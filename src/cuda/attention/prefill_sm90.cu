@@ -116,7 +116,8 @@ cudaError_t launch_prefill_sm90(const attention_params &a, const launch_site &si
                : l.dim == 128 ? hopper_launcher<small_cache, 128>::run(a, site)
                               : hopper_launcher<small_cache, 256>::run(a, site);
     if (l.kernel == RAPT_SM90_PREFILL_FP8)
-        return (l.dim == 64 ? launch_shape<shape<e4m3, 64, false, true>>
-                            : launch_shape<shape<e4m3, 128, false, true>>)(a, site);
+        return (l.dim == 64    ? launch_shape<shape<e4m3, 64, false, true>>
+                : l.dim == 128 ? launch_shape<shape<e4m3, 128, false, true>>
+                               : launch_shape<shape<e4m3, 256, false, true>>)(a, site);
     return specialise<hopper_launcher, 64, 128, 192, 256>(a.p.cache.k.rows.dtype, l.dim, a, site);
 }

@@ -16,7 +16,7 @@ struct prefix_memory {
 
     METHOD row_target target(const rapt_attention &p, int token, int head, bool is_own) const {
         const int row = (token * p.heads + head) * 2 + is_own;
-        return {out + row * 2 * p.cache.dim_v, nullptr, lse + row, -INFINITY, 1};
+        return {out + row * 2 * p.cache.dim_v, {nullptr}, lse + row, -INFINITY, 1};
     }
 
     METHOD row_target target(const rapt_attention &p, const rapt_entry &e, const rapt_entry_row &row) const {

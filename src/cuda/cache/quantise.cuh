@@ -45,13 +45,18 @@ DEVICE void quantise_in_registers(const rapt_kv &kv, const float *row, int dim, 
     }
 }
 
+// Whether each 128 channels hold whole groups and whole blocks of the rotation.
+DEVICE bool quantises_by_quads(const rapt_kv &kv) {
+    const int width = kv.scales.width;
+    return width >= 4 && !(width & (width - 1)) && rapt_max(width, kv.format.rotation) <= 128;
+}
+
 // Which way a row takes depends on its sizes alone, so that a token's bytes do too.
 DEVICE void quantise_row(const rapt_kv &kv, float *row, int dim, float descale, char *to, char *scales) {
-    const int width = kv.scales.width, widest = rapt_max(width, kv.format.rotation);
     __syncwarp(); // the readers wait for the row's writers
-    if (width >= 4 && !(width & (width - 1)) && widest <= 128) {
+    if (quantises_by_quads(kv)) {
         quantise_in_registers<1>(kv, row, dim, descale, to, scales);
-    } else if (width == 256 && widest == 256) {
+    } else if (kv.scales.width == 256 && kv.format.rotation <= 256) {
         quantise_in_registers<2>(kv, row, dim, descale, to, scales);
     } else {
         rapt_rotate_row(row, dim, kv.format.rotation, false);

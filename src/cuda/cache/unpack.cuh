@@ -110,6 +110,34 @@ DEVICE uint32_t operand_scales(uint32_t bytes) {
     return multiply_pairs<__nv_bfloat16>(pack<__nv_bfloat16>(scales.x, scales.y), bfloat_powers(118));
 }
 
+// ---- Eight codes in the order of their channels ----
+
+// A scale in E8M0, twice.
+DEVICE uint32_t power_pair(uint32_t byte) {
+    return pack<__nv_bfloat16>(rapt_decode_e8m0(byte), rapt_decode_e8m0(byte));
+}
+
+// Two words of FP8, times a pair.
+DEVICE uint4 scaled_octet(const uint32_t *words, uint32_t by) {
+    const auto pair = [&](int i) {
+        const float2 wide = unpack<__half>(e4m3::widen(words[i / 2], i % 2));
+        return multiply_pairs<__nv_bfloat16>(pack<__nv_bfloat16>(wide.x, wide.y), by);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+// A word of FP4 over CODE_UNIT, times a pair: of operand_scales() if the operands HOLD those.
+template <bool HOLD>
+DEVICE uint4 scaled_octet(uint32_t word, uint32_t by) {
+    const uint32_t swapped = (word ^ word >> 4) & 0x00f000f0,
+                   evens_first = __byte_perm(word ^ swapped ^ swapped << 4, 0, 0x3120);
+    uint32_t pairs[4];
+    from_fp4<HOLD>::unpack(pairs, &evens_first, by);
+    for (uint32_t &pair : pairs)
+        pair = HOLD ? pair : multiply_pairs<__nv_bfloat16>(pair, by);
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
 // Calls use(an unpacker) for a type. With USUAL it is one of those that allocate_cache gives scales.
 template <bool USUAL, typename Use>
 DEVICE void with_unpacker(int dtype, bool holds_scales, Use use) {

@@ -2,16 +2,17 @@
 // registers. Its columns are the heads of a few queries, which stay in shared memory.
 //
 // A step is 64 columns, of which a lane gets 16: heads of one query. Lanes share a query only where there are
-// few.
+// few. Where each head chooses, the columns are all the queries' heads in order, padded to a power of two.
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
 #include "cuda/indexer/row_quad.cuh"
 #include "cuda/indexer/select.cuh"
 #include "cuda/ptx/tile.cuh"
+#include "plan/records.h"
 
 // Four warps take a tile of keys, as two products that share their columns and weights.
-constexpr int WARPS = 8, TILE_KEYS = 128, DIM = RAPT_SELECT_DIM, STEP_COLUMNS = 64;
+constexpr int WARPS = 8, TILE_KEYS = 128, STEP_COLUMNS = 64;
 static_assert(RAPT_SELECT_ROWS == 32 * WARPS);
 
 // What changing to other queries costs a block, in tiles.
@@ -21,16 +22,17 @@ using step_sums = float[2][STEP_COLUMNS / 8][4];
 
 // A product derives from this. After its start(s, a, tile) and finish<half>(s, a, tile), that half of s is
 // the warp's keys times a step's columns. Its publish() comes between the writes of the columns and a barrier.
-template <int OPERAND_BYTES>
+template <int OPERAND_BYTES, int DIM>
 struct product_shape {
     static constexpr int SLICES = DIM * OPERAND_BYTES / 32;
-    static constexpr int COLUMNS = 2 * RAPT_SELECT_COLUMNS / OPERAND_BYTES,
+    static constexpr int COLUMNS = 2 * RAPT_SELECT_COLUMNS * RAPT_SELECT_DIM / (OPERAND_BYTES * DIM),
                          STEP_BYTES = 32 * SLICES * STEP_COLUMNS;
     using operand = uint32_t[2][SLICES][4];
 };
 
 struct column_layout {
     int lanes_log2, head_steps; // of a query
+    int heads_log2;             // where each head chooses
 
     METHOD int step_queries() const { return 4 >> lanes_log2; }
     METHOD int query_of(int first_step, int lane) const {
@@ -59,30 +61,36 @@ struct score_block {
     int first_row, queries; // of the pass
 
     METHOD int steps() const {
+        if (d.by_head)
+            return rapt_ceil_div(queries << layout.heads_log2, STEP_COLUMNS);
         return ((queries + layout.step_queries() - 1) >> (2 - layout.lanes_log2)) * layout.head_steps;
     }
 
     // A warp takes half a step at a time. All its loads are in flight during `meanwhile`.
     template <typename Meanwhile>
     METHOD void load_queries(Meanwhile meanwhile) const {
-        constexpr int ROUNDS = Product::COLUMNS / 32 / WARPS;
+        constexpr int ROUNDS = (Product::COLUMNS / 32 + WARPS - 1) / WARPS;
         const rapt_attention &p = d.a.p;
         const rapt_select_row &row = shared.rows[first_row];
         const int warp = warp_id(), first_column = warp % 2 * 32,
                   column = first_column + lane_id() / 4 + lane_id() % 4 * 8, lane = column / 2 % 4,
                   index = column / 8 * 2 + column % 2;
-        row_quad<F> q[ROUNDS];
+        row_quad<F, false> q[ROUNDS];
         float weights[ROUNDS];
 #pragma unroll
         for (int i = 0; i < ROUNDS; i++) {
             const unsigned step = (i * WARPS + warp) / 2;
-            const int query = layout.query_of((int)(step / layout.head_steps), lane),
-                      head = layout.first_head((int)(step % layout.head_steps), lane) + index;
+            const int flat = (int)step * STEP_COLUMNS + 16 * lane + index;
+            const int query = d.by_head ? flat >> layout.heads_log2
+                                        : layout.query_of((int)(step / layout.head_steps), lane),
+                      head = d.by_head ? flat - (query << layout.heads_log2)
+                                       : layout.first_head((int)(step % layout.head_steps), lane) + index;
             const bool exists = query < queries && head < p.heads;
             q[i].load(exists ? rapt_at(&p.q, row.sequence, row.token + query, head) : (const char *)absent.row,
                       p.cache.dim);
-            weights[i] = __ldca(exists ? rapt_float_at(&d.weights, row.sequence, row.token + query, head)
-                                       : (const float *)absent.row);
+            weights[i] =
+                __ldca(exists && !d.by_head ? rapt_float_at(&d.weights, row.sequence, row.token + query, head)
+                                            : (const float *)absent.row);
         }
         meanwhile();
         __syncthreads(); // the writers wait for the readers of the last queries
@@ -158,7 +166,7 @@ struct score_block {
     // Each lane gives the scale of its own key. Bit r of `bad` is for the quad's key r.
     METHOD void score_keys(operand &keys, int key, float scale, unsigned bad) const {
         const bool clears =
-            !F::IS_QUANTISED && d.a.p.heads < layout.first_head(layout.head_steps, 0); // no code is infinite
+            !F::HAS_SCALE && d.a.p.heads < layout.first_head(layout.head_steps, 0); // no code is infinite
 #pragma unroll 1
         for (int step = 0, query = layout.query_of(0, lane_id() % 4), count = steps(); step < count;
              query += layout.step_queries()) {
@@ -173,7 +181,7 @@ struct score_block {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const uint32_t score =
-                    rapt_ordered_score(sums[i] * (F::IS_QUANTISED ? __shfl_sync(FULL_WARP, scale, i, 4) : 1));
+                    rapt_ordered_score(sums[i] * (F::HAS_SCALE ? __shfl_sync(FULL_WARP, scale, i, 4) : 1));
                 scores[i] = bad >> i & 1 ? RAPT_SCORE_FAULT : score;
             }
             if (query < queries && !layout.first_head(0, lane_id()))
@@ -182,20 +190,89 @@ struct score_block {
         }
     }
 
+    // Each lane gives the scales of its own key, or null.
+    METHOD void load_held_scales(uint32_t (&held)[4][2], const char *mine) const {
+        const rapt_cache &c = d.a.p.cache;
+        const int count = holds_pairs<F> ? 2 : 1, lane = lane_id() % 4;
+#pragma unroll
+        for (int r = 0; r < 4; r++) {
+            const char *row = pointer_of_lane(mine, r, 4);
+#pragma unroll
+            for (int i = 0; i < count; i++)
+                held[r][i] = load_byte(row + (count * lane + i) * c.k.scales.step, row && 32 * lane < c.dim);
+        }
+    }
+
+    // Where each head chooses: raises the score of the block that has the warp's keys. NaN ranks last, so it
+    // stands for a key that a query does not see.
+    METHOD void score_blocks(operand &keys, int key, float scale, unsigned bad) const {
+        const int lane = fresh_lane(), first_key = key - lane % 4, to_column = 16 * (lane % 4);
+        const bool is_masked = __any_sync(FULL_WARP, key >= shared.rows[first_row].reach || bad & 15);
+        uint32_t *to = d.scores + first_row * d.tiling.choosers * d.keys + (unsigned)(key - lane) / d.block;
+        const int first_bad = __reduce_min_sync(FULL_WARP, bad >> lane % 4 & 1 ? key : INT32_MAX);
+#pragma unroll 1
+        for (int step = 0, count = steps(); step < count; step++) {
+            const auto query_of = [&](int i) {
+                return (step * STEP_COLUMNS + to_column + i) >> layout.heads_log2;
+            };
+            const auto reach_of = [&](int i) {
+                return query_of(i) < queries ? shared.rows[first_row + query_of(i)].reach : 0;
+            };
+            const uint32_t tile = columns + step * STEP_BYTES;
+            step_sums s;
+            Product::start(s, keys, tile);
+            Product::template finish<0>(s, keys, tile), Product::template finish<1>(s, keys, tile);
+            const auto score = [&](int r, int i) -> float & { return s[r / 2][i / 2][r % 2 * 2 + i % 2]; };
+#pragma unroll
+            for (int r = 0; r < 4 && F::HAS_SCALE; r++) {
+                const float by = __shfl_sync(FULL_WARP, scale, r, 4);
+#pragma unroll
+                for (int i = 0; i < 16; i++)
+                    score(r, i) *= by;
+            }
+#pragma unroll
+            for (int i = 0; i < 16 && is_masked; i++) {
+                const int left = reach_of(i) - first_key;
+#pragma unroll
+                for (int r = 0; r < 4; r++)
+                    score(r, i) = r < left ? score(r, i) : NAN;
+            }
+            float most[16];
+#pragma unroll
+            for (int i = 0; i < 16; i++)
+                most[i] = fmaxf(fmaxf(score(0, i), score(1, i)), fmaxf(score(2, i), score(3, i)));
+#pragma unroll
+            for (int turn = 0; turn < 14; turn++) { // which leaves a lane the columns from 2 (lane / 4) on
+                const int half = turn < 8 ? 8 : turn < 12 ? 4 : 2, i = turn % half;
+                exchange(most[i], most[half + i], 2 * half, lane), most[i] = fmaxf(most[i], most[half + i]);
+            }
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                const int own = lane / 4 * 2 + i, query = query_of(own), reach = reach_of(own),
+                          head = (step * STEP_COLUMNS + to_column + own) - (query << layout.heads_log2);
+                if (key - lane < reach && head < d.tiling.choosers)
+                    atomicMax(to + (query * d.tiling.choosers + head) * d.keys,
+                              first_bad < reach ? RAPT_SCORE_FAULT : rapt_ordered_score(most[i]));
+            }
+        }
+    }
+
     // A lane follows one key of each of its warp's tiles, and loads it a tile ahead. Few queries leave too
     // little time for that, so they ask L2 for it a tile earlier still.
     METHOD void run(int first_tile, int end_tile) const {
         constexpr int STRIDE = 32 * WARPS;
+        constexpr bool LOADS_AHEAD = F::DIM == RAPT_SELECT_DIM; // larger keys leave no registers for that
         const rapt_cache &c = d.a.p.cache;
         const rapt_select_row &last = shared.rows[first_row + queries - 1];
-        const int end = rapt_min(last.keys, end_tile * TILE_KEYS);
+        const int end = rapt_min(last.reach, end_tile * TILE_KEYS);
         int key = first_tile * TILE_KEYS + (int)threadIdx.x;
         const auto find = [&](int ahead) {
-            return find_slot(d.a, last.table_row, d.first_key + key + ahead, key + ahead < end);
+            return find_slot(d.a, last.table_row, d.first_key * d.block + key + ahead, key + ahead < end);
         };
         cache_slot next = find(0), further = find(STRIDE);
-        row_quad<F> loading;
+        row_quad<F, true> loading;
         float scale = 1;
+        uint32_t held[4][2]; // the scales of the lane's channels in FP4
         unsigned bad;
         const auto of_quad = [](bool own) { return __ballot_sync(FULL_WARP, own) >> lane_id() / 4 * 4; };
         const auto load_keys = [&](int ahead) {
@@ -204,27 +281,41 @@ struct score_block {
             bad = of_quad(!check_slot(d.a, last.sequence, slot));
             const bool exists = slot.offset >= 0;
             loading.load(exists ? slot_address(c.k, slot, 0) : (const char *)absent.row, c.dim);
-            if constexpr (F::IS_QUANTISED)
+            if constexpr (F::HOLDS_SCALES)
+                load_held_scales(held, slot_address(c.k.scales.rows, slot, 0));
+            if constexpr (F::HAS_SCALE)
                 scale =
                     __ldca(exists && c.k.scales.width ? (const float *)slot_address(c.k.scales.rows, slot, 0)
                                                       : &absent.scale);
-            if (layout.lanes_log2) {
+            if (layout.lanes_log2 || !LOADS_AHEAD) {
 #pragma unroll
-                for (int line = 0; line < F::bytes(DIM) / 128; line++)
+                for (int line = 0; 128 * line < F::keys::bytes(F::DIM); line++)
                     prefetch_line(slot_address(c.k, next, 0) + 128 * line,
                                   next.offset >= 0 && !is_bad(d.a, next) && 64 * line < c.dim);
             }
         };
-        load_queries([&] { load_keys(0); });
+        load_queries([&] {
+            if (LOADS_AHEAD)
+                load_keys(0);
+        });
         pdl_wait_and_launch_dependents();
 #pragma unroll 1
         for (int tile = first_tile + warp_id() / 4; tile < end_tile; tile += WARPS / 4, key += STRIDE) {
+            if (!LOADS_AHEAD)
+                load_keys(0);
             operand keys;
-            loading.arrange(keys, c.dim, F::IS_QUANTISED ? of_quad(scale < 0) : 0);
+            uint32_t pairs[4];
+#pragma unroll
+            for (int r = 0; r < 4 && F::HOLDS_SCALES; r++)
+                pairs[r] =
+                    holds_pairs<F> ? operand_scales(held[r][0] | held[r][1] << 8) : power_pair(held[r][0]);
+            loading.arrange(keys, c.dim, F::HAS_SCALE ? of_quad(scale < 0) : 0, pairs);
             const float loaded_scale = fabsf(scale);
             const unsigned was_bad = bad;
-            load_keys(STRIDE);
-            score_keys(keys, key, loaded_scale, was_bad);
+            if (LOADS_AHEAD)
+                load_keys(STRIDE);
+            d.by_head ? score_blocks(keys, key, loaded_scale, was_bad)
+                      : score_keys(keys, key, loaded_scale, was_bad);
         }
     }
 };
@@ -233,7 +324,8 @@ struct score_block {
 // first launch the kernel ahead is its own top-k, which only the stores of the scores must wait for.
 template <typename F, typename Product>
 DEVICE void score_pass(const select_params &d) {
-    const int heads = d.a.p.heads, tile_queries = Product::COLUMNS >> (32 - __clz(rapt_max(heads, 16) - 1));
+    const int heads = d.a.p.heads, heads_log2 = 32 - __clz(rapt_max(heads, d.by_head ? 1 : 16) - 1),
+              tile_queries = Product::COLUMNS >> heads_log2;
     extern __shared__ __align__(1024) char columns[];
     __shared__ pass_memory shared;
     const int r = (int)threadIdx.x;
@@ -246,7 +338,7 @@ DEVICE void score_pass(const select_params &d) {
     const auto queries_through = [&](int last) {
         return (rapt_min(shared.rows[last].query, last) & (tile_queries - 1)) + 1;
     };
-    const int tiles = rapt_keeps_all(&d, &row) ? 0 : rapt_ceil_div(rapt_min(row.keys, d.keys), TILE_KEYS);
+    const int tiles = rapt_keeps_all(&d, &row) ? 0 : rapt_ceil_div(row.reach, TILE_KEYS);
     const bool counts = tiles > 0 && (r + 1 == d.tokens || queries_through(r) == tile_queries ||
                                       shared.rows[r + 1].sequence != row.sequence);
     int total;
@@ -262,8 +354,10 @@ DEVICE void score_pass(const select_params &d) {
                   stop = recomputed_uniform(shared.through[last]),
                   queries = recomputed_uniform(queries_through(last));
         const rapt_range own = rapt_split_at(&share, before, 0, stop - before - START_TILES, START_TILES).tiles;
-        const int lanes_log2 = (queries < 3) + (queries < 2);
-        const column_layout layout = {lanes_log2, (heads + (16 << lanes_log2) - 1) >> (4 + lanes_log2)};
+        const int lanes_log2 =
+            d.by_head ? 2 * (queries << heads_log2 <= STEP_COLUMNS) : (queries < 3) + (queries < 2);
+        const column_layout layout = {lanes_log2, (heads + (16 << lanes_log2) - 1) >> (4 + lanes_log2),
+                                      heads_log2};
         const uint32_t address = recomputed_uniform((int)shared_address(columns));
         if (own.begin < own.end)
             score_block<F, Product>{d, layout, shared, address, last + 1 - queries, queries}.run(own.begin,
@@ -278,11 +372,19 @@ static cudaError_t launch_scores(const select_params &d, const launch_site &site
     return launch<KERNEL>(site, site.gpu.usable, 32 * WARPS, site.route.decode.shared_bytes, d);
 }
 
-// The keys have the queries' type.
-template <auto FOR_HALF, auto FOR_BFLOAT, auto FOR_CODES>
-static cudaError_t launch_scores_by_type(const select_params &d, const launch_site &site) {
-    const int dtype = d.a.p.q.dtype;
-    return dtype == RAPT_FLOAT16    ? launch_scores<FOR_HALF>(d, site)
-           : dtype == RAPT_BFLOAT16 ? launch_scores<FOR_BFLOAT>(d, site)
-                                    : launch_scores<FOR_CODES>(d, site);
+// Calls launch_form(a select_form) for a call that the route has given to these kernels.
+template <typename LaunchForm>
+static cudaError_t for_form(const rapt_attention &p, LaunchForm launch_form) {
+    const rapt_kv &k = p.cache.k;
+    constexpr int LARGE = 2 * RAPT_SELECT_DIM;
+    if (p.cache.dim > RAPT_SELECT_DIM)
+        return p.q.dtype == RAPT_FLOAT16 ? launch_form(select_form<f16, f16, LARGE>{})
+                                         : launch_form(select_form<bf16, bf16, LARGE>{});
+    if (k.rows.dtype == p.q.dtype)
+        return p.q.dtype == RAPT_FLOAT16    ? launch_form(usual_select_form<f16>{})
+               : p.q.dtype == RAPT_BFLOAT16 ? launch_form(usual_select_form<bf16>{})
+                                            : launch_form(usual_select_form<quantised_queries>{});
+    return k.format.bits == 8      ? launch_form(usual_select_form<bf16, quantised_queries>{})
+           : rapt_holds_scales(&k) ? launch_form(usual_select_form<bf16, from_nvfp4>{})
+                                   : launch_form(usual_select_form<bf16, from_e2m1>{});
 }

@@ -3,8 +3,11 @@
 
 #include "cuda/attention/products.cuh"
 
-template <typename T>
-struct mma_product : product_shape<2> {
+template <typename T, int DIM>
+struct mma_product : product_shape<2, DIM> {
+    static constexpr int SLICES = product_shape<2, DIM>::SLICES;
+    using operand = typename product_shape<2, DIM>::operand;
+
     DEVICE void publish() {}
 
     DEVICE void start(step_sums &, const operand &, uint32_t) {}
@@ -22,10 +25,10 @@ struct mma_product : product_shape<2> {
 template <typename F>
 static __global__ void __launch_bounds__(32 * WARPS, 1)
     rapt_sm80_scores_kernel(const __grid_constant__ select_params d) {
-    score_pass<F, mma_product<typename F::operand>>(d);
+    score_pass<F, mma_product<typename F::operand, F::DIM>>(d);
 }
 
 cudaError_t launch_sm80_scores(const select_params &d, const launch_site &site) {
-    return launch_scores_by_type<rapt_sm80_scores_kernel<f16>, rapt_sm80_scores_kernel<bf16>,
-                                 rapt_sm80_scores_kernel<quantised_queries>>(d, site);
+    return for_form(d.a.p,
+                    [&](auto form) { return launch_scores<rapt_sm80_scores_kernel<decltype(form)>>(d, site); });
 }

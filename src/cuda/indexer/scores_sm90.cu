@@ -3,10 +3,10 @@
 
 #include "cuda/ptx/wgmma.cuh"
 
-template <typename T>
-struct wgmma_product : product_shape<sizeof(T)> {
-    static constexpr int SLICES = product_shape<sizeof(T)>::SLICES;
-    using operand = typename product_shape<sizeof(T)>::operand;
+template <typename T, int DIM>
+struct wgmma_product : product_shape<sizeof(T), DIM> {
+    static constexpr int SLICES = product_shape<sizeof(T), DIM>::SLICES;
+    using operand = typename product_shape<sizeof(T), DIM>::operand;
 
     DEVICE void publish() { fence_async_proxy(); }
 
@@ -43,12 +43,13 @@ struct wgmma_product : product_shape<sizeof(T)> {
 template <typename F, typename T = typename F::operand>
 static __global__ void __launch_bounds__(32 * WARPS, 1)
     rapt_sm90_scores_kernel(const __grid_constant__ select_params d) {
-    score_pass<F, wgmma_product<T>>(d);
+    score_pass<F, wgmma_product<T, F::DIM>>(d);
 }
 
 cudaError_t launch_sm90_scores(const select_params &d, const launch_site &site) {
     if (site.route.decode.kernel == RAPT_SM90_FP8_SELECT)
-        return launch_scores<rapt_sm90_scores_kernel<quantised_queries, __nv_fp8_e4m3>>(d, site);
-    return launch_scores_by_type<rapt_sm90_scores_kernel<f16>, rapt_sm90_scores_kernel<bf16>,
-                                 rapt_sm90_scores_kernel<quantised_queries>>(d, site);
+        return launch_scores<rapt_sm90_scores_kernel<usual_select_form<quantised_queries>, __nv_fp8_e4m3>>(
+            d, site);
+    return for_form(d.a.p,
+                    [&](auto form) { return launch_scores<rapt_sm90_scores_kernel<decltype(form)>>(d, site); });
 }

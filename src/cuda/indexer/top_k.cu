@@ -2,12 +2,12 @@
 // keeps by a radix select.
 #include "cuda/indexer/select.cuh"
 
-constexpr int MOST_THREADS = 1024, QUADS = RAPT_TOP_K_SCORES / 4 / MOST_THREADS, DIGIT_BITS = 11,
+constexpr int MOST_THREADS = RAPT_TOP_K_THREADS, QUADS = RAPT_TOP_K_SCORES / 4 / MOST_THREADS, DIGIT_BITS = 11,
               BINS = 1 << DIGIT_BITS;
 
 // A thread's.
 template <int THREADS>
-struct alignas(4 * BINS / THREADS) bin_group {
+struct alignas(THREADS < MOST_THREADS ? 16 : 8) bin_group {
     unsigned counts[BINS / THREADS];
 };
 
@@ -112,6 +112,14 @@ DEVICE unsigned count_earlier(unsigned *sums, uint32_t bits) {
     return through - __popc(bits) + before_warp(sums, through);
 }
 
+// Of a row of the output, the entries from `first` on: the last keys, the open group, and -1.
+DEVICE void end_row(const select_params &d, const rapt_top_k_job &j, int first, bool is_faulted) {
+    const int end = rapt_min(j.keys_seen, d.count + d.keep_last);
+#pragma unroll 1
+    for (int i = first + (int)threadIdx.x; i < d.count + d.keep_last + d.open_group; i += (int)blockDim.x)
+        j.to.keys[i] = is_faulted || i > end ? -1 : i < end ? j.keys_seen - end + i : j.open_group;
+}
+
 template <int THREADS>
 DEVICE void keep_best(top_k_memory &shared, int count) {
     const rapt_score_list &a = shared.carried, &b = shared.from, &to = shared.to;
@@ -173,28 +181,30 @@ static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
     pdl_wait_and_launch_dependents();
     if (__any_sync(FULL_WARP, !shared.has_work))
         return;
-    if (__any_sync(FULL_WARP, shared.keys_seen <= d.count)) {
-        for (int i = (int)threadIdx.x; i < d.count; i += THREADS)
-            shared.to.keys[i] = i < shared.keys_seen ? i : -1;
-    } else {
+    const bool keeps_all = __any_sync(FULL_WARP, shared.keeps_all);
+    if (!keeps_all)
         keep_best<THREADS>(shared, d.count);
-    }
+    if (!shared.to.scores)
+        end_row(d, shared, keeps_all ? 0 : d.count, !keeps_all && shared.is_faulted);
     if (takes_chunks || d.first_token || d.first_key)
         return;
     rapt_sequence s;
     rapt_fault fault;
-    for (int b = (int)(blockIdx.x * THREADS + threadIdx.x); b < p.batch; b += d.tokens * THREADS)
+    for (int b = (int)(blockIdx.x * THREADS + threadIdx.x); b < p.batch; b += (int)gridDim.x * THREADS)
         if (!rapt_resolve(&p, b, &s, &fault))
             report(d.a.faults, fault);
 }
 
 cudaError_t launch_top_k(const select_params &d, const launch_site &site) {
-    constexpr int HALF = MOST_THREADS / 2;
-    if (d.tiling.pairs_blocks)
-        return launch<rapt_top_k_kernel<HALF>>(site, d.tokens, HALF, 0, d, false);
-    const int64_t chunks = (int64_t)d.tokens * d.tiling.chunks;
+    const int rows = d.tokens * d.tiling.choosers, threads = d.tiling.threads;
+    if (threads < MOST_THREADS)
+        return (threads < MOST_THREADS / 2
+                    ? launch<rapt_top_k_kernel<MOST_THREADS / 4>, select_params, bool>
+                    : launch<rapt_top_k_kernel<MOST_THREADS / 2>, select_params, bool>)(site, rows, threads, 0,
+                                                                                        d, false);
+    const int64_t chunks = (int64_t)rows * d.tiling.chunks;
     const cudaError_t error =
         d.tiling.chunks > 1 ? launch<rapt_top_k_kernel<MOST_THREADS>>(site, chunks, MOST_THREADS, 0, d, true)
                             : cudaSuccess;
-    return error ? error : launch<rapt_top_k_kernel<MOST_THREADS>>(site, d.tokens, MOST_THREADS, 0, d, false);
+    return error ? error : launch<rapt_top_k_kernel<MOST_THREADS>>(site, rows, MOST_THREADS, 0, d, false);
 }

@@ -54,6 +54,16 @@ DEVICE void load_element(uint32_t &bits, const void *from, int bytes) {
                  : "memory");
 }
 
+// Or 0.
+DEVICE uint32_t load_byte(const void *from, bool wanted) {
+    uint32_t bits = 0;
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %2, 0;\n@wanted ld.global.u8 %0, [%1];\n}"
+                 : "+r"(bits)
+                 : "l"(from), "r"((int)wanted)
+                 : "memory");
+    return bits;
+}
+
 DEVICE int64_t join_words(int low, int high, int bytes) {
     return bytes == 8 ? (int64_t)((uint64_t)high << 32 | (unsigned)low) : low;
 }

@@ -43,7 +43,7 @@ struct launch_site {
 // Each operator launches the kernels of its route.
 #define RAPT_DECLARE_CUDA(name, FEATURE)                                                                       \
     cudaError_t rapt_cuda_##name(const rapt_problem &problem, workspace *scratch, const launch_site &site);
-RAPT_GPU_OPERATORS(RAPT_DECLARE_CUDA)
+RAPT_OPERATORS(RAPT_DECLARE_CUDA)
 
 static inline attention_params params_of(const rapt_attention &p, workspace *scratch, const launch_site &site) {
     return {rapt_gpu_attention_of(&p, &site.route), site.device->faults, scratch};
@@ -57,9 +57,11 @@ cudaError_t launch_small_decode(const attention_params &a, const launch_site &si
 cudaError_t launch_prefill_mma(const attention_params &a, const launch_site &site);
 cudaError_t launch_prefill_sm90(const attention_params &a, const launch_site &site);
 cudaError_t launch_wide_sm90(const attention_params &a, const launch_site &site);
+cudaError_t launch_wide_sparse_sm90(const attention_params &a, const launch_site &site);
 cudaError_t launch_sparse(const attention_params &a, const launch_site &site);
 cudaError_t launch_plain(const attention_params &a, const launch_site &site);
 cudaError_t launch_combine(const attention_params &a, const launch_site &site);
+cudaError_t launch_combine_with_prior(const attention_params &a, const launch_site &site);
 cudaError_t launch_prefix_merge(const attention_params &a, const launch_site &site);
 
 // Any kernel that can be launched joins the census when the library loads, under the compiler's name for it.

@@ -49,13 +49,13 @@ static rapt_status supports(rapt_call *call, rapt_plan *plan) {
 
 static rapt_status run(const rapt_call *call) {
 #define OPERATOR(name, FEATURE) rapt_cuda_##name,
-    static constexpr decltype(&rapt_cuda_softmax) operators[] = {RAPT_GPU_OPERATORS(OPERATOR)};
+    static constexpr decltype(&rapt_cuda_softmax) operators[] = {RAPT_OPERATORS(OPERATOR)};
     const rapt_problem &problem = *call->problem;
     const rapt_exec &exec = call->exec;
     const device_scope scope(problem.device.index);
     rapt_status status = scope.status;
     if (!status && problem.op != RAPT_OP_MERGE && problem.op != RAPT_OP_WRITE_CACHE &&
-        problem.op != RAPT_OP_READ_CACHE)
+        problem.op != RAPT_OP_READ_CACHE && problem.op != RAPT_OP_COMPRESS_KEYS)
         status = clear_counters(exec, !exec.workspace_ready);
     if (status)
         return status;

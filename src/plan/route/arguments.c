@@ -27,9 +27,9 @@ static rapt_partial_layout prefill_partials(int dim_v, const rapt_route *r) {
 }
 
 rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_route *r) {
-    const int dim_v = p->cache.dim_v;
+    const int dim_v = rapt_out_dim(p);
     const bool is_narrow = r->decode.kernel == RAPT_SM90_WIDE;
-    rapt_gpu_attention a = {.p = *p,
+    rapt_gpu_attention a = {.p = r->decode.kernel && rapt_gathers_keys(p) ? rapt_as_sparse(p) : *p,
                             .page_size = rapt_divisor_of(rapt_max(p->cache.page_size, 1)),
                             .group = rapt_divisor_of(p->group),
                             .octets = rapt_divisor_of(rapt_ceil_div(dim_v, 8)),
@@ -37,7 +37,7 @@ rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_rou
                             .side_by_side = r->side_by_side_percent,
                             .scale = (float)p->scale,
                             .softcap = (float)p->softcap,
-                            .value_columns = dim_v,
+                            .value_columns = p->cache.dim_v,
                             .qv_descale = p->cache.v.descale,
                             .partials = decode_partials(dim_v, is_narrow),
                             .narrow_quads = is_narrow ? r->decode.dim / 128 * 16 : 0};

@@ -19,18 +19,18 @@ static int short_len_for(const rapt_recurrent *p, const rapt_gpu *gpu) {
     return is_large(p, gpu) && !p->pool.checkpoints.width ? 2 : RAPT_DELTA_SHORT_TOKENS;
 }
 
-static uint64_t delta_features(const rapt_recurrent *p) {
+static rapt_features delta_features(const rapt_recurrent *p) {
     const rapt_pool *pool = &p->pool;
     const int quad = 4 * rapt_dtype_bytes(pool->state.dtype);
     const rapt_view rows = {pool->state.data, pool->state.outer,
                             pool->transposed ? pool->column : pool->state.token, pool->state.head};
     const bool has_vectors =
         !p->gates.per_channel || rapt_is_aligned(&p->gates.g, p->gates.g.dtype == RAPT_FLOAT32 ? 8 : 16);
-    return rapt_recurrent_features(p) | rapt_when(p->recent.batch_invariant, RAPT_TRAIT_SAME_BITS) |
-           rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
-           rapt_when(!rapt_has_whole_vectors(p) || !has_vectors, RAPT_TRAIT_UNALIGNED) |
-           rapt_when((pool->transposed ? p->dim : p->dim_v) % 4 || !rapt_is_aligned(&rows, quad),
-                     RAPT_TRAIT_UNALIGNED_POOL);
+    return rapt_recurrent_features(p) | rapt_trait_when(p->recent.batch_invariant, RAPT_TRAIT_SAME_BITS) |
+           rapt_trait_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
+           rapt_trait_when(!rapt_has_whole_vectors(p) || !has_vectors, RAPT_TRAIT_UNALIGNED) |
+           rapt_trait_when((pool->transposed ? p->dim : p->dim_v) % 4 || !rapt_is_aligned(&rows, quad),
+                           RAPT_TRAIT_UNALIGNED_POOL);
 }
 
 static rapt_state_tiling tiling_for(const rapt_recurrent *p, const rapt_launch *l) {
@@ -74,8 +74,9 @@ static rapt_launch layer_kernel(const rapt_route *r, const rapt_recurrent *p, in
         has_short_strides(p) && rapt_is_aligned(&p->gated_norm.gate, quad) &&
         (uintptr_t)p->gated_norm.norm.weights % RAPT_VECTOR_BYTES == 0 &&
         (!p->gates.per_channel || rapt_is_aligned(&p->gates.g, RAPT_QUAD * rapt_dtype_bytes(p->gates.g.dtype)));
-    rapt_launch l = rapt_choose_kernel(roles | RAPT_ROLE_LAYER | RAPT_ROLE_PLAIN_LAYER,
-                                       r->features | rapt_when(!has_quads, RAPT_TRAIT_UNALIGNED), p->dim, gpu);
+    rapt_launch l =
+        rapt_choose_kernel(roles | RAPT_ROLE_LAYER | RAPT_ROLE_PLAIN_LAYER,
+                           r->features | rapt_trait_when(!has_quads, RAPT_TRAIT_UNALIGNED), p->dim, gpu);
     l.warps = l.state_warps =
         2 * l.dim * p->dim_v > RAPT_LAYER_WARPS * RAPT_WARP_ELEMENTS ? RAPT_LAYER_WARPS : RAPT_LAYER_WARPS / 2;
     const int room = rapt_shared_bytes(gpu) - RAPT_LAYER_STATIC_BYTES;
@@ -136,7 +137,7 @@ rapt_route rapt_route_delta(const rapt_recurrent *p, const rapt_gpu *gpu) {
         const bool is_step = !p->tokens.offsets.width && p->tokens.count == 1 && p->batch &&
                              2 * p->dim * p->dim_v > STEP_ELEMENTS;
         const int roles = (is_step ? RAPT_ROLE_DELTA_STEP : 0) | RAPT_ROLE_DELTA_TOKENS | RAPT_ROLE_PLAIN_DELTA;
-        r.features |= rapt_when(!r.prefill.kernel && is_long, RAPT_TRAIT_MANY_TOKENS);
+        r.features |= rapt_trait_when(!r.prefill.kernel && is_long, RAPT_TRAIT_MANY_TOKENS);
         r.decode = rapt_choose_kernel(roles, r.features, p->dim, gpu);
         r.decode.rows = RAPT_DELTA_STEP_ROWS * (is_large(p, gpu) && p->dim * p->dim_v > STEP_ELEMENTS ? 2 : 1);
         r.state_tiling = tiling_for(p, &r.decode);

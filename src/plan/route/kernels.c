@@ -18,8 +18,11 @@
 #define ANY_SMALL (RAPT_SMALL_CACHES | RAPT_TRAIT_MIXED_TYPES | RAPT_TRAIT_UNUSUAL_CACHE)
 #define GATHERS (QUANTISED | RAPT_TRAIT_NO_TMA)
 #define LATENT (RAPT_FEATURE_QV | RAPT_TRAIT_LATENT)
-#define ALIGNED (LEAN | GATHERS | INDIRECT | SCORE_MOD | LATENT | RAPT_FEATURE_TOKEN_SCALES)
-#define SELECTING (RAPT_FEATURE_SELECT_KEYS | RAPT_SELECTING_OPTIONS)
+#define WIDE (LEAN | GATHERS | INDIRECT | SCORE_MOD | LATENT | RAPT_FEATURE_TOKEN_SCALES)
+#define ALIGNED (WIDE | RAPT_FEATURE_PRIOR)
+#define CHOSEN (RAPT_FEATURE_KEY_INDICES | RAPT_FEATURE_KEY_RATIO)
+#define SELECTING                                                                                              \
+    (RAPT_FEATURE_SELECT_KEYS | RAPT_SELECTING_OPTIONS | RAPT_FEATURE_KEY_RATIO | RAPT_WAYS_OF_SELECTING)
 #define ANY_LIGHTNING (RAPT_FEATURE_LIGHTNING | RAPT_TRAIT_MANY_TOKENS | RAPT_TRAIT_UNALIGNED_POOL)
 #define RECURRENT (RAPT_FEATURE_GATED_DELTA_RULE | RAPT_FEATURE_LIGHTNING | RAPT_POOL_OPTIONS)
 #define LAYER                                                                                                  \
@@ -28,7 +31,8 @@
 
 const rapt_kernel_spec rapt_kernel_table[] = {
     {"biased", RAPT_SM80_BIASED, RAPT_ROLE_BIASED,
-     .features = LEAN | GATHERS | INDIRECT | SCORE_MOD | RAPT_FEATURE_BIAS, .dims = {64, 128, 256}},
+     .features = LEAN | GATHERS | INDIRECT | SCORE_MOD | RAPT_FEATURE_BIAS | RAPT_FEATURE_PRIOR,
+     .dims = {64, 128, 256}},
     {"decode, lean", RAPT_DECODE_LEAN, RAPT_ROLE_DECODE, .features = LEAN | GATHERS,
      .dims = {64, 128, 192, 256}},
     {"decode, lean and wide", RAPT_DECODE_LEAN, RAPT_ROLE_DECODE, .features = LEAN | LATENT | RAPT_TRAIT_NO_TMA,
@@ -42,11 +46,10 @@ const rapt_kernel_spec rapt_kernel_table[] = {
     {"small decode, lean", RAPT_SMALL_DECODE_LEAN, RAPT_ROLE_DECODE,
      .features = LEAN | SMALL | RAPT_TRAIT_NO_TMA | RAPT_TRAIT_LATENT, .dims = {64, 128, 256, RAPT_LATENT_DIM}},
     {"small decode", RAPT_SMALL_DECODE, RAPT_ROLE_DECODE | RAPT_ROLE_ANY_DECODE,
-     .features =
-         ALIGNED | ANY_SMALL | RAPT_TRAIT_PLACED_TREE | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_FINE_SCALES,
+     .features = ALIGNED | ANY_SMALL | RAPT_TRAIT_PLACED_TREE | CHOSEN | RAPT_TRAIT_FINE_SCALES,
      .dims = {128, 256, RAPT_LATENT_DIM}},
     {"hopper, FP8 products", RAPT_SM90_PREFILL_FP8, RAPT_ROLE_FP8_PREFILL, .needs_wgmma = true,
-     .features = (LEAN & ~RAPT_FEATURE_OUT_GATE) | INDIRECT | QUANTISED, .dims = {64, 128}},
+     .features = (LEAN & ~RAPT_FEATURE_OUT_GATE) | INDIRECT | QUANTISED, .dims = {64, 128, 256}},
     {"hopper, lean", RAPT_SM90_PREFILL_LEAN, RAPT_ROLE_PREFILL, .needs_wgmma = true,
      .features = LEAN | INDIRECT | QUANTISED, .dims = {64, 128, 192, 256}},
     {"hopper", RAPT_SM90_PREFILL, RAPT_ROLE_PREFILL, .needs_wgmma = true,
@@ -55,27 +58,32 @@ const rapt_kernel_spec rapt_kernel_table[] = {
      .features = LEAN | INDIRECT | SMALL, .dims = {64, 128, 256}},
     {"hopper, small caches", RAPT_SM90_PREFILL, RAPT_ROLE_SMALL_PREFILL, .needs_wgmma = true,
      .features = LEAN | INDIRECT | SMALL | SCORE_MOD, .dims = {64, 128, 256}},
-    {"prefill", RAPT_SM80_PREFILL, RAPT_ROLE_PREFILL, .features = LEAN | GATHERS | INDIRECT | SCORE_MOD,
-     .dims = {64, 96, 128, 192, 256}},
-    {"wide", RAPT_SM90_WIDE, RAPT_ROLE_WIDE, .needs_wgmma = true, .features = ALIGNED,
+    {"prefill", RAPT_SM80_PREFILL, RAPT_ROLE_PREFILL,
+     .features = LEAN | GATHERS | INDIRECT | SCORE_MOD | RAPT_FEATURE_PRIOR, .dims = {64, 96, 128, 192, 256}},
+    {"wide", RAPT_SM90_WIDE, RAPT_ROLE_WIDE, .needs_wgmma = true, .features = WIDE,
      .dims = {512, RAPT_LATENT_DIM}},
     {"sparse_hopper", RAPT_SM90_WIDE, RAPT_ROLE_WIDE_SPARSE, .needs_wgmma = true,
-     .features = (ALIGNED & ~SCORE_MOD) | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_FINE_SCALES,
+     .features = (ALIGNED & ~SCORE_MOD) | CHOSEN | RAPT_TRAIT_FINE_SCALES, .dims = {RAPT_LATENT_DIM}},
+    {"sparse_hopper, expanding", RAPT_SM90_WIDE, RAPT_ROLE_EXPANDING, .needs_wgmma = true,
+     .features = (ALIGNED & ~SCORE_MOD) | CHOSEN | RAPT_TRAIT_FINE_SCALES | RAPT_FEATURE_ROPE_CACHE |
+                 RAPT_FEATURE_FP4_CACHE | RAPT_FEATURE_BYTE_SCALES | RAPT_TRAIT_UNUSUAL_CACHE,
      .dims = {RAPT_LATENT_DIM}},
-    {"sparse", RAPT_SPARSE, RAPT_ROLE_SPARSE,
-     .features = ALIGNED | RAPT_FEATURE_KEY_INDICES | RAPT_TRAIT_PLACED_TREE,
+    {"sparse", RAPT_SPARSE, RAPT_ROLE_SPARSE, .features = ALIGNED | CHOSEN | RAPT_TRAIT_PLACED_TREE,
      .dims = {128, 256, 512, RAPT_LATENT_DIM}},
     {"plain", RAPT_FALLBACK, RAPT_ROLE_PLAIN,
-     .features = ALIGNED | RAPT_FEATURE_KEY_INDICES | RAPT_FEATURE_BIAS | RAPT_TRAIT_FINE_SCALES |
+     .features = ALIGNED | CHOSEN | RAPT_FEATURE_BIAS | RAPT_TRAIT_FINE_SCALES | RAPT_FEATURE_ROPE_CACHE |
                  RAPT_SCALAR_TRAITS | RAPT_TRAIT_UNEVEN_ROPE | ANY_SMALL | RAPT_TRAIT_ODD_SCALES |
                  RAPT_TRAIT_PLACED_TREE,
      .dims = {256, RAPT_MAX_HEAD_SIZE}},
 
     {"select_hopper", RAPT_SM90_SELECT, RAPT_ROLE_SELECT, .needs_wgmma = true, .features = SELECTING,
-     .dims = {RAPT_SELECT_DIM}},
-    {"select", RAPT_SM80_SELECT, RAPT_ROLE_SELECT, .features = SELECTING, .dims = {RAPT_SELECT_DIM}},
+     .dims = {RAPT_SELECT_DIM, 2 * RAPT_SELECT_DIM}},
+    {"select", RAPT_SM80_SELECT, RAPT_ROLE_SELECT, .features = SELECTING,
+     .dims = {RAPT_SELECT_DIM, 2 * RAPT_SELECT_DIM}},
     {"plain", RAPT_SELECT_FALLBACK, RAPT_ROLE_PLAIN,
-     .features = SELECTING | RAPT_SCALAR_TRAITS | RAPT_TRAIT_ODD_SCALES, .dims = {RAPT_MAX_HEAD_SIZE}},
+     .features = SELECTING | RAPT_SCALAR_TRAITS | RAPT_TRAIT_ODD_SCALES | RAPT_TRAIT_UNUSUAL_CACHE |
+                 RAPT_TRAIT_ODD_BLOCKS,
+     .dims = {RAPT_MAX_HEAD_SIZE}},
 
     {"step", RAPT_LIGHTNING_STEP, RAPT_ROLE_LIGHTNING_STEP,
      .features = RAPT_FEATURE_LIGHTNING | RAPT_SCALAR_TRAITS, .dims = {RAPT_MAX_STATE_SIZE}},
@@ -104,7 +112,7 @@ const rapt_kernel_spec rapt_kernel_table[] = {
      .dims = {128, RAPT_MAX_STATE_SIZE}},
     {NULL}};
 
-rapt_launch rapt_choose_kernel(int roles, uint64_t features, int dim, const rapt_gpu *gpu) {
+rapt_launch rapt_choose_kernel(int roles, rapt_features features, int dim, const rapt_gpu *gpu) {
     roles &= gpu->family == RAPT_FAMILY_PLAIN ? RAPT_PLAIN_ROLES : roles;
     for (const rapt_kernel_spec *spec = rapt_kernel_table; spec->name; spec++) {
         if (!(spec->role & roles) || features & ~spec->features || (spec->needs_wgmma && !rapt_has_wgmma(gpu)))

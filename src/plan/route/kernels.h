@@ -26,6 +26,7 @@ enum {
     RAPT_ROLE_LONG_CHUNKS = 1 << 20,    /* in bfloat16, with a gate for each head */
     RAPT_ROLE_ORDERED_DECODE = 1 << 21, /* with the bits of Hopper's prefill */
     RAPT_ROLE_ORDERED_LAYER = 1 << 22,  /* in bfloat16, with values up to the keys' size */
+    RAPT_ROLE_EXPANDING = 1 << 23,      /* for rows of 512 that bfloat16 holds exactly */
     /* Each operator's last resort, and the only role of the family `plain`. */
     RAPT_ROLE_PLAIN = 1 << 13,
     RAPT_ROLE_PLAIN_LIGHTNING = 1 << 14,
@@ -41,7 +42,7 @@ typedef struct rapt_kernel_spec {
     const char *name; /* as `explain` gives it, and which of its bodies */
     rapt_kernel_id id;
     int role;
-    uint64_t features;
+    rapt_features features;
     /* The head sizes that it is built for, in rising order, and then 0. Smaller heads are padded. */
     int32_t dims[RAPT_MAX_KERNEL_DIMS + 1];
     bool needs_wgmma;
@@ -56,6 +57,6 @@ static inline bool rapt_suits_tma(const rapt_view *view) {
 }
 
 /* Its `kernel` is RAPT_NO_KERNEL if there is none. */
-rapt_launch rapt_choose_kernel(int roles, uint64_t features, int dim, const rapt_gpu *gpu);
+rapt_launch rapt_choose_kernel(int roles, rapt_features features, int dim, const rapt_gpu *gpu);
 
 #endif

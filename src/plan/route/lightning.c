@@ -37,10 +37,10 @@ rapt_route rapt_route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu) {
     const bool is_tuned = gpu->family != RAPT_FAMILY_PLAIN, is_long = p->tokens.count > SHORT_TOKENS;
     const bool has_quads =
         p->dim_v % 4 == 0 && rapt_is_aligned(&p->pool.state, 4 * rapt_dtype_bytes(p->pool.state.dtype));
-    rapt_route r = {RAPT_FEATURE_LIGHTNING | rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
-                    rapt_when(!rapt_has_whole_vectors(p), RAPT_TRAIT_UNALIGNED) |
-                    rapt_when(p->dim > MAX_CHUNKED_DIM, RAPT_TRAIT_WIDE) |
-                    rapt_when(!has_quads, RAPT_TRAIT_UNALIGNED_POOL)};
+    rapt_route r = {RAPT_FEATURE_LIGHTNING | rapt_trait_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
+                    rapt_trait_when(!rapt_has_whole_vectors(p), RAPT_TRAIT_UNALIGNED) |
+                    rapt_trait_when(p->dim > MAX_CHUNKED_DIM, RAPT_TRAIT_WIDE) |
+                    rapt_trait_when(!has_quads, RAPT_TRAIT_UNALIGNED_POOL)};
     const rapt_launch chunked = rapt_choose_kernel(RAPT_ROLE_LIGHTNING_CHUNKS, r.features, p->dim, gpu);
     r.untuned =
         !is_long    ? NULL
@@ -57,7 +57,7 @@ rapt_route rapt_route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu) {
             r.prefill.shared_bytes = RAPT_CHUNKED_BYTES(chunked.dim, r.prefill.stages);
         } while (r.prefill.shared_bytes + CHUNKED_STATIC_BYTES > rapt_shared_bytes(gpu));
     }
-    r.features |= rapt_when(!r.prefill.kernel && p->tokens.count > 1, RAPT_TRAIT_MANY_TOKENS);
+    r.features |= rapt_trait_when(!r.prefill.kernel && p->tokens.count > 1, RAPT_TRAIT_MANY_TOKENS);
     const rapt_launch step = rapt_choose_kernel(RAPT_ROLE_LIGHTNING_STEP, r.features, p->dim, gpu);
     const bool steps = p->batch && step.kernel;
     if (!r.prefill.kernel || p->tokens.offsets.width)

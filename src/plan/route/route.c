@@ -2,8 +2,6 @@
 
 #include "plan/features.h"
 
-_Static_assert(RAPT_GPU_FEATURES < RAPT_TRAIT(0), "a route tells features from traits");
-
 /* They have the pool's options, and Hopper's faster prefill. */
 bool rapt_takes_delta_kernels(const rapt_route *r) {
     return r->features & RAPT_POOL_OPTIONS || r->prefill.kernel == RAPT_SM90_DELTA_CHUNKED;
@@ -39,6 +37,7 @@ rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu) {
     case RAPT_OP_COPY_SLOTS:
         return (rapt_route){.name = "copy_slots"};
     case RAPT_OP_COMPRESS_KEYS:
+        return (rapt_route){.name = "compress"};
     case RAPT_OP_COUNT:
         break;
     }

@@ -1,16 +1,19 @@
 #include "plan/features.h"
 #include "plan/route/kernels.h"
 
-enum { ROW_STEP = 8, KEY_STEP = 128 };
+enum { ROW_STEP = 8, KEY_STEP = 128, SMALLEST_TOP_K = 4, WARP_KEYS = 32 };
 
 /* Few queries take several chunks each, as far as the workspace and the lists of one block allow. */
 static rapt_select_tiling tiling_of(const rapt_selecting *s, const rapt_gpu *gpu) {
     const rapt_attention *p = &s->attention;
     const int tokens = rapt_max((int)rapt_total_tokens(&p->queries, p->batch), 1),
-              capacity = rapt_max(p->capacity, 1);
-    rapt_select_tiling tiling = {.list_size = rapt_round_up(s->count, 4)};
+              capacity = rapt_max(p->capacity - 1, 0) / s->block + 1;
+    rapt_select_tiling tiling = {.list_size = rapt_round_up(s->count, 4),
+                                 .choosers = s->weights.dtype ? 1 : rapt_min(p->heads, RAPT_MOST_CHOOSERS),
+                                 .threads = RAPT_TOP_K_THREADS};
+    const int bytes = RAPT_PARTIAL_BYTES / tiling.choosers;
     const int list_bytes = 8 * tiling.list_size, needed = rapt_ceil_div(capacity, RAPT_TOP_K_SCORES);
-    const int room = (RAPT_PARTIAL_BYTES / tokens - 2 * list_bytes) / (4 * RAPT_TOP_K_SCORES + list_bytes);
+    const int room = (bytes / tokens - 2 * list_bytes) / (4 * RAPT_TOP_K_SCORES + list_bytes);
     tiling.chunks = rapt_max(rapt_min(rapt_min(needed, room), RAPT_TOP_K_SCORES / tiling.list_size - 1), 1);
     const bool carries = needed > tiling.chunks;
     tiling.chunk_keys = !carries
@@ -18,11 +21,30 @@ static rapt_select_tiling tiling_of(const rapt_selecting *s, const rapt_gpu *gpu
                             : RAPT_TOP_K_SCORES - (tiling.chunks > 1 ? 0 : rapt_round_up(s->count, KEY_STEP));
     tiling.lists = (tiling.chunks > 1 ? tiling.chunks : 0) + 2 * carries;
     const int most =
-        rapt_min(RAPT_PARTIAL_BYTES / (4 * tiling.chunks * tiling.chunk_keys + tiling.lists * list_bytes),
-                 RAPT_SELECT_ROWS);
-    tiling.rows = tokens <= most ? tokens : most / ROW_STEP * ROW_STEP;
-    tiling.pairs_blocks = tiling.rows > gpu->usable && 2 * capacity <= RAPT_TOP_K_SCORES;
+        rapt_min(bytes / (4 * tiling.chunks * tiling.chunk_keys + tiling.lists * list_bytes), RAPT_SELECT_ROWS);
+    tiling.rows = tokens <= most || most < ROW_STEP ? rapt_min(tokens, most) : most / ROW_STEP * ROW_STEP;
+    /* Smaller blocks, where they hold a row and there are more rows than the larger ones take at once. */
+    for (int share = 1; share < SMALLEST_TOP_K && tiling.rows * tiling.choosers > share * gpu->usable &&
+                        2 * share * (int64_t)capacity <= RAPT_TOP_K_SCORES;
+         share *= 2)
+        tiling.threads /= 2;
     return tiling;
+}
+
+/* Keys in the queries' type, or under bfloat16 in one that it holds exactly. */
+static bool has_usual_format(const rapt_attention *p) {
+    const rapt_kv *k = &p->cache.k;
+    if (k->rows.dtype == p->q.dtype)
+        return !k->format.is_quantised || p->cache.dim <= RAPT_SELECT_DIM;
+    return p->q.dtype == RAPT_BFLOAT16 && p->cache.dim <= RAPT_SELECT_DIM;
+}
+
+/* One in float32 for a key; or in FP4 one in a byte for each 16 or 32 channels. */
+static bool has_usual_scales(const rapt_kv *k, int dim) {
+    const rapt_scales *s = &k->scales;
+    if (k->format.bits == 4)
+        return (s->width == 16 || s->width == 32) && (s->rows.dtype == RAPT_FLOAT8_E8M0) == (s->width == 32);
+    return !s->width || (s->width >= dim && s->rows.dtype == RAPT_FLOAT32);
 }
 
 rapt_route rapt_route_select(const rapt_selecting *s, const rapt_gpu *gpu) {
@@ -30,20 +52,29 @@ rapt_route rapt_route_select(const rapt_selecting *s, const rapt_gpu *gpu) {
     const rapt_cache *c = &p->cache;
     const bool aligned = rapt_row_bytes(&c->k, c->dim) % 16 == 0 && rapt_is_aligned(&p->q, 16) &&
                          rapt_is_aligned(&c->k.rows, 16);
-    rapt_route r = {.features =
-                        rapt_selecting_features(s) | rapt_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
-                        rapt_when(!aligned, RAPT_TRAIT_UNALIGNED) |
-                        rapt_when(p->heads > RAPT_SELECT_COLUMNS, RAPT_TRAIT_WIDE) |
-                        rapt_when(c->k.scales.width && c->k.scales.width < c->dim, RAPT_TRAIT_ODD_SCALES),
-                    .tiling = tiling_of(s, gpu)};
+    rapt_route r = {
+        .features =
+            rapt_selecting_features(s) | rapt_trait_when(p->q.dtype == RAPT_FLOAT32, RAPT_TRAIT_FLOAT32) |
+            rapt_trait_when(!aligned, RAPT_TRAIT_UNALIGNED) |
+            rapt_trait_when(s->weights.dtype &&
+                                p->heads > RAPT_SELECT_COLUMNS / (c->dim > RAPT_SELECT_DIM ? 2 : 1),
+                            RAPT_TRAIT_WIDE) |
+            rapt_trait_when(!has_usual_format(p), RAPT_TRAIT_UNUSUAL_CACHE) |
+            rapt_trait_when(s->weights.dtype ? s->block > 1 : s->block % WARP_KEYS, RAPT_TRAIT_ODD_BLOCKS) |
+            rapt_trait_when(!has_usual_scales(&c->k, c->dim), RAPT_TRAIT_ODD_SCALES),
+        .tiling = tiling_of(s, gpu)};
     r.decode = rapt_choose_kernel(RAPT_ROLE_SELECT | RAPT_ROLE_PLAIN, r.features, c->dim, gpu);
     const bool is_tuned = r.decode.kernel != RAPT_SELECT_FALLBACK;
     r.decode.shared_bytes = is_tuned * 2 * RAPT_SELECT_COLUMNS * RAPT_SELECT_DIM;
     r.name = !is_tuned ? "plain" : r.decode.kernel == RAPT_SM90_SELECT ? "select_hopper" : "select";
     if (r.decode.kernel == RAPT_SM90_SELECT && s->fast_accum && rapt_is_quantised(&p->q))
         r.decode.kernel = RAPT_SM90_FP8_SELECT, r.name = "select_hopper_fp8";
-    r.untuned = is_tuned ? NULL
-                         : "the tensor cores choose keys for up to 256 heads of up to 128 channels, in 16 bits "
-                           "or FP8, with aligned rows and one scale for a key";
+    r.untuned =
+        is_tuned ? NULL
+        : r.features & RAPT_TRAIT_ODD_BLOCKS
+            ? "the tensor cores choose single keys with weights, and without them blocks of a multiple of 32"
+            : "the tensor cores choose keys for up to 256 heads of 128 or half as many of 256, in aligned "
+              "rows: in 16 bits, or "
+              "up to 128 in FP8 with one scale for a key, or under bfloat16 in NVFP4 or MXFP4";
     return r;
 }

@@ -52,7 +52,7 @@ static rapt_launch wide_kernel(const rapt_route *r, const rapt_attention *p, int
 }
 
 static rapt_launch prefill_kernel(const rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu) {
-    const uint64_t features = rapt_prefill_features(r);
+    const rapt_features features = rapt_prefill_features(r);
     const bool multiplies_fp8 = features & RAPT_FEATURE_FP8_QUERIES;
     const bool expands = features & RAPT_SMALL_CACHES && p->q.dtype == RAPT_BFLOAT16;
     rapt_launch l = rapt_choose_kernel(RAPT_ROLE_PREFILL | (expands ? RAPT_ROLE_SMALL_PREFILL : 0) |
@@ -211,12 +211,12 @@ static bool route_biased(rapt_route *r, int dim, const rapt_gpu *gpu) {
 rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu) {
     rapt_route r = {.features = rapt_softmax_features(p)};
     const int dim = r.features & RAPT_TRAIT_LATENT ? RAPT_LATENT_DIM : rapt_max(p->cache.dim, p->cache.dim_v);
-    const bool is_routed = p->bias.rows.dtype ? route_biased(&r, dim, gpu)
-                           : p->chosen.block  ? rapt_route_sparse(&r, p, dim, gpu)
-                                              : route_dense(&r, p, dim, gpu);
+    const bool is_routed = p->bias.rows.dtype     ? route_biased(&r, dim, gpu)
+                           : rapt_gathers_keys(p) ? rapt_route_sparse(&r, p, dim, gpu)
+                                                  : route_dense(&r, p, dim, gpu);
     if (!is_routed) {
         r.decode.kernel = RAPT_NO_KERNEL;
-        r.prefill = rapt_choose_kernel(RAPT_ROLE_PLAIN, r.features, p->cache.dim_v, gpu);
+        r.prefill = rapt_choose_kernel(RAPT_ROLE_PLAIN, r.features, rapt_out_dim(p), gpu);
         r.name = r.prefill.kernel ? "plain" : NULL;
         r.untuned = rapt_plain_reason(r.features, gpu);
     }

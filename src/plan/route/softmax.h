@@ -20,10 +20,10 @@ static inline int rapt_most_clustered(const rapt_gpu *gpu) {
 }
 
 /* The problem's features, and its traits. */
-uint64_t rapt_softmax_features(const rapt_attention *p);
+rapt_features rapt_softmax_features(const rapt_attention *p);
 
 /* Why a problem with these has no kernel but the plain one. */
-const char *rapt_plain_reason(uint64_t features, const rapt_gpu *gpu);
+const char *rapt_plain_reason(rapt_features features, const rapt_gpu *gpu);
 
 /* Each divides the workspace: first the partial results of the route's `decode`, then the results over shared
  * prefixes, and in what is left the partial results of Hopper's prefill. */

@@ -1,4 +1,5 @@
 /* Attention to chosen keys. A work tile is some heads of one query, and all have equally many keys. */
+#include "plan/records.h"
 #include "plan/route/softmax.h"
 
 enum {
@@ -45,7 +46,7 @@ static block_shape size_block(rapt_launch *l, const rapt_attention *p, const rap
         return (block_shape){.rows_log2 = RAPT_WGMMA_ROWS_LOG2,
                              .keys = RAPT_WIDE_KEYS,
                              .resident = 1,
-                             .partial_row_bytes = RAPT_NARROW_ROW_BYTES(p->cache.dim_v)};
+                             .partial_row_bytes = RAPT_NARROW_ROW_BYTES(rapt_out_dim(p))};
     }
     const int bits = p->cache.v.format.bits;
     const bool latent = l->dim == RAPT_LATENT_DIM;
@@ -70,8 +71,39 @@ static int splits_of(const rapt_attention *p, const block_shape *b, int work_til
                     1);
 }
 
-bool rapt_route_sparse(rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu) {
-    const int roles = RAPT_ROLE_SPARSE | (prefers_wide(r, p, gpu) ? RAPT_ROLE_WIDE_SPARSE : 0);
+/* Rows of 512 that are both key and value, and that bfloat16 holds exactly: DeepSeek-V4's and V4.1's. */
+static bool has_exact_rows(const rapt_attention *p) {
+    const rapt_cache *c = &p->cache;
+    const rapt_scales *scales = &c->v.scales;
+    const bool is_whole = rapt_keys_hold_values(c) && !p->qv.dtype && c->dim == c->dim_v,
+               has_tail = p->keys_are_values && c->dim == RAPT_LATENT_ROPE_DIM,
+               has_powers = scales->rows.dtype == RAPT_FLOAT8_E8M0 && scales->width == RAPT_LATENT_GROUP &&
+                            c->v.format.bits == 8,
+               has_pairs = rapt_holds_scales(&c->v) && scales->step == 1 && rapt_is_aligned(&scales->rows, 2);
+    return p->q.dtype == RAPT_BFLOAT16 && rapt_out_dim(p) == RAPT_LATENT_DIM_V &&
+           (is_whole ? has_powers || has_pairs : has_tail && has_powers);
+}
+
+static int roles_for(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
+    if (has_exact_rows(p))
+        return p->keys_are_values || p->group > 1 << RAPT_MMA_ROWS_LOG2 ? RAPT_ROLE_EXPANDING : 0;
+    return RAPT_ROLE_SPARSE | (prefers_wide(r, p, gpu) ? RAPT_ROLE_WIDE_SPARSE : 0);
+}
+
+rapt_attention rapt_as_sparse(const rapt_attention *p) {
+    rapt_attention sparse = *p;
+    const int64_t window = (int64_t)p->mask.left + p->mask.right + 1;
+    if (!p->chosen.block)
+        sparse.chosen =
+            (rapt_chosen){.count = p->tree.width || window > p->capacity ? p->capacity : (int)window,
+                          .block = 1,
+                          .by_block = rapt_divisor_of(1)};
+    return sparse;
+}
+
+bool rapt_route_sparse(rapt_route *r, const rapt_attention *given, int dim, const rapt_gpu *gpu) {
+    const rapt_attention sparse = rapt_as_sparse(given), *p = &sparse;
+    const int roles = roles_for(r, p, gpu);
     r->decode = rapt_choose_kernel(roles, r->features, dim, gpu);
     if (!r->decode.kernel)
         r->decode = rapt_choose_kernel(RAPT_ROLE_ANY_DECODE, r->features, dim, gpu);
@@ -89,7 +121,7 @@ bool rapt_route_sparse(rapt_route *r, const rapt_attention *p, int dim, const ra
                                                             .splits = splits,
                                                             .area_rows = 1 << b.rows_log2};
     /* Two blocks of one query share the widening of its keys. */
-    const bool pairs = is_wide && p->cache.v.format.is_quantised &&
+    const bool pairs = is_wide && p->cache.v.format.is_quantised && roles != RAPT_ROLE_EXPANDING &&
                        rapt_ceil_div(p->group, RAPT_WIDE_ROWS) % 2 == 0 && gpu->usable > 1;
     const int size = r->wide_schedule.worker_blocks = pairs ? 2 : 1;
     r->wide_blocks = rapt_max(rapt_min(r->schedule.workers, gpu->usable) / size, 1) * size;

@@ -11,7 +11,7 @@ enum {
 
 /* Not if reading all of the batch's capacity takes less than the search and the merge could win back. */
 static bool may_share(const rapt_attention *p, const rapt_gpu *gpu) {
-    return p->shared_prefix && p->batch > 1 &&
+    return p->shared_prefix && p->batch > 1 && !p->prior_out.dtype &&
            rapt_key_bytes(p) * p->capacity * p->batch * p->cache.kv_heads >=
                rapt_costs_of_decode.sharing_break_even * rapt_memory_rate(gpu);
 }

@@ -49,6 +49,7 @@ DEVICE void fix_features(decode_params &d) {
     rapt_attention &p = d.a.p;
     if constexpr (F::IS_LEAN) {
         p.tree.width = p.key_offsets.width = p.row_of.width = p.leftpad.width = p.mask.chunk = 0;
+        p.key_ratio = p.prior_out.dtype = 0;
         d.a.score_mod = false, d.schedule.whole_teams = 0;
     }
     if constexpr (F::IS_ORDERED)

@@ -185,7 +185,7 @@ struct split_loader {
             mine.qv_scale = F::LATENT ? q_descale * rapt_descale(&d.a.qv_descale, row.s.index, j.kv_head) : 1;
             mine.target.v_descale = rapt_descale(&p.cache.v.descale, row.s.index, j.kv_head);
         }
-        prefetch_row(mine.target.gate, p.gate.dtype && mine.target.gate ? 2 * p.cache.dim_v : 0);
+        prefetch_gate(p, mine.target);
         tile_rows()[r] = mine;
     }
 

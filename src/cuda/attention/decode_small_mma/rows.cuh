@@ -50,7 +50,7 @@ struct tile_rows {
                              unit_of(p.cache.k),
                          q_descale * v_descale};
         mine.target.v_descale = v_descale;
-        prefetch_row(mine.target.gate, mine.target.gate ? 2 * p.cache.dim_v : 0);
+        prefetch_gate(p, mine.target);
         if (d.a.score_mod) {
             mine.tree = rapt_tree_bits(&p, &own.s, query, query), mine.tree_start = rapt_tree_start(&p, &own.s);
             mine.q_pos = rapt_q_pos(&p, &own.s, query), mine.slope = slope_of(d.a, own.s.index, own.head);

@@ -13,7 +13,8 @@
 
 // Products in FP8 keep about 14 bits of their sums. Past this exponent that is too few, and a warp computes its
 // scores again in half.
-constexpr float MAX_FP8_SCORE = 64;
+template <int D>
+constexpr float MAX_FP8_SCORE = D > 128 ? 32 : 64; // the error grows with the steps of a sum
 
 template <typename S>
 struct consumer_warp {
@@ -22,7 +23,8 @@ struct consumer_warp {
     static constexpr bool SCORE_MOD = S::SCORE_MOD;
     // With codes a row's products are in units of its own, which become part of the exponent's multiply-add.
     static constexpr bool FOLDS_SCALE = S::EXPANDS && !SCORE_MOD;
-    static constexpr bool HAS_ONE_SCALE = S::MULTIPLIES_CODES || S::IS_SMALL; // for all rows
+    static constexpr bool KEEPS_QUERIES = S::MULTIPLIES_CODES && !S::Q_IN_REGISTERS; // for large scores
+    static constexpr bool HAS_ONE_SCALE = S::MULTIPLIES_CODES || S::IS_SMALL;        // for all rows
 
     const hopper_params &h;
     shared_memory<S> &shared;
@@ -152,9 +154,18 @@ struct consumer_warp {
     }
 
     METHOD void sign_queries(const job &j) {
+        if constexpr (S::Q_IN_REGISTERS) {
 #pragma unroll
-        for (int i = 0; i < D / 8; i++)
-            q[i / 4][i % 4] ^= j.score_descale < 0 ? S::SIGNS : 0;
+            for (int i = 0; i < D / 8; i++)
+                q[i / 4][i % 4] ^= j.score_descale < 0 ? S::SIGNS : 0;
+        } else if (__any_sync(FULL_WARP, j.score_descale < 0)) {
+            uint32_t *words = (uint32_t *)shared.q[q_at.index][group()];
+#pragma unroll 1
+            for (int i = thread_id() % WARPGROUP; i < SUBTILE_ROWS * D / 4; i += WARPGROUP)
+                words[i] ^= S::SIGNS;
+            fence_async_proxy();
+            bar_sync(1 + S::GROUPS + group(), WARPGROUP); // the first product waits for every warp's rows
+        }
     }
 
     // A negative descale goes into the queries' signs. One of 0 makes every weight 1, as does the least
@@ -186,8 +197,11 @@ struct consumer_warp {
     template <int I = 0>
     METHOD void multiply_keys(smem_descriptor queries, smem_descriptor keys) {
         constexpr int PANEL = I / 4, WITHIN = I % 4 * 32;
-        if constexpr (S::MULTIPLIES_CODES)
-            wgmma_fp8<128, (I > 0)>(s, q[I], keys.at(WITHIN));
+        if constexpr (S::MULTIPLIES_CODES && S::Q_IN_REGISTERS)
+            wgmma_fp8<KEYS, (I > 0)>(s, q[I], keys.at(WITHIN));
+        else if constexpr (S::MULTIPLIES_CODES)
+            wgmma_fp8<KEYS, (I > 0)>(s, queries.at(PANEL * SUBTILE_ROWS * PANEL_ROW_BYTES + WITHIN),
+                                     keys.at(PANEL * panel_bytes() + WITHIN));
         else if constexpr (S::Q_IN_REGISTERS)
             wgmma<T, KEYS, (I > 0), false>(s, q[I], keys.at(PANEL * panel_bytes() + WITHIN));
         else
@@ -274,12 +288,14 @@ struct consumer_warp {
         for (int half = 0; half < 2 && may_be_large; half++)
             is_large |= fabsf(rapt_finite_max(fmaxf(state.row_max[half], scaled(tile_max(s, half), half)))) *
                             h.a.factor >
-                        MAX_FP8_SCORE;
+                        MAX_FP8_SCORE<D>;
         if (may_be_large && __any_sync(FULL_WARP, is_large)) {
             clear(s);
-#pragma unroll
+#pragma unroll(S::Q_IN_REGISTERS ? D / 32 : 1)
             for (int i = 0; i < D / 32; i++) {
-                const uint32_t *x = q[i];
+                if constexpr (!S::Q_IN_REGISTERS)
+                    load_fragment(q[0], i);
+                const uint32_t *x = q[S::Q_IN_REGISTERS ? i : 0];
                 const uint32_t low[4] = {S::widen(x[0]), S::widen(x[1]), S::widen(x[0], true),
                                          S::widen(x[1], true)};
                 const uint32_t high[4] = {S::widen(x[2]), S::widen(x[3]), S::widen(x[2], true),
@@ -289,6 +305,8 @@ struct consumer_warp {
             mask(j, j.item.first_key + tile * KEYS);
         }
         k_at.release_once(shared.k_pipeline);
+        if (KEEPS_QUERIES && tile == j.item.tiles - 1)
+            release_queries();
     }
 
     // Gives the factors by which the rows' outputs shrink, and folds their new maxima.
@@ -299,7 +317,7 @@ struct consumer_warp {
         for (int half = 0; half < 2; half++) {
             shrink[half] = state.update_max(half, scaled(tile_max(s, half), half), {factor, h.headroom});
             offset[half] = __fmul_rn(rapt_finite_max(state.row_max[half]), factor);
-            large[half] = fabsf(offset[half]) > (S::MULTIPLIES_CODES ? MAX_FP8_SCORE : MAX_FOLDED_SCORE);
+            large[half] = fabsf(offset[half]) > (S::MULTIPLIES_CODES ? MAX_FP8_SCORE<D> : MAX_FOLDED_SCORE);
             offset[half] -= S::WEIGHT_LOG2;
             gain[half] = scaled(factor, half) < FLT_MIN ? FLT_MIN : scaled(factor, half);
         }
@@ -365,7 +383,7 @@ struct consumer_warp {
             start_values();
         ping_pong_arrive();
         await_scores<FOLLOWS>();
-        if (S::Q_IN_REGISTERS || j.item.tiles == 1)
+        if (S::Q_IN_REGISTERS || (!KEEPS_QUERIES && j.item.tiles == 1))
             release_queries();
         mask(j, j.item.first_key);
         if constexpr (S::MULTIPLIES_CODES)
@@ -401,7 +419,7 @@ struct consumer_warp {
             start_values();
             ping_pong_arrive();
             await_scores<1>();
-            if (!S::Q_IN_REGISTERS && t == tiles - 1)
+            if (!S::Q_IN_REGISTERS && !KEEPS_QUERIES && t == tiles - 1)
                 release_queries();
             if (is_masked)
                 mask(j, j.item.first_key + t * KEYS);

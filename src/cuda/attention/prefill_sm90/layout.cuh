@@ -25,13 +25,13 @@ struct shape : Format {
     static constexpr bool PING_PONG = GROUPS > 2 || (D == 64 && ON_CODES);
     static constexpr int KEYS = D == 256 && EXPANDS ? 64 : RAPT_SM90_TILE_KEYS(D);
     // Q in registers takes a third off the first product's reads of shared memory.
-    static constexpr bool Q_IN_REGISTERS = ON_CODES || (D == 128 && !IS_SMALL);
+    static constexpr bool Q_IN_REGISTERS = (ON_CODES && D == 64) || (D == 128 && !IS_SMALL);
     // D = 64 has one panel, and D = 256 has time for the copies but no registers for a second layout.
     static constexpr bool MAY_COPY_WHOLE_ROWS = D == 128 && !EXPANDS;
     // The chunks of batch invariance follow each other in the pipeline, as items do.
     static constexpr bool JOINS_TURNS = !BARE && !EXPANDS && !MODIFIES;
     static constexpr int Q_STAGES = D == 64 ? 2 : 1;
-    static constexpr int STAGES = D > 128 ? 2 : 3; // of K, and of V
+    static constexpr int STAGES = D > 128 && !ON_CODES ? 2 : 3; // of K, and of V
     // Expanding a small cache is bound by each warp's latencies, so K and V each have a warpgroup.
     static constexpr int LOADER_GROUPS = IS_SMALL ? 2 : 1;
     // With two stages, sending a tile to the other block takes as long as expanding it there would.
@@ -40,8 +40,9 @@ struct shape : Format {
                                             : IS_SMALL ? (D == 256   ? 48
                                                           : D == 128 ? 56
                                                                      : 72)
-                                            : D == 64 || (!ON_CODES && !MODIFIES && IS_QUANTISED) ? 56
-                                                                                                  : 40;
+                                            : D == 64 || ((D == 256 || !ON_CODES) && !MODIFIES && IS_QUANTISED)
+                                                ? 56
+                                                : 40;
     static constexpr int CONSUMER_REGISTERS = GROUPS > 2 ? 160
                                               : IS_SMALL ? 256 - LOADER_REGISTERS
                                                          : (504 - LOADER_REGISTERS) / 2;

@@ -20,8 +20,10 @@ constexpr int PANEL_BYTES = 8 * PANEL_ROW_BYTES, ROPE_BYTES = 8 * PANEL_BYTES;
 
 // In a LATENT form the scores are qv.v + q.k: V's tile serves both products, and K has one panel, its rope
 // part. In a SPARSE one a job has one query, and its tiles are of indices.
-template <typename Format, int D, bool IS_SPARSE>
+template <typename Format, int D, bool IS_SPARSE, typename Codes = Format>
 struct form : Format {
+    using codes = Codes; // of the cache, where expand.cuh takes them to the tiles' format
+    static constexpr bool EXPANDS = !is_same<Codes, Format>;
     static constexpr bool SPARSE = IS_SPARSE, LATENT = D % 128 != 0;
     // A tile of 512 columns comes in two parts, each in a slot of its own. The queries' first part is in
     // registers.
@@ -50,7 +52,8 @@ struct wide_params {
     int stretch;         // of the entries, that each warp adds up
     int most_iterations; // of a flat entry
     bool has_maps, every_lane_arrives;
-    bool takes_long; // the decode kernel has the short sequences, and nothing is split
+    bool has_usual_prior; // it and the output are contiguous and in bfloat16, and there is no gate
+    bool takes_long;      // the decode kernel has the short sequences, and nothing is split
 };
 
 // What the scores' warpgroup tells the other two, with a tile of weights or after a job's last.
@@ -148,16 +151,19 @@ DEVICE int next_in_ring(int index) {
     return index + 1 == SIZE ? 0 : index + 1;
 }
 
-// Shared memory has no room for a gate's address beside the output's. In place of both, an odd number names the
-// row.
-DEVICE char *gated_row(const rapt_attention &p, const rapt_entry_row &row) {
-    const int token = (p.queries.offsets.width ? row.s.q_start : row.s.index * p.queries.count) + row.query;
-    return (char *)(uintptr_t)(2u * (token * p.heads + row.head) + 1);
+// Shared memory has no room for the address of a gate or a prior beside the output's. In place of them all, an
+// odd word names the row, and the other has the prior's share.
+DEVICE char *named_row(const rapt_attention &p, const rapt_entry_row &row, float share) {
+    return (char *)join_words((int)(2 * row_number(p, row.s.index, row.s.q_start + row.query, row.head) + 1),
+                              __float_as_int(share), 8);
 }
 
-DEVICE char *address_of_gated_row(const rapt_attention &p, const rapt_view &view, const char *name) {
-    const unsigned row = (unsigned)(uintptr_t)name / 2, token = row / p.heads;
-    return rapt_at(&view, token / p.queries.count, token % p.queries.count, row % p.heads);
+DEVICE char *address_of_named_row(const rapt_attention &p, const rapt_view &view, const char *name) {
+    return numbered_row(p, view, (unsigned)(uintptr_t)name / 2);
+}
+
+DEVICE float share_of_prior(const char *name) {
+    return (uintptr_t)name & 1 ? __uint_as_float((unsigned)((uintptr_t)name >> 32)) : 0;
 }
 
 DEVICE rapt_entry_row row_of(const wide_params &w, const job &j, int row) {

@@ -4,6 +4,7 @@
 #include "cuda/attention/wide_sm90/layout.cuh"
 #include "cuda/cache/dequantise_tile.cuh"
 #include "cuda/cache/token_scales.cuh"
+#include "cuda/cache/unpack.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 template <typename F>
@@ -15,7 +16,7 @@ struct score_warp {
     pipeline_state<F::SLOTS> at;
     pipeline_state<WEIGHT_STAGES> weights_at;
     int rope = 1;
-    const int own = thread_id() % WARPGROUP;
+    const int kept_thread = thread_id() % WARPGROUP;
     uint32_t q[F::PART_COLUMNS / 16][4];
     float s[KEYS / 8][4];
     online_softmax state;
@@ -24,7 +25,10 @@ struct score_warp {
     // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): each job sets the registers
     __device__ score_warp(const wide_params &params, shared_memory<F> &memory) : w(params), shared(memory) {}
 
-    METHOD int row_index(int half) const { return own / 32 * 16 + own % 32 / 4 + 8 * half; }
+    // In the warpgroup. The sparse forms have no register to keep it in.
+    METHOD int own() const { return F::SPARSE ? thread_id() % WARPGROUP : kept_thread; }
+    METHOD static int row_index(int thread, int half) { return thread / 32 * 16 + thread % 32 / 4 + 8 * half; }
+    METHOD int row_index(int half) const { return row_index(own(), half); }
 
     // The lane's address for ldmatrix and stmatrix, in the warp's 16 rows of a tile.
     DEVICE tile_cursor<8> cursor_in(uint32_t tile, int group_bytes, int thread) {
@@ -85,7 +89,11 @@ struct score_warp {
                     shared.row_scales[row_index(half)] = {main_scale[half], rope_scale[half]};
             }
         }
-        if constexpr (F::LATENT)
+        if constexpr (F::codes::BITS == 4) {
+            if (lane_column() == 0)
+                shared.row_scales[row_index(0)].x = CODE_UNIT * descale_of(j, w.a.qv_descale, 0);
+        }
+        if constexpr (F::LATENT && !F::EXPANDS)
             keep_queries<PANEL_COLUMNS>(shared.ropes[rope], shared.rope_queries(), rope_scaler, converts_rope);
         if constexpr (F::PARTS > 1)
             keep_queries<F::PART_COLUMNS>(second, shared.kept_queries(), scaler, F::IS_QUANTISED);
@@ -93,7 +101,7 @@ struct score_warp {
             keep_queries<F::PART_COLUMNS>(first, shared_address(first), scaler, true);
         fence_async_proxy();
         bar_sync(1, WARPGROUP); // the first product waits for every warp's rows
-        const tile_cursor<8> from = cursor_in(shared_address(first), F::GROUP_BYTES, own);
+        const tile_cursor<8> from = cursor_in(shared_address(first), F::GROUP_BYTES, own());
 #pragma unroll
         for (int i = 0; i < F::PART_COLUMNS / 16; i++)
             ldmatrix(q[i], from.at(0, 2 * i));
@@ -119,7 +127,7 @@ struct score_warp {
 #pragma unroll
         for (int part = 0; part < F::PARTS; part++, at.advance())
             if (releases)
-                release_slot<2>(w, &shared.slot_pipeline.empty[at.index], own % 32);
+                release_slot<2>(w, &shared.slot_pipeline.empty[at.index], own() % 32);
         rope = F::LATENT ? next_in_ring<F::ROPES>(rope) : 0;
     }
 
@@ -143,7 +151,7 @@ struct score_warp {
         wgmma_fence();
         start_part<PART>(smem_descriptor(shared.kept_queries(), F::GROUP_BYTES),
                          smem_descriptor(shared_address(shared.slots[slot]), F::GROUP_BYTES));
-        constexpr bool HAS_ROPE = F::LATENT && !F::IS_QUANTISED && PART == F::PARTS - 1;
+        constexpr bool HAS_ROPE = F::LATENT && !F::IS_QUANTISED && !F::EXPANDS && PART == F::PARTS - 1;
         if constexpr (HAS_ROPE && !F::SPARSE)
             start_rope<T>();
         wgmma_commit();
@@ -196,6 +204,8 @@ struct score_warp {
             if ((F::LATENT ? c.v.scales : c.k.scales).width)
                 units_of_keys().apply(s);
         }
+        if constexpr (F::codes::BITS == 4)
+            scale_scores(shared.row_scales[row_index(0)].x, shared.row_scales[row_index(0)].x);
         if constexpr (F::IS_QUANTISED && F::LATENT) {
             if (c.k.scales.width)
                 shared.rope_units[rope].template apply<true>(s);
@@ -226,7 +236,7 @@ struct score_warp {
     }
 
     METHOD void hand_over(int slots) {
-        if (own == 0)
+        if (own() == 0)
             shared.handovers[weights_at.index].slots = slots;
         warp_arrives(w, &shared.weight_pipeline.full[weights_at.index]);
         if (slots < 0)
@@ -264,15 +274,16 @@ struct score_warp {
         if constexpr (F::IS_QUANTISED)
             scale_weights(shrink);
         const int weights = F::LATENT ? rope : weights_at.index;
-        const tile_cursor<8> to = cursor_in(shared_address(shared.ropes[weights]), PANEL_BYTES, own);
+        const int thread = own();
+        const tile_cursor<8> to = cursor_in(shared_address(shared.ropes[weights]), PANEL_BYTES, thread);
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++) {
             uint32_t p[4];
             pack_weights<T>(p, s, k);
             stmatrix(to.at(0, 2 * k), p);
         }
-        if (own % 4 == 0)
-            shared.handovers[weights_at.index].factors[own / 4] = {shrink[0], shrink[1]};
+        if (thread % 4 == 0)
+            shared.handovers[weights_at.index].factors[thread / 4] = {shrink[0], shrink[1]};
         fence_async_proxy();
         hand_over(at.index + 256 * weights);
         leave_tile(false);
@@ -282,32 +293,37 @@ struct score_warp {
     METHOD void finish(const job &j) {
         signal_late(weights_at.index ^ 1);
         const float sums[2] = {quad_sum(state.row_sum[0]), quad_sum(state.row_sum[1])};
-        const int half = lane_id() % 2, index = row_index(half);
+        const int thread = thread_id() % WARPGROUP, half = thread % 2, index = row_index(thread, half);
         const float row_max = half ? state.row_max[1] : state.row_max[0];
         float sum = j.poisoned ? NAN : half ? sums[1] : sums[0];
         const rapt_entry_row row = row_of(w, j, index);
         row_target target = w.prefix.target(w.a.p, j.e, row);
-        const bool exists = index < j.rows && lane_id() % 4 < 2;
+        const bool exists = index < j.rows && thread % 4 < 2;
+        rapt_prior_shares shares = {1, 0};
         if (j.partial_at >= 0) {
             partial_head *head = partial_row(w.a, j.partial_at + index);
             if (exists)
                 *head = {{row_max, sum}, target};
             target.out = (char *)((narrow_head *)head + 1);
-        } else if (target.lse || w.a.p.sinks.data) {
-            const float lse = finish_row(w.a, w.a.factor, row_max, sum, target.sink);
+        } else if (target.lse || w.a.p.sinks.data || has_prior(w.a.p)) {
+            float lse = finish_row(w.a, w.a.factor, row_max, sum, target.sink);
+            if (has_prior(w.a.p))
+                shares = rapt_share_with_prior(&lse, target.prior.lse),
+                prefetch_row(rapt_row_in(&w.a.p.prior_out, row), exists ? 2 * w.a.p.cache.dim_v : 0);
             if (target.lse && exists)
                 *target.lse = lse;
         }
-        if (target.gate && j.partial_at < 0)
-            target.out = gated_row(w.a.p, row);
-        const float descale = F::IS_QUANTISED ? rapt_descale(&w.a.p.cache.v.descale, row.s.index, j.kv_head) *
-                                                    (half ? units.from_units(1) : units.from_units(0))
-                                              : 1;
+        if ((has_prior(w.a.p) || target.gate) && j.partial_at < 0)
+            target.out = named_row(w.a.p, row, shares.prior);
+        const float unit = F::IS_QUANTISED ? (half ? units.from_units(1) : units.from_units(0)) : CODE_UNIT,
+                    descale = F::IS_QUANTISED || F::codes::BITS == 4
+                                  ? rapt_descale(&w.a.p.cache.v.descale, row.s.index, j.kv_head) * unit
+                                  : 1;
         weights_at.wait_until_empty(shared.weight_pipeline);
-        if (lane_id() % 4 < 2)
+        if (thread % 4 < 2)
             shared.out[index] = exists ? target.out : nullptr,
-            (&shared.handovers[weights_at.index].factors[own / 4].x)[half] =
-                sum == 0 ? 0 : __fdividef(1, sum) * descale;
+            (&shared.handovers[weights_at.index].factors[thread / 4].x)[half] =
+                sum == 0 ? 0 : __fdividef(1, sum) * descale * shares.own;
         hand_over(j.partial_at >= 0 ? handover::ENDS_SPLIT : handover::ENDS_WORK_TILE);
     }
 
