@@ -250,6 +250,8 @@ class Engine:
             started |= {output.request_id for output in outputs}
             if len(started) == len(lengths) and (not times or len(outputs) == len(lengths)):
                 times.append(1000 * (time.perf_counter() - start))
+        if len(times) < 2:
+            raise RuntimeError("in no step did all requests decode: give the cache more memory with --options")
         return times[0], statistics.median(b - a for a, b in itertools.pairwise(times))
 
     def profile(self, seed: int, lengths: list[int], shared: int) -> str:

@@ -10,6 +10,8 @@
 #include "cuda/recurrent/layer/step.cuh"
 #include "cuda/recurrent/layer/tokens.cuh"
 
+#include <stdlib.h>
+
 constexpr int MOST_THREADS = 32 * (RAPT_LAYER_WARPS + MAX_STAGES);
 
 struct ordered_params : layer_params {
@@ -195,6 +197,8 @@ static auto launcher_of(bool per_channel) {
 cudaError_t launch_ordered_layer(const recurrent_params &a, const rapt_launch &l, const launch_site &site) {
     const rapt_recurrent &p = a.p;
     ordered_params d = {layer_params_of(a, site, l), l.stages, a.short_len};
+    static const bool is_checked = getenv("RAPT_RACECHECK");
+    d.is_checked = is_checked;
     int requests = rapt_max(p.batch, 1);
     if (l.stages) {
         d.parts_trees = false, d.a.short_len = RAPT_MAX_SIZE;

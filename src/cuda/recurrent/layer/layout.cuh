@@ -24,6 +24,7 @@ struct layer_params {
     bool has_steps; // see step.cuh
     bool in_workspace;
     bool parts_trees; // the ordered kernel takes the chains, and the other the trees
+    bool is_checked;  // by racecheck
     recurrent_params a;
 };
 
@@ -42,6 +43,7 @@ static inline layer_params layer_params_of(const recurrent_params &a, const laun
                 &l != &site.route.trees,
             !l.shared_bytes,
             site.route.trees.kernel != RAPT_NO_KERNEL,
+            false,
             a};
 }
 

@@ -119,7 +119,12 @@ struct ordered_chunks : output_writer<F> {
     METHOD float4 *room() const {
         return (float4 *)(memory + d.memory.rooms) + warp * RAPT_WARP_ELEMENTS / QUAD + lane;
     }
-    METHOD static void sync_preparers() { bar_sync(1, 32 * RAPT_PREPARING_WARPS); }
+
+    // Racecheck loses track of the block's barrier where some warps pass one of their own. Under it, all take
+    // part.
+    METHOD void sync_preparers() const {
+        d.is_checked ? __syncthreads() : bar_sync(1, 32 * RAPT_PREPARING_WARPS);
+    }
 
     METHOD void fill_tiles(int first, int count, int stored) const {
         stage<C> &to = own_stage();
@@ -211,6 +216,9 @@ struct ordered_chunks : output_writer<F> {
             if (warp == 0)
                 solve(first, count);
             state.take_back(room());
+        } else if (d.is_checked) {
+            for (int i = 0; i < (F::CHANNELS ? 3 : 1); i++)
+                sync_preparers();
         }
         int t = rapt_max(rows.stored - first, 0) + this->warp_from_end();
         raw_norm<F> norm =
