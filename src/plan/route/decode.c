@@ -132,7 +132,7 @@ static void price_block(choice *c, const rapt_attention *p, int rows) {
     } else {
         c->shared_rate = INFINITY;
         c->rate = fmin(warps * costs->warp_rate,
-                       (warps >> (c->rows_log2 - RAPT_MMA_ROWS_LOG2)) * costs->warp_group_rate);
+                       (warps << RAPT_MMA_ROWS_LOG2 >> c->rows_log2) * costs->warp_group_rate);
     }
     /* A team starts by itself, while the other kernel's warps wait for each other. */
     const double together = warps * costs->per_warp + costs->per_row * (1 << c->rows_log2) / warps;
