@@ -85,9 +85,10 @@ def with_prior(result, prior, dtype):
     lses = lses.masked_fill(lses.isinf(), -math.inf)
     own, other = lses.softmax(0).nan_to_num()[..., None]
     other_part = other * prior[0].double().nan_to_num()
-    slack = torch.finfo(dtype).eps + 2 * lse_error[..., None]
+    info = torch.finfo(dtype)
+    slack = info.eps + 2 * lse_error[..., None]
     total = lses.logsumexp(0)
-    error = error * own + slack * (other_part.abs() + other * own * out.abs()) + torch.finfo(dtype).tiny
+    error = error * own + slack * (other_part.abs() + other * own * out.abs()) + info.tiny * info.eps
     return own * out + other_part, total, error, lse_error
 
 
@@ -130,7 +131,8 @@ def check_attending(case, target):
         times = is_seen * (oracle.count_keys(entries[queries], case.block, len(own))[0] if case.chosen else 1)
         times, keys = torch.cat([times, 0 * queries[:, None]], 1), torch.cat([own, rows[-1:]])
         wanted = oracle.attend_with_bounds(q[queries], keys, keys, case.dtype, counts=times[None], sinks=sinks)
-        wanted[2] += SPLIT_FLOOR * wanted[0].abs().amax(2, keepdim=True)
+        if target.device == "cuda":
+            wanted[2] += SPLIT_FLOOR * wanted[0].abs().amax(2, keepdim=True)
         if prior:
             wanted = with_prior(wanted, (prior[0][queries], prior[1].T[queries]), case.dtype)
         shares = gate[queries].double().sigmoid() if case.gate else 1

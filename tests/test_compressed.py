@@ -293,6 +293,7 @@ FEATURES = ("compress_keys", "key_ratio", "prior", "rope_cache", "select_blocks"
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_who_has_them(feature):
-    assert {p.name for p in rapt.providers() if feature in p.features} - {"cuda"} == {"cpu", "reference"}
+    wanted = [p.name for p in rapt.providers() if p.name in ("cpu", "cuda", "reference")]
+    assert [p.name for p in rapt.providers() if feature in p.features] == wanted
     assert rapt.supports("cpu", "bfloat16", 128, features=feature)
     assert f"it lacks {feature}" in rapt.supports("cpu", "bfloat16", 128, features=feature, provider="aten").reason
