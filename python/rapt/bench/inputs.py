@@ -18,7 +18,9 @@ COMMON_WEIGHT = 4  # of what all queries think of a key: two then share about 70
 
 def require_close(contender: str, w: Named, where: str, out: Tensor, exact: Tensor) -> None:
     error = float((out - exact).norm() / exact.norm())
-    rounds_weights = getattr(w, "fp8", None) == "all" or (getattr(w, "fp8", None) and contender.startswith("fa3"))
+    rounds_weights = getattr(w, "fp8", None) == "all" or (
+        getattr(w, "fp8", None) and contender.startswith(("fa3", "fa4"))
+    )
     if not error < TOLERANCE["float8" if rounds_weights else w.dtype]:
         raise ValueError(f"{contender} is wrong on {w.suite}/{w.name}, {where}: relative error {error:.2g}")
 

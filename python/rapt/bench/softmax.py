@@ -243,6 +243,12 @@ def _fa3(x: Inputs, paged: bool = True, planned: bool = False) -> Call | None:
     )
 
 
+def _fa4(x: Inputs) -> Call | None:
+    """Where vLLM picks it on Hopper: over a cache in FP8."""
+    call: Any = _fa3(x) if x.workload.fp8 and not x.workload.chosen else None
+    return call and functools.partial(call, fa_version=4)
+
+
 def _vllm_chain(x: Inputs) -> Call | None:
     """Its fused norms and rotary, its write to the cache, and FA3. The first changes q and k at every call."""
     w = x.workload
@@ -341,4 +347,6 @@ def installed_peers(device: str) -> dict[str, Contender]:
         peers["fa3_planned"] = functools.partial(_fa3, planned=True)
         peers["fa3_unpaged"] = functools.partial(_fa3, paged=False)
         peers["vllm_chain"] = _vllm_chain
+        if _vllm_flash().is_fa_version_supported(4):
+            peers["fa4"] = _fa4
     return peers
