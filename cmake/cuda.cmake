@@ -60,13 +60,13 @@ foreach(source IN LISTS sources)
   if(RAPT_STRICT AND NOT source MATCHES "/(prefill_mma|scores_mma|layer_ordered|plain|select).cu$")
     list(APPEND options -Xptxas=--warn-on-spills)
   endif()
-  if(RAPT_STRICT AND source MATCHES "/decode_mma.cu$") # for params_in()
+  if(RAPT_STRICT AND source MATCHES "/decode_(mma|sm90).cu$") # for params_in()
     list(APPEND options -Xptxas=--warn-on-local-memory-usage)
   endif()
   if(source MATCHES "(_sm90|/prefill_mma|/indexer/[^/]*).cu$") # see plan/mask.h
     list(APPEND options -DRAPT_PLACES_TREES=0)
   endif()
-  if(source MATCHES "/(prefill_[a-z0-9]*|decode_mma|wide_sm90|prefix|append).cu$") # see plan/sequence.h
+  if(source MATCHES "/(prefill_[a-z0-9]*|decode_mma|decode_sm90|wide_sm90|prefix|append).cu$") # see plan/sequence.h
     list(APPEND options -DRAPT_HAS_KEY_RATIO=0)
   endif()
   if(source MATCHES "/(prefill_sm90|wide_sm90|combine|prefix).cu$") # see cuda/attention/prior.cuh

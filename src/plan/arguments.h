@@ -35,7 +35,7 @@ typedef struct rapt_gpu_attention {
     rapt_view qv_descale;
 
     rapt_partial_layout partials;
-    int32_t narrow_quads; /* of a row that share a scale, if the partial results are the wide kernel's; or 0 */
+    int32_t narrow_quads; /* of a row that share a scale, if the partial results are in half; or 0 */
 } rapt_gpu_attention;
 
 rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_route *r);

@@ -6,6 +6,16 @@
 
 #define RAPT_LOG2_E 1.4426950408889634f
 
+/* On a GPU a subnormal result is 0, which spares most of the instructions. */
+RAPT_SHARED float rapt_quick_exp2(float x) {
+#ifdef __CUDA_ARCH__
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+    return x;
+#else
+    return exp2f(x);
+#endif
+}
+
 /* A maximum that is safe to subtract: a row that has seen no key has -inf. */
 RAPT_SHARED float rapt_finite_max(float row_max) {
     return row_max == -INFINITY ? 0 : row_max;
@@ -14,14 +24,7 @@ RAPT_SHARED float rapt_finite_max(float row_max) {
 /* What a split's output and sum are multiplied by, where a score's weight is exp2(factor * (score - maximum)).
  * Subtracting first is exact near the maximum, however large the scores are. */
 RAPT_SHARED float rapt_split_weight(float split_max, float row_max, float factor) {
-    const float exponent = (split_max - rapt_finite_max(row_max)) * factor;
-#ifdef __CUDA_ARCH__
-    float weight;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"(exponent));
-    return weight;
-#else
-    return exp2f(exponent);
-#endif
+    return rapt_quick_exp2((split_max - rapt_finite_max(row_max)) * factor);
 }
 
 /* An element of the output times the sigmoid of its gate. */

@@ -73,6 +73,7 @@ typedef enum rapt_kernel_id {
     RAPT_DECODE_ORDERED,
     RAPT_SMALL_DECODE_LEAN,
     RAPT_SMALL_DECODE,
+    RAPT_SM90_DECODE,
     RAPT_SM90_PREFILL_LEAN,
     RAPT_SM90_PREFILL,
     RAPT_SM90_PREFILL_FP8,
@@ -143,11 +144,12 @@ enum {
     RAPT_DELTA_CHUNK = 16,
     RAPT_SM90_DELTA_CHUNK = 64,
     RAPT_DELTA_SHORT_TOKENS = 8, /* the most that the tuned kernel takes one by one */
-    RAPT_DELTA_STAGES = 8,
-    RAPT_DELTA_STATIC_BYTES = 640,
+    RAPT_DELTA_PREPARERS = 8,    /* warps of a block */
+    RAPT_DELTA_STAGES = 14,      /* if blocks may pair; otherwise one for each of those */
+    RAPT_DELTA_STATIC_BYTES = 1024,
     RAPT_MAX_SEGMENTED_DIM = 128,
     RAPT_LAYER_WARPS = 8, /* or half as many */
-    RAPT_LAYER_STATIC_BYTES = 2560,
+    RAPT_LAYER_STATIC_BYTES = 3072,
     RAPT_MOST_COMPARED = 1024, /* requests, with which a block compares its own by itself */
     RAPT_METADATA_BYTES = 128 * RAPT_KIB
 };
@@ -168,6 +170,7 @@ enum {
     (RAPT_DECODE_DATA_BYTES(dim, bits) +                                                                       \
      (scaled) * ((dim) == RAPT_LATENT_DIM ? 4 : 8) * (dim) / RAPT_SCALE_STEP)
 #define RAPT_DECODE_WARP_KEYS(dim, bits) (RAPT_DECODE_TILE_KEYS(dim, bits) / ((dim) > 128 ? 2 : 1))
+#define RAPT_TALL_TILE_KEYS(dim) ((dim) > 128 ? 32 : 64)
 #define RAPT_SMALL_PARTS(dim) ((dim) <= 128 ? 1 : (dim) <= 256 ? 2 : 4)
 /* For which a multiprocessor has registers; `fixed`: the form knows its formats. */
 #define RAPT_SMALL_WARPS(dim, rows, fixed)                                                                     \
@@ -182,7 +185,7 @@ enum {
                   : 128))
 #define RAPT_PARTIAL_ROW_BYTES(dim_v) (4 * (dim_v) + 48)
 #define RAPT_NARROW_ROW_BYTES(dim_v) (2 * (dim_v) + 64)
-#define RAPT_PREFIX_ROW_BYTES(dim_v) (2 * (dim_v) + 4)
+#define RAPT_PREFIX_ROW_BYTES(dim_v, element_bytes) ((element_bytes) * (dim_v) + 4)
 
 typedef struct rapt_launch {
     rapt_kernel_id kernel;
@@ -199,6 +202,15 @@ typedef struct rapt_launch {
 
 static inline bool rapt_is_small_decode(const rapt_launch *l) {
     return l->kernel == RAPT_SMALL_DECODE_LEAN || l->kernel == RAPT_SMALL_DECODE;
+}
+
+/* Whether its partial results are in half. */
+static inline bool rapt_is_narrow(const rapt_launch *l) {
+    return l->kernel == RAPT_SM90_WIDE || l->kernel == RAPT_SM90_DECODE;
+}
+
+static inline int rapt_partial_row_bytes(const rapt_launch *decode, int dim_v) {
+    return rapt_is_narrow(decode) ? RAPT_NARROW_ROW_BYTES(dim_v) : RAPT_PARTIAL_ROW_BYTES(dim_v);
 }
 
 static inline bool rapt_is_ordered_layer(const rapt_launch *l) {
@@ -266,8 +278,9 @@ typedef struct rapt_route {
     int32_t cached_bytes;         /* of K and V, that prefill may count on L2 to hold */
     /* The workspace has decode's partial results, the results over shared prefixes, and prefill's. */
     int32_t decode_bytes, prefix_bytes;
-    int32_t segment_tokens; /* a chunked kernel cuts longer requests into segments of this many */
-    int32_t wide_percent;   /* the time of one of its wide items, over a narrow one's */
+    int32_t prefix_element_bytes; /* of those results: 4, or 2 for one more rounding */
+    int32_t segment_tokens;       /* a chunked kernel cuts longer requests into segments of this many */
+    int32_t wide_percent;         /* the time of one of its wide items, over a narrow one's */
     rapt_state_tiling state_tiling;
     rapt_select_tiling tiling;
     rapt_launch trees; /* takes those that an ordered layer's kernel leaves */

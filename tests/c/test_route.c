@@ -114,7 +114,7 @@ static void check_launch(const rapt_route *r, const rapt_launch *l, const rapt_g
         l == &r->prefill && r->decode.kernel ? rapt_prefill_features(r) : r->features;
     CHECK(!(features & ~l->features) && l->dim >= dim);
     CHECK(l->shared_bytes <= (gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes));
-    if ((l->kernel >= RAPT_SM90_PREFILL_LEAN && l->kernel <= RAPT_SM90_WIDE) || l->kernel == RAPT_SM90_SELECT ||
+    if ((l->kernel >= RAPT_SM90_DECODE && l->kernel <= RAPT_SM90_WIDE) || l->kernel == RAPT_SM90_SELECT ||
         l->kernel == RAPT_SM90_FP8_SELECT || l->kernel == RAPT_SM90_DELTA_CHUNKED)
         CHECK(gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST);
 }
@@ -144,9 +144,10 @@ static void check_schedule(const rapt_attention *p, const rapt_route *r, const r
     }
     CHECK(d->splits == 1 || d->whole_teams ||
           (blocks <= RAPT_MAX_DECODE_BLOCKS &&
-           (d->splits ? 1 : 2) * blocks * d->area_rows * RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) <=
+           (d->splits ? 1 : 2) * blocks * d->area_rows * rapt_partial_row_bytes(&r->decode, p->cache.dim_v) <=
                r->decode_bytes));
     CHECK(gpu->usable == gpu->multiprocessors || blocks <= gpu->usable);
+    CHECK(!r->prefix_bytes || (!d->splits && d->merger == RAPT_COMBINING_KERNEL)); /* only it writes floats */
     CHECK(!r->decode.appends || (!r->prefill.kernel && !r->prefix_bytes && p->max_q_len <= 8));
     CHECK(d->merger != RAPT_OWN_CLUSTER ||
           (rapt_has_wgmma(gpu) && d->splits >= 2 && d->splits <= 8 && blocks % d->splits == 0));

@@ -47,7 +47,10 @@ static const shape shapes[] = {
     {&H100, 17, 7, 800, 64, 4, 128, 0, "hopper 128 lean"},
     {&H100, 1, 8192, 8192, 32, 8, 128, 0, "hopper 128 lean"},
     {&H100, 64, 2048, 8192, 32, 8, 128, RAGGED, "decode+hopper 128 lean, stream-K"},
-    {&H100, 64, 1, 8192, 32, 8, 128, PREFIX, "decode 128 lean, stream-K, shares"},
+    {&H100, 64, 1, 8192, 32, 8, 128, PREFIX, "decode 128 tall, stream-K, shares"},
+    {&H100, 64, 1, 2048, 32, 8, 128, PREFIX, "decode 128 lean, stream-K, shares"},
+    {&H100, 153, 7, 259, 8, 1, 128, 0, "decode 128 tall, split by 1"},
+    {&H100, 153, 7, 259, 8, 1, 256, 0, "decode 256 tall, split by 1"},
     {&H100, 4, 1, 576, 32, 8, 128, PREFIX, "decode 128 lean, split by 2 in a cluster"},
     {&H100, 1, 1, 2048, 32, 8, 128, INVARIANT, "decode 128 ordered, split by 4 in a cluster"},
     {&H100, 1, 1, 32768, 32, 8, 128, INVARIANT, "decode 128 ordered, split by 16"},
@@ -187,6 +190,7 @@ static rapt_attention problem_of(const shape *s) {
 
 static void describe(char *text, size_t size, const rapt_route *r) {
     const char *body = r->prefill.kernel == RAPT_SM90_PREFILL_FP8 ? " in FP8"
+                       : r->decode.kernel == RAPT_SM90_DECODE     ? " tall"
                        : r->decode.kernel == RAPT_DECODE_ORDERED  ? " ordered"
                        : r->prefill.kernel == RAPT_SM90_PREFILL_LEAN || r->decode.kernel == RAPT_DECODE_LEAN ||
                                r->decode.kernel == RAPT_SMALL_DECODE_LEAN

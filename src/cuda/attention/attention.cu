@@ -5,6 +5,8 @@
 static cudaError_t launch_attention(attention_params a, const rapt_launch &l, const launch_site &site) {
     rapt_fit_to_launch(&a, &site.route, &l);
     if constexpr (RAPT_HOPPER) {
+        if (l.kernel == RAPT_SM90_DECODE)
+            return launch_decode_sm90(a, site);
         if (l.kernel == RAPT_SM90_WIDE)
             return a.p.chosen.block ? launch_wide_sparse_sm90(a, site) : launch_wide_sm90(a, site);
         if (l.kernel == RAPT_SM90_PREFILL || l.kernel == RAPT_SM90_PREFILL_LEAN ||

@@ -114,7 +114,7 @@ DEVICE auto combine_in_order(int count, float factor, Load load) {
 
 // Where a finished row goes. Any pointer may be null.
 struct row_target {
-    char *out;
+    char *out; // one past its first byte, if it is in floats and not in the output's type
     union {
         const char *gate;
         struct {
@@ -158,8 +158,8 @@ DEVICE void add_prior(const rapt_attention &p, const char *row, int first, int s
     x.row_sum = 1;
 }
 
-// `x` has the row's quads first, first + step, ...
-template <int QUADS>
+// `x` has the row's quads first, first + step, ... Only a kernel that SHARES prefixes meets rows in floats.
+template <bool SHARES = false, int QUADS>
 DEVICE void write_quads(const attention_params &a, const row_target &to, int first, int step, partial<QUADS> x,
                         float factor) {
     rapt_prior_shares shares = {1, 0};
@@ -179,7 +179,7 @@ DEVICE void write_quads(const attention_params &a, const row_target &to, int fir
         o = {__fmul_rn(o.x, by), __fmul_rn(o.y, by), __fmul_rn(o.z, by), __fmul_rn(o.w, by)};
     }
     if (has_prior(a.p)) {
-        gate = numbered_row(a.p, a.p.gate, to.prior.row);
+        gate = a.p.gate.dtype ? numbered_row(a.p, a.p.gate, to.prior.row) : nullptr;
         if (shares.prior != 0)
             add_prior(a.p, numbered_row(a.p, a.p.prior_out, to.prior.row), first, step, shares, x);
     }
@@ -192,6 +192,13 @@ DEVICE void write_quads(const attention_params &a, const row_target &to, int fir
         for (int i = 0; i < QUADS; i++)
             gate_pair(x.o[i].x, x.o[i].y, gates[i].x, a.p.out.dtype),
                 gate_pair(x.o[i].z, x.o[i].w, gates[i].y, a.p.out.dtype);
+    }
+    if (SHARES && (uintptr_t)to.out % 2) {
+#pragma unroll
+        for (int i = 0; i < QUADS; i++)
+            if (i * step < left)
+                __stwb((float4 *)(to.out - 1) + first + i * step, x.row_sum == 0 ? float4{} : x.o[i]);
+        return;
     }
     const auto pair = [&](float low, float high) {
         const uint32_t bits =
@@ -214,8 +221,8 @@ struct alignas(16) partial_head {
 };
 static_assert(sizeof(partial_head) == RAPT_PARTIAL_ROW_BYTES(0));
 
-// The wide kernel's rows are in half, to fit the workspace. Each of its two warpgroups gives its columns a
-// scale, which also divides them by the sum.
+// The kernels with 64 rows keep theirs in half, to fit the workspace. Each of the wide kernel's two warpgroups
+// gives its columns a scale, which also divides them by the sum. Decode has only the first.
 struct narrow_head {
     partial_head head;
     float scales[2];
@@ -240,6 +247,31 @@ DEVICE void write_partial(const attention_params &a, int index, const row_target
             __stwb(to + step * i, x.o[i]);
     if (first == 0)
         *partial_row(a, index) = {{x.row_max, x.row_sum}, target};
+}
+
+// By a warp, of which `lanes` share a row: the power of two that brings it into half's range.
+template <int QUADS>
+DEVICE int narrowing_shift(const partial<QUADS> &x, int lanes) {
+    float largest = 0;
+#pragma unroll
+    for (const float4 &o : x.o)
+        largest = fmaxf(fmaxf(largest, fmaxf(fabsf(o.x), fabsf(o.y))), fmaxf(fabsf(o.z), fabsf(o.w)));
+    return shift_into_half(__float_as_uint(max_of_lanes(largest, 1, lanes)) >> 16);
+}
+
+template <int QUADS>
+DEVICE void write_narrow_partial(const attention_params &a, int index, const row_target &target, int first,
+                                 int step, const partial<QUADS> &x, int shift) {
+    narrow_head *head = (narrow_head *)partial_row(a, index);
+    const float by = power_of_two(shift);
+#pragma unroll
+    for (int i = 0; i < QUADS; i++)
+        if (4 * step * i < a.p.cache.dim_v - 4 * first)
+            __stwb((uint2 *)(head + 1) + first + step * i,
+                   {pack<__half>(x.o[i].x * by, x.o[i].y * by), pack<__half>(x.o[i].z * by, x.o[i].w * by)});
+    if (first == 0)
+        *head = {{{x.row_max, x.row_sum}, target},
+                 {x.row_sum == 0 ? 0 : __fdividef(power_of_two(-shift), x.row_sum)}};
 }
 
 // Eight columns in 16 bits, which have been divided by their sum.
@@ -277,6 +309,10 @@ DEVICE void merge_finished(const attention_params &a, const row_target (&from)[2
                            int index) {
     const partial<2> x = combine<2>(0, 1, 2, RAPT_LOG2_E, [&](int i) {
         const row_target &row = i ? from[1] : from[0];
+        if ((uintptr_t)row.out % 2) {
+            const float4 *quads = (const float4 *)(row.out - 1) + 2 * index;
+            return partial<2>{{__ldcg(quads), __ldcg(quads + 1)}, __ldcg(row.lse), 1};
+        }
         return widen_partial(__ldcg((const uint4 *)row.out + index), a.p.out.dtype == RAPT_BFLOAT16, {1, 1},
                              __ldcg(row.lse), 1);
     });
@@ -290,7 +326,7 @@ DEVICE rapt_split_record *split_records(const attention_params &a) {
 }
 
 // By a block, from the workspace. Where there are many splits, the lanes that it has to spare share an item.
-template <bool NARROW = false>
+template <bool NARROW = false, bool SHARES = false>
 DEVICE void combine_work_tile(const attention_params &a, const rapt_split_record &record) {
     constexpr int BATCH = RAPT_MERGE_BATCH;
     const rapt_splits &s = record.splits;
@@ -306,9 +342,12 @@ DEVICE void combine_work_tile(const attention_params &a, const rapt_split_record
                   item = rapt_min(wanted, record.items.end - 1);
         const int r = rapt_divide(item, a.octets), quad = item - r * half;
         const row_target target = partial_row(a, s.first_row + r)->target;
-        partial<2> x = combine<BATCH>(lane, 1 << lanes_log2, s.count, a.factor, [&](int split) {
+        const auto load = [&](int split) {
             return load_partial<2, NARROW>(a, rapt_split_row(&s, split) + r, quad, half);
-        });
+        };
+        // Tall work tiles mostly have two splits, and so many items that the instructions count.
+        partial<2> x = NARROW && s.count == 2 ? combine<2>(0, 1, 2, a.factor, load)
+                                              : combine<BATCH>(lane, 1 << lanes_log2, s.count, a.factor, load);
         if (lanes_log2)
             x = rescaled(x, max_of_lanes(x.row_max, warp_items, 32), a.factor);
 #pragma unroll 1
@@ -319,7 +358,7 @@ DEVICE void combine_work_tile(const attention_params &a, const rapt_split_record
             add_lane(x.row_sum, distance);
         }
         if (wanted < record.items.end && !lane)
-            write_quads(a, target, quad, half, x, a.factor);
+            write_quads<SHARES>(a, target, quad, half, x, a.factor);
     }
 }
 

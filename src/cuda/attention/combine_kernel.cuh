@@ -25,7 +25,7 @@ static __global__ void __maxnreg__(RAPT_COMBINING_REGISTERS(NARROW))
         if (SPARSE)
             pdl_wait();
         if (record.items.end)
-            combine_work_tile<NARROW>(a, record);
+            combine_work_tile<NARROW, !SPARSE && !PRIOR>(a, record);
     }
 }
 

@@ -3,6 +3,7 @@
 //
 // A block takes its splits one after another. In each step all its warps copy some tiles of keys into a ring of
 // stages, and share out an earlier step's: by rows if the work tile has more than 16, and otherwise by tiles.
+#include "cuda/attention/decode_mma/block.cuh"
 #include "cuda/attention/decode_mma/ordered_split.cuh"
 #include "cuda/attention/decode_mma/split.cuh"
 
@@ -10,25 +11,10 @@ template <typename F>
 static __global__ void __maxnreg__(F::REGISTERS)
     rapt_decode_kernel(const __grid_constant__ decode_params given) {
     extern __shared__ __align__(128) char memory[];
-    __shared__ control c;
-    const decode_params d = params_in<F>(given);
-    const int warp = warp_id();
-    slots_ahead slots = {};
-    begin_block<F>(d, c, {}, memory, [&](rapt_static_block own) {
-        if constexpr (!F::IS_CROWDED)
-            guess_slots<F>(d, own, slots);
-    });
-    run_jobs<F>(d, c, [&](const rapt_decode_job &j, rapt_range *needed) {
-        if (F::IS_CROWDED) // so that none live on from the last job
-            slots = {};
-        const uint64_t tree = d.a.p.tree.width && j.keys ? tree_of_sequence(d.a.p, j.e.s) : 0;
-        const split_ring<F> ring = {{{d, j, j.e, memory, tree, warp, needed}}, slots};
-        if constexpr (F::IS_ORDERED)
-            return ordered_split<F>{ring};
-        else
-            return split<F>{ring};
-    });
-    end_block<F>(d, c);
+    if constexpr (F::IS_ORDERED)
+        run_decode_block<F, ordered_split<F>>(given, memory);
+    else
+        run_decode_block<F, split<F>>(given, memory);
 }
 
 template <typename Format, int D>

@@ -7,8 +7,6 @@
 #include "cuda/attention/decode_small_mma/products.cuh"
 #include "cuda/attention/decode_small_mma/rows.cuh"
 
-#include <stdlib.h>
-
 template <typename F>
 struct split {
     static constexpr int M = F::KEY_TILES, N = F::ROW_TILES;
@@ -113,7 +111,7 @@ struct split {
 #pragma unroll
             for (int i = 0; i < 2 * M; i++) {
                 float &x = s[i / 2][r / 2][i % 2 * 2 + r % 2];
-                x = fast_exp2((x - base) * rule.factor), state[r / 2].row_sum[r % 2] += x;
+                x = rapt_quick_exp2((x - base) * rule.factor), state[r / 2].row_sum[r % 2] += x;
             }
         }
     }
@@ -257,8 +255,7 @@ template <typename K, typename V, int D, int ROW_TILES>
 static cudaError_t launch_form(const small_params &d, const launch_site &site) {
     // Where teams pass barriers of their own, racecheck loses track of the block's, even in a kernel that only
     // writes, waits and reads. So under RAPT_RACECHECK such a block has one team.
-    static const bool is_checked = getenv("RAPT_RACECHECK");
-    const int warps = is_checked && d.team_log2 ? 1 << d.team_log2 : site.route.decode.warps;
+    const int warps = site.device->is_racechecked && d.team_log2 ? 1 << d.team_log2 : site.route.decode.warps;
     if constexpr (K::DTYPE && D * ROW_TILES <= 256) { // as in the route
         if (site.route.decode.appends)
             return launch_decode_form<rapt_small_decode_kernel<form<K, V, D, ROW_TILES, true>>>(d, site, warps);

@@ -40,15 +40,17 @@ DEVICE void store_row(int dtype, char *row, int columns, const float (&o)[N][4],
                       bool is_empty) {
     const int lane = fresh_lane() % 4, chunks = columns / 8 - lane;
     uint4 *to = (uint4 *)row + lane;
+    uint32_t kept = is_empty ? 0 : ~0u;
+    if constexpr (EITHER_TYPE) // a mask that the compiler can see through becomes a branch around each pair
+        asm("" : "+r"(kept));
 #pragma unroll
     for (int n = 0; n < N; n += 4) {
         uint32_t x[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const float low = o[n + i][2 * half] * by, high = o[n + i][2 * half + 1] * by;
-            x[i] = is_empty                                ? 0
-                   : EITHER_TYPE && dtype == RAPT_BFLOAT16 ? pack<__nv_bfloat16>(low, high)
-                                                           : pack<T>(low, high);
+            x[i] = kept & (EITHER_TYPE && dtype == RAPT_BFLOAT16 ? pack<__nv_bfloat16>(low, high)
+                                                                 : pack<T>(low, high));
         }
         transpose_quad(x, lane);
         if (n < chunks)

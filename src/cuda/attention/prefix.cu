@@ -104,6 +104,8 @@ DEVICE void form_groups(const prefix_memory &memory, int batch, grouping &shared
             visit(i);
         __syncthreads(); // each pass waits for the one before
     };
+    const auto queries_of = [&](int i) { return __ldcg((const int4 *)&plan.queries[rapt_min(i, batch - 1)]); };
+    const int4 first_queries = queries_of((int)threadIdx.x); // a round trip that the last pass is spared
     bool any = false;
     each(batch, [&](int i) {
         matches[i] = __ldcg((const int4 *)&plan.matches[i]);
@@ -157,7 +159,7 @@ DEVICE void form_groups(const prefix_memory &memory, int batch, grouping &shared
     });
     each(batch, [&](int i) {
         const int index = matches[i].x;
-        const int4 queries = __ldcg((const int4 *)&plan.queries[i]);
+        const int4 queries = i < THREADS ? first_queries : queries_of(i);
         int rank = 0;
 #pragma unroll 8
         for (int j = index >= 0 ? 0 : i; j < i; j++)

@@ -13,10 +13,11 @@ struct prefix_memory {
     char *out;
     float *lse;
     int tokens; // that there is room for
+    int row_bytes;
 
     METHOD row_target target(const rapt_attention &p, int token, int head, bool is_own) const {
         const int row = (token * p.heads + head) * 2 + is_own;
-        return {out + row * 2 * p.cache.dim_v, {nullptr}, lse + row, -INFINITY, 1};
+        return {out + row * row_bytes, {nullptr}, lse + row, -INFINITY, 1};
     }
 
     METHOD row_target target(const rapt_attention &p, const rapt_entry &e, const rapt_entry_row &row) const {
@@ -28,8 +29,11 @@ struct prefix_memory {
 
 static inline prefix_memory prefix_memory_of(const attention_params &a, const rapt_route &r) {
     const int64_t rows = 2 * (int64_t)a.p.heads;
-    const int tokens = (int)(r.prefix_bytes / (rows * RAPT_PREFIX_ROW_BYTES(a.p.cache.dim_v)));
+    const int tokens =
+        (int)(r.prefix_bytes / (rows * RAPT_PREFIX_ROW_BYTES(a.p.cache.dim_v, r.prefix_element_bytes)));
+    const int row_bytes = r.prefix_element_bytes * a.p.cache.dim_v;
     char *out = a.scratch->partials + r.decode_bytes;
-    return {r.prefix_bytes ? (rapt_prefix_plan *)(a.scratch->metadata + SPLIT_RECORDS_BYTES) : nullptr, out,
-            (float *)(out + tokens * rows * 2 * a.p.cache.dim_v), tokens};
+    return {r.prefix_bytes ? (rapt_prefix_plan *)(a.scratch->metadata + SPLIT_RECORDS_BYTES) : nullptr,
+            out + (r.prefix_element_bytes == sizeof(float)), (float *)(out + tokens * rows * row_bytes), tokens,
+            row_bytes};
 }

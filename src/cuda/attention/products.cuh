@@ -5,11 +5,13 @@
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tile.cuh"
 
-// s += q k^T over columns 16 step to 16 step + 15, for the keys from 8 first to 8 end; both are even.
-template <typename T, int M, int N>
+// s += q k^T over columns 16 step to 16 step + 15, for the keys from 8 first to 8 end; both are even. They
+// may be only some of a tile's KEYS.
+template <typename T, int KEYS = 0, int M, int N>
 DEVICE void add_scores(float (&s)[M][N][4], const uint32_t (&q)[M][4], uint32_t k_tile, int step, int first = 0,
                        int end = N) {
-    const tile_cursor<8 * N> cursor(k_tile, lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2);
+    const tile_cursor<KEYS ? KEYS : 8 * N> cursor(k_tile, lane_id() % 8 + lane_id() / 16 * 8,
+                                                  lane_id() / 8 % 2);
 #pragma unroll
     for (int n = 0; n < N; n += 2) {
         if (n < first || n >= end)
@@ -41,7 +43,7 @@ DEVICE void add_value_step(float (&o)[M][DN][4], const uint32_t (&p)[M][4], uint
 }
 
 // o += weights v.
-template <typename T, int M, int N, int DN>
+template <typename T, int KEYS = 0, int M, int N, int DN>
 DEVICE void add_values(float (&o)[M][DN][4], const float (&weights)[M][N][4], uint32_t v_tile) {
 #pragma unroll
     for (int step = 0; step < N / 2; step++) {
@@ -49,6 +51,6 @@ DEVICE void add_values(float (&o)[M][DN][4], const float (&weights)[M][N][4], ui
 #pragma unroll
         for (int m = 0; m < M; m++)
             pack_weights<T>(p[m], weights[m], step);
-        add_value_step<T, 8 * N>(o, p, v_tile, step);
+        add_value_step<T, KEYS ? KEYS : 8 * N>(o, p, v_tile, step);
     }
 }

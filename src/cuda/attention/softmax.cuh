@@ -112,7 +112,7 @@ struct online_softmax {
 #pragma unroll
         for (int i = 0; i < 4 * N; i++) {
             float &x = s[i / 4][i % 4];
-            x = fast_exp2(exponent(x, i % 4 / 2));
+            x = rapt_quick_exp2(exponent(x, i % 4 / 2));
             row_sum[i % 4 / 2] += x;
         }
     }
@@ -149,7 +149,8 @@ struct online_softmax {
         const float base = is_large ? row_max[half] : 0, offset = is_large ? 0 : scaled;
 #pragma unroll
         for (int i = 0; i < 2 * N; i++)
-            s[i / 2][2 * half + i % 2] = fast_exp2(fmaf(s[i / 2][2 * half + i % 2] - base, factor, -offset));
+            s[i / 2][2 * half + i % 2] =
+                rapt_quick_exp2(fmaf(s[i / 2][2 * half + i % 2] - base, factor, -offset));
     }
 };
 

@@ -73,6 +73,15 @@ DEVICE void mbarrier_arrive_in(uint64_t *barrier, int rank) {
                  : "memory");
 }
 
+// The same, after this thread's stores to that block, which wgmma may then read.
+DEVICE void mbarrier_release_to(uint64_t *barrier, int rank) {
+    asm volatile("{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
+                 "fence.proxy.async.shared::cluster;\nmbarrier.arrive.release.cluster.shared::cluster.b64 _, "
+                 "[there];\n}" ::"r"(shared_address(barrier)),
+                 "r"(rank)
+                 : "memory");
+}
+
 // True in one lane of the warp, and the compiler knows so.
 DEVICE bool elect_one() {
     unsigned is_elected;

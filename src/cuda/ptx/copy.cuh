@@ -256,6 +256,21 @@ DEVICE void store_in_block(int rank, int64_t *at, int64_t value, uint64_t *barri
                  : "memory");
 }
 
+// Ordinary stores there.
+DEVICE void store_in_block(int rank, uint32_t at, float x) {
+    asm volatile(
+        "{\n.reg .b32 to;\nmapa.shared::cluster.u32 to, %1, %0;\nst.shared::cluster.f32 [to], %2;\n}" ::"r"(
+            rank),
+        "r"(at), "f"(x)
+        : "memory");
+}
+DEVICE void store_in_block(int rank, uint32_t at, uint4 x) {
+    asm volatile("{\n.reg .b32 to;\nmapa.shared::cluster.u32 to, %1, %0;\n"
+                 "st.shared::cluster.v4.b32 [to], {%2, %3, %4, %5};\n}" ::"r"(rank),
+                 "r"(at), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+                 : "memory");
+}
+
 // As the first tma_load(), for five dimensions, from the start of the first three.
 DEVICE void tma_load(uint32_t to, const void *map, uint64_t *barrier, int fourth, int fifth) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, "

@@ -11,6 +11,13 @@
 
 constexpr unsigned FULL_WARP = 0xffffffffu;
 
+// Whether the code that is being compiled may use clusters and stmatrix.
+#if __CUDA_ARCH__ >= 900
+constexpr bool FROM_HOPPER_ON = true;
+#else
+constexpr bool FROM_HOPPER_ON = false;
+#endif
+
 template <typename A, typename B>
 constexpr bool is_same = false;
 template <typename T>
@@ -105,12 +112,6 @@ DEVICE uint32_t shared_address(const void *pointer) {
 
 DEVICE void add_weighted(float4 &to, float weight, float4 x) {
     to = {fmaf(weight, x.x, to.x), fmaf(weight, x.y, to.y), fmaf(weight, x.z, to.z), fmaf(weight, x.w, to.w)};
-}
-
-DEVICE float fast_exp2(float x) {
-    float y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
 }
 
 template <typename T>

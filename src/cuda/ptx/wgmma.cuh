@@ -3,6 +3,13 @@
 
 #include "cuda/ptx/warp.cuh"
 
+// For a kernel that is built for other GPUs too.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool HAS_WGMMA = true;
+#else
+constexpr bool HAS_WGMMA = false;
+#endif
+
 template <int COUNT>
 DEVICE void setmaxnreg_dec() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -55,12 +62,15 @@ DEVICE void pin(uint32_t (&x)[N][4]) {
 
 // clang-format off
 #define RAPT_C8(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-#define RAPT_C16(n) RAPT_C8(n), RAPT_C8((n) + 1)
-#define RAPT_C64 RAPT_C16(0), RAPT_C16(2), RAPT_C16(4), RAPT_C16(6)
-#define RAPT_C80 RAPT_C64, RAPT_C16(8)
-#define RAPT_C128 RAPT_C80, RAPT_C16(10), RAPT_C16(12), RAPT_C16(14)
-#define RAPT_R64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define RAPT_C8_TWICE(n) RAPT_C8(n), RAPT_C8((n) + 1)
+#define RAPT_C16 RAPT_C8_TWICE(0)
+#define RAPT_C32 RAPT_C16, RAPT_C8_TWICE(2)
+#define RAPT_C64 RAPT_C32, RAPT_C8_TWICE(4), RAPT_C8_TWICE(6)
+#define RAPT_C80 RAPT_C64, RAPT_C8_TWICE(8)
+#define RAPT_C128 RAPT_C80, RAPT_C8_TWICE(10), RAPT_C8_TWICE(12), RAPT_C8_TWICE(14)
+#define RAPT_R16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define RAPT_R32 RAPT_R16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define RAPT_R64 RAPT_R32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define RAPT_R80 RAPT_R64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define RAPT_R128 RAPT_R80 ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
                   "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -75,8 +85,9 @@ DEVICE void pin(uint32_t (&x)[N][4]) {
 // If TRANSPOSED, b is stored as [16 x N].
 template <typename T, int N, bool ADD, bool TRANSPOSED = false>
 DEVICE void wgmma(float (*c)[4], uint64_t a, uint64_t b) {
-    static_assert(N == 64 || N == 80 || N == 128);
+    static_assert(N == 32 || N == 64 || N == 80 || N == 128);
 #define RAPT_DESCRIPTORS "l"(a), "l"(b), "n"((int)ADD), "n"((int)TRANSPOSED)
+    RAPT_WGMMA(32, "%16, %17, %18, 1, 1, 0, %19", RAPT_DESCRIPTORS);
     RAPT_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35", RAPT_DESCRIPTORS);
     RAPT_WGMMA(80, "%40, %41, %42, 1, 1, 0, %43", RAPT_DESCRIPTORS);
     RAPT_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67", RAPT_DESCRIPTORS);
@@ -85,8 +96,9 @@ DEVICE void wgmma(float (*c)[4], uint64_t a, uint64_t b) {
 // The same with a in registers.
 template <typename T, int N, bool ADD, bool TRANSPOSED>
 DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
-    static_assert(N == 64 || N == 128);
+    static_assert(N == 16 || N == 64 || N == 128);
 #define RAPT_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADD), "n"((int)TRANSPOSED)
+    RAPT_WGMMA(16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14", RAPT_INPUTS);
     RAPT_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", RAPT_INPUTS);
     RAPT_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", RAPT_INPUTS);
 }

@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 constexpr int MIN_CAPABILITY = 80;
@@ -79,6 +80,7 @@ static rapt_status create_context(int64_t index) {
     cudaFuncAttributes loaded = {};
     if (!error)
         error = cudaFuncGetAttributes(&loaded, probe_kernel);
+    c.is_racechecked = getenv("RAPT_RACECHECK");
     c.has_pdl = loaded.ptxVersion >= 90;
     c.gpu.has_sm90_code = RAPT_HOPPER;
     if (!error)

@@ -19,8 +19,9 @@ struct driver_functions {
 struct device_context {
     int index;
     rapt_gpu gpu;
-    bool has_pdl;      // the loaded kernels wait for their predecessors themselves
-    fault_sink faults; // with the device's addresses
+    bool is_racechecked; // some kernels then synchronise in ways that compute-sanitizer can follow
+    bool has_pdl;        // the loaded kernels wait for their predecessors themselves
+    fault_sink faults;   // with the device's addresses
     fault_record *record;
     const driver_functions *driver;
 };

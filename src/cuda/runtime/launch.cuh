@@ -53,6 +53,7 @@ static inline attention_params params_of(const rapt_attention &p, workspace *scr
 cudaError_t launch_prefix_search(const attention_params &a, const launch_site &site);
 cudaError_t launch_append(const attention_params &a, bool changes_queries, const launch_site &site);
 cudaError_t launch_decode(const attention_params &a, const launch_site &site);
+cudaError_t launch_decode_sm90(const attention_params &a, const launch_site &site);
 cudaError_t launch_small_decode(const attention_params &a, const launch_site &site);
 cudaError_t launch_prefill_mma(const attention_params &a, const launch_site &site);
 cudaError_t launch_prefill_sm90(const attention_params &a, const launch_site &site);

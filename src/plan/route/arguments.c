@@ -12,10 +12,9 @@ static void fold_scale(rapt_gpu_attention *a) {
 }
 
 /* Each head lies before its columns. */
-static rapt_partial_layout decode_partials(int dim_v, bool is_narrow) {
-    const uint32_t step = is_narrow ? RAPT_NARROW_ROW_BYTES(dim_v) : RAPT_PARTIAL_ROW_BYTES(dim_v);
-    return (rapt_partial_layout){0, step, is_narrow ? RAPT_NARROW_ROW_BYTES(0) : RAPT_PARTIAL_ROW_BYTES(0),
-                                 step};
+static rapt_partial_layout decode_partials(int dim_v, const rapt_launch *decode) {
+    const uint32_t step = rapt_partial_row_bytes(decode, dim_v);
+    return (rapt_partial_layout){0, step, rapt_partial_row_bytes(decode, 0), step};
 }
 
 /* One multiprocessor merges all the splits of an item, so their columns lie apart from the heads, in whole
@@ -28,7 +27,7 @@ static rapt_partial_layout prefill_partials(int dim_v, const rapt_route *r) {
 
 rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_route *r) {
     const int dim_v = rapt_out_dim(p);
-    const bool is_narrow = r->decode.kernel == RAPT_SM90_WIDE;
+    const int narrow_columns = r->decode.kernel == RAPT_SM90_WIDE ? r->decode.dim / 128 * 64 : r->decode.dim;
     rapt_gpu_attention a = {.p = r->decode.kernel && rapt_gathers_keys(p) ? rapt_as_sparse(p) : *p,
                             .page_size = rapt_divisor_of(rapt_max(p->cache.page_size, 1)),
                             .group = rapt_divisor_of(p->group),
@@ -39,8 +38,8 @@ rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_rou
                             .softcap = (float)p->softcap,
                             .value_columns = p->cache.dim_v,
                             .qv_descale = p->cache.v.descale,
-                            .partials = decode_partials(dim_v, is_narrow),
-                            .narrow_quads = is_narrow ? r->decode.dim / 128 * 16 : 0};
+                            .partials = decode_partials(dim_v, &r->decode),
+                            .narrow_quads = rapt_is_narrow(&r->decode) ? narrow_columns / 4 : 0};
     fold_scale(&a);
     return a;
 }
@@ -73,13 +72,14 @@ void rapt_fit_to_launch(rapt_gpu_attention *a, const rapt_route *r, const rapt_l
  * round trips, which a second wave would pay again, so all blocks must be resident. */
 rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *r, const rapt_gpu *gpu) {
     enum { WARP = 32, MOST_WARPS = 16, THREAD_COLUMNS = 16, SCHEDULERS = 4, SCHEDULER_REGISTERS = 16384 };
-    const rapt_decode_schedule *d = a->narrow_quads ? &r->wide_schedule : &r->schedule;
+    const bool is_wide = r->decode.kernel == RAPT_SM90_WIDE;
+    const rapt_decode_schedule *d = is_wide ? &r->wide_schedule : &r->schedule;
     const int rows = r->prefix_bytes ? INT32_MAX : rapt_min(a->p.max_q_len, d->short_len) * a->p.group;
     const int wanted = rapt_min(rows, 1 << d->rows_log2) * a->p.cache.dim_v / THREAD_COLUMNS / WARP + 1,
               warps = rapt_min(wanted, MOST_WARPS),
               room = SCHEDULERS * (SCHEDULER_REGISTERS / (WARP * RAPT_COMBINING_REGISTERS(a->narrow_quads)));
-    const int writers = a->narrow_quads ? r->wide_blocks : d->workers * d->worker_blocks,
-              own = a->narrow_quads ? 2 : rapt_block_records(d);
+    const int writers = is_wide ? r->wide_blocks : d->workers * d->worker_blocks,
+              own = is_wide ? 2 : rapt_block_records(d);
     rapt_combining c = {.records = own * writers, .each = 1};
     if (!c.records)
         return c;

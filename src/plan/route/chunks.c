@@ -58,7 +58,7 @@ static rapt_launch mma_kernel(const rapt_route *r, const rapt_recurrent *p, cons
     if (p->gates.per_channel) /* their decays are worked out in whole panels anyway */
         l.dim = rapt_round_up(l.dim, RAPT_PANEL_COLUMNS);
     const int stage_bytes = RAPT_DELTA_STAGE_BYTES(l.dim, p->gates.per_channel);
-    l.stages = rapt_min((rapt_shared_bytes(gpu) - RAPT_DELTA_STATIC_BYTES) / stage_bytes, RAPT_DELTA_STAGES);
+    l.stages = rapt_min((rapt_shared_bytes(gpu) - RAPT_DELTA_STATIC_BYTES) / stage_bytes, RAPT_DELTA_PREPARERS);
     l.shared_bytes = l.stages * stage_bytes;
     return l;
 }

@@ -41,6 +41,8 @@ static const rapt_architecture architectures[] = {
  * 390 random batches. */
 const rapt_decode_costs rapt_costs_of_decode = {.warp_rate = 7500,
                                                 .warp_group_rate = 18000,
+                                                .widening_rate = 8000,
+                                                .line_rate = 50000,
                                                 .ordered_rate = 50000,
                                                 .team_rate = 4500,
                                                 .unpacking_rate = 42000,

@@ -21,6 +21,7 @@ const rapt_architecture *rapt_architecture_of(const rapt_gpu *gpu);
 /* What a block of the decode kernel takes, in microseconds and bytes. */
 typedef struct rapt_decode_costs {
     double warp_rate, warp_group_rate; /* of K and V: that one warp can copy, and that one group can multiply */
+    double widening_rate, line_rate;   /* of codes: by such a group, and in whole lines by a multiprocessor */
     double ordered_rate;               /* of a block of the ordered form */
     double team_rate;                  /* likewise, of a team over a small cache */
     double unpacking_rate;             /* of its elements, by a whole multiprocessor */

@@ -22,6 +22,9 @@ enum {
     MOST_PADDING = 4,
     LEAST_ALIGNED_PERCENT = 96,
     LIGHT_WARPS = 8,
+    LINE_BYTES = 128,
+    MOST_MMA_ROWS = 32, /* of a KV head, past which mma.sync is the limit */
+    LEAST_TALL_KEYS = 3072,
     LEAST_FLYING_BYTES = 32 * RAPT_KIB /* on their way to a multiprocessor; more only makes memory less fair */
 };
 
@@ -45,7 +48,8 @@ bool rapt_fit_decode_block(int blocks, rapt_launch *l, const rapt_attention *p, 
         l->new_slots_at = slots_log2 ? l->shared_bytes : 0;
         l->shared_bytes += slots_log2 ? RAPT_NEW_SLOT_BYTES << slots_log2 : 0;
     }
-    return blocks * (l->shared_bytes + RAPT_DECODE_STATIC_BYTES + RAPT_BLOCK_RESERVE) <=
+    return blocks * (l->shared_bytes + (l->kernel == RAPT_SM90_DECODE ? RAPT_KIB : RAPT_DECODE_STATIC_BYTES) +
+                     RAPT_BLOCK_RESERVE) <=
            rapt_shared_bytes(gpu) + RAPT_BLOCK_RESERVE;
 }
 
@@ -87,18 +91,31 @@ int rapt_least_rows_log2(const rapt_launch *l) {
            (rapt_is_small_decode(l) && l->dim > RAPT_PANEL_COLUMNS && l->dim < RAPT_LATENT_DIM);
 }
 
+static bool is_tall(const rapt_launch *l) {
+    return l->kernel == RAPT_SM90_DECODE;
+}
+
+static int tile_keys_of(const rapt_launch *l, int bits) {
+    return is_tall(l) ? RAPT_TALL_TILE_KEYS(l->dim) : RAPT_DECODE_TILE_KEYS(l->dim, bits);
+}
+
 /* Sizes a decode block for work tiles of `rows`, and returns how many fit on a multiprocessor: `most`, or
  * fewer. Of several small blocks, one reads while another changes work tiles. */
 static int size_decode_block(rapt_launch *l, const rapt_attention *p, int rows, int most, const rapt_gpu *gpu) {
     if (rapt_is_small_decode(l))
         return rapt_size_small_block(l, p, rows, most, gpu);
     const int bits = p->cache.v.format.bits;
-    const int warp_bytes = RAPT_DECODE_WARP_KEYS(l->dim, bits) * RAPT_DECODE_KEY_BYTES(l->dim, bits, l->scaled);
-    const int least_warps = (rows >> RAPT_MMA_ROWS_LOG2) * (l->dim > RAPT_MAX_PREFILL_DIM ? 2 : 1);
+    const int warp_bytes = RAPT_DECODE_WARP_KEYS(l->dim, bits) * RAPT_DECODE_KEY_BYTES(l->dim, bits, l->scaled),
+              row_bytes = RAPT_HALF_BYTES * l->dim + RAPT_DECODE_ROW_BYTES;
+    const int least_warps =
+        is_tall(l) ? 4 : (rows >> RAPT_MMA_ROWS_LOG2) * (l->dim > RAPT_MAX_PREFILL_DIM ? 2 : 1);
     for (size_t i = 0; i < sizeof block_shapes / sizeof *block_shapes; i++) {
         l->warps = block_shapes[i].warps, l->stages = block_shapes[i].stages;
-        l->shared_bytes =
-            l->stages * l->warps * warp_bytes + rows * (RAPT_HALF_BYTES * l->dim + RAPT_DECODE_ROW_BYTES);
+        const int stage_bytes = l->warps * warp_bytes;
+        /* A tall work tile has two stages, whatever the others have. */
+        l->shared_bytes = is_tall(l) ? rapt_max(l->stages * stage_bytes + (row_bytes << RAPT_MMA_ROWS_LOG2),
+                                                2 * stage_bytes + (row_bytes << RAPT_WGMMA_ROWS_LOG2))
+                                     : l->stages * stage_bytes + rows * row_bytes;
         if (block_shapes[i].blocks <= most && l->warps >= least_warps &&
             rapt_fit_decode_block(block_shapes[i].blocks, l, p, gpu))
             return block_shapes[i].blocks;
@@ -130,9 +147,13 @@ static void price_block(choice *c, const rapt_attention *p, int rows) {
         c->shared_rate = costs->unpacking_rate * element_bytes / row_groups;
         c->rate = fmin(warps * costs->team_rate / row_groups, c->shared_rate);
     } else {
-        c->shared_rate = INFINITY;
-        c->rate = fmin(warps * costs->warp_rate,
-                       (warps << RAPT_MMA_ROWS_LOG2 >> c->rows_log2) * costs->warp_group_rate);
+        /* A multiprocessor asks for a line at a time, however little of it a row of codes is. */
+        const bool has_codes = p->cache.v.format.is_quantised && c->launch.dim <= RAPT_MAX_PREFILL_DIM;
+        const double filled = has_codes ? fmin(rapt_key_bytes(p) / (2 * LINE_BYTES), 1) : 1;
+        const int groups = is_tall(&c->launch) ? warps : warps << RAPT_MMA_ROWS_LOG2 >> c->rows_log2;
+        c->shared_rate = has_codes ? filled * costs->line_rate : INFINITY;
+        c->rate = fmin(fmin(warps * filled * costs->warp_rate, c->shared_rate),
+                       groups * (has_codes ? costs->widening_rate : costs->warp_group_rate));
     }
     /* A team starts by itself, while the other kernel's warps wait for each other. */
     const double together = warps * costs->per_warp + costs->per_row * (1 << c->rows_log2) / warps;
@@ -180,7 +201,8 @@ static double choose_merger(choice *c, const rapt_attention *p, const rapt_gpu *
  * captured graph is loose. So a static schedule counts only if even one sequence at that bound, with all the
  * others empty, loses little by it. */
 static choice choose_schedule(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu, int rows) {
-    const int sms = gpu->multiprocessors, area_rows = r->decode_bytes / RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v);
+    const int sms = gpu->multiprocessors,
+              area_rows = r->decode_bytes / rapt_partial_row_bytes(&r->decode, p->cache.dim_v);
     const double bytes = rapt_head_bytes(p), heads = (double)p->batch * p->cache.kv_heads;
     const double expected = costs->mean_length * bytes * heads, memory_rate = rapt_memory_rate(gpu);
     choice c = {r->decode, .rows_log2 = rows_log2_for(&r->decode, rows)};
@@ -270,15 +292,17 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
     rapt_decode_schedule *d = &r->schedule;
     const int bits = p->cache.v.format.bits;
     const bool is_small = rapt_is_small_decode(&r->decode), is_limited = gpu->usable < gpu->multiprocessors;
-    const int area_rows =
-        p->batch_invariant ? RAPT_MAX_SIZE : r->decode_bytes / RAPT_PARTIAL_ROW_BYTES(p->cache.dim_v) / 2;
+    const int area_rows = p->batch_invariant
+                              ? RAPT_MAX_SIZE
+                              : r->decode_bytes / rapt_partial_row_bytes(&r->decode, p->cache.dim_v) / 2;
     const int64_t depth = (int64_t)p->batch * p->cache.kv_heads / gpu->multiprocessors;
     const bool pairs = !p->batch_invariant && !r->side_by_side_percent && !is_limited &&
                        (r->prefix_bytes || depth >= PAIRED_DEPTH - is_small);
     int blocks = 0;
-    d->rows_log2 = p->batch_invariant ? RAPT_MMA_ROWS_LOG2
-                                      : rapt_max(rows_log2_for(&r->decode, rows),
-                                                 r->prefix_bytes ? RAPT_WGMMA_ROWS_LOG2 - pairs : 0);
+    d->rows_log2 = p->batch_invariant
+                       ? RAPT_MMA_ROWS_LOG2
+                       : rapt_max(rows_log2_for(&r->decode, rows),
+                                  r->prefix_bytes ? RAPT_WGMMA_ROWS_LOG2 - (pairs && !is_tall(&r->decode)) : 0);
     /* Tall work tiles read the keys less often, as long as their partial results leave room for enough blocks.
      */
     for (;; d->rows_log2--) {
@@ -292,9 +316,9 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
             100 * blocks >= LEAST_BUSY_PERCENT * gpu->multiprocessors)
             break;
     }
-    const int tile_bytes =
-        is_small ? RAPT_SMALL_TILE_KEYS * rapt_records_of(p).pitch
-                 : RAPT_DECODE_TILE_KEYS(r->decode.dim, bits) * RAPT_DECODE_DATA_BYTES(r->decode.dim, bits);
+    const int tile_bytes = is_small
+                               ? RAPT_SMALL_TILE_KEYS * rapt_records_of(p).pitch
+                               : tile_keys_of(&r->decode, bits) * RAPT_DECODE_DATA_BYTES(r->decode.dim, bits);
     d->area_rows = 1 << d->rows_log2;
     d->whole_teams = !p->batch_invariant ? 0
                      : is_small
@@ -303,6 +327,7 @@ static void schedule_stream_k(rapt_route *r, const rapt_attention *p, const rapt
                                RAPT_DECODE_TILE_KEYS(r->decode.dim, bits);
     d->short_len = r->short_len;
     rapt_form_workers(d, p, blocks, tile_bytes, gpu);
+    d->tall_overhead = r->prefix_bytes ? d->overhead + is_tall(&r->decode) * d->overhead / 2 : 0;
     if (is_small)
         d->workers = aligned_workers(d->workers, (int64_t)p->batch * d->head_groups);
     d->merger = p->batch_invariant ? RAPT_LAST_BLOCK : merger_of_stream_k(r, p, gpu, rows);
@@ -360,11 +385,21 @@ static bool can_append(const rapt_route *r, const rapt_attention *p, const rapt_
            size_decode_block(&l, p, 1 << rapt_least_rows_log2(&l), 1, gpu);
 }
 
+/* A tall work tile takes longer to start, which a prefix makes up for only if it can be long. */
+static bool prefers_tall(const rapt_route *r, const rapt_attention *p, int rows) {
+    return p->q.dtype == RAPT_BFLOAT16 && !r->decode.appends && r->decode.dim > RAPT_PANEL_COLUMNS &&
+           (r->prefix_bytes ? p->capacity >= LEAST_TALL_KEYS : rows > MOST_MMA_ROWS);
+}
+
 void rapt_schedule_decode(rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
     const int rows = rapt_min(p->max_q_len, r->short_len) * p->group;
     const bool is_free =
         !p->batch_invariant && !r->prefix_bytes && !r->prefill.kernel && gpu->usable == gpu->multiprocessors;
     r->decode.appends = rapt_pays_to_append(p, gpu, rows) && can_append(r, p, gpu, rows);
+    const rapt_launch usual = r->decode,
+                      tall = rapt_choose_kernel(RAPT_ROLE_TALL_DECODE, r->features, usual.dim, gpu);
+    if (tall.kernel && prefers_tall(r, p, rows))
+        r->decode = tall;
     if (p->gate.dtype && r->decode.kernel == RAPT_DECODE_LEAN &&
         !r->decode.appends) /* only that form of it has the gate */
         r->decode.kernel = RAPT_DECODE;
@@ -373,6 +408,10 @@ void rapt_schedule_decode(rapt_route *r, const rapt_attention *p, const rapt_gpu
                    : (choice){.splits = 0};
     if (is_free && !c.splits)
         c = choose_schedule(r, p, gpu, rows);
+    if (c.splits && c.rows_log2 < RAPT_WGMMA_ROWS_LOG2 && is_tall(&r->decode) && !p->gate.dtype) {
+        r->decode = usual; /* which starts sooner */
+        c = choose_schedule(r, p, gpu, rows);
+    }
     if (!c.splits) {
         schedule_stream_k(r, p, gpu, rows);
         return;

@@ -43,6 +43,8 @@ const rapt_kernel_spec rapt_kernel_table[] = {
      .dims = {128, 256, 512, RAPT_LATENT_DIM}},
     {"decode, ordered", RAPT_DECODE_ORDERED, RAPT_ROLE_ORDERED_DECODE, .needs_wgmma = true,
      .features = (LEAN & ~RAPT_FEATURE_SHARED_PREFIX) | RAPT_FEATURE_BATCH_INVARIANT, .dims = {64, 128, 256}},
+    {"decode, tall", RAPT_SM90_DECODE, RAPT_ROLE_TALL_DECODE, .needs_wgmma = true,
+     .features = LEAN | RAPT_TRAIT_NO_TMA, .dims = {128, 256}},
     {"small decode, lean", RAPT_SMALL_DECODE_LEAN, RAPT_ROLE_DECODE,
      .features = LEAN | SMALL | RAPT_TRAIT_NO_TMA | RAPT_TRAIT_LATENT, .dims = {64, 128, 256, RAPT_LATENT_DIM}},
     {"small decode", RAPT_SMALL_DECODE, RAPT_ROLE_DECODE | RAPT_ROLE_ANY_DECODE,

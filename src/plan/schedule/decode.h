@@ -75,7 +75,8 @@ RAPT_SHARED bool rapt_find_split(const rapt_decode_schedule *d, rapt_decode_curs
     const int64_t end = at->before + rapt_iterations_of(d, w);
     RAPT_ROLLED
     while (w->rows && at->next < end && at->next < at->share.end) {
-        at->split = rapt_split_at(&at->share, at->next, at->next - at->before, w->tiles, d->overhead);
+        at->split =
+            rapt_split_at(&at->share, at->next, at->next - at->before, w->tiles, rapt_overhead_of(d, w));
         at->next = at->split.origin + w->tiles;
         rapt_range *tiles = &at->split.tiles;
         if (d->is_ordered)

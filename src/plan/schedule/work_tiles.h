@@ -36,6 +36,8 @@ typedef struct rapt_decode_schedule {
     int32_t area_rows; /* of partial results. In stream-K a block has two such areas */
     rapt_divisor by_splits;
     rapt_merger merger;
+    int32_t tall_overhead; /* what a work tile of more than 16 rows takes more, where shared prefixes make some
+                              so */
 } rapt_decode_schedule;
 
 /* A sequence, or a group of them with a shared prefix. Tiles lie at multiples of their size. */
@@ -59,9 +61,13 @@ RAPT_SHARED int rapt_work_tiles_of(const rapt_decode_schedule *d, const rapt_dec
     return rapt_row_tiles_of(d, w) * d->head_groups;
 }
 
+RAPT_SHARED int rapt_overhead_of(const rapt_decode_schedule *d, const rapt_decode_work *w) {
+    return d->overhead + (w->rows > 16 ? d->tall_overhead : 0);
+}
+
 /* Passing over a sequence that is left out takes time too. */
 RAPT_SHARED int64_t rapt_iterations_of(const rapt_decode_schedule *d, const rapt_decode_work *w) {
-    return w->rows ? (int64_t)rapt_work_tiles_of(d, w) * (w->tiles + d->overhead) : 1;
+    return w->rows ? (int64_t)rapt_work_tiles_of(d, w) * (w->tiles + rapt_overhead_of(d, w)) : 1;
 }
 
 /* That a block may leave for the combining kernel. A static schedule's blocks have one work tile. */

@@ -68,6 +68,7 @@ DEVICE bool find_share(const decode_params &d, const rapt_block &b, rapt_decode_
 }
 
 // By the block, once it has left all its partial results.
+template <typename F>
 DEVICE void merge_splits(const decode_params &d, control &c) {
     const int count = recomputed_uniform(c.at.records);
     const bool by_last = d.schedule.merger == RAPT_LAST_BLOCK;
@@ -88,7 +89,8 @@ DEVICE void merge_splits(const decode_params &d, control &c) {
 #pragma unroll 1
     for (int i = 0; i < count; i++)
         if (__any_sync(FULL_WARP, !by_last || c.is_last_of[i]))
-            d.schedule.is_ordered ? combine_chunks(d.a, c.records[i]) : combine_work_tile(d.a, c.records[i]);
+            d.schedule.is_ordered ? combine_chunks(d.a, c.records[i])
+                                  : combine_work_tile<F::IS_TALL>(d.a, c.records[i]);
 }
 
 // Finds the block's first job, or in stream-K an empty one, in which the scheduler finds the first. guess(own)
@@ -195,7 +197,7 @@ DEVICE void end_block(const decode_params &d, control &c) {
     for (int i = is_scheduler() ? c.at.records : 2; i < d.block_records; i++)
         block_of(d, c, F::KEYS).records[i].items.end = 0;
     if (d.schedule.merger)
-        merge_splits(d, c);
+        merge_splits<F>(d, c);
     if (!d.a.fills_empty_rows || fresh_warp()) // the rest is then never fetched
         return;
     // Under a static schedule this falls to each sequence's first block.

@@ -12,6 +12,7 @@ template <typename Format, int D, bool LEAN, bool SCALED, bool TREES, bool WITH_
 struct form : Format {
     static constexpr bool IS_LEAN = LEAN, IS_SCALED = SCALED, LATENT = D == RAPT_LATENT_DIM;
     static constexpr bool PLACES_TREES = TREES, APPENDS = WITH_APPEND, IS_ORDERED = ORDERED;
+    static constexpr bool IS_TALL = false; // see decode_sm90.cu
     static constexpr int DIM = D, DIM_V = LATENT ? RAPT_LATENT_DIM_V : D;
     // No prefill kernel on mma.sync has these forms.
     static constexpr bool TAKES_PROMPTS = SCALED || D > RAPT_MAX_PREFILL_DIM;
@@ -58,7 +59,8 @@ DEVICE decode_params params_in(const decode_params &given) {
         if constexpr (!F::IS_QUANTISED)
             p.cache.k.descale.data = p.cache.v.descale.data = nullptr;
     }
-    if constexpr (F::IS_LEAN && !F::APPENDS) // that code would not fit in what a launch prefetches
+    if constexpr (F::IS_LEAN && !F::APPENDS &&
+                  !F::IS_TALL) // that code would not fit in what a launch prefetches
         p.gate.dtype = 0;
     p.chosen.block = 0;
     fix_features<F>(d);

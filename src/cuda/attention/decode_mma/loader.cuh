@@ -63,14 +63,21 @@ struct split_loader {
 
     METHOD int step_keys() const { return (int)blockDim.x / 32 * WARP_KEYS; }
     METHOD int stage_bytes() const { return step_keys() * F::KEY_BYTES; }
-    METHOD char *q_tiles() const { return memory + d.stages * stage_bytes(); }
+    // The queries of a tall work tile are one tile of 64 rows, and take the place of a third stage.
+    METHOD bool is_tall() const { return F::IS_TALL && j.rows > 16; }
+    METHOD int q_rows() const { return is_tall() ? 64 : 16; }
+    METHOD int stages() const { return is_tall() ? 2 : d.stages; }
+    METHOD char *q_tiles() const { return memory + stages() * stage_bytes(); }
     METHOD tile_row *tile_rows() const {
-        return (tile_row *)(q_tiles() + (F::Q_BYTES << d.schedule.rows_log2 >> 4));
+        return (tile_row *)(q_tiles() +
+                            (F::Q_BYTES * (F::IS_TALL ? q_rows() : 1 << d.schedule.rows_log2) >> 4));
     }
     // Starting copies holds a warp up for about as long as they take. So half of a block's warps do it after
     // their products, which is a step later, while the others do it before.
-    METHOD bool loads_late() const { return F::IS_LEAN && !F::IS_ORDERED && warp < d.late_warps; }
-    METHOD int steps_ahead() const { return d.stages - 1 - loads_late(); }
+    METHOD bool loads_late() const {
+        return F::IS_LEAN && !F::IS_ORDERED && warp < d.late_warps && (!F::IS_TALL || stages() == MAX_STAGES);
+    }
+    METHOD int steps_ahead() const { return stages() - 1 - loads_late(); }
     METHOD int key_at(int offset) const {
         return rapt_key_past_hole(&e, j.first_key + key_distance<F>(d, offset));
     }
@@ -107,7 +114,7 @@ struct split_loader {
     METHOD void load(int step, int stage, cache_slot slot) const {
         const rapt_cache &cache = d.a.p.cache;
         const int first = warp * WARP_KEYS, lane = F::IS_CROWDED ? fresh_lane() : lane_id();
-        if (step * step_keys() + first < j.keys) {
+        if (step * step_keys() + (is_tall() ? 0 : first) < j.keys) {
             new_slots{d, memory}.note_writers(needed, slot, e.s, key_at(offset_of_lane<F>(step)));
             const char *my_k = slot_address(cache.k, slot, j.kv_head),
                        *my_v = slot_address(cache.v, slot, j.kv_head);
@@ -152,26 +159,31 @@ struct split_loader {
         for (int panel = 0; panel < PANELS<COLUMNS>; panel++) {
             const int column = panel * PANEL_COLUMNS + 8 * chunk;
             if (F::has_codes(d.a.p.q))
-                cp_async_8(to + panel * 16 * PANEL_ROW_BYTES, from + column, column < dim);
+                cp_async_8(to + panel * q_rows() * PANEL_ROW_BYTES, from + column, column < dim);
             else
-                cp_async(to + panel * 16 * PANEL_ROW_BYTES, from + 2 * column, column < dim);
+                cp_async(to + panel * q_rows() * PANEL_ROW_BYTES, from + 2 * column, column < dim);
         }
     }
 
-    // Eight lanes for each row. Those past the work tile's last get queries of zeros.
+    // Eight lanes copy a row, and each finds one of their rows, since a group's are a round trip away. Those
+    // past the work tile's last get queries of zeros.
     METHOD void load_queries() const {
         const rapt_attention &p = d.a.p;
+        const int first = (int)(threadIdx.x / 8), step = (int)(blockDim.x / 8),
+                  own = first + lane_id() % 8 * step;
+        const rapt_entry_row row = row_at(own);
+        const bool exists = own < j.rows && row.query < row.s.q_len;
+        const char *q = exists ? rapt_row_in(&p.q, row) : nullptr, *qv = rapt_row_in(&p.qv, row);
 #pragma unroll 1
-        for (int r = (int)(threadIdx.x / 8); r < ((j.rows + 15) & ~15); r += (int)(blockDim.x / 8)) {
-            const rapt_entry_row row = row_at(r);
-            const bool exists = r < j.rows && row.query < row.s.q_len;
-            const uint32_t to =
-                shared_address(q_tiles()) + (r >> 4) * F::Q_BYTES + chunk_offset<16>(r & 15, lane_id() % 8);
-            load_query<F::LATENT ? PANEL_COLUMNS : F::DIM>(to, rapt_row_in(&p.q, row),
-                                                           exists ? p.cache.dim : 0);
+        for (int r = first, i = 0; __any_sync(FULL_WARP, r < ((j.rows + 15) & ~15)); r += step, i++) {
+            const uint32_t to = shared_address(q_tiles()) +
+                                (r >> 4) * (F::IS_TALL ? 16 * PANEL_ROW_BYTES : F::Q_BYTES) +
+                                chunk_offset<16>(r & 15, lane_id() % 8);
+            const char *from = pointer_of_lane(q, i, 8);
+            load_query<F::LATENT ? PANEL_COLUMNS : F::DIM>(to, from, from ? p.cache.dim : 0);
             if constexpr (F::LATENT)
-                load_query<F::DIM_V>(to + 16 * PANEL_ROW_BYTES, rapt_row_in(&p.qv, row),
-                                     exists ? d.a.value_columns : 0);
+                load_query<F::DIM_V>(to + 16 * PANEL_ROW_BYTES, pointer_of_lane(qv, i, 8),
+                                     from ? d.a.value_columns : 0);
         }
     }
 
@@ -189,19 +201,21 @@ struct split_loader {
         tile_rows()[r] = mine;
     }
 
+    // Eight lanes for each row.
     METHOD void prepare_queries() const {
         __syncthreads(); // all wait for the queries and the rows
 #pragma unroll 1
-        for (int first = 0; first < rapt_min(j.rows - 16 * warp, 16); first += 4) {
+        for (int first = 4 * warp; first < j.rows; first += (int)(blockDim.x / 8)) {
             const int r = first + lane_id() / 8;
-            const uint32_t tile = shared_address(q_tiles()) + warp * F::Q_BYTES;
+            const uint32_t tile = shared_address(q_tiles()) + (first >> 4) * F::Q_BYTES;
             const float scale =
-                k_has_codes() ? prepare_query<F, F::LATENT ? PANEL_COLUMNS : F::DIM>(tile, r, d.a.p.q.dtype)
-                              : 1;
+                k_has_codes()
+                    ? prepare_query<F, F::LATENT ? PANEL_COLUMNS : F::DIM>(tile, r & 15, d.a.p.q.dtype)
+                    : 1;
             const float qv_scale =
-                F::LATENT ? prepare_query<F, F::DIM_V>(tile + 16 * PANEL_ROW_BYTES, r, d.a.p.q.dtype) : 1;
+                F::LATENT ? prepare_query<F, F::DIM_V>(tile + 16 * PANEL_ROW_BYTES, r & 15, d.a.p.q.dtype) : 1;
             if (lane_id() % 8 == 0)
-                tile_rows()[16 * warp + r].q_scale *= scale, tile_rows()[16 * warp + r].qv_scale *= qv_scale;
+                tile_rows()[r].q_scale *= scale, tile_rows()[r].qv_scale *= qv_scale;
         }
     }
 

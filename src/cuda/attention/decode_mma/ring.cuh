@@ -44,8 +44,10 @@ struct split_ring : split_products<F> {
                 this->load_queries();
             if constexpr (F::APPENDS) {
                 if (step == 0 && appends())
-                    this->added().load(warp), cp_async_commit();
+                    this->added().load(warp);
             }
+            if (step == 0 && (F::APPENDS || F::IS_QUANTISED))
+                cp_async_commit();
             this->load(step, step, this->checked(steps[0], slots.bad));
             cp_async_commit();
             steps[0] = steps[1], steps[1] = steps[2];
@@ -54,13 +56,24 @@ struct split_ring : split_products<F> {
             this->describe_row((int)threadIdx.x);
     }
 
+    // While the first keys are on their way.
     METHOD void change_rows_once_loaded() const {
-        if constexpr (F::APPENDS) {
-            if (!appends())
-                return;
+        if (F::IS_QUANTISED || (F::APPENDS && appends()))
             steps_ahead() == 1 ? cp_async_wait<1>() : cp_async_wait<2>();
-            this->change_rows();
+        if constexpr (F::APPENDS) {
+            if (appends())
+                this->change_rows();
         }
+        if constexpr (F::IS_QUANTISED)
+            this->prepare_queries();
+    }
+
+    // Starts the copies that go ahead of a step.
+    METHOD void refill(int step, int stage) const {
+        const cache_slot slot = this->checked(slots.steps[0], slots.bad);
+        slots.steps[0] = this->find(step + steps_ahead() + 1);
+        this->load(step + steps_ahead(), stage, slot);
+        cp_async_commit();
     }
 
     // take(step, stage) is called once all of the step's tiles are there.
@@ -71,15 +84,10 @@ struct split_ring : split_products<F> {
 #pragma unroll 1
             for (int phase = 0; phase < 2; phase++) {
                 if (phase == loads_late()) {
-                    d.stages == MAX_STAGES ? cp_async_wait<MAX_STAGES - 2>() : cp_async_wait<0>();
-                    if (F::IS_QUANTISED && step == 0)
-                        this->prepare_queries();
+                    this->stages() == MAX_STAGES ? cp_async_wait<MAX_STAGES - 2>() : cp_async_wait<0>();
                     __syncthreads(); // all wait for this step's copies and the last step's readers
                 } else {
-                    const cache_slot slot = this->checked(slots.steps[0], slots.bad);
-                    slots.steps[0] = this->find(step + steps_ahead() + 1);
-                    this->load(step + steps_ahead(), refilled, slot);
-                    cp_async_commit();
+                    refill(step, refilled);
                 }
             }
             if constexpr (F::APPENDS) {
@@ -89,8 +97,8 @@ struct split_ring : split_products<F> {
                     this->put_new_keys(step * step_keys(), stage);
             }
             take(step, stage);
-            stage = stage + 1 == d.stages ? 0 : stage + 1;
-            refilled = refilled + 1 == d.stages ? 0 : refilled + 1;
+            stage = stage + 1 == this->stages() ? 0 : stage + 1;
+            refilled = refilled + 1 == this->stages() ? 0 : refilled + 1;
         }
     }
 };

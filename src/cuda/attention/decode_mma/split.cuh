@@ -15,7 +15,7 @@ struct split : split_ring<F> {
         return 4 * ((16 * of_warp + row) * F::COLUMNS + (column ^ ((row & 7) * 8)));
     }
     METHOD int staged_sums(int of_warp, int row) const {
-        return d.stages * stage_bytes() + 8 * (16 * of_warp + row);
+        return this->stages() * stage_bytes() + 8 * (16 * of_warp + row);
     }
 
     METHOD void stage_output(const outputs &o, const online_softmax &state, role me, bool is_poisoned) const {
@@ -45,7 +45,8 @@ struct split : split_ring<F> {
     // Combines the warp groups' results, into the output or into a partial result. Eight lanes take a row.
     METHOD void finish(role me, int partial_at) const {
         constexpr int WARP_QUADS = F::COLUMNS / 32, QUADS = F::HALVES * WARP_QUADS;
-        const int warp_groups = rapt_min(me.warp_groups, (int)((unsigned)rapt_min(j.keys, step_keys()) / KEYS)),
+        const int warp_groups = rapt_min(me.warp_groups, (int)((unsigned)rapt_min(j.keys, step_keys()) /
+                                                               RAPT_DECODE_TILE_KEYS(F::DIM, F::BITS))),
                   lane = lane_id() % 8;
 #pragma unroll 1
         for (int first = 4 * warp; first < j.rows; first += (int)(blockDim.x / 8)) {
@@ -71,13 +72,26 @@ struct split : split_ring<F> {
                                  *(float4 *)(memory + (at ^ i % 2 * 128) + i % WARP_QUADS / 2 * 256 +
                                              i / WARP_QUADS * 64 * F::COLUMNS));
             }
+            const int shift = F::IS_TALL ? narrowing_shift(x, 8) : 0;
             if (wanted != r)
                 continue;
             if (partial_at < 0)
-                write_quads(d.a, target, lane, 8, x, d.a.factor);
+                write_quads<!F::APPENDS>(d.a, target, lane, 8, x, d.a.factor);
+            else if constexpr (F::IS_TALL)
+                write_narrow_partial(d.a, partial_at + r, target, lane, 8, x, shift);
             else
                 write_partial(d.a, partial_at + r, target, lane, 8, x);
         }
+    }
+
+    METHOD void end(const outputs &o, const online_softmax &state, role me, const int &partial_at) const {
+        // The output waits for the ring's readers, and all learn of any warp's bad page.
+        const bool is_poisoned = __syncthreads_or(slots.bad.offset >= 0);
+        stage_output(o, state, me, is_poisoned);
+        __syncthreads(); // all wait for every warp group's output
+        finish(me, partial_at);
+        if (is_poisoned)
+            check_slot(d.a, e.s.index, slots.bad);
     }
 
     METHOD void run(const int &partial_at) const {
@@ -109,14 +123,8 @@ struct split : split_ring<F> {
                     this->template compute<1>(o, state, units, q, me, tile, first + offset);
             }
         });
-        // The output waits for the ring's readers, and all learn of any warp's bad page.
-        const bool is_poisoned = __syncthreads_or(slots.bad.offset >= 0);
         if constexpr (F::IS_SCALED)
             scale_rows(o[0], 0, units.from_units(0)), scale_rows(o[0], 1, units.from_units(1));
-        stage_output(o, state, me, is_poisoned);
-        __syncthreads(); // all wait for every warp group's output
-        finish(me, partial_at);
-        if (is_poisoned)
-            check_slot(d.a, e.s.index, slots.bad);
+        this->end(o, state, me, partial_at);
     }
 };

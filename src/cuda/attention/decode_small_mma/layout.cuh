@@ -23,7 +23,7 @@ struct form {
     using keys = K;
     using values = V;
     static constexpr bool IS_LEAN = !is_same<K, any_format>, KNOWS_FORMATS = K::DTYPE, TAKES_PROMPTS = !IS_LEAN,
-                          APPENDS = WITH_APPEND, IS_ORDERED = false;
+                          APPENDS = WITH_APPEND, IS_ORDERED = false, IS_TALL = false;
     static constexpr int DIM = D, DIM_V = D == RAPT_LATENT_DIM ? RAPT_LATENT_DIM_V : D;
     static constexpr int KEYS = RAPT_SMALL_TILE_KEYS, KEY_TILES = KEYS / 16, ROW_TILES = WARP_ROW_TILES,
                          ROWS = 8 * ROW_TILES;

@@ -207,7 +207,7 @@ struct tile_rows {
             if (d.a.p.cache.v.format.rotation)
                 rotate_quads(x.o, d.a.p.cache.v.format.rotation, true);
             if (partial_at < 0)
-                write_quads(d.a, row(r).target, lane, 32, x, d.a.factor);
+                write_quads<!F::APPENDS>(d.a, row(r).target, lane, 32, x, d.a.factor);
             else
                 write_partial(d.a, partial_at + r, row(r).target, lane, 32, x);
         }

@@ -80,9 +80,9 @@ struct gathering_warp : loading_warp<S> {
     METHOD void finish(pipeline_state<S::STAGES> stage) const {
         if constexpr (S::LOADERS_FENCE) {
             mbarrier_wait(&shared.landed[IS_V][stage.index], stage.lap);
-            const int thread = thread_id(), row = thread / 32 % 4 * COUNT + thread % 32;
-            if (WIDENS<IS_V> && thread % 32 < COUNT)
-                widen_row<S, S::DIM, S::SCORE_MOD ? 0 : 2>(
+            const int thread = thread_id(), row = thread / 32 % 4 * COUNT + thread % COUNT;
+            if constexpr (WIDENS<IS_V>)
+                widen_row<S, S::DIM, S::SCORE_MOD ? 0 : 2, 32 / COUNT>(
                     tile(IS_V, stage.index) + chunk_offset<S::KEYS>(row, 0), PANEL_BYTES);
             fence_async_proxy();
             publish(&stages(IS_V).full[stage.index]);

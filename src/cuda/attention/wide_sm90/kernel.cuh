@@ -10,8 +10,6 @@
 #include "cuda/attention/wide_sm90/values.cuh"
 #include "cuda/ptx/tensor_map.cuh"
 
-#include <stdlib.h>
-
 template <typename F>
 static __global__ void __launch_bounds__(32 * WARPS, 1)
     rapt_sm90_wide_kernel(const __grid_constant__ wide_params w) {
@@ -92,8 +90,7 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
     const rapt_route &r = site.route;
     wide_params w = {};
     w.a = a;
-    static const bool is_checked = getenv("RAPT_RACECHECK");
-    w.every_lane_arrives = is_checked;
+    w.every_lane_arrives = site.device->is_racechecked;
     w.has_usual_prior = !p.gate.dtype && is_usual_output(p, p.out) && is_usual_output(p, p.prior_out);
     w.takes_long = r.prefill.kernel == RAPT_SM90_WIDE;
     w.schedule = r.wide_schedule, w.clusters = r.wide_blocks / w.schedule.worker_blocks;

@@ -86,8 +86,7 @@ DEVICE void store_with_prior(const rapt_attention &p, const char *name, int firs
                                        with_prior(o[n + i][2 * half + 1], by, prior.y, share));
         }
         transpose_quad(x, lane);
-        if (n < chunks)
-            __stwb(to + n, make_uint4(x[0], x[1], x[2], x[3]));
+        store_global(to + n, make_uint4(x[0], x[1], x[2], x[3]), n < chunks);
     }
 }
 
