@@ -1,9 +1,11 @@
-// Compressing keys. A block takes a key, and a thread four channels of some of its tokens. A sequence's first
-// block takes all the keys that read its state, and then writes that.
+// Compressing keys. A block takes a key, and a thread four channels of some of its tokens. Where those are
+// many, the blocks of a cluster each pool a slice of the channels, and the first finishes the key. A sequence's
+// first block takes all the keys that read its state, and then writes that.
 #include <type_traits>
 
 #include "cuda/cache/elements.cuh"
 #include "cuda/cache/quantise.cuh"
+#include "cuda/ptx/tile.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "plan/append.h"
 #include "plan/combine.h"
@@ -11,12 +13,15 @@
 #include "plan/schedule/row_tiles.h"
 
 constexpr int MOST_THREADS = 512, BATCH = 4; // tokens, whose loads are under way at once
+// One multiprocessor would take too long to read so many tokens.
+constexpr int LEAST_SHARED_SPAN = 64, SLICE = 256;
 
 // Those of a block follow from the sizes of a key alone, as its bits must.
 struct compress_params {
     rapt_compressing p;
     fault_sink faults;
-    int row_threads, teams; // each team takes every teams-th batch of tokens
+    int row_threads, blocks; // of a key
+    int team_threads, teams; // of a block: each team takes every teams-th batch of tokens
     int token_bytes;
     rapt_divisor by_ring;
 };
@@ -55,39 +60,42 @@ struct key_maker {
     const compress_params &d;
     const rapt_compressing &p;
     const rapt_groups g;
-    pooled *partials; // [teams][4][row_threads]
+    pooled *partials; // [teams][4][team_threads]
     float *row, *squares;
+    const int rank;
+    // Once a key is pooled, the first team of `row_threads` finishes it.
     const int team = (int)threadIdx.x / d.row_threads, channel = 4 * ((int)threadIdx.x - team * d.row_threads);
+
+    // For the pooling: the warp's team, and the first of its 128 channels.
+    const int own_team = (int)threadIdx.x / d.team_threads,
+              first_channel = SLICE * rank + (4 * ((int)threadIdx.x - own_team * d.team_threads) & -128);
 
     METHOD int dtype() const { return WHOLE ? KNOWN : p.x.dtype; }
 
-    // Where the thread's channels of a token are.
+    // Where the warp's channels of a token are. Finding that takes more instructions than pooling them, so each
+    // lane finds one token.
     struct token {
         const char *x, *gate, *bias;
     };
 
     METHOD token token_of(int t, int end) const {
-        const int first = channel + (p.span > p.ratio && t >= end - p.ratio ? p.dim : 0),
+        const int first = first_channel + (p.span > p.ratio && t >= end - p.ratio ? p.dim : 0),
                   within = t - end + (t >= end - p.ratio ? p.ratio : 2 * p.ratio),
                   at = first * rapt_dtype_bytes(dtype());
-        const char *kept = rapt_at(&p.state, g.slot, t - rapt_divide(t, d.by_ring) * p.ring, 0),
-                   *bias = p.bias.data + within * p.bias.token + first * rapt_dtype_bytes(p.bias.dtype);
-        if (t < g.before)
-            return {kept + at, kept + d.token_bytes + at, bias};
-        const int given = g.start + t - g.before;
-        return {rapt_at(&p.x, g.index, given, 0) + at, rapt_at(&p.gates, g.index, given, 0) + at, bias};
+        return {rapt_token_at(&p, &g, t, false) + at, rapt_token_at(&p, &g, t, true) + at,
+                p.bias.data + within * p.bias.token + first * rapt_dtype_bytes(p.bias.dtype)};
     }
 
-    METHOD void add_batch(pooled (&own)[4], int first, int end) const {
-        const int bias_type = KNOWN == RAPT_FLOAT32 ? KNOWN : type_in<KNOWN>(p.bias.dtype);
+    // The lanes from `lane` on have found the batch's tokens.
+    METHOD void add_batch(pooled (&own)[4], const token &found, int lane, int first, int end) const {
+        const int bias_type = KNOWN == RAPT_FLOAT32 ? KNOWN : type_in<KNOWN>(p.bias.dtype), at = 4 * lane_id();
         raw_quad<WHOLE> x[BATCH], gates[BATCH], biases[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            const token from = token_of(first + i, end);
-            const int size = first + i < end ? p.dim - channel : 0;
-            x[i].load_from(from.x, dtype(), 0, size);
-            gates[i].load_from(from.gate, dtype(), 0, p.gates.dtype ? size : 0);
-            biases[i].load_from(from.bias, bias_type, 0, p.bias.dtype ? size : 0);
+            const int size = first + i < end ? p.dim - first_channel : 0;
+            x[i].load_from(pointer_of_lane(found.x, lane + i), dtype(), at, size);
+            gates[i].load_from(pointer_of_lane(found.gate, lane + i), dtype(), at, p.gates.dtype ? size : 0);
+            biases[i].load_from(pointer_of_lane(found.bias, lane + i), bias_type, at, p.bias.dtype ? size : 0);
         }
         float4 logits[BATCH], values[BATCH];
 #pragma unroll
@@ -110,47 +118,58 @@ struct key_maker {
         }
     }
 
-    // Into L2, the tokens after each team's first batch. A thread takes one line of a token's x and gates at a
-    // time.
-    METHOD void prefetch(int begin, int end) const {
-        const int step = 128 / rapt_dtype_bytes(dtype()), to_line = (lane_id() % 4 * step - channel % 128);
+    // Into L2.
+    METHOD void prefetch(const token &own, bool exists) const {
+        const int left = exists ? rapt_min(p.dim - first_channel, 128) : 0;
 #pragma unroll 1
-        for (int t = begin + d.teams * BATCH + team * 8 + lane_id() / 4; t < end; t += 8 * d.teams) {
-            const token from = token_of(t, end);
-            const bool exists = lane_id() % 4 * step < 128 && channel + to_line < p.dim;
-            prefetch_line(from.x + to_line * rapt_dtype_bytes(dtype()), exists);
-            prefetch_line(from.gate + to_line * rapt_dtype_bytes(dtype()), exists && p.gates.dtype);
-            prefetch_line(from.bias + to_line * rapt_dtype_bytes(p.bias.dtype), exists && p.bias.dtype);
-        }
+        for (int at = 0; at < left * rapt_dtype_bytes(dtype()); at += 128)
+            prefetch_line(own.x + at, true), prefetch_line(own.gate + at, p.gates.dtype);
+#pragma unroll 1
+        for (int at = 0; p.bias.dtype && at < left * rapt_dtype_bytes(p.bias.dtype); at += 128)
+            prefetch_line(own.bias + at, true);
+        __syncwarp(); // orders nothing: it tells the compiler that the warp is whole again
     }
 
-    // The first team gets the result, with zeros past the key's size.
-    METHOD float4 pool(int key) const {
+    METHOD void wait_for_blocks() const { d.blocks > 1 ? cluster_sync() : __syncthreads(); }
+
+    METHOD pooled &partial(int of_team, int c, int thread) const {
+        return partials[(4 * of_team + c) * d.team_threads + thread];
+    }
+
+    // Leaves the result in the first block's row, with zeros past the key's size.
+    METHOD void pool(int key) const {
         const int end = (key + 1) * p.ratio, begin = rapt_max(end - p.span, 0);
         pooled own[4];
         for (pooled &x : own)
             x = {-INFINITY, 0, 0};
-        prefetch(begin, end);
+        token found = {};
 #pragma unroll 1
-        for (int first = begin + team * BATCH; first < end; first += d.teams * BATCH)
-            add_batch(own, first, end);
-        const auto partial = [&](int of_team, int c) -> pooled & {
-            return partials[(4 * of_team + c) * d.row_threads + channel / 4];
-        };
+        for (int first = begin + own_team * BATCH, lane = 0; first < end;
+             first += d.teams * BATCH, lane = (lane + BATCH) % 32) {
+            if (lane == 0) {
+                const int t = first + (lane_id() & -BATCH) * d.teams + lane_id() % BATCH;
+                found = token_of(rapt_min(t, end - 1), end);
+                prefetch(found, lane_id() >= BATCH && t < end);
+            }
+            add_batch(own, found, lane, first, end);
+        }
 #pragma unroll
         for (int c = 0; c < 4; c++)
-            partial(team, c) = own[c];
-        __syncthreads(); // the first team waits for the others
+            partial(own_team, c, (int)threadIdx.x - own_team * d.team_threads) = own[c];
+        wait_for_blocks(); // for the other teams, and for the readers of the last row
 #pragma unroll 1
-        for (int other = 1; other < d.teams && !team; other++)
-#pragma unroll
-            for (int c = 0; c < 4; c++)
-                own[c].raise(partial(other, c).most), own[c].add(partial(other, c));
-        float4 x;
-#pragma unroll
-        for (int c = 0; c < 4; c++)
-            (&x.x)[c] = channel + c < p.dim ? __fdividef(own[c].total, own[c].sum) : 0;
-        return x;
+        for (int i = (int)threadIdx.x; i < 4 * d.team_threads; i += (int)blockDim.x) {
+            pooled x = partial(0, i % 4, i / 4);
+#pragma unroll 4
+            for (int other = 1; other < d.teams; other++)
+                x.raise(partial(other, i % 4, i / 4).most), x.add(partial(other, i % 4, i / 4));
+            const float mean = SLICE * rank + i < p.dim ? __fdividef(x.total, x.sum) : 0;
+            if (!rank)
+                row[i] = mean;
+            else if constexpr (FROM_HOPPER_ON)
+                store_in_block(0, shared_address(row + SLICE * rank + i), mean);
+        }
+        wait_for_blocks(); // for the row
     }
 
     // The channel's place in its pair, counted from the first that is rotated.
@@ -232,7 +251,7 @@ struct key_maker {
         char *to = rapt_at(&k.rows, page, offset, 0), *scales = rapt_at(&k.scales.rows, page, offset, 0),
              *rope = rapt_at(&p.rope_cache, page, offset, 0);
         if (width && quantises_by_quads(k) && !k.format.rotation) {
-            const float4 own = channel < dim ? x : float4{};
+            const float4 own = channel < dim ? x : float4{1, 1, 1, 1}; // dividing zeros is slow
             quantise_quads<1>(k, &own, channel, dim, descale, to, scales);
         } else if (width) {
             wait_for_team(); // for the readers of the partners
@@ -254,10 +273,11 @@ struct key_maker {
     METHOD void make(int key) const {
         constexpr bool HAS_ROOM = KNOWN == RAPT_BFLOAT16; // for both in the registers
         finishing f = HAS_ROOM ? start_finishing(key) : finishing{};
-        float4 x = pool(key);
+        pool(key);
         if constexpr (!HAS_ROOM)
             f = start_finishing(key);
-        if (!team) {
+        if (!team && !rank) {
+            float4 x = *(const float4 *)(row + channel);
             rapt_fault fault = {0, g.index};
             if (p.norm.weights)
                 norm(x, f);
@@ -285,21 +305,21 @@ struct key_maker {
         return !__syncthreads_or(is_shared);
     }
 
-    // A thread has several pieces under way at once.
+    // A thread has several pieces under way at once. The first team, which finishes the key, comes last.
     METHOD void keep_tokens() const {
         using piece = std::conditional_t<WHOLE, uint2, uint16_t>;
         constexpr int AHEAD = 4;
         const int first = g.before + rapt_max(g.length - p.ring, 0), planes = p.gates.dtype ? 2 : 1,
-                  count = (g.before + g.length - first) * planes;
+                  teams = (int)blockDim.x / d.row_threads, count = (g.before + g.length - first) * planes;
 #pragma unroll 1
         for (int at = channel / 4 * (int)sizeof(piece); at < d.token_bytes;
              at += d.row_threads * (int)sizeof(piece))
 #pragma unroll 1
-            for (int begin = team; begin < count; begin += AHEAD * d.teams) {
+            for (int begin = teams - 1 - team; team < teams && begin < count; begin += AHEAD * teams) {
                 piece pieces[AHEAD];
 #pragma unroll
                 for (int n = 0; n < 2 * AHEAD; n++) {
-                    const int i = begin + n % AHEAD * d.teams, t = first + (i >> (planes - 1)),
+                    const int i = begin + n % AHEAD * teams, t = first + (i >> (planes - 1)),
                               plane = i & (planes - 1);
                     if (i < count && n < AHEAD)
                         pieces[n] = __ldg((const piece *)(rapt_at(plane ? &p.gates : &p.x, g.index,
@@ -322,33 +342,43 @@ static __global__ void __launch_bounds__(MOST_THREADS, 1)
     pdl_wait_and_launch_dependents();
     rapt_groups g;
     rapt_fault fault;
-    const int b = rapt_tile_owner(&p.tokens, p.batch, 1, blockIdx.x, p.ratio),
-              tile = (int)(blockIdx.x - rapt_first_tile(&p.tokens, 1, b, p.ratio));
+    const int number = (int)blockIdx.x / d.blocks, rank = (int)blockIdx.x - number * d.blocks;
+    const int b = rapt_tile_owner(&p.tokens, p.batch, 1, number, p.ratio),
+              tile = (int)(number - rapt_first_tile(&p.tokens, 1, b, p.ratio));
     rapt_resolve_groups(&p, b, &g, &fault);
     const int readers = p.ring ? p.span / p.ratio : 1;
-    const key_maker<KNOWN> maker = {d, p, g, (pooled *)(rows + 4 * d.row_threads), rows, squares};
-    if (g.length && tile >= (tile ? readers : 0) && (tile || !p.ring || maker.has_own_slot())) {
+    const key_maker<KNOWN> maker = {d,    p,       g,   (pooled *)(rows + 4 * d.blocks * d.team_threads),
+                                    rows, squares, rank};
+    const bool has_work = rank ? g.keys.begin + tile < g.keys.end : g.length;
+    if (has_work && tile >= (tile ? readers : 0) && (tile || !p.ring || maker.has_own_slot())) {
 #pragma unroll 1
         for (int key = g.keys.begin + tile;
-             key < rapt_min(g.keys.begin + rapt_max(tile + 1, readers), g.keys.end); key++) {
-            if (key > g.keys.begin + tile)
-                __syncthreads(); // all wait for the readers of the last key's partials
+             key < rapt_min(g.keys.begin + rapt_max(tile + 1, readers), g.keys.end); key++)
             maker.make(key);
-        }
-        if (!tile && p.ring)
+        if (!tile && !rank && p.ring)
             maker.keep_tokens();
     }
-    if (const int checked = (int)blockIdx.x;
-        checked < p.batch && threadIdx.x == blockDim.x - 1 && !rapt_resolve_groups(&p, checked, &g, &fault))
+    if (number < p.batch && !rank && threadIdx.x == blockDim.x - 1 &&
+        !rapt_resolve_groups(&p, number, &g, &fault))
         report(d.faults, fault);
 }
 
 cudaError_t rapt_cuda_compress_keys(const rapt_problem &problem, workspace *, const launch_site &site) {
     const rapt_compressing &p = problem.compressing;
-    const int row_threads = rapt_round_up(rapt_ceil_div(p.dim, 4), 32),
-              teams = rapt_min(rapt_ceil_div(p.span, BATCH), MOST_THREADS / row_threads);
-    const compress_params d = {p,     site.device->faults,  row_threads,
-                               teams, rapt_token_bytes(&p), rapt_divisor_of(rapt_max(p.ring, 1))};
+    const int row_threads = rapt_round_up(rapt_ceil_div(p.dim, 4), 32);
+    launch_site own = site;
+    own.cluster_size =
+        rapt_has_wgmma(&site.gpu) && p.span >= LEAST_SHARED_SPAN ? rapt_ceil_div(p.dim, SLICE) : 1;
+    const int team_threads = own.cluster_size > 1 ? SLICE / 4 : row_threads,
+              teams = rapt_min(rapt_ceil_div(p.span, BATCH), MOST_THREADS / team_threads);
+    const compress_params d = {p,
+                               site.device->faults,
+                               row_threads,
+                               own.cluster_size,
+                               team_threads,
+                               teams,
+                               rapt_token_bytes(&p),
+                               rapt_divisor_of(rapt_max(p.ring, 1))};
     bool is_whole =
         p.dim % 4 == 0 && (!p.bias.dtype || p.bias.dtype == p.x.dtype || p.bias.dtype == RAPT_FLOAT32);
     for (const rapt_view *view : {&p.x, &p.gates, &p.bias, &p.state})
@@ -358,7 +388,7 @@ cudaError_t rapt_cuda_compress_keys(const rapt_problem &problem, workspace *, co
         is_whole && p.x.dtype == RAPT_BFLOAT16  ? launch<rapt_compress_kernel<RAPT_BFLOAT16>, compress_params>
         : is_whole && p.x.dtype == RAPT_FLOAT32 ? launch<rapt_compress_kernel<RAPT_FLOAT32>, compress_params>
                                                 : launch<rapt_compress_kernel<RAPT_ABSENT>, compress_params>;
-    return tiles ? run(site, tiles, row_threads * teams,
-                       4 * row_threads * (int)(sizeof(float) + teams * sizeof(pooled)), d)
+    return tiles ? run(own, tiles * d.blocks, team_threads * teams,
+                       4 * team_threads * (int)(d.blocks * sizeof(float) + teams * sizeof(pooled)), d)
                  : cudaSuccess;
 }
