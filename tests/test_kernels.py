@@ -366,15 +366,32 @@ def _decode(dtype, dim, lean, scaled, trees, appends, ordered):
     for other in others:
         yield from attention((1, 700), (2, 70), group=8, **other)
     yield from attention((1, 2100), (1, 0), (2, 300), group=8, **fields)
-    yield from attention((5, 1100), (1, 70), group=11, **fields)
+    tall = fields | (
+        {"family": ":mma"} if lean and dtype == torch.bfloat16 else {}
+    )  # Hopper has another kernel for those
+    yield from attention((5, 1100), (1, 70), group=11, **tall)
     yield from attention((1, 250), (1, 0), (2, 40), group=4, **fields | {"kinds": FEW})  # splits in a cluster
     yield from attention(*[(1, 30 + 17 * n) for n in range(24)], group=4, **fields | {"kv_heads": 2}, spare_keys=2**14)
-    yield from shared(**fields)
+    yield from shared(**tall)
     if trees and dtype != FP8:
         yield from attention((4, 3000), group=4, invariant=True, tree=True, **fields)
     if dim > 256 or scaled:
         yield from attention((300, 34), group=4, **fields | {"causal": False, "kinds": FEW})
         yield from attention((700, 720), group=25, **fields | {"window": (90, 0), "kinds": ("",)})
+
+
+@recipe(r"rapt_sm90_decode_kernel<")
+def _tall_decode(dim):
+    fields = {"dim": dim, "dtype": torch.bfloat16}
+    yield from on_stream_k(attention((5, 1100), (1, 70), (2, 0), group=11, **fields))
+    yield from shared(**fields)
+    fields |= {"kinds": FEW}
+    yield from shared(**fields | {"dim": dim - 16, "gate": True, "sinks": "float32", "group": 13})
+    drafts = [(7 - n % 3, 259 - n) for n in range(153)]  # enough for a static schedule to have 64 rows
+    yield from attention(*drafts, group=8, **fields | {"page": 3, "dim_v": dim - 24, "kinds": FEW[:2]})
+    yield from on_stream_k(
+        attention(*[(1 + n % 5, 30 + 97 * n) for n in range(24)], group=12, window=(900, 0), **fields)
+    )
 
 
 @recipe(r"rapt_small_decode_kernel<")
@@ -662,6 +679,8 @@ def _delta_sm90(erases, is_layer):
         for dims, width in (((128, 128), 4), ((72, 104), 2)):
             layer = Layer(delta, torch.bfloat16, dims=dims, width=width, drafts=3, extras=width == 2)
             yield functools.partial(_on_wide_items, layer)
+            if erases:
+                yield functools.partial(_on_items_of_both_widths, layer)
     elif erases:
         rule = functools.partial(delta_rule, gates=["head"], kinds=(), sigmoid=True)
         yield from rule([(510, 0, 0, {20: 1, 21: 2, 63: 3})], kinds=("", *HARD), dims=(128, 72))
@@ -679,6 +698,13 @@ def _on_wide_items(layer, target):
     """With a multiprocessor for each head, and no more, an item has all of a head's columns."""
     calls = [Request(13), Request(3, 1, 1)], [Request(900, checkpoints={1: 3, 70: 4}), Request(19, 1, 2)]
     with rapt.sm_margin(torch.cuda.get_device_properties(0).multi_processor_count - layer.heads):
+        check_layer(target, layer, *calls)
+
+
+def _on_items_of_both_widths(layer, target):
+    """Of three segments, the first has two narrow items for each head, and the second two wide ones."""
+    calls = [Request(13)], [Request(2900, checkpoints={1: 3, 1100: 4})]
+    with rapt.sm_margin(torch.cuda.get_device_properties(0).multi_processor_count - 4 * layer.heads - 1):
         check_layer(target, layer, *calls)
 
 
@@ -747,6 +773,8 @@ def _ordered_layer(dtype, per_channel, prompts):
         return
     yield from layers(calls, dims=(128, 128), **options)
     yield from layers(calls, (), dims=(72, 24), width=3, drafts=9, family=":mma", **options)
+    if prompts:  # too many for the blocks to pair
+        yield from layers([[Request(150), Request(40, 1, 1)], [Request(3)]], (), dims=(64, 64), key_heads=18, **options)
 
 
 @recipe(r"rapt_history_kernel")
@@ -783,15 +811,7 @@ def calls_for(name):
     words = re.findall(
         r"\w+", name.partition("<")[2].replace("from_fp4<true>", "from_fp4").replace("from_fp4<false>", "from_e2m1")
     )
-    return list(
-        make(
-            *(
-                int(w) if w.isdigit() else WORDS[w]
-                for w in words
-                if w not in ("form", "shape", "chunk_form", "layer_form", "ordered_form", "select_form")
-            )
-        )
-    )
+    return list(make(*(int(w) if w.isdigit() else WORDS[w] for w in words if not w.endswith(("form", "shape")))))
 
 
 KERNELS = list(rapt.kernels())

@@ -10,11 +10,9 @@
 
 #define RAPT_NORM_EPSILON 1e-6f
 
-/* On a GPU a subnormal result is 0, which spares most of the instructions. */
 RAPT_SHARED float rapt_quick_exp(float x) {
 #ifdef __CUDA_ARCH__
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * RAPT_LOG2_E));
-    return x;
+    return rapt_quick_exp2(x * RAPT_LOG2_E);
 #else
     return expf(x);
 #endif

@@ -92,6 +92,7 @@ static void decode_by_stream_k(const rapt_attention *p) {
                                     .head_groups = p->cache.kv_heads / size,
                                     .workers = random_int(1, MAX_BLOCKS / size),
                                     .overhead = random_int(1, 5),
+                                    .tall_overhead = ONE_OF(0, 3),
                                     .least_share = random_int(1, 7),
                                     .whole_teams = ONE_OF(0, 0, 1, 4),
                                     .merger = ONE_OF(RAPT_COMBINING_KERNEL, RAPT_LAST_BLOCK),
@@ -358,15 +359,21 @@ static void append_rows(void) {
 static void delta_items(void) {
     enum { HEADS = 3, TOKENS = 200, STEP = 16 };
     const rapt_recurrent p = {1, random_int(1, HEADS), STEP * random_int(1, 8), STEP * random_int(1, 16)};
-    rapt_delta_pass pass = {&p, STEP * random_int(1, 9), ONE_OF(RAPT_NARROW_WARPS, RAPT_WIDE_WARPS)};
+    rapt_delta_pass pass = {&p, STEP * random_int(1, 9), ONE_OF(RAPT_NARROW_WARPS, RAPT_WIDE_WARPS),
+                            .has_transitions = ONE_OF(0, 1), .mixes = ONE_OF(0, 1)};
     rapt_cut_request x = {{.length = random_int(1, TOKENS)}};
     unsigned char written[HEADS][TOKENS][RAPT_MAX_STATE_SIZE / STEP] = {0};
-    int count = 0;
+    unsigned char passed[2][HEADS][TOKENS / STEP + 1][RAPT_MAX_STATE_SIZE / STEP] = {0};
+    int count = 0, without_output = 0;
     x.segments = rapt_ceil_div(x.r.length, pass.segment_tokens);
     for (int round = 0; round < 2; round++, pass.is_second = true) {
         for (int number = 0; number < rapt_delta_items(pass, x.segments) * p.heads; number++) {
             const rapt_delta_item w = rapt_delta_item_of(pass, &x, number, 0);
-            const int first = w.first_column / STEP, end = rapt_min(first + pass.state_warps, p.dim_v / STEP);
+            const int warps = pass.mixes && !w.has_output ? RAPT_WIDE_WARPS : pass.state_warps,
+                      first = w.first_column / STEP,
+                      end = rapt_min(first + warps, (w.is_transition ? p.dim : p.dim_v) / STEP);
+            for (int column = first; !w.has_output && column < end; column++, without_output++)
+                CHECK(w.index > 0 && w.is_saved && !passed[w.is_transition][w.head][w.index][column]++);
             CHECK(w.is_saved == (!pass.is_second && w.index < x.segments - 1));
             for (int t = w.start; w.has_output && t < w.start + w.length; t++)
                 for (int column = first; column < end; column++, count++)
@@ -374,6 +381,8 @@ static void delta_items(void) {
         }
     }
     CHECK(count == p.heads * x.r.length * p.dim_v / STEP);
+    CHECK(without_output ==
+          p.heads * rapt_max(x.segments - 2, 0) * (p.dim_v + pass.has_transitions * p.dim) / STEP);
 }
 
 int main(void) {

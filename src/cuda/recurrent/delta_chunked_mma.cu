@@ -10,7 +10,7 @@
 template <typename F>
 static __global__ void __launch_bounds__(32 * F::WARPS, 1)
     rapt_delta_chunked_kernel(const __grid_constant__ chunked_params c) {
-    extern __shared__ __align__(128) char memory[];
+    extern __shared__ __align__(1024) char memory[];
     __shared__ control shared;
     stage<F> *stages = (stage<F> *)memory;
     const int warp = warp_id();

@@ -22,8 +22,16 @@ static __global__ void __launch_bounds__(THREADS, 1)
     if (warp == LOADER_WARP) {
         prefetch_tensor_map(&h.k), prefetch_tensor_map(&h.q), prefetch_tensor_map(&h.v);
         pdl_wait_and_launch_dependents();
-        // Two narrow items without output take less time than a wide one with it.
-        const progress at = survey(h.c, widens::WHOLE_REQUESTS);
+        // Two narrow items without output take less time than a wide one with it. A wide one without it gains
+        // only by convolving the keys once.
+        constexpr bool MAY_MIX = F::IS_LAYER && F::ERASES;
+        progress at = survey(h.c, MAY_MIX && p.conv.width ? widens::SOME_SEGMENTS : widens::WHOLE_REQUESTS);
+        if (MAY_MIX && at.mixes) {
+            progress unused = at;
+            find_item(h.c, unused, blockIdx.x, shared.items[0]);
+            __syncwarp(); // all wait for the item
+            at.state_warps = shared.items[0].length && !shared.items[0].has_output ? WIDE_WARPS : NARROW_WARPS;
+        }
         if (lane_id() == 0) {
             shared.at = at;
             shared.stage_pipeline.init(32, 32 * at.state_warps);

@@ -3,6 +3,7 @@
 //
 // Every token is a row of a chunk of delta_chunked_mma.cu, and chunks lie on absolute positions. A decode works
 // out its open chunk again. In a prompt, further warps prepare the whole chunks ahead of the state.
+// With few heads a second block does that.
 #include "cuda/recurrent/delta_chunked_mma/prepare.cuh"
 #include "cuda/recurrent/layer/ordered.cuh"
 #include "cuda/recurrent/layer/request.cuh"
@@ -10,13 +11,12 @@
 #include "cuda/recurrent/layer/step.cuh"
 #include "cuda/recurrent/layer/tokens.cuh"
 
-#include <stdlib.h>
-
-constexpr int MOST_THREADS = 32 * (RAPT_LAYER_WARPS + MAX_STAGES);
+constexpr int MOST_THREADS = 32 * (RAPT_LAYER_WARPS + RAPT_DELTA_PREPARERS);
 
 struct ordered_params : layer_params {
     int stages;       // of a launch for prompts, and otherwise 0
     int longest_step; // which that launch leaves out
+    int most_paired;  // with up to so many prompts, a second block prepares the runs of each head
 };
 
 template <typename F>
@@ -81,28 +81,84 @@ DEVICE void find_run(const rapt_recurrent &p, ordered_control<F> &c) {
     }
 }
 
+// By both blocks of a pair: the helper gets the other's item.
+template <typename F>
+DEVICE void pass_on_item(control &pipeline) {
+    const uint32_t at = shared_address((uint4 *)pipeline.items + thread_id());
+    cluster_sync(); // the item waits until the helper is done with the last one
+    if (!is_helper<F>(pipeline) && thread_id() < sizeof(item) / sizeof(uint4))
+        store_in_block(1, at, load_shared(at));
+    cluster_sync(); // and the helper for the item
+}
+
+template <typename F>
+DEVICE preparer<F> preparer_of(const ordered_params &d, control &pipeline, char *memory, int stages) {
+    return {{d.a.p}, pipeline.items[0], pipeline, (stage<F> *)memory, {d.columns / 16, stages, stages}};
+}
+
+// By the second block of a pair, up to an item of negative length. No stage is free until the first says so.
+template <typename F>
+DEVICE void help(const ordered_params &d, control &pipeline, char *memory) {
+    unsigned laps = ~0u;
+#pragma unroll 1
+    while (pass_on_item<F>(pipeline), pipeline.items[0].length >= 0)
+        if (fresh_warp() < d.stages)
+            preparer_of<F>(d, pipeline, memory, d.stages).run(fresh_warp(), laps);
+}
+
+// By a warp of the first block, in place of the preparers: tells each when its stage is free.
+DEVICE void relay(control &pipeline, int stages, unsigned laps) {
+#pragma unroll 1
+    for (int left = pipeline.items[0].length, index = 0; left; left -= CHUNK) {
+        mbarrier_wait(&pipeline.empty[index], ~laps >> index & 1);
+        mbarrier_arrive_in(&pipeline.empty[index], 1);
+        laps ^= 1 << index, index = index + 1 == stages ? 0 : index + 1;
+    }
+}
+
 // By the block, which moves on to the chunk after the run.
 template <typename F>
 DEVICE void take_run(const ordered_params &d, ordered_control<F> &c, char *memory, ordered_state<F> &state) {
     using C = typename F::chunks;
     const item &w = c.pipeline.items[0];
+    // The state passes through local memory, or what ptxas spills of it elsewhere would be spilled in the run
+    // too.
+    volatile float kept[sizeof state.s / sizeof(float)];
+    const auto put_away = [&] {
+#pragma unroll
+        for (int i = 0; i < C::DIM / 2; i++)
+            kept[i] = state.s[i / 4][i % 4];
+    };
+    const auto take_out = [&] {
+#pragma unroll
+        for (int i = 0; i < C::DIM / 2; i++)
+            state.s[i / 4][i % 4] = kept[i];
+    };
+    put_away();
     unsigned laps = c.laps;
     find_run(d.a.p, c);
+    const bool pairs = C::MAY_PAIR && c.pipeline.pairs;
+    const int stages = pairs ? d.stages : rapt_min(d.stages, RAPT_DELTA_PREPARERS);
+    if constexpr (C::MAY_PAIR) {
+        if (pairs)
+            pass_on_item<C>(c.pipeline);
+        if (pairs && fresh_warp() == RAPT_LAYER_WARPS)
+            relay(c.pipeline, stages, laps);
+    }
     state.warp = fresh_warp();
-    if (state.warp >= RAPT_LAYER_WARPS) {
-        const roles warps = {d.columns / 16, d.stages, d.stages};
-        if (state.warp - RAPT_LAYER_WARPS < d.stages)
-            preparer<C>{{d.a.p}, w, c.pipeline, (stage<C> *)memory, warps}.run(state.warp - RAPT_LAYER_WARPS,
-                                                                               laps);
-        clear(state.s); // these warps have none, so it needs no registers above
+    if (const int index = state.warp - RAPT_LAYER_WARPS; index >= 0) {
+        if (!pairs && index < stages)
+            preparer_of<C>(d, c.pipeline, memory, stages).run(index, laps);
     } else if (16 * state.warp < d.columns) {
         int left = w.length, next = 0;
-        state.run_to_checkpoint(c.pipeline, (stage<C> *)memory, d.stages, state.find_output(), next, laps,
-                                left);
+        take_out();
+        state.run_to_checkpoint(c.pipeline, (stage<C> *)memory, stages, state.find_output(), next, laps, left);
+        put_away();
         if (thread_id() == 0)
             c.laps = laps;
     }
     move_chunk(c, w.length);
+    take_out();
 }
 
 // Describes the head as an item of the chunked kernel.
@@ -163,7 +219,7 @@ template <typename F, bool PROMPTS>
 static __global__ void __launch_bounds__(PROMPTS ? MOST_THREADS : 32 * RAPT_LAYER_WARPS,
                                          F::IS_LEAN && !PROMPTS ? LEAN_BLOCKS : 1)
     rapt_ordered_layer_kernel(const __grid_constant__ ordered_params d) {
-    extern __shared__ __align__(128) char shared[];
+    extern __shared__ __align__(1024) char shared[];
     __shared__ ordered_control<F> c;
     static_assert(sizeof c <= RAPT_LAYER_STATIC_BYTES);
     const rapt_recurrent &p = d.a.p;
@@ -173,19 +229,34 @@ static __global__ void __launch_bounds__(PROMPTS ? MOST_THREADS : 32 * RAPT_LAYE
     bool is_done = !p.batch;
     if constexpr (F::IS_LEAN && !PROMPTS)
         is_done = is_done || (d.has_steps && run_step(block, c));
-    rapt_state_tile at = rapt_state_tile_of(&p, &d.a.tiling, recomputed_uniform((int)blockIdx.x));
+    using C = typename F::chunks;
+    const bool pairs = PROMPTS && C::MAY_PAIR && d.most_paired && find_prompt(d, d.most_paired) == p.batch;
+    rapt_state_tile at = rapt_state_tile_of(&p, &d.a.tiling, recomputed_uniform((int)blockIdx.x) >> pairs);
     if constexpr (PROMPTS) {
-        at.request = find_prompt(d, at.request), is_done = at.request == p.batch;
+        at.request = find_prompt(d, at.request);
+        if (at.request == p.batch)
+            return;
         if (thread_id() < MAX_STAGES)
             mbarrier_init(&c.pipeline.full[thread_id()], 32),
-                mbarrier_init(&c.pipeline.empty[thread_id()], 2 * d.columns);
+                mbarrier_init(&c.pipeline.empty[thread_id()], pairs && blockIdx.x % 2 ? 32 : 2 * d.columns);
         if (thread_id() == 0)
-            c.laps = 0;
+            c.laps = 0, c.pipeline.pairs = pairs;
+        __syncthreads(); // all wait for those
+        if constexpr (C::MAY_PAIR) {
+            if (is_helper<C>(c.pipeline))
+                return help<C>(d, c.pipeline, block.memory);
+        }
     } else {
         clear_unowned(p, at.request, at.head, 0, p.dim_v);
     }
     if (!is_done && begin_head<F>(d, c, at.request * p.heads + at.head))
         run_head<PROMPTS>(d, block, c);
+    if constexpr (PROMPTS && C::MAY_PAIR) {
+        if (thread_id() == 0)
+            c.pipeline.items[0].length = -1;
+        if (c.pipeline.pairs)
+            pass_on_item<C>(c.pipeline);
+    }
 }
 
 template <int KNOWN, bool PROMPTS>
@@ -197,15 +268,21 @@ static auto launcher_of(bool per_channel) {
 cudaError_t launch_ordered_layer(const recurrent_params &a, const rapt_launch &l, const launch_site &site) {
     const rapt_recurrent &p = a.p;
     ordered_params d = {layer_params_of(a, site, l), l.stages, a.short_len};
-    static const bool is_checked = getenv("RAPT_RACECHECK");
-    d.is_checked = is_checked;
+    d.is_checked = site.device->is_racechecked;
     int requests = rapt_max(p.batch, 1);
     if (l.stages) {
         d.parts_trees = false, d.a.short_len = RAPT_MAX_SIZE;
         requests = p.tokens.offsets.width ? rapt_min(requests, p.tokens.count / (a.short_len + 1)) : requests;
     }
+    launch_site own = site;
+    if (l.stages > RAPT_DELTA_PREPARERS) {
+        own.cluster_size = 2;
+        d.most_paired = site.gpu.usable / 2 / rapt_max(p.heads, 1);
+        requests = rapt_max(requests, 2 * rapt_min(requests, d.most_paired));
+    }
     const auto run = l.kernel == RAPT_ORDERED_LAYER ? launcher_of<RAPT_ABSENT, false>(p.gates.per_channel)
                      : l.stages                     ? launcher_of<RAPT_BFLOAT16, true>(p.gates.per_channel)
                                                     : launcher_of<RAPT_BFLOAT16, false>(p.gates.per_channel);
-    return run(site, (int64_t)requests * p.heads, 32 * l.warps, l.shared_bytes, d);
+    return run(own, ((int64_t)requests * p.heads + own.cluster_size - 1) & -own.cluster_size, 32 * l.warps,
+               l.shared_bytes, d);
 }

@@ -89,8 +89,10 @@ static rapt_launch layer_kernel(const rapt_route *r, const rapt_recurrent *p, in
 /* Its further warps prepare whole chunks, in stages that take the place of all else. */
 static rapt_launch with_preparers(rapt_launch l, const rapt_recurrent *p, const rapt_gpu *gpu) {
     const int stage_bytes = RAPT_DELTA_STAGE_BYTES(l.dim, p->gates.per_channel);
-    l.warps = RAPT_LAYER_WARPS + RAPT_DELTA_STAGES;
-    l.stages = rapt_min((rapt_shared_bytes(gpu) - RAPT_LAYER_STATIC_BYTES) / stage_bytes, RAPT_DELTA_STAGES);
+    l.warps = RAPT_LAYER_WARPS + RAPT_DELTA_PREPARERS;
+    const bool may_pair = rapt_has_wgmma(gpu) && !p->gates.per_channel;
+    l.stages = rapt_min((rapt_shared_bytes(gpu) - RAPT_LAYER_STATIC_BYTES) / stage_bytes,
+                        may_pair ? RAPT_DELTA_STAGES : RAPT_DELTA_PREPARERS);
     l.shared_bytes = rapt_max(l.shared_bytes, l.stages * stage_bytes);
     return l;
 }

@@ -63,7 +63,13 @@ typedef struct rapt_delta_pass {
     const rapt_recurrent *p;
     int32_t segment_tokens, state_warps;
     bool has_transitions, is_second;
+    bool mixes; /* the items without output are wide, whatever the others are */
 } rapt_delta_pass;
+
+RAPT_SHARED rapt_delta_pass rapt_without_output(rapt_delta_pass pass) {
+    pass.state_warps = pass.mixes ? RAPT_WIDE_WARPS : pass.state_warps;
+    return pass;
+}
 
 /* Where an item's inputs lie for token 0. */
 typedef struct __attribute__((aligned(16))) rapt_item_inputs {
@@ -108,18 +114,21 @@ RAPT_SHARED int rapt_delta_items(rapt_delta_pass pass, int segments) {
     const int tiles = rapt_column_tiles(pass, pass.p->dim_v);
     if (pass.is_second || !segments)
         return rapt_max(segments - 1, 0) * tiles;
-    return tiles + rapt_max(segments - 2, 0) * (tiles + rapt_transition_tiles(pass));
+    pass = rapt_without_output(pass);
+    return tiles +
+           rapt_max(segments - 2, 0) * (rapt_column_tiles(pass, pass.p->dim_v) + rapt_transition_tiles(pass));
 }
 
 /* The request's item of this number, without its inputs. */
 RAPT_SHARED rapt_delta_item rapt_delta_item_of(rapt_delta_pass pass, const rapt_cut_request *x, int number,
                                                int first_saved) {
     const rapt_recurrent *p = pass.p;
+    const int with_output = rapt_column_tiles(pass, p->dim_v) * p->heads;
+    const bool has_output = pass.is_second || number < with_output;
+    pass = has_output ? pass : rapt_without_output(pass);
     const unsigned tiles = rapt_column_tiles(pass, p->dim_v);
-    const bool has_output = pass.is_second || number < (int)tiles * p->heads;
     const unsigned per_head = tiles + (has_output ? 0 : rapt_transition_tiles(pass));
-    const unsigned at = number - (has_output ? 0 : tiles * p->heads), tile = at % per_head,
-                   state = at / per_head;
+    const unsigned at = number - (has_output ? 0 : with_output), tile = at % per_head, state = at / per_head;
     const int index = (int)(state / p->heads) + (pass.is_second || !has_output),
               passed = index * pass.segment_tokens;
     const rapt_delta_item item = {{0},

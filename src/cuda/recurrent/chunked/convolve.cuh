@@ -8,7 +8,7 @@
 
 // silu(x), from -x * log2(e).
 DEVICE float silu_of_exponent(float exponent) {
-    return rapt_quick_quotient(exponent, fmaf(fast_exp2(exponent), -RAPT_LOG2_E, -RAPT_LOG2_E));
+    return rapt_quick_quotient(exponent, fmaf(rapt_quick_exp2(exponent), -RAPT_LOG2_E, -RAPT_LOG2_E));
 }
 
 // The inputs before a token, which counts from the request's first, for four channels.

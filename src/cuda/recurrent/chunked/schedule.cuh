@@ -34,8 +34,8 @@ static cudaError_t launch_passes(chunked_params &c, const recurrent_params &a, c
 struct progress {
     int64_t total, before; // items: of the pass, and before request `next`
     int next, saved_before;
-    int state_warps;
-    bool splits;
+    int state_warps; // of this block
+    bool splits, mixes;
 };
 
 DEVICE rapt_cut_request cut_request(const chunked_params &c, int b, bool splits) {
@@ -52,16 +52,17 @@ DEVICE rapt_cut_request cut_request(const chunked_params &c, int b, bool splits)
     return x;
 }
 
-DEVICE rapt_delta_pass pass_of(const chunked_params &c, int state_warps) {
-    return {&c.a.p, c.a.segment_tokens, state_warps, c.has_transitions, c.is_second_pass};
+DEVICE rapt_delta_pass pass_of(const chunked_params &c, int state_warps, bool mixes = false) {
+    return {&c.a.p, c.a.segment_tokens, mixes ? NARROW_WARPS : state_warps, c.has_transitions, c.is_second_pass,
+            mixes};
 }
 
-enum class widens { NEVER, WHOLE_REQUESTS, SEGMENTS_TOO };
+enum class widens { NEVER, WHOLE_REQUESTS, SOME_SEGMENTS, SEGMENTS_TOO };
 
 // A wide item takes less time than two narrow ones, so it pays unless it leaves the last wave too empty.
 DEVICE progress count_items(const chunked_params &c, widens kernel, bool splits) {
     const rapt_recurrent &p = c.a.p;
-    int64_t narrow = 0, wide = 0, work = 0;
+    int64_t narrow = 0, wide = 0, mixed = 0, work = 0;
     int longest = 0, saved = 0;
 #pragma unroll 1
     for (int b = fresh_lane(); b - fresh_lane() < p.batch; b += 32) {
@@ -70,6 +71,7 @@ DEVICE progress count_items(const chunked_params &c, widens kernel, bool splits)
                   tokens = x.segments > 1 ? c.a.segment_tokens : x.r.length;
         narrow += items, wide += rapt_delta_items(pass_of(c, WIDE_WARPS), x.segments),
             work += (int64_t)items * tokens;
+        mixed += rapt_delta_items(pass_of(c, NARROW_WARPS, true), x.segments);
         longest = rapt_max(longest, items ? tokens : 0),
         saved = rapt_min(saved + rapt_max(x.segments - 1, 0), c.most_saved + 1);
     }
@@ -81,9 +83,20 @@ DEVICE progress count_items(const chunked_params &c, widens kernel, bool splits)
                    (float)gridDim.x * (float)rapt_max(__reduce_max_sync(FULL_WARP, longest), 1)));
     const bool is_wide =
         may_be_wide && wide < narrow && (int64_t)(waves + 1) / 2 * c.wide_percent < 100ll * waves;
+    // A block's warps keep their roles, so only with an item for each can some be wide and others narrow.
+    const bool mixes = kernel == widens::SOME_SEGMENTS && narrow * p.heads > gridDim.x &&
+                       (mixed = sum(mixed)) * p.heads <= gridDim.x;
     // Only requests that overlap, which is a fault, can need more room than there is.
-    return {(is_wide ? wide : narrow) * p.heads, 0, 0, 0, is_wide ? WIDE_WARPS : NARROW_WARPS,
-            splits && saved <= c.most_saved};
+    return {(mixes     ? mixed
+             : is_wide ? wide
+                       : narrow) *
+                p.heads,
+            0,
+            0,
+            0,
+            is_wide ? WIDE_WARPS : NARROW_WARPS,
+            splits && saved <= c.most_saved,
+            mixes};
 }
 
 DEVICE progress survey(const chunked_params &c, widens kernel) {
@@ -103,11 +116,12 @@ DEVICE void find_item(const chunked_params &c, progress &kept, int64_t number, i
 #pragma unroll 1
     for (; at.next < c.a.p.batch && number < at.total; at.next += 32) {
         const rapt_cut_request x = cut_request(c, at.next + fresh_lane(), at.splits);
-        const int64_t count = (int64_t)rapt_delta_items(pass_of(c, at.state_warps), x.segments) * c.a.p.heads,
+        const int64_t count = (int64_t)rapt_delta_items(pass_of(c, at.state_warps, at.mixes), x.segments) *
+                              c.a.p.heads,
                       end = at.before + warp_scan(count);
         const int saved = rapt_max(x.segments - 1, 0), saved_end = at.saved_before + warp_scan(saved);
         if (end - count <= number && number < end && (!saved || saved_end <= c.most_saved))
-            found = rapt_delta_item_of(pass_of(c, at.state_warps), &x, (int)(number - (end - count)),
+            found = rapt_delta_item_of(pass_of(c, at.state_warps, at.mixes), &x, (int)(number - (end - count)),
                                        saved_end - saved);
         if (__any_sync(FULL_WARP, number < end))
             break;

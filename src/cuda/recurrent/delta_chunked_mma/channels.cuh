@@ -27,8 +27,33 @@ struct channel_decays {
         until[CHUNK]; // the decay from the start of a token's block, its own included; and to the end
     uint32_t k[CHUNK];
 
-    METHOD uint32_t address(const char *panel, int row) const {
-        return shared_address(panel) + row * PANEL_ROW_BYTES + (4 * lane ^ row % 8 * 16);
+    // A row of a panel is one matrix of ldmatrix(), so four move at once. The lane gives a part of the row that
+    // lies `further` than the first; the two numbers have no bit in common.
+    METHOD uint32_t address(const char *panel, int first, unsigned further) const {
+        return shared_address(panel) + (chunk_offset<CHUNK>(further, lane & 7) ^ first % 8 * 16) +
+               first * PANEL_ROW_BYTES;
+    }
+
+    template <int COUNT>
+    METHOD void load_rows(uint32_t (&x)[COUNT], const char *panel, int first = 0) const {
+#pragma unroll
+        for (int t = 0; t < COUNT; t += 4)
+            ldmatrix(*(uint32_t (*)[4])(x + t), address(panel, first + t, lane >> 3));
+    }
+
+    // Stores pair_of(i) to COUNT rows from the first on.
+    template <int COUNT, typename PairOf>
+    METHOD void store_rows(char *panel, int first, PairOf pair_of) const {
+#pragma unroll
+        for (int t = 0; t < COUNT; t += 4) {
+            const uint32_t x[4] = {pair_of(t), pair_of(t + 1), pair_of(t + 2), pair_of(t + 3)};
+            if constexpr (FROM_HOPPER_ON)
+                stmatrix(address(panel, first + t, lane >> 3), x);
+#pragma unroll
+            for (int i = 0; i < 4 && !FROM_HOPPER_ON; i++)
+                store_shared(
+                    shared_address(panel) + chunk_offset<CHUNK>(first + t + i, lane / 4) + lane % 4 * 4, x[i]);
+        }
     }
 
     // Those in 16 bits have come with the tiles, and lie in the one that is still to be made.
@@ -38,9 +63,11 @@ struct channel_decays {
             for (int t = 0; t < CHUNK; t++, from += p.gates.g.token)
                 since[t] = t < count ? __ldg((const float2 *)from) : float2{};
         } else {
+            uint32_t pairs[CHUNK];
+            load_rows(pairs, to.k_to_end + panel * PANEL_BYTES);
 #pragma unroll
             for (int t = 0; t < CHUNK; t++)
-                since[t] = unpack<T>(load_shared_word(address(to.k_to_end + panel * PANEL_BYTES, t)));
+                since[t] = unpack<T>(pairs[t]);
         }
     }
 
@@ -69,13 +96,20 @@ struct channel_decays {
 
     METHOD void begin_panel(int count, int panel) {
         float2 sum = {};
+        if (__any_sync(FULL_WARP, count < CHUNK)) {
+#pragma unroll
+            for (int t = 0; t < CHUNK; t++)
+                since[t] = t < count ? since[t] : float2{};
+            __syncwarp(); // orders nothing: it keeps this a branch
+        }
 #pragma unroll
         for (int t = 0; t < CHUNK; t++) {
-            const float2 g = t < count ? since[t] : float2{};
+            const float2 g = since[t];
             sum = {sum.x + g.x, sum.y + g.y};
-            since[t] = {fast_exp2(g.x * RAPT_LOG2_E), fast_exp2(g.y * RAPT_LOG2_E)}, until[t] = {1, 1};
-            k[t] = load_shared_word(address(to.k + panel * PANEL_BYTES, t));
+            since[t] = {rapt_quick_exp2(g.x * RAPT_LOG2_E), rapt_quick_exp2(g.y * RAPT_LOG2_E)},
+            until[t] = {1, 1};
         }
+        load_rows(k, to.k + panel * PANEL_BYTES);
         *(float2 *)&to.decay[panel * PANEL_COLUMNS + lane / 8 * 16 + lane % 4 * 4 + lane / 4 % 2 * 2] = {
             careful_exp(sum.x), careful_exp(sum.y)};
     }
@@ -87,18 +121,20 @@ struct channel_decays {
     // sums += [the later k; the later q] [the earlier k]^T. Then the blocks double.
     METHOD void relate(int level, int at, float (&sums)[4]) {
         char *keys = to.k_to_end + at, *queries = to.k_to_end + F::TILE + spare;
+        const int size = 1 << level;
+        const auto later_token = [&](int i) { return earlier_token(level, i) + size; };
         uint32_t q[HALF_CHUNK];
 #pragma unroll
-        for (int i = 0; i < HALF_CHUNK; i++)
-            q[i] = load_shared_word(address(to.q + at, earlier_token(level, i) + (1 << level)));
-        const int size = 1 << level;
-#pragma unroll
-        for (int i = 0; i < HALF_CHUNK; i++) {
-            const int early = earlier_token(level, i), late = early + size;
-            store_shared(address(keys, i), times(k[late], since[late]));
-            store_shared(address(queries, i), times(q[i], since[late]));
-            store_shared(address(keys, HALF_CHUNK + i), level ? times(k[early], until[early]) : k[early]);
-        }
+        for (int first = 0; first < HALF_CHUNK; first += 4)
+            ldmatrix(*(uint32_t (*)[4])(q + first),
+                     address(to.q + at, later_token(first),
+                             level > 1 ? lane >> 3 : earlier_token(level, lane >> 3)));
+        store_rows<HALF_CHUNK>(keys, 0, [&](int i) { return times(k[later_token(i)], since[later_token(i)]); });
+        store_rows<HALF_CHUNK>(keys, HALF_CHUNK, [&](int i) {
+            const int early = earlier_token(level, i);
+            return level ? times(k[early], until[early]) : k[early];
+        });
+        store_rows<HALF_CHUNK>(queries, 0, [&](int i) { return times(q[i], since[later_token(i)]); });
         __syncwarp(); // the products wait for every lane's channels
         const tile_cursor<CHUNK> later(shared_address(lane & 8 ? queries : keys), lane % 8, lane / 16);
 #pragma unroll
@@ -112,7 +148,10 @@ struct channel_decays {
                 mma<T>(sums, left, right[2 * step], right[2 * step + 1]);
             }
         }
-        __syncwarp(); // and the next rows for the products
+        // And the next rows for the products. This is a loop, or ptxas would start on later levels, and spill.
+        do
+            __syncwarp();
+        while (__any_sync(FULL_WARP, p.dim < 0));
 #pragma unroll
         for (int i = 0; i < HALF_CHUNK; i++) {
             const int t = earlier_token(level, i), middle = t | (size - 1);
@@ -122,23 +161,25 @@ struct channel_decays {
         }
     }
 
+    // Gives half of the tokens' q and k their decays since the chunk's start.
+    METHOD void decay_half(int at, int first) const {
+        uint32_t q[HALF_CHUNK];
+        load_rows(q, to.q + at, first);
+        store_rows<HALF_CHUNK>(to.k + at, first, [&](int i) { return times(k[first + i], since[first + i]); });
+        store_rows<HALF_CHUNK>(to.q + at, first, [&](int i) { return times(q[i], since[first + i]); });
+    }
+
     // From the log decays in `since`: makes a panel of the stage's three tiles and of its decays.
     METHOD void take_panel(int count, int panel, float (&sums)[LEVELS][4]) {
         const int at = panel * PANEL_BYTES;
         begin_panel(count, panel);
 #pragma unroll
-        for (int level = 0; level < LEVELS; level++)
+        for (int level = 0; level < LEVELS - 1; level++)
             relate(level, at, sums[level]);
-        uint32_t q[CHUNK];
-#pragma unroll
-        for (int t = 0; t < CHUNK; t++)
-            q[t] = load_shared_word(address(to.q + at, t));
-#pragma unroll
-        for (int t = 0; t < CHUNK; t++) {
-            store_shared(address(to.q + at, t), times(q[t], since[t]));
-            store_shared(address(to.k + at, t), times(k[t], since[t]));
-            store_shared(address(to.k_to_end + at, t), times(k[t], until[t]));
-        }
+        decay_half(at, 0); // which frees registers
+        relate(LEVELS - 1, at, sums[LEVELS - 1]);
+        store_rows<CHUNK>(to.k_to_end + at, 0, [&](int t) { return times(k[t], until[t]); });
+        decay_half(at, HALF_CHUNK);
     }
 
     // Replaces the stage's products below the diagonal, or adds to them.

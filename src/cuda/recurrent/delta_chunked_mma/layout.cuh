@@ -1,6 +1,7 @@
 // What the roles of the chunked delta kernel share: its constants, its arguments and its shared memory.
 #pragma once
 
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/recurrent/chunked/columns.cuh"
 
 constexpr int CHUNK = RAPT_DELTA_CHUNK, MAX_STAGES = RAPT_DELTA_STAGES;
@@ -15,6 +16,11 @@ struct chunk_form {
     // A larger state leaves registers for fewer warps, and none for joining segments.
     static constexpr bool IS_LARGE = D > RAPT_MAX_SEGMENTED_DIM;
     static constexpr int WARPS = IS_LARGE ? 8 : 12;
+
+    // Four warps of the state then read each tile once, and not once each. The sums are alike.
+    static constexpr bool SUITS_WGMMA = D == 128 && !is_half<T>;
+    // A second block may then do the preparing. With a gate for each channel that gains nothing.
+    static constexpr bool MAY_PAIR = FROM_HOPPER_ON && ORDERED && !PER_CHANNEL;
 
     // An ordered form has no registers for what follows from the lane.
     DEVICE int lane() { return ORDERED ? fresh_lane() : lane_id(); }
@@ -55,13 +61,20 @@ struct alignas(128) stage {
     float token_decays[CHUNK];
     float decay[F::CHANNELS ? PANELS<F::DIM> * PANEL_COLUMNS : 4]; // in the order of the accumulators
     chunk_info info;
+    char padding[F::SUITS_WGMMA && F::CHANNELS ? 640 : 16]; // wgmma needs every stage aligned to 1024 bytes
 };
 
 struct control {
     uint64_t full[MAX_STAGES], empty[MAX_STAGES];
     item items[2]; // this one and the next
     progress at;
+    bool pairs;
 };
+
+template <typename F>
+DEVICE bool is_helper(const control &shared) {
+    return F::MAY_PAIR && shared.pairs && blockIdx.x % 2;
+}
 
 // How a block's warps and stages are used in this pass. Chunk n of an item has stage n % stages, and is
 // prepared by warp n % preparers.

@@ -107,7 +107,28 @@ struct state_warp : item_columns<F> {
         pack_weights<T>(rest, r, 0);
     }
 
-    // Returns once it has read all of the stage. Unless it `folds`, the state stays as it was.
+    // By a warpgroup: starts the products of STEPS of the state with the keys, and then with the queries.
+    template <int FIRST, int STEPS>
+    METHOD void start_reading(const stage<F> &from, uint32_t (&state)[STEPS][4], float (&known)[2][4],
+                              float (&o)[2][4]) const {
+#pragma unroll
+        for (int i = 0; i < STEPS; i++)
+            pack_state(state[i], FIRST + i, 1);
+        pin(state), pin(known), pin(o), wgmma_fence();
+#pragma unroll
+        for (int is_query = 0; is_query < 2; is_query++) {
+            const smem_descriptor rows(shared_address(is_query ? from.q : from.k));
+#pragma unroll
+            for (int i = 0, step = FIRST; i < STEPS; i++, step++)
+                wgmma<T, CHUNK, true, false>(is_query ? o : known, state[i],
+                                             rows.at(step / 4 * PANEL_BYTES + step % 4 * 32));
+        }
+        wgmma_commit();
+    }
+
+    // Returns once it has read all of the stage. Unless it `folds`, the state stays as it was. On WGMMA it
+    // always does.
+    template <bool WGMMA = false>
     METHOD void advance(const stage<F> &from, uint32_t (&out)[4], bool folds = true) {
         constexpr bool IS_CROWDED = F::IS_LARGE || F::IS_ORDERED; // it has no registers to keep the operand
         const int lane = F::lane(), row = lane % 8 + lane / 16 * 8;
@@ -118,10 +139,18 @@ struct state_warp : item_columns<F> {
         const float to_true = is_half<T> ? __fdividef(__fdividef(1, fit), unit) : 1;
 
         // The next chunk waits for what the keys know, and nothing waits for the output.
-        uint32_t state[IS_CROWDED ? 1 : D / 16][4], v[4], rest[4], added[4];
+        constexpr int HELD = !IS_CROWDED ? D / 16 : WGMMA ? D / 32 : 1;
+        uint32_t state[HELD][4], v[4], rest[4], added[4];
         float known[2][2][4] = {}, o[2][4] = {}, r[2][4], u[2][4] = {};
+        if constexpr (WGMMA) {
+            static_assert(sizeof from % 1024 == 0);
+            start_reading<0>(from, state, known[0], o);
+            if constexpr (IS_CROWDED)
+                wgmma_wait<0>(), pin(state), start_reading<HELD>(from, state, known[0], o);
+            wgmma_wait<0>(), pin(state), pin(known[0]), pin(o);
+        }
 #pragma unroll
-        for (int step = 0; step < D / 16; step++) {
+        for (int step = 0; step < D / 16 && !WGMMA; step++) {
             pack_state(state[IS_CROWDED ? 0 : step], step, fit);
             add_for_tokens<T>(known[F::IS_ORDERED ? 0 : step % 2], state[IS_CROWDED ? 0 : step],
                               as_right(from.k, lane, step));
@@ -132,10 +161,10 @@ struct state_warp : item_columns<F> {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const float2 by = from.beta_and_erase[token_of(lane, i)], pair = unpack<T>(v[i / 2]);
-            r[i / 4][i % 4] =
-                fmaf(-by.y * to_true,
-                     F::IS_ORDERED ? known[0][i / 4][i % 4] : known[0][i / 4][i % 4] + known[1][i / 4][i % 4],
-                     by.x * (i % 2 ? pair.y : pair.x));
+            r[i / 4][i % 4] = fmaf(-by.y * to_true,
+                                   F::IS_ORDERED || WGMMA ? known[0][i / 4][i % 4]
+                                                          : known[0][i / 4][i % 4] + known[1][i / 4][i % 4],
+                                   by.x * (i % 2 ? pair.y : pair.x));
         }
         const float last_unit = unit;
         if constexpr (is_half<T>) {
@@ -146,9 +175,18 @@ struct state_warp : item_columns<F> {
         if (folds)
             add_for_tokens<T>(u, rest, squares + 2 * SQUARE_BYTES), add_for_tokens<T>(u, rest, squares);
 #pragma unroll
-        for (int step = 0; step < D / 16 && !IS_CROWDED; step++)
+        for (int step = 0; step < D / 16 && !IS_CROWDED && !WGMMA; step++)
             add_for_tokens<T>(o, state[step], as_right(from.q, lane, step));
-        if (folds) {
+        if constexpr (WGMMA) {
+            decay(from, lane, 1);
+            pack_weights<T>(added, u, 0);
+            pin(s), pin((uint32_t (&)[1][4])added), wgmma_fence();
+            wgmma<T, D, true, true>(s, added,
+                                    smem_descriptor(shared_address(F::CHANNELS ? from.k_to_end : from.k),
+                                                    8 * PANEL_ROW_BYTES, PANEL_BYTES)
+                                        .at(0));
+            wgmma_commit();
+        } else if (folds) {
             decay(from, lane, is_half<T> ? __fdividef(unit, last_unit) : 1);
             pack_weights<T>(added, u, 0);
 #pragma unroll
@@ -179,6 +217,8 @@ struct state_warp : item_columns<F> {
             pack_weights<__half>(out, o, 0);
         else
             pack_weights<__nv_bfloat16>(out, o, 0);
+        if constexpr (WGMMA)
+            wgmma_wait<0>(), pin(s), pin((uint32_t (&)[1][4])added);
     }
 
     // The lane's address in the output's row of token 0, for write_output(); or null.
@@ -208,7 +248,7 @@ struct state_warp : item_columns<F> {
             mbarrier_wait(&shared.full[index], laps >> index & 1);
             const chunk_info info = stages[index].info;
             uint32_t o[4];
-            advance(stages[index], o);
+            advance<HAS_WGMMA && F::SUITS_WGMMA>(stages[index], o);
             mbarrier_arrive(&shared.empty[index]);
             write_output(o, out + (unsigned)info.start * a.p.out.token, out ? info.count : 0);
             left -= info.count, checkpoint = info.checkpoint, laps ^= 1 << index;

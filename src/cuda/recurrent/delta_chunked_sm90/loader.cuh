@@ -147,7 +147,7 @@ struct loader_warp {
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 to.log2_decay[own + i] = log2[i], to.beta[own + i] = beta[i];
-                to.to_end[own + i] = fast_exp2(whole - log2[i]) * beta[i];
+                to.to_end[own + i] = rapt_quick_exp2(whole - log2[i]) * beta[i];
             }
             if (lane_id() == (count - 1) / 2)
                 to.info = {w.start + first, count, checkpoint}, to.decay = careful_exp(whole * LN_2), to.w = &w;

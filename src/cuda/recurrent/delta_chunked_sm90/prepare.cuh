@@ -75,7 +75,8 @@ struct preparer {
             const float own = lows + highs;
             factor *= quick_rsqrt(own + __shfl_xor_sync(FULL_WARP, own, 16) + RAPT_NORM_EPSILON);
         }
-        (lane < 16 ? t.after : t.before)[row] = lane < 16 ? factor : factor * fast_exp2(t.log2_decay[row]);
+        (lane < 16 ? t.after : t.before)[row] =
+            lane < 16 ? factor : factor * rapt_quick_exp2(t.log2_decay[row]);
     }
 
     // From K K^T's block on the diagonal. Gives the logs of the keys' factors, with their decays.
@@ -90,7 +91,7 @@ struct preparer {
             scaled_log2[half] = own_log2[half] + __log2f(factor);
             if (is_on_diagonal(lane))
                 t.beta[token(half)] *= factor, t.to_end[token(half)] *= factor,
-                    t.erase[token(half)] = fast_exp2(scaled_log2[half]);
+                    t.erase[token(half)] = rapt_quick_exp2(scaled_log2[half]);
         }
     }
 
@@ -102,7 +103,7 @@ struct preparer {
 #pragma unroll
         for (int i = 0; i < 8; i++)
             x[i / 4][i % 4] = products[i / 4][i % 4] * -of_column(beta, i) *
-                              fast_exp2(scaled_log2[i / 2 % 2] - of_column(log2, i));
+                              rapt_quick_exp2(scaled_log2[i / 2 % 2] - of_column(log2, i));
         pack_weights<__half>(to, x, 0);
     }
 
@@ -128,7 +129,7 @@ struct preparer {
             for (int i = 0; i < 8; i++) {
                 const int half = i / 2 % 2, distance = lead + 16 * block + i / 4 * 8 + i % 2 - 8 * half;
                 float y = products[2 * block + i / 4][i % 4] * of_column(after, i) * beta[half] *
-                          fast_exp2(of_column(log2, i) - own_log2[half]);
+                          rapt_quick_exp2(of_column(log2, i) - own_log2[half]);
                 if (!F::ERASES && F::IS_LAYER && i / 4 == half && !distance)
                     y += skip;
                 x[i / 4][i % 4] = distance < 0 ? 0 : y;

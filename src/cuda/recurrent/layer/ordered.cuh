@@ -126,11 +126,11 @@ struct ordered_chunks : output_writer<F> {
         d.is_checked ? __syncthreads() : bar_sync(1, 32 * RAPT_PREPARING_WARPS);
     }
 
+    // By the block.
     METHOD void fill_tiles(int first, int count, int stored) const {
         stage<C> &to = own_stage();
-#pragma unroll
-        for (int turn = 0; turn < CHUNK / 2 / RAPT_PREPARING_WARPS; turn++) {
-            const int i = 32 * (turn * RAPT_PREPARING_WARPS + warp) + lane;
+#pragma unroll 1
+        for (int i = 32 * warp + lane; i < 16 * CHUNK; i += 32 * warps()) {
             const int t = i >> 4, chunk = i & 15, at = chunk_offset<CHUNK>(t, chunk);
             const auto part_of = [&](rapt_part part) {
                 return t < count && this->has_element(part, 8 * chunk)
@@ -149,9 +149,6 @@ struct ordered_chunks : output_writer<F> {
     // By a warp for each panel.
     METHOD void find_decays(int first, int count) const {
         stage<C> &to = own_stage();
-        if (warp == 0)
-            solver::multiply_tokens(to);
-        sync_preparers(); // the tiles' changes wait for those products
         channel_decays<C> decays = {p, to, lane,
                                     warp * (int)(sizeof to - offsetof(stage<C>, k_to_end) - C::TILE)};
         const int channel = PANEL_COLUMNS * warp + 2 * lane;
@@ -170,16 +167,18 @@ struct ordered_chunks : output_writer<F> {
             decays.put_products(sums, true);
     }
 
+    METHOD rapt_row_gates gates_of_lane(int first, int count) const {
+        return solver::token() < count ? this->gates_of(first + solver::token()) : rapt_row_gates{};
+    }
+
     // By a warp.
-    METHOD void solve(int first, int count) const {
-        const rapt_row_gates gates =
-            solver::token() < count ? this->gates_of(first + solver::token()) : rapt_row_gates{};
-        if constexpr (!F::CHANNELS) {
-            solver::take_decays(own_stage(), gates.log_decay);
-            solver::multiply_tokens(own_stage());
-        }
-        __syncwarp(); // all wait for the decays and the products
-        solver{p}.solve(own_stage(), gates.beta, 1, 1, count);
+    METHOD void solve(int first, int count, bool folds) const {
+        const float beta = gates_of_lane(first, count).beta;
+        __syncwarp(); // all wait for the products
+        if (count <= CHUNK / 2)
+            solver{p}.template solve<CHUNK / 2>(own_stage(), beta, 1, 1, count, false);
+        else
+            solver{p}.solve(own_stage(), beta, 1, 1, count, folds);
     }
 
     // A warp's outputs take the place of its values.
@@ -206,18 +205,22 @@ struct ordered_chunks : output_writer<F> {
     METHOD void take_chunk(ordered_state<F> &state, const ordered_rows &rows, int first, bool is_parked) const {
         const int count = rapt_min(rows.count - first, CHUNK),
                   origin = c.x.r.start + rows.token + first - rows.stored;
+        if (prepares() && !is_parked)
+            state.park(room());
+        fill_tiles(first, count, rows.stored);
+        __syncthreads(); // the preparers wait for the tiles
         if (prepares()) {
-            if (!is_parked)
-                state.park(room());
-            fill_tiles(first, count, rows.stored);
-            sync_preparers(); // both wait for the tiles
+            solver::multiply_half(own_stage(), warp);
+            if (!F::CHANNELS && warp == 0)
+                solver::take_decays(own_stage(), gates_of_lane(first, count).log_decay);
+            sync_preparers(); // both wait for the products
             if constexpr (F::CHANNELS)
                 find_decays(first, count);
             if (warp == 0)
-                solve(first, count);
+                solve(first, count, rows.folds && !first);
             state.take_back(room());
         } else if (d.is_checked) {
-            for (int i = 0; i < (F::CHANNELS ? 3 : 1); i++)
+            for (int i = 0; i < (F::CHANNELS ? 2 : 1); i++)
                 sync_preparers();
         }
         int t = rapt_max(rows.stored - first, 0) + this->warp_from_end();
