@@ -19,8 +19,8 @@ from rapt.bench.workloads import AnyWorkload, DeltaWorkload, LayerWorkload, Ligh
 
 MAX_COPIES = 64
 PEERS = (
-    *FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "fa3", "fa3_unpaged", "fa4", "flashmla", "fla", "flashkda", "sdpa",
-    "eager", "deepgemm", "vllm_chain", "vllm_replay", "flashinfer",
+    *FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "fa3", "fa3_unpaged", "fa4", "flashmla", "fla", "flashkda",
+    "sdpa", "eager", "deepgemm", "vllm_chain", "vllm_replay", "flashinfer",
 )  # fmt: skip
 ALIASES = {"flash_attn": "fa2"}
 RECORDED_DRIFT = 0.03

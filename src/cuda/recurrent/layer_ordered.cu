@@ -107,7 +107,7 @@ DEVICE void help(const ordered_params &d, control &pipeline, char *memory) {
 }
 
 // By a warp of the first block, in place of the preparers: tells each when its stage is free.
-DEVICE void relay(control &pipeline, int stages, unsigned laps) {
+[[maybe_unused]] DEVICE void relay(control &pipeline, int stages, unsigned laps) {
 #pragma unroll 1
     for (int left = pipeline.items[0].length, index = 0; left; left -= CHUNK) {
         mbarrier_wait(&pipeline.empty[index], ~laps >> index & 1);
