@@ -366,9 +366,8 @@ def _decode(dtype, dim, lean, scaled, trees, appends, ordered):
     for other in others:
         yield from attention((1, 700), (2, 70), group=8, **other)
     yield from attention((1, 2100), (1, 0), (2, 300), group=8, **fields)
-    tall = fields | (
-        {"family": ":mma"} if lean and dtype == torch.bfloat16 else {}
-    )  # Hopper has another kernel for those
+    # Hopper has another kernel for those.
+    tall = fields | ({"family": ":mma"} if lean and dtype == torch.bfloat16 else {})
     yield from attention((5, 1100), (1, 70), group=11, **tall)
     yield from attention((1, 250), (1, 0), (2, 40), group=4, **fields | {"kinds": FEW})  # splits in a cluster
     yield from attention(*[(1, 30 + 17 * n) for n in range(24)], group=4, **fields | {"kv_heads": 2}, spare_keys=2**14)
