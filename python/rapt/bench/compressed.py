@@ -71,9 +71,8 @@ class Stream:
         self.x, self.gates = randn(2, w.batch, w.tokens, channels)
         self.bias, self.norm = randn(w.ratio, channels), randn(dim)
         self.pages = Pages(randn(w.batch, w.context // w.ratio, dim), rows)
-        self.state = randn(
-            w.batch, w.span + w.tokens * bool(self.before), 2 * channels
-        )  # so that a step can be repeated
+        ring = w.span + w.tokens * bool(self.before)  # so that a step can be repeated
+        self.state = randn(w.batch, ring, 2 * channels)
         self.angles = randn(w.context, ROTATED // 2).float()
 
     def on_rapt(self, provider: str | None) -> Callable[[], None]:

@@ -28,6 +28,10 @@ enum {
     LEAST_FLYING_BYTES = 32 * RAPT_KIB /* on their way to a multiprocessor; more only makes memory less fair */
 };
 
+static bool is_tall(const rapt_launch *l) {
+    return l->kernel == RAPT_SM90_DECODE;
+}
+
 static const rapt_decode_costs *const costs = &rapt_costs_of_decode;
 
 /* In order of preference; `blocks` are those on a multiprocessor. */
@@ -48,8 +52,8 @@ bool rapt_fit_decode_block(int blocks, rapt_launch *l, const rapt_attention *p, 
         l->new_slots_at = slots_log2 ? l->shared_bytes : 0;
         l->shared_bytes += slots_log2 ? RAPT_NEW_SLOT_BYTES << slots_log2 : 0;
     }
-    return blocks * (l->shared_bytes + (l->kernel == RAPT_SM90_DECODE ? RAPT_KIB : RAPT_DECODE_STATIC_BYTES) +
-                     RAPT_BLOCK_RESERVE) <=
+    return blocks *
+               (l->shared_bytes + (is_tall(l) ? RAPT_KIB : RAPT_DECODE_STATIC_BYTES) + RAPT_BLOCK_RESERVE) <=
            rapt_shared_bytes(gpu) + RAPT_BLOCK_RESERVE;
 }
 
@@ -89,10 +93,6 @@ int rapt_size_small_block(rapt_launch *l, const rapt_attention *p, int rows, int
 int rapt_least_rows_log2(const rapt_launch *l) {
     return RAPT_MMA_ROWS_LOG2 -
            (rapt_is_small_decode(l) && l->dim > RAPT_PANEL_COLUMNS && l->dim < RAPT_LATENT_DIM);
-}
-
-static bool is_tall(const rapt_launch *l) {
-    return l->kernel == RAPT_SM90_DECODE;
 }
 
 static int tile_keys_of(const rapt_launch *l, int bits) {
