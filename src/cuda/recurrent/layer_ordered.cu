@@ -86,7 +86,7 @@ template <typename F>
 DEVICE void pass_on_item(control &pipeline) {
     const uint32_t at = shared_address((uint4 *)pipeline.items + thread_id());
     cluster_sync(); // the item waits until the helper is done with the last one
-    if (!is_helper<F>(pipeline) && thread_id() < sizeof(item) / sizeof(uint4))
+    if (!is_helper<F>(pipeline.pairs) && thread_id() < sizeof(item) / sizeof(uint4))
         store_in_block(1, at, load_shared(at));
     cluster_sync(); // and the helper for the item
 }
@@ -110,7 +110,7 @@ DEVICE void help(const ordered_params &d, control &pipeline, char *memory) {
 [[maybe_unused]] DEVICE void relay(control &pipeline, int stages, unsigned laps) {
 #pragma unroll 1
     for (int left = pipeline.items[0].length, index = 0; left; left -= CHUNK) {
-        mbarrier_wait(&pipeline.empty[index], ~laps >> index & 1);
+        wait_until_free(pipeline, index, laps);
         mbarrier_arrive_in(&pipeline.empty[index], 1);
         laps ^= 1 << index, index = index + 1 == stages ? 0 : index + 1;
     }
@@ -238,12 +238,12 @@ static __global__ void __launch_bounds__(PROMPTS ? MOST_THREADS : 32 * RAPT_LAYE
             return;
         if (thread_id() < MAX_STAGES)
             mbarrier_init(&c.pipeline.full[thread_id()], 32),
-                mbarrier_init(&c.pipeline.empty[thread_id()], pairs && blockIdx.x % 2 ? 32 : 2 * d.columns);
+                mbarrier_init(&c.pipeline.empty[thread_id()], is_helper<C>(pairs) ? 32 : 2 * d.columns);
         if (thread_id() == 0)
             c.laps = 0, c.pipeline.pairs = pairs;
         __syncthreads(); // all wait for those
         if constexpr (C::MAY_PAIR) {
-            if (is_helper<C>(c.pipeline))
+            if (is_helper<C>(c.pipeline.pairs))
                 return help<C>(d, c.pipeline, block.memory);
         }
     } else {

@@ -72,8 +72,13 @@ struct control {
 };
 
 template <typename F>
-DEVICE bool is_helper(const control &shared) {
-    return F::MAY_PAIR && shared.pairs && blockIdx.x % 2;
+DEVICE bool is_helper(bool pairs) {
+    return F::MAY_PAIR && pairs && blockIdx.x % 2;
+}
+
+// `laps` has a bit for each stage.
+DEVICE void wait_until_free(control &shared, int index, unsigned laps) {
+    mbarrier_wait(&shared.empty[index], ~laps >> index & 1);
 }
 
 // How a block's warps and stages are used in this pass. Chunk n of an item has stage n % stages, and is

@@ -142,16 +142,12 @@ struct preparer : chunk_solver<F> {
                    : -1;
     }
 
-    METHOD void wait_until_free(int index, unsigned laps) const {
-        mbarrier_wait(&shared.empty[index], ~laps >> index & 1);
-    }
-
     // A helper copies its stage to the same one of the block that holds the state. It does that itself, and so
     // knows when it may prepare the next.
     METHOD void send(int index, unsigned laps) const {
         if constexpr (F::MAY_PAIR) {
             __syncwarp(); // the copy waits for every lane's stores
-            wait_until_free(index, laps);
+            wait_until_free(shared, index, laps);
             const uint32_t first = shared_address(stages + index);
 #pragma unroll 8
             for (unsigned at = RAPT_VECTOR_BYTES * fresh_lane(); at < sizeof *stages;
@@ -174,14 +170,14 @@ struct preparer : chunk_solver<F> {
             for (int begin = 0; ends; ends &= ends - 1, laps ^= 1 << index) {
                 stage<F> &to = stages[index];
                 const int end = __ffs((int)ends);
-                if (!is_helper<F>(shared))
-                    wait_until_free(index, laps);
+                if (!is_helper<F>(shared.pairs))
+                    wait_until_free(shared, index, laps);
                 if (lane_id() == end - 1)
                     to.info = {w.start + first + begin, end - begin, checkpoint, end < count};
                 prepare(to, w.start + first + begin, end - begin);
                 if constexpr (HAS_WGMMA && F::SUITS_WGMMA)
                     fence_async_proxy();
-                is_helper<F>(shared) ? send(index, laps) : mbarrier_arrive(&shared.full[index]);
+                is_helper<F>(shared.pairs) ? send(index, laps) : mbarrier_arrive(&shared.full[index]);
                 begin = end;
             }
             index += warps.preparers - (index + warps.preparers >= warps.stages ? warps.stages : 0);

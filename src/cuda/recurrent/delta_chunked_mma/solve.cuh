@@ -129,11 +129,13 @@ struct chunk_solver {
         for (int j = 0; j < TOKENS; j++)
             x[j] = lane < CHUNK ? (j == own ? decay.y : 0) : j <= own ? x[j] : 0;
         __syncwarp(); // all wait for A
-        if (TOKENS > 12 && (!F::IS_ORDERED || count > 12))
-            substitute<12, CHUNK>(x, to, own);
-        if (TOKENS > 8)
-            substitute<8, 12>(x, to, own);
-        substitute<1, 8>(x, to, own);
+        if (F::CHANNELS || !F::IS_ORDERED || rapt_erases(&p)) {
+            if (TOKENS > 12 && (!F::IS_ORDERED || count > 12))
+                substitute<12, CHUNK>(x, to, own);
+            if (TOKENS > 8)
+                substitute<8, 12>(x, to, own);
+            substitute<1, 8>(x, to, own);
+        }
         __syncwarp(); // the squares wait for the readers of A
 #pragma unroll
         for (int half = 0; half < 2; half++) {

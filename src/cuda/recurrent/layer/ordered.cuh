@@ -62,38 +62,54 @@ struct ordered_state : state_warp<typename F::chunks> {
                                          [](char *to, float x) { __stcs((float *)to, x); });
     }
 
-    // A lane's vectors lie 32 apart in the `room`.
-    METHOD void park(float4 *room) const {
+    // A `room` has the warp's columns one after another. Within each, octets change places to spread the banks.
+    METHOD static uint32_t place_in(uint32_t room, int column, int row) {
+        return room + (column * D + (row ^ column % 4 * 8)) * sizeof(float);
+    }
+
+    // Of s[n][i].
+    METHOD static uint32_t own_place(uint32_t room, int lane, int n, int i) {
+        return (place_in(room, lane / 4, lane % 4 * 2) ^ n % 4 * 8 * sizeof(float)) +
+               (i / 2 * 8 * D + n / 4 * 32 + i % 2) * sizeof(float);
+    }
+
+    METHOD void park(uint32_t room) const {
+        const int lane = fresh_lane();
 #pragma unroll
-        for (int n = 0; n < D / 8; n++)
-            room[32 * n] = {s[n][0], s[n][1], s[n][2], s[n][3]};
+        for (int i = 0; i < D / 2; i += 2)
+            store_shared(own_place(room, lane, i / 4, i % 4),
+                         uint2{__float_as_uint(s[i / 4][i % 4]), __float_as_uint(s[i / 4][i % 4 + 1])});
     }
 
     // From a slot, by cp_async().
-    METHOD void start_parking(float4 *room, int slot, int head) {
-        const auto place = [&](const float *x) {
-            const int index = (int)(x - s[0]);
-            return shared_address(room + index / 4 * 32) + index % 4 * 4;
-        };
+    METHOD void start_parking(uint32_t room, int slot, int head) {
+        const int lane = fresh_lane();
         warp = fresh_warp();
         if (a.p.pool.transposed) {
-            for_each_pair(slot, head, [&](const float2 *from, bool exists, float *x) {
-                cp_async_8(place(x), from, exists);
-            });
+            const unsigned step = (unsigned)a.p.pool.column;
+            const char *from = address_in<F>(a.p.pool.state, slot, QUAD * lane, head) + 16 * warp * step;
+            const int columns = slot >= 0 && QUAD * lane < a.p.dim ? a.p.dim_v - 16 * warp : 0;
+#pragma unroll
+            for (int i = 0; i < 16; i++, from += step)
+                cp_async<true>(place_in(room, i, QUAD * lane), from, i < columns);
         } else {
             clear(s), park(room);
             if (slot >= 0)
-                for_each_element<true>(a.p, slot, head, 16 * warp, s,
-                                       [&](const char *from, float &x) { cp_async_4(place(&x), from, true); });
+                for_each_element<true>(a.p, slot, head, 16 * warp, s, [&](const char *from, float &x) {
+                    const int index = (int)(&x - s[0]);
+                    cp_async_4(own_place(room, lane, index / 4, index % 4), from, true);
+                });
         }
     }
 
-    METHOD void take_back(const float4 *room) {
+    METHOD void take_back(uint32_t room) {
+        const int lane = fresh_lane();
         cp_async_wait<0>();
+        __syncwarp(); // all wait for every lane's copies
 #pragma unroll
-        for (int n = 0; n < D / 8; n++) {
-            const float4 x = room[32 * n];
-            s[n][0] = x.x, s[n][1] = x.y, s[n][2] = x.z, s[n][3] = x.w;
+        for (int i = 0; i < D / 2; i += 2) {
+            const float2 x = load_shared_floats(own_place(room, lane, i / 4, i % 4));
+            s[i / 4][i % 4] = x.x, s[i / 4][i % 4 + 1] = x.y;
         }
     }
 };
@@ -116,8 +132,8 @@ struct ordered_chunks : output_writer<F> {
 
     // The first warps prepare the stage. That takes their registers, so their states wait in a room.
     METHOD bool prepares() const { return warp < RAPT_PREPARING_WARPS; }
-    METHOD float4 *room() const {
-        return (float4 *)(memory + d.memory.rooms) + warp * RAPT_WARP_ELEMENTS / QUAD + lane;
+    METHOD uint32_t room() const {
+        return shared_address(memory) + d.memory.rooms + warp * RAPT_WARP_ELEMENTS * sizeof(float);
     }
 
     // Racecheck loses track of the block's barrier where some warps pass one of their own. Under it, all take
