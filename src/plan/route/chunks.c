@@ -22,7 +22,7 @@ static const chunk_costs of_mma[] = {
 };
 static const chunk_costs of_sm90[] = {
     {RAPT_SM90_DELTA_CHUNK, .narrow = 2.1, .wide = 3.4, .first_pass = 2.8, .start = 0.4, .join = 2, .pass = 15},
-    {RAPT_SM90_DELTA_CHUNK, .narrow = 4.0, .wide = 6.1, .first_pass = 5.3, .start = 3, .join = 2, .pass = 20},
+    {RAPT_SM90_DELTA_CHUNK, .narrow = 4.0, .wide = 6.1, .first_pass = 4.3, .start = 3, .join = 2, .pass = 20},
 };
 static const chunk_costs of_sm90_unerased[] = {
     {RAPT_SM90_DELTA_CHUNK, .narrow = 1.4, .wide = 2.1, .first_pass = 1.4, .start = -1, .join = 1, .pass = 10},

@@ -79,17 +79,13 @@ DEVICE void convolve_rows(const rapt_recurrent &p, const item &w, rapt_part part
         for (int i = 0; i < TURN; i++) {
             const float4 latest = widen_quad({__float_as_uint(x[i].x), __float_as_uint(x[i].y)}, DTYPE),
                          sums = f.slide(window, latest, RAPT_MAX_CONV_WIDTH, !AS_A_STEP);
-            const uint2 y = narrow_quad(AS_A_STEP ? sums
-                                                  : float4{silu_of_exponent(sums.x), silu_of_exponent(sums.y),
-                                                           silu_of_exponent(sums.z), silu_of_exponent(sums.w)},
-                                        DTYPE);
-            if (AS_A_STEP)
-                results[i] = y;
-            else if (row + i < rows.end)
-                store_shared(address(i), y);
+            results[i] = narrow_quad(AS_A_STEP ? sums
+                                               : float4{silu_of_exponent(sums.x), silu_of_exponent(sums.y),
+                                                        silu_of_exponent(sums.z), silu_of_exponent(sums.w)},
+                                     DTYPE);
         }
 #pragma unroll
-        for (int i = 0; i < TURN && AS_A_STEP; i++)
-            store_shared(address(i), results[i]);
+        for (int i = 0; i < TURN; i++)
+            store_shared(address(i), results[i], AS_A_STEP || row + i < rows.end);
     }
 }
