@@ -337,9 +337,13 @@ struct sparse_warp {
 #pragma unroll
             for (float (&columns)[4] : o[0])
                 columns[0] = columns[2], columns[1] = columns[3];
-            if (lane_row(half) >= rows())
+            const bool exists = lane_row(half) < rows();
+            row_target target =
+                exists ? target_of(a.p, s.index, s.q_start + query, head_of(half)) : row_target{};
+            if (has_prior(a.p))
+                __syncthreads(); // the LSE's writer waits until every warp has read the prior's
+            if (!exists)
                 continue;
-            row_target target = target_of(a.p, s.index, s.q_start + query, head_of(half));
             target.v_descale = F::IS_QUANTISED ? rapt_descale(&a.p.cache.v.descale, s.index, kv_head) : 1;
             if (partial_at < 0)
                 write_quads(a, target, first, 4, x, a.factor);
