@@ -1,5 +1,6 @@
-"""Runs attention with key_ratio, a prior or a rope cache, and checks it against the formula in float64."""
+"""Runs attention with key_ratio, a prior, a rope cache or a window cache, and checks it against the formula in float64."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ class Attending:
     causal: bool = True
     prior: torch.dtype | None = None  # that of the first query is empty
     in_place: bool = False  # the result replaces a prior of its type
+    window: int = 0  # in place of a prior, so many tokens of a window cache
+    window_rows: tuple = ()  # the fields in which its rows differ, as pairs
     chosen: int = 0
     block: int = 1
     page: int = 1
@@ -78,6 +81,27 @@ def draw_prior(case, q):
     return out, lse
 
 
+def draw_window(case, q, spans):
+    """A window cache that holds only each sequence's last tokens; and the result over it, with its errors."""
+    case = dataclasses.replace(case, **dict(case.window_rows))
+    counts = [min(max(tokens, 0), queries + case.window + 2) for queries, tokens in case.lengths]
+    rows, planes = draw_rows(case, sum(counts) + 1)
+    pages, table = paged(case, planes, counts)
+    results = []
+    for begin, end, own in zip(spans, [*spans[1:], len(q)], rows[:-1].split([*counts, 0]), strict=True):
+        age = torch.arange(begin - end, 0)[:, None] + len(own) - torch.arange(len(own) + 1)
+        is_seen = (age >= 0) & (age < case.window) & (torch.arange(len(own) + 1) < len(own))
+        keys = torch.cat([own, rows[-1:]])
+        results.append(oracle.attend_with_bounds(q[begin:end], keys, keys, case.dtype, counts=is_seen[None] * 1))
+    cache = pages | {"block_table": table, "cache_seqlens": torch.tensor(counts)}
+    return cache, [torch.cat(x) for x in zip(*results, strict=True)]
+
+
+def with_window(result, window, dtype):
+    out, lse, error, lse_error = with_prior([*result[:3], result[3].maximum(window[3])], window, dtype)
+    return out, lse, error + (window[1] - lse).exp().nan_to_num()[..., None] * window[2], lse_error
+
+
 def with_prior(result, prior, dtype):
     """Each is an output and an LSE [queries, heads], and the first has their errors too."""
     out, lse, error, lse_error = result
@@ -116,6 +140,9 @@ def check_attending(case, target):
         "cu_seqlens_q": torch.tensor(spans), "key_indices": entries if case.chosen else None, "out_gate": gate,
     }  # fmt: skip
     arguments = {name: target.to(x) for name, x in arguments.items()}
+    if case.window:
+        cache, near = draw_window(case, q, spans)
+        arguments |= {"window_cache": {n: target.to(x) for n, x in cache.items()}, "window_size": (case.window - 1, 0)}
     rapt.flash_attn_with_kvcache(
         memory.place(q), v_cache=arguments["k_cache"], **arguments, causal=case.causal, key_ratio=case.ratio,
         max_seqlen_q=max(n for n, _ in case.lengths), prior=given, key_block=case.block if case.chosen else 1, out=out,
@@ -135,5 +162,7 @@ def check_attending(case, target):
             wanted[2] += SPLIT_FLOOR * wanted[0].abs().amax(2, keepdim=True)
         if prior:
             wanted = with_prior(wanted, (prior[0][queries], prior[1].T[queries]), case.dtype)
+        if case.window:
+            wanted = with_window(wanted, [x[queries] for x in near], case.dtype)
         shares = gate[queries].double().sigmoid() if case.gate else 1
         oracle.assert_within(out.cpu()[queries], lse.cpu().T[queries], wanted[0] * shares, *wanted[1:])

@@ -1,5 +1,6 @@
 """Compressed keys: making them, choosing among them, and attention with key_ratio, a prior and a rope cache."""
 
+import dataclasses
 import functools
 
 import oracle
@@ -130,6 +131,9 @@ def test_any_attention_over_compressed_keys(own, data):
         block=draw(one_of([1, 3])), page=draw(one_of([1, 16])), sinks=draw(st.booleans()), gate=draw(st.booleans()),
         invariant=draw(st.booleans()), values=draw(one_of(VALUES)), layout=draw(LAYOUTS), seed=draw(st.integers(0, 99)),
     )  # fmt: skip
+    if draw(st.booleans()):
+        plain = draw(one_of([(), (("cache", ""),)]))
+        case = dataclasses.replace(case, prior=None, window=draw(one_of([1, 20, 128])), window_rows=plain)
     check_attending(case, own)
 
 
@@ -179,6 +183,7 @@ def test_deepseek_v4s_pages_in_place(own):
 
 
 X, CACHE, LSE = torch.zeros(1, 2, 2, 8), torch.zeros(1, 4, 2, 8), torch.zeros(1, 2, 2)
+NEAR = CACHE.clone()
 SPLIT = {"q": torch.zeros(1, 2, 2, 16), "rope_cache": CACHE.clone(), "key_ratio": 1}
 
 
@@ -205,6 +210,12 @@ SPLIT = {"q": torch.zeros(1, 2, 2, 16), "rope_cache": CACHE.clone(), "key_ratio"
         (SPLIT | {"v_cache": CACHE.clone()}, "expected v_cache to be k_cache"),
         (SPLIT | {"qv": X}, "rope_cache is given with qv"),
         (SPLIT | {"rope_cache": X}, "rope_cache has shape"),
+        ({"window_cache": CACHE}, "expected a dict"),
+        ({"window_cache": {"k_cache": CACHE, "scales": X}}, "window_cache has 'scales'"),
+        ({"window_cache": {"k_cache": CACHE[..., :4]}}, "k_cache has shape .*in window_cache"),
+        ({"window_cache": {"k_cache": CACHE}, "prior": (X, LSE)}, "window_cache is given with a prior"),
+        ({"window_cache": {"k_cache": CACHE, "cache_seqlens": torch.tensor([5])}}, "has length 5, expected 0 to 4"),
+        ({"window_cache": {"k_cache": NEAR}, "out": NEAR[:, :2]}, "overlaps k_cache.*in window_cache"),
     ],
 )
 def test_refusals(change, words):
@@ -231,7 +242,8 @@ def a_layer(x, gates, q, near, cache, state, lengths):
     rapt.flash_attn_with_kvcache(
         q, cache, cache, key_indices=indices, prior=prior, out=out, softmax_lse=lse, return_softmax_lse=True, **common
     )
-    return out
+    window = {"k_cache": near, "cache_seqlens": lengths % 7}
+    return out + rapt.flash_attn_with_kvcache(q, cache, cache, window_cache=window, window_size=(3, 0), **common)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -262,7 +274,7 @@ def test_a_layer_replays_in_a_graph():
 
 
 @pytest.mark.parametrize("rows", [V4_ROWS, {"cache": "nvfp4"}, {}], ids=["v4", "nvfp4", "bf16"])
-@pytest.mark.parametrize("spoiled", ["key_indices", "block_table"])
+@pytest.mark.parametrize("spoiled", ["key_indices", "block_table", "window's block_table"])
 @pytest.mark.parametrize("batch", [2, 150], ids=["split", "whole"])
 def test_a_bad_entry_or_page_spoils_its_sequence_alone(gpu, rows, spoiled, batch):
     _, planes = draw_rows(Attending((), **rows), 2048)
@@ -272,8 +284,13 @@ def test_a_bad_entry_or_page_spoils_its_sequence_alone(gpu, rows, spoiled, batch
         "block_table": gpu.tensor([range(32)] * batch), "key_indices": gpu.tensor([[[range(2048)]]] * batch),
         "provider": gpu.provider,
     }  # fmt: skip
+    holder = call
+    if spoiled.startswith("window"):
+        spoiled, holder = "block_table", {name: call[name] for name in planes}
+        holder |= {"block_table": call["block_table"].clone(), "cache_seqlens": gpu.tensor([1900] * batch)}
+        call |= {"window_cache": holder, "window_size": (127, 0)}
     wanted = rapt.flash_attn_with_kvcache(**call)
-    call[spoiled][1, ..., -3] = 5000
+    holder[spoiled][1, ..., -3] = 5000
     out = rapt.flash_attn_with_kvcache(**call)
     with pytest.raises(ValueError, match=f"{spoiled}: .*sequence 1"):
         rapt.check()
@@ -288,7 +305,16 @@ def test_a_backward_pass_raises():
             result.sum().backward()
 
 
-FEATURES = ("compress_keys", "key_ratio", "prior", "rope_cache", "select_blocks", "select_by_head", "select_formats")
+FEATURES = (
+    "compress_keys",
+    "key_ratio",
+    "prior",
+    "rope_cache",
+    "select_blocks",
+    "select_by_head",
+    "select_formats",
+    "window_cache",
+)
 
 
 @pytest.mark.parametrize("feature", FEATURES)

@@ -227,11 +227,19 @@ def _copy_slots():
 
 
 @recipe(r"compress_keys|rapt_compress_kernel<")
-def _compress(dtype=0):
-    shapes = [{"dim": 512, "ratio": 128}, {"dim": 128, "overlap": True}] if dtype else [{"dim": 43, "overlap": True}]
-    for shape, gates, size in itertools.product(shapes, GATES, (1e-20, 1e20)):
+def _compress(dtype=0, is_sliced=None):
+    whole = [{"dim": 128, "overlap": True}, {"dim": 576, "ratio": 40}] if dtype else [{"dim": 43, "overlap": True}]
+    sliced = (
+        [{"dim": 512, "ratio": 128}, {"dim": 200, "ratio": 70, "overlap": True}]
+        if dtype
+        else [{"dim": 70, "ratio": 64}]
+    )
+    for shape, gates, size in itertools.product(sliced if is_sliced else whole, GATES, (1e-20, 1e20)):
         case = Compression(((9, 1), (2, 300), (1, 1)), gates=gates, size=size, dtype=C_DTYPES[dtype or 3], **shape)
         yield functools.partial(check_compression, case)
+    if is_sliced:  # so many keys that a block takes several slices
+        for count in (40, 140):
+            yield functools.partial(check_compression, dataclasses.replace(case, steps=((130,) * count,), size=1))
 
 
 # ---- The CPU ----
@@ -433,26 +441,32 @@ def _small_decode(k, v, dim, row_tiles, appends):
         yield from shared(**fields)
 
 
-def _exact_rows(rows):
-    """Split and whole; chosen, in blocks, and all that a query sees."""
-    yield from compressed((1, 9000), (2, 300), (1, 0), ratio=4, chosen=1100, **rows)
-    yield from compressed((150, 700), ratio=4, chosen=70, group=70, **rows)
-    yield from compressed((3, 900), ratio=2, chosen=5, block=48, kinds=(), prior=None, page=3, **rows)
-    yield from compressed((1, 140000), (140, 300), (1, -1), ratio=128, group=24, kinds=VALUES[:1], **rows)
-    yield from compressed((2, 200), (1, 33), ratio=2, group=20, kv_heads=2, kinds=VALUES[:1], layout="padded", **rows)
+@recipe(r"rapt_sm90_compressed_kernel<")
+def _compressed(is_general):
+    """Split and whole; chosen, in blocks, and all that a query sees. Only the general form has a prior or a gate."""
+    in_fp4 = {"cache": "nvfp4", "window_rows": tuple(V4_ROWS.items())}
+    others = ({"cache": "mxfp8", "scale_width": 64}, {}, {"dim": 448, "rope_channels": 64})
+    form = {"group": 20} if is_general else {"group": 20, "window": 128, "prior": None, "gate": False}
+    for fields in (rows | form for rows in (V4_ROWS, in_fp4)):
+        yield from compressed((1, 2000), (2, 300), (1, 0), ratio=4, chosen=400, **fields)
+        yield from compressed((70, 400), ratio=4, chosen=70, **fields | {"group": 70})[1::2]
+        yield from compressed((1, 70000), (140, 300), (1, -1), (1, 50), ratio=128, kinds=(), **fields)[:1]
+    for fields in (rows | form for rows in (V4_ROWS, *others)):
+        yield from compressed(
+            (3, 900), ratio=2, chosen=90, block=48 if is_general else 1, page=3, layout="padded", kinds=(), **fields
+        )
+    yield from compressed((1, 2000), (2, 30), ratio=4, kinds=(), **V4_ROWS | form | {"window": 0})
+    yield from compressed((2, 2000), ratio=4, window=70, prior=None, gate=is_general, kinds=(), **V4_ROWS)[:1]
 
 
 @recipe(r"rapt_sm90_wide_kernel<")
-def _wide(dtype, dim, is_sparse, codes):
+def _wide(dtype, dim, is_sparse):
     """It rounds a scaled key to half, and the bounds for hard values are for exact keys. A dense call with little
     capacity would stay on the decode kernel."""
-    if codes != dtype:
-        yield from _exact_rows(V4_ROWS if codes == "v4" else {"cache": codes})
-        if codes == "v4":
-            yield from compressed((2, 900), chosen=130, cache="mxfp8", scale_width=64, kinds=VALUES[:1])
-        return
     if is_sparse and dtype != FP8:
-        yield from compressed((1, 9000), (3, 300), ratio=2, dtype=dtype, group=40, invariant=True, kinds=VALUES[:1])
+        yield from compressed(
+            (1, 9000), (3, 300), ratio=2, dtype=dtype, group=40, kv_heads=2, invariant=True, kinds=VALUES[:1]
+        )
     common = {"round_scales": True, "spare_keys": 0 if is_sparse else 2**15}
     fields, *others = (form | common for form in forms(dtype, dim, scaled=dtype == FP8))
     if is_sparse:
@@ -481,6 +495,8 @@ def _sparse(dtype, latent):
     if dtype != FP8:
         shape = {"dim": 512 if latent else 128, "dtype": dtype, "group": 19, "family": ":mma"}
         yield from compressed((1, 9000), (2, 300), (1, 0), ratio=4, **shape)
+        # So many blocks that their warps drift apart, with an LSE that replaces the prior's.
+        yield compressed((600, 610), ratio=4, kinds=VALUES[:1], **shape | {"dim": 512})[0]
     sizes = {"dim": 64, "dim_v": 512, "qv": True} if latent else {"dim": 256, "dim_v": 48, "kv_heads": 2}
     scaled = {"groups": (1, 2) if latent else (2, 1), "fp8_queries": True} if dtype == FP8 else {}
     yield from sparse(group=3, **sizes, **typed(dtype), **scaled, **SHAPED)

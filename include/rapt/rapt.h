@@ -205,7 +205,6 @@ typedef enum rapt_feature {
 #define RAPT_FEATURE_GATED_NORM (UINT64_C(1) << 45)
 #define RAPT_FEATURE_RECENT (UINT64_C(1) << 46) /* with drafts, trees and batch invariance */
 #define RAPT_FEATURE_MAMBA2 (UINT64_C(1) << 47)
-/* From here on, only `reference` and `cpu` have them. */
 #define RAPT_FEATURE_COMPRESS_KEYS (UINT64_C(1) << 48)
 #define RAPT_FEATURE_KEY_RATIO (UINT64_C(1) << 49)
 #define RAPT_FEATURE_PRIOR (UINT64_C(1) << 50)
@@ -213,6 +212,7 @@ typedef enum rapt_feature {
 #define RAPT_FEATURE_SELECT_BLOCKS (UINT64_C(1) << 52) /* key_block or keep_last */
 #define RAPT_FEATURE_SELECT_BY_HEAD (UINT64_C(1) << 53)
 #define RAPT_FEATURE_SELECT_FORMATS (UINT64_C(1) << 54) /* keys in another type than q */
+#define RAPT_FEATURE_WINDOW_CACHE (UINT64_C(1) << 55)
 
 /* Such as "paged"; null for anything but one feature. */
 RAPT_API const char *rapt_feature_name(uint64_t feature);
@@ -372,6 +372,11 @@ typedef struct rapt_kvcache_args {
     /* The cache's shape with R channels, in q's type. v_cache is k_cache, and v is k. A row is k_cache's
      * channels and then these, as both key and value; q, `out` and k have them all. Rotary turns only these. */
     rapt_tensor rope_cache;
+
+    /* A second cache, with a row for every token that is both key and value. The window applies to it alone,
+     * and the queries attend over both. It needs softmax_lse. The others are optional, and as those of k_cache;
+     * without lengths of its own it has cache_seqlens. */
+    rapt_tensor window_k_cache, window_k_scales, window_rope_cache, window_block_table, window_cache_seqlens;
 } rapt_kvcache_args;
 
 RAPT_API rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *softmax,

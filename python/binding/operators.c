@@ -3,6 +3,7 @@
 #define ARG(field, kind) {#field, #field, kind, offsetof(ARGS, field)}
 #define LSE {"lse", "softmax_lse", MAYBE_OUTPUT, offsetof(ARGS, softmax_lse)}
 #define LENGTH {"cache_seqlen", "cache_seqlens", MAYBE_INTEGER, offsetof(ARGS, cache_seqlen)}
+#define WINDOW(field) {"window_" #field, "window_cache's " #field, MAYBE_INPUT, offsetof(ARGS, window_##field)}
 #define LABELLED(name, label, field, kind) {name, label, kind, offsetof(operands, softmax.field)}
 #define OPTION(field, kind) LABELLED(#field, #field, field, kind)
 
@@ -46,7 +47,8 @@ OPERATOR(kvcache, rapt_kvcache(args, &given->softmax, exec),
     ARG(cache_batch_idx, MAYBE_INPUT), ARG(cache_leftpad, MAYBE_INPUT), ARG(block_table, MAYBE_INPUT),
     ARG(cu_seqlens_q, MAYBE_INPUT), ARG(cu_seqlens_k_new, MAYBE_INPUT), ARG(max_seqlen_q, BOUND), SOFTMAX,
     ARG(q_norm, MAYBE_INPUT), ARG(k_norm, MAYBE_INPUT), ARG(norm_eps, REAL), ARG(rotary_positions, MAYBE_INPUT),
-    ARG(out_gate, MAYBE_INPUT), PRIOR, ARG(key_ratio, INTEGER), ARG(rope_cache, MAYBE_CACHE))
+    ARG(out_gate, MAYBE_INPUT), PRIOR, ARG(key_ratio, INTEGER), ARG(rope_cache, MAYBE_CACHE),
+    WINDOW(k_cache), WINDOW(k_scales), WINDOW(rope_cache), WINDOW(block_table), WINDOW(cache_seqlens))
 OPERATOR(step, rapt_kvcache(args, &given->softmax, exec),
     ARG(q, INPUT), ARG(k_cache, CACHE), ARG(v_cache, CACHE), ARG(out, OUTPUT), ARG(cache_seqlens, INPUT),
     ARG(block_table, INPUT), LABELLED("scale", "softmax_scale", scale, MAYBE_REAL), OPTION(causal, FLAG),

@@ -1,6 +1,7 @@
 """The operators, with flash-attn's signatures. The C library does the checking; this only allocates results."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 
 from rapt._arrays import MAX_HEAD_SIZE, Framework, Written
@@ -21,6 +22,7 @@ _NO_WINDOW = (-1, -1)
 _NORM_EPS = 1e-6
 _LEAST_EPS = 1e-300  # 0 in float32; in C, 0 itself stands for the default
 _PLAIN_SCALES = (type(None), float)
+_WINDOW_KEYS = ("k_cache", "k_scales", "rope_cache", "block_table", "cache_seqlens")
 
 
 def _integer(name: str, value: Any) -> int:
@@ -84,6 +86,15 @@ def _prior(prior: Prior) -> tuple[Tensor, Tensor]:
     if not isinstance(prior, (tuple, list)) or len(prior) != 2 or prior[0] is None or prior[1] is None:
         raise TypeError(f"prior is a {type(prior).__name__}, expected the pair (out, lse) of another call")
     return prior[0], prior[1]
+
+
+def _window(cache: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+    if not isinstance(cache, Mapping) or cache.get("k_cache") is None:
+        raise TypeError(f"window_cache is a {type(cache).__name__} without k_cache, expected a dict that has it")
+    for name in cache:
+        if name not in _WINDOW_KEYS:
+            raise TypeError(f"window_cache has {name!r:.80}, expected only {', '.join(_WINDOW_KEYS)}")
+    return tuple(cache.get(name) for name in _WINDOW_KEYS)
 
 
 def _lengths(q: Tensor, lengths: Any) -> tuple[Tensor, int | None]:
@@ -176,6 +187,7 @@ def flash_attn_with_kvcache(
     out_gate: Tensor | None = None,
     key_ratio: SupportsIndex = 1,
     rope_cache: Tensor | None = None,
+    window_cache: Mapping[str, Tensor] | None = None,
     prior: Prior = None,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
@@ -190,7 +202,7 @@ def flash_attn_with_kvcache(
     """
     # An engine calls this for every layer of every step, so the usual case calls as few helpers as it can.
     framework = KNOWN.get(type(q)) or framework_of("q", q)
-    is_compressed = key_ratio != 1 or not (prior is rope_cache is None)
+    is_compressed = key_ratio != 1 or not (prior is rope_cache is window_cache is None)
     is_layer = is_compressed or not (q_norm is k_norm is rotary_positions is out_gate is None)
     is_serving = is_layer or not (
         sinks is k_descale is v_descale is tree_mask is q_descale is qv is k_scales is v_scales is key_indices
@@ -244,6 +256,10 @@ def flash_attn_with_kvcache(
         arguments += (q_norm, k_norm, _eps(norm_eps), rotary_positions, out_gate)
     if is_compressed:
         arguments += (*_prior(prior), _positive("key_ratio", key_ratio), rope_cache)
+    window: tuple[Tensor, ...] = ()
+    if window_cache is not None:
+        window = _window(window_cache)
+        arguments = (*arguments[:5], _empty_lse(framework, q) if lse is None else lse, *arguments[6:], *window)
     framework.call(_KVCACHE, q, arguments, written if k is None else None)
     if lse is None and not framework.tracks_gradients():
         return out
@@ -252,7 +268,7 @@ def flash_attn_with_kvcache(
         framework.mark((k_cache, v_cache, k_scales, v_scales, rope_cache), appended)
     inputs = (
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes, sinks, qv, bias, q_norm, k_norm, out_gate,
-        q_descale, k_descale, v_descale, k_scales, v_scales, rope_cache, *_prior(prior),
+        q_descale, k_descale, v_descale, k_scales, v_scales, rope_cache, *_prior(prior), *window,
     )  # fmt: skip
     return _results(framework, out, lse, inputs)
 

@@ -75,7 +75,8 @@ const char *rapt_feature_name(uint64_t feature) {
                                           "rope_cache",
                                           "select_blocks",
                                           "select_by_head",
-                                          "select_formats"};
+                                          "select_formats",
+                                          "window_cache"};
     for (size_t i = 0; i < sizeof options / sizeof *options; i++)
         if (feature == (uint64_t)RAPT_FEATURE_GRAPH << i)
             return options[i];

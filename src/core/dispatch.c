@@ -177,7 +177,8 @@ static bool is_being_captured(const rapt_call *call) {
 }
 
 static rapt_status check_values(const rapt_operator *op, const rapt_problem *problem) {
-    return op->check_values ? op->check_values(problem) : RAPT_OK;
+    const rapt_status status = problem->window ? op->check_values(problem->window) : RAPT_OK;
+    return status || !op->check_values ? status : op->check_values(problem);
 }
 
 /* A plug-in gets a job, in which every index is checked and resolved on the host. */
@@ -196,6 +197,19 @@ static rapt_status run_plugin(const rapt_operator *op, const rapt_plugin *plugin
     while (b.array_count)
         free(b.arrays[--b.array_count]);
     return b.status;
+}
+
+/* The call over a window cache, where the provider has no kernel for both. The plan becomes the slower one. */
+static rapt_status plan_window(const rapt_operator *op, const rapt_provider *provider, const rapt_call *whole,
+                               rapt_call *window, rapt_plan *plan) {
+    rapt_plan own;
+    *window =
+        (rapt_call){whole->problem->window, op->needs_of(whole->problem->window), whole->exec, whole->family};
+    window->needs.device = whole->needs.device;
+    const rapt_status status = ask(provider, window, &own);
+    if (!status && plan->tuned && !own.tuned)
+        *plan = own;
+    return status;
 }
 
 rapt_status rapt_dispatch(rapt_checker *c, const rapt_operator *op, rapt_problem *problem,
@@ -219,7 +233,9 @@ rapt_status rapt_dispatch(rapt_checker *c, const rapt_operator *op, rapt_problem
         call.needs.features |= RAPT_FEATURE_GRAPH;
         provider = rapt_choose(&call, &plan, &c->status);
     }
-    if (!provider)
+    rapt_call window;
+    const bool has_two_calls = problem->window && !call.route.takes_window;
+    if (!provider || (has_two_calls && (c->status = plan_window(op, provider, &call, &window, &plan))))
         return c->status;
     if (call.exec.query) {
         rapt_give_struct(c, "exec.query", &plan, sizeof plan, call.exec.query);
@@ -229,6 +245,8 @@ rapt_status rapt_dispatch(rapt_checker *c, const rapt_operator *op, rapt_problem
         return c->status;
     if (provider->plugin)
         return run_plugin(op, provider->plugin, &call);
-    const rapt_status status = problem->device.type == RAPT_CPU ? check_values(op, problem) : RAPT_OK;
+    rapt_status status = problem->device.type == RAPT_CPU ? check_values(op, problem) : RAPT_OK;
+    if (!status && has_two_calls)
+        status = provider->run(&window);
     return status ? status : provider->run(&call);
 }

@@ -74,8 +74,7 @@ static void run_item(const void *data, int64_t index, int worker) {
 static void keep_tokens(const rapt_compressing *p, const rapt_groups *g) {
     for (int t = g->before + rapt_max(g->length - p->ring, 0); t < g->before + g->length; t++)
         for (int is_gate = 0; is_gate <= (p->gates.dtype != 0); is_gate++)
-            memcpy(rapt_kept_token(p, g, t, is_gate), rapt_token_at(p, g, t, is_gate),
-                   (size_t)rapt_token_bytes(p));
+            memcpy(rapt_kept_token(p, g, t, is_gate), rapt_token_at(p, g, t, is_gate), (size_t)p->token_bytes);
 }
 
 rapt_status rapt_cpu_compress_keys(const rapt_problem *problem, const rapt_isa *isa, const rapt_exec *exec) {

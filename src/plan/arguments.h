@@ -46,9 +46,9 @@ void rapt_fit_to_launch(rapt_gpu_attention *a, const rapt_route *r, const rapt_l
 /* Of a thread of the combining kernel. The smaller number lets it wait beside the decode kernel. */
 #define RAPT_COMBINING_REGISTERS(narrow) ((narrow) ? 128 : 96)
 
-/* That kernel's launch. A block takes `each` of the records. */
+/* That kernel's launch. A block takes `each` of the records, or where those are few, a part of one. */
 typedef struct rapt_combining {
-    int32_t records, each, blocks, threads;
+    int32_t records, each, parts_log2, blocks, threads;
 } rapt_combining;
 
 rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *r, const rapt_gpu *gpu);
@@ -67,6 +67,13 @@ rapt_scale_layout rapt_scale_layout_of(const rapt_scales *scales, int first_chan
 #ifdef __cplusplus
 }
 #endif
+
+RAPT_SHARED rapt_range rapt_part_of_items(rapt_range items, int part, int parts_log2) {
+    const int count = items.end - items.begin;
+    const rapt_range own = {items.begin + (count * part >> parts_log2),
+                            items.begin + (count * (part + 1) >> parts_log2)};
+    return own;
+}
 
 typedef struct rapt_query_row {
     int32_t query, head;

@@ -116,7 +116,7 @@ RAPT_SHARED float rapt_decode_e8m0(uint32_t bits) {
 /* ---- The description ---- */
 
 /* Without a descale or scales. */
-static inline rapt_kv rapt_kv_of(rapt_view rows) {
+RAPT_SHARED rapt_kv rapt_kv_of(rapt_view rows) {
     rapt_kv kv = {rows, {8 * rapt_dtype_bytes(rows.dtype)}};
 #define RAPT_DESCRIBE(name, DTYPE, BITS, LARGEST, ...)                                                         \
     if (rows.dtype == (DTYPE))                                                                                 \

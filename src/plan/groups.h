@@ -25,17 +25,19 @@ RAPT_SHARED bool rapt_resolve_groups(const rapt_compressing *p, int b, rapt_grou
         return false;
     if (before < 0 || !length)
         return true;
-    if (!rapt_within(fault, RAPT_FAULT_CACHE_LENGTH, before, 0, RAPT_MAX_SIZE - length) ||
-        !rapt_within(fault, RAPT_FAULT_GROUP_COUNT, (before + length) / p->ratio, 0, p->capacity) ||
+    if (!rapt_within(fault, RAPT_FAULT_CACHE_LENGTH, before, 0, RAPT_MAX_SIZE - length))
+        return false;
+    const int end = rapt_divide((int)before + length, p->by_ratio);
+    if (!rapt_within(fault, RAPT_FAULT_GROUP_COUNT, end, 0, p->capacity) ||
         (p->ring && !rapt_within(fault, RAPT_FAULT_GROUP_SLOT, slot, 0, p->slots - 1)))
         return false;
     g->length = length, g->before = (int32_t)before, g->slot = (int32_t)slot;
-    g->keys.begin = g->before / p->ratio, g->keys.end = (g->before + length) / p->ratio;
+    g->keys.begin = rapt_divide(g->before, p->by_ratio), g->keys.end = end;
     return true;
 }
 
 RAPT_SHARED int64_t rapt_page_of_key(const rapt_compressing *p, const rapt_groups *g, int key) {
-    return p->table.width ? rapt_index(&p->table, g->index, key / p->cache.page_size) : g->index;
+    return p->table.width ? rapt_index(&p->table, g->index, rapt_divide(key, p->by_page_size)) : g->index;
 }
 
 /* The row of the rotary tables. */
@@ -56,22 +58,27 @@ RAPT_SHARED rapt_fault rapt_shared_group_slot(int slot, int first, int second) {
     return fault;
 }
 
-/* Of x, and of the gates, for each token. */
-RAPT_SHARED int rapt_token_bytes(const rapt_compressing *p) {
-    return p->span / p->ratio * p->dim * rapt_dtype_bytes(p->x.dtype);
+/* Of a token's x, or its gates: in the state, or else in the step. Nothing is conditional but the choices. */
+RAPT_SHARED char *rapt_token_in(const rapt_compressing *p, const rapt_groups *g, int position, bool is_gate,
+                                bool is_kept) {
+    const rapt_view *step = is_gate ? &p->gates : &p->x;
+    const int64_t kept = (unsigned)g->slot * p->state.outer + (is_gate ? p->token_bytes : 0),
+                  given = (unsigned)g->index * step->outer + (unsigned)g->start * step->token;
+    const unsigned in_ring = position - rapt_divide(position, p->by_ring) * p->ring,
+                   in_step = position - g->before;
+    return (is_kept ? p->state.data + kept : step->data + given) +
+           (is_kept ? in_ring : in_step) * (is_kept ? p->state.token : step->token);
 }
 
-/* Where a token's x, or its gates, stay between steps. */
+/* Where they stay between steps. */
 RAPT_SHARED char *rapt_kept_token(const rapt_compressing *p, const rapt_groups *g, int position, bool is_gate) {
-    return rapt_at(&p->state, g->slot, position % p->ring, 0) + (is_gate ? rapt_token_bytes(p) : 0);
+    return rapt_token_in(p, g, position, is_gate, true);
 }
 
 /* Where they are read from. */
 RAPT_SHARED const char *rapt_token_at(const rapt_compressing *p, const rapt_groups *g, int position,
                                       bool is_gate) {
-    return position < g->before
-               ? rapt_kept_token(p, g, position, is_gate)
-               : rapt_at(is_gate ? &p->gates : &p->x, g->index, g->start + position - g->before, 0);
+    return rapt_token_in(p, g, position, is_gate, position < g->before);
 }
 
 static inline rapt_groups rapt_groups_at(const rapt_compressing *p, int b) {

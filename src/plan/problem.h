@@ -201,8 +201,10 @@ typedef struct rapt_copying {
 /* See groups.h. */
 typedef struct rapt_compressing {
     int32_t batch, ratio;
-    int32_t span; /* the tokens of a key: `ratio`, or twice that */
-    int32_t dim;  /* of a key, with its channels in the rope cache */
+    int32_t span;        /* the tokens of a key: `ratio`, or twice that */
+    int32_t dim;         /* of a key, with its channels in the rope cache */
+    int32_t token_bytes; /* of x, and of the gates */
+    rapt_divisor by_ratio, by_ring, by_page_size;
     rapt_tokens tokens;
     rapt_view x, gates, bias; /* the last two are absent unless they have a type */
     rapt_view state;          /* `outer` is the slot */
@@ -320,6 +322,8 @@ typedef enum rapt_op { RAPT_OPERATORS(RAPT_OP_ID) RAPT_OP_COUNT } rapt_op;
 typedef struct rapt_problem {
     rapt_op op;
     rapt_device device;
+    /* Attention over a window cache, or null. Its result is this one's prior. */
+    const struct rapt_problem *window;
     union {
         rapt_attention attention;
         rapt_selecting selecting; /* which begins with the above */

@@ -78,6 +78,7 @@ typedef enum rapt_kernel_id {
     RAPT_SM90_PREFILL,
     RAPT_SM90_PREFILL_FP8,
     RAPT_SM90_WIDE,
+    RAPT_SM90_COMPRESSED,
     RAPT_SM80_PREFILL,
     RAPT_SM80_BIASED,
     RAPT_SPARSE,
@@ -130,7 +131,7 @@ enum {
     RAPT_SPARSE_CHANNELS = 128,              /* of a warp */
     RAPT_SELECT_DIM = 128,
     RAPT_SELECT_COLUMNS = 256, /* queries times heads, of a block; twice that for products in FP8 */
-    RAPT_SELECT_ROWS = 256,    /* of a pass */
+    RAPT_SELECT_ROWS = 1024,   /* of a pass */
     RAPT_TOP_K_THREADS = 1024, /* at most */
     RAPT_TOP_K_SCORES = 32768, /* that so many hold */
     RAPT_MOST_CHOOSERS = 64,
@@ -206,7 +207,7 @@ static inline bool rapt_is_small_decode(const rapt_launch *l) {
 
 /* Whether its partial results are in half. */
 static inline bool rapt_is_narrow(const rapt_launch *l) {
-    return l->kernel == RAPT_SM90_WIDE || l->kernel == RAPT_SM90_DECODE;
+    return l->kernel == RAPT_SM90_WIDE || l->kernel == RAPT_SM90_COMPRESSED || l->kernel == RAPT_SM90_DECODE;
 }
 
 static inline int rapt_partial_row_bytes(const rapt_launch *decode, int dim_v) {
@@ -240,6 +241,7 @@ typedef struct rapt_select_tiling {
     int32_t lists;
     int32_t choosers; /* heads of a query that choose for themselves, each with a row of scores; or 1 */
     int32_t threads;  /* of a block that finds the best */
+    int32_t score_blocks;
 } rapt_select_tiling;
 
 /* A recurrent kernel that goes token by token has a block for each tile of columns of each head's state. */
@@ -273,7 +275,8 @@ typedef struct rapt_route {
     /* Softmax attention's. */
     rapt_decode_schedule schedule, wide_schedule;
     int32_t wide_blocks;
-    int32_t sharing_len;          /* sequences with up to this many tokens may share a prefix */
+    bool takes_window;   /* its kernel reads the window cache too, which then needs no call of its own */
+    int32_t sharing_len; /* sequences with up to this many tokens may share a prefix */
     int32_t side_by_side_percent; /* of decode's blocks that stay, where both kernels have work; or 0 */
     int32_t cached_bytes;         /* of K and V, that prefill may count on L2 to hold */
     /* The workspace has decode's partial results, the results over shared prefixes, and prefill's. */
@@ -313,6 +316,8 @@ static inline bool rapt_has_whole_vectors(const rapt_recurrent *p) {
 rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu);
 
 rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu);
+/* One kernel for both problems; or else the first one's own route. */
+rapt_route rapt_route_with_window(const rapt_attention *p, const rapt_attention *window, const rapt_gpu *gpu);
 rapt_route rapt_route_select(const rapt_selecting *p, const rapt_gpu *gpu);
 rapt_route rapt_route_lightning(const rapt_recurrent *p, const rapt_gpu *gpu);
 rapt_route rapt_route_delta(const rapt_recurrent *p,

@@ -356,7 +356,7 @@ rapt_status rapt_reference_compress_keys(const rapt_problem *problem) {
         for (int t = g.before; p->ring && t < g.before + g.length; t++)
             for (int is_gate = 0; is_gate <= (p->gates.dtype != 0); is_gate++)
                 memcpy(rapt_kept_token(p, &g, t, is_gate), rapt_token_at(p, &g, t, is_gate),
-                       (size_t)rapt_token_bytes(p));
+                       (size_t)p->token_bytes);
     }
     return RAPT_OK;
 }

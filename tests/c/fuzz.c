@@ -205,6 +205,12 @@ static rapt_status compressed_attention(const sizes *s) {
         softmax.bias = MAYBE(TENSOR(RAPT_BOOL, PICK(s->keys, 9)));
     if (below(2))
         softmax.prior_out = a.out, softmax.prior_lse = a.softmax_lse;
+    else if (below(2)) {
+        a.window_k_cache = cache(s, 0), a.window_k_scales = token_scales(&a.window_k_cache);
+        a.window_rope_cache = more ? rope_cache(s, more) : a.window_rope_cache;
+        a.window_block_table = table(s), a.window_cache_seqlens = MAYBE(INDICES(-1, s->keys, s->batch));
+        softmax.has_window = true, softmax.window_left = spoiled(below(9));
+    }
     return rapt_kvcache(&a, &softmax, ready());
 }
 

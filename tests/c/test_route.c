@@ -114,7 +114,7 @@ static void check_launch(const rapt_route *r, const rapt_launch *l, const rapt_g
         l == &r->prefill && r->decode.kernel ? rapt_prefill_features(r) : r->features;
     CHECK(!(features & ~l->features) && l->dim >= dim);
     CHECK(l->shared_bytes <= (gpu->family == RAPT_FAMILY_MMA ? 99 << 10 : gpu->shared_bytes));
-    if ((l->kernel >= RAPT_SM90_DECODE && l->kernel <= RAPT_SM90_WIDE) || l->kernel == RAPT_SM90_SELECT ||
+    if ((l->kernel >= RAPT_SM90_DECODE && l->kernel <= RAPT_SM90_COMPRESSED) || l->kernel == RAPT_SM90_SELECT ||
         l->kernel == RAPT_SM90_FP8_SELECT || l->kernel == RAPT_SM90_DELTA_CHUNKED)
         CHECK(gpu->capability == 90 && gpu->family == RAPT_FAMILY_BEST);
 }
@@ -167,9 +167,46 @@ static void check_combining(const rapt_attention *p, const rapt_route *r, const 
     const rapt_gpu_attention a = rapt_gpu_attention_of(p, r);
     const rapt_combining c = rapt_combining_of(&a, r, gpu);
     const int resident = rapt_ceil_div(c.blocks, gpu->usable);
-    CHECK(c.records > 0 && c.blocks == rapt_ceil_div(c.records, c.each) && c.threads % 32 == 0);
+    CHECK(c.records > 0 && c.blocks == rapt_ceil_div(c.records, c.each) << c.parts_log2 && c.threads % 32 == 0);
     CHECK(resident * c.threads * RAPT_COMBINING_REGISTERS(a.narrow_quads) <= 65536);
     CHECK(gpu->usable == gpu->multiprocessors || resident == 1);
+}
+
+static rapt_attention random_compressed(void) {
+    const int heads = ONE_OF(1, 16, 64, 128, 200), tokens = ONE_OF(0, 1, 1, 4, 3000);
+    const rapt_kv rows = rarely() ? rapt_kv_of(view(RAPT_BFLOAT16)) : small_side(RAPT_FLOAT4_E2M1X2, 512, true);
+    return (rapt_attention){.batch = ONE_OF(0, 1, random_int(1, 200)),
+                            .heads = heads,
+                            .group = heads,
+                            .q = view(RAPT_BFLOAT16),
+                            .out = view(RAPT_BFLOAT16),
+                            .max_q_len = tokens,
+                            .queries.count = tokens,
+                            .cache = {rows, rows, 1000, 64, 1, 512, 512, true},
+                            .capacity = ONE_OF(0, 100, 1 << 17),
+                            .key_ratio = ONE_OF(4, 128),
+                            .mask = {RAPT_MAX_SIZE, 0},
+                            .scale = 1,
+                            .batch_invariant = rarely()};
+}
+
+/* With splits, a block has one job. */
+static void check_two_caches(const rapt_gpu *gpu) {
+    const rapt_attention p = random_compressed();
+    rapt_attention window = p;
+    window.key_ratio = 0, window.mask.left = ONE_OF(0, 127, 4000), window.softcap = rarely();
+    const rapt_route r = rapt_route_with_window(&p, &window, gpu);
+    const rapt_decode_schedule *d = &r.schedule;
+    CHECK(r.name && (!r.takes_window || (r.decode.kernel == RAPT_SM90_COMPRESSED && !window.softcap)));
+    if (r.decode.kernel != RAPT_SM90_COMPRESSED)
+        return;
+    check_launch(&r, &r.decode, gpu, p.cache.dim);
+    CHECK(r.wide_blocks > 0 && r.wide_blocks <= gpu->usable);
+    if (d->splits == 1)
+        return;
+    CHECK(!p.batch_invariant && d->workers == r.wide_blocks &&
+          d->workers * d->area_rows * RAPT_NARROW_ROW_BYTES(p.cache.dim_v) <= r.decode_bytes);
+    check_combining(&p, &r, gpu);
 }
 
 static void check_softmax(const rapt_gpu *gpu) {
@@ -184,6 +221,8 @@ static void check_softmax(const rapt_gpu *gpu) {
     CHECK(r.prefill.kernel != RAPT_FALLBACK || r.untuned);
     if (r.decode.kernel && r.schedule.splits != 1 && !r.schedule.merger)
         check_combining(&p, &r, gpu);
+    if (r.decode.kernel == RAPT_SM90_COMPRESSED)
+        return;
     if (p.chosen.block && r.decode.kernel) {
         const rapt_decode_schedule *d = &r.schedule;
         const bool is_mma = r.decode.kernel != RAPT_SM90_WIDE;
@@ -324,6 +363,7 @@ int main(void) {
         gpu.usable = rarely() ? random_int(1, gpu.multiprocessors) : gpu.multiprocessors;
         gpu.family = rarely() ? ONE_OF(RAPT_FAMILY_MMA, RAPT_FAMILY_PLAIN) : RAPT_FAMILY_BEST;
         check_softmax(&gpu);
+        check_two_caches(&gpu);
         check_select(&gpu);
         check_lightning(&gpu);
         check_delta(&gpu);

@@ -170,10 +170,7 @@ def rapt_call(x: Inputs, provider: str | None, fast_accum: bool = False) -> Call
     w, steps, far = x.workload, [stream.on_rapt(provider) for stream in x.streams], x.streams[0].pages
     lengths, near_lengths = (x.chosen.new_full([w.batch], n) for n in (w.context, x.near.count))
 
-    def attend(pages: Pages, **options: Any) -> Any:
-        return rapt.flash_attn_with_kvcache(
-            x.q, v_cache=pages.planes["k_cache"], causal=True, provider=provider, **pages.keywords, **options
-        )
+    window = x.near.keywords | {"cache_seqlens": near_lengths}
 
     def call() -> Any:
         for compress in steps:
@@ -183,11 +180,11 @@ def rapt_call(x: Inputs, provider: str | None, fast_accum: bool = False) -> Call
                 x.index_q, x.weights, count=w.chosen, cache_seqlens=lengths, key_ratio=w.ratio, out=x.chosen,
                 fast_accum=fast_accum, provider=provider, **x.streams[1].pages.keywords,
             )  # fmt: skip
-        near = attend(
-            x.near, cache_seqlens=near_lengths, window_size=(w.window - 1, 0), sinks=x.sinks, return_softmax_lse=True
-        )
-        chosen = x.chosen if w.chosen else None
-        return attend(far, cache_seqlens=lengths, key_ratio=w.ratio, key_indices=chosen, prior=near, out=near[0])
+        return rapt.flash_attn_with_kvcache(
+            x.q, v_cache=far.planes["k_cache"], cache_seqlens=lengths, causal=True, key_ratio=w.ratio,
+            key_indices=x.chosen if w.chosen else None, window_cache=window, window_size=(w.window - 1, 0),
+            sinks=x.sinks, provider=provider, **far.keywords,
+        )  # fmt: skip
 
     return call
 

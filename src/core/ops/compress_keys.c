@@ -113,6 +113,9 @@ rapt_status rapt_compress_keys(const rapt_compress_keys_args *args, const rapt_e
     p->ratio = (int32_t)a.key_ratio, p->span = channels == p->dim ? p->ratio : 2 * p->ratio;
     lower_gates(&c, p, &a, shape.layout);
     lower_state(&c, p, &a);
+    p->token_bytes = (int32_t)channels * rapt_dtype_bytes(p->x.dtype);
+    p->by_ratio = rapt_divisor_of(p->ratio), p->by_ring = rapt_divisor_of(rapt_max(p->ring, 1));
+    p->by_page_size = rapt_divisor_of(rapt_max(p->cache.page_size, 1));
     p->norm = rapt_optional_norm(&c, (rapt_named){"k_norm", &a.k_norm}, p->x.dtype, p->dim, a.norm_eps);
     lower_rotary(&c, p, &a);
     return rapt_dispatch(&c, &rapt_compress_keys_operator, &problem, exec);

@@ -74,15 +74,14 @@ rapt_shape rapt_token_shape(const rapt_attention *p) {
 }
 
 /* What every entry point ends with. */
-static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_tensor *q, const rapt_tensor *out,
-                          const rapt_tensor *lse, const rapt_softmax *softmax, const rapt_exec *exec) {
-    rapt_attention *p = &problem->attention;
+static bool lower_results(rapt_checker *c, rapt_attention *p, const rapt_tensor *q, const rapt_tensor *out,
+                          const rapt_tensor *lse, const rapt_softmax *softmax) {
     const rapt_shape shape = rapt_output_shape(p, q);
     if (rapt_given(&softmax->qv) && rapt_expect(c, "qv", &softmax->qv, RAPT_TYPE(p->q.dtype),
                                                 rapt_shape_like(q, shape.layout, p->cache.dim_v), RAPT_VECTORS))
         p->qv = rapt_vectors_of(&softmax->qv);
     if (c->status)
-        return c->status;
+        return false;
     if (rapt_expect(c, "out", out, rapt_query_types(p), shape, RAPT_VECTORS | RAPT_WRITTEN))
         p->out = rapt_vectors_of(out);
     rapt_require(c, !p->gate.dtype || p->gate.dtype == p->out.dtype,
@@ -93,7 +92,7 @@ static rapt_status finish(rapt_checker *c, rapt_problem *problem, const rapt_ten
         p->lse = rapt_expect_lse(c, "softmax_lse", lse, q, RAPT_WRITTEN);
     if (rapt_given(&softmax->prior_out) || rapt_given(&softmax->prior_lse))
         rapt_lower_prior(c, p, softmax, q, out, lse);
-    return rapt_dispatch(c, &rapt_softmax_operator, problem, exec);
+    return !c->status;
 }
 
 static void lower_append(rapt_checker *c, rapt_attention *p, const rapt_kvcache_args *a) {
@@ -132,45 +131,72 @@ void rapt_lower_cache_lengths(rapt_checker *c, rapt_attention *p, const rapt_ten
     }
 }
 
+/* The checker points into the arguments, which this may rewrite. */
+static bool lower_kvcache(rapt_checker *c, rapt_attention *p, rapt_kvcache_args *a, rapt_softmax *options) {
+    rapt_expect_flag(c, a->has_cache_seqlen, "has_cache_seqlen", "cache_seqlen", a->cache_seqlen);
+    p->keys_are_values = rapt_given(&a->rope_cache);
+    if (p->keys_are_values && !c->status)
+        c->status = rapt_split_rows(a, options);
+    rapt_lower_key_ratio(c, p, a->key_ratio, rapt_given(&a->cache_seqlens) || a->has_cache_seqlen);
+    if (p->key_ratio)
+        rapt_refuse_with_key_ratio(c, a, options);
+    const bool paged = rapt_given(&a->block_table);
+    p->append = rapt_given(&a->k) || rapt_given(&a->v);
+    if (!rapt_lower_queries(c, p, &a->q, rapt_given(&a->cu_seqlens_q) ? &a->cu_seqlens_q : NULL,
+                            a->max_seqlen_q) ||
+        !lower_keys(
+            c, p, &a->q, (rapt_named){p->keys_are_values ? "rope_cache" : "k_cache", &a->k_cache},
+            (rapt_named){p->keys_are_values ? "k_cache" : "v_cache", &a->v_cache},
+            (rapt_shape){paged ? PAGED_LAYOUT : "[rows, capacity, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY}},
+            options, rapt_write_flags(&a->k, &a->v) | (paged ? RAPT_PAGED : 0)))
+        return false;
+    rapt_lower_table(c, p, &a->block_table, "k_cache");
+    p->row_of = rapt_optional_indices(c, "cache_batch_idx", &a->cache_batch_idx, "[B]", p->batch);
+    p->leftpad = rapt_optional_indices(c, "cache_leftpad", &a->cache_leftpad, "[B]", p->batch);
+    if (!p->row_of.width)
+        rapt_require_rows(c, p, paged ? "block_table" : "k_cache");
+    if (p->append)
+        lower_append(c, p, a);
+    rapt_require(c, p->append || !rapt_given(&a->cu_seqlens_k_new),
+                 "cu_seqlens_k_new is given without k and v");
+
+    rapt_lower_layer(c, p, a);
+    rapt_lower_cache_lengths(c, p, &a->cache_seqlens, a->has_cache_seqlen ? &a->cache_seqlen : NULL,
+                             &a->block_table);
+    return lower_results(c, p, &a->q, &a->out, &a->softmax_lse, options);
+}
+
+static rapt_status attend_with_window(rapt_checker *c, rapt_problem *problem, rapt_kvcache_args *a,
+                                      rapt_softmax *options, const rapt_exec *exec) {
+    rapt_checker own = {0};
+    rapt_problem window = {.op = RAPT_OP_SOFTMAX};
+    rapt_kvcache_args window_args;
+    rapt_softmax window_options;
+    if (!rapt_part_with_window(c, a, options, &window_args, &window_options) ||
+        !lower_kvcache(c, &problem->attention, a, options))
+        return c->status;
+    if (!lower_kvcache(&own, &window.attention, &window_args, &window_options) || !rapt_expect_apart(&own)) {
+        rapt_fail_more(" (in window_cache)");
+        return own.status;
+    }
+    window.device = own.device, problem->window = &window;
+    const rapt_status status = rapt_dispatch(c, &rapt_softmax_operator, problem, exec);
+    problem->window = NULL;
+    return status;
+}
+
 rapt_status rapt_kvcache(const rapt_kvcache_args *args, const rapt_softmax *softmax, const rapt_exec *exec) {
     rapt_checker c = {0};
     rapt_problem problem = {.op = RAPT_OP_SOFTMAX};
-    rapt_attention *p = &problem.attention;
     rapt_kvcache_args a;
     rapt_softmax options;
     rapt_take_struct(&c, "args", &a, sizeof a, args);
     rapt_take_struct(&c, "softmax", &options, sizeof options, softmax);
-    rapt_expect_flag(&c, a.has_cache_seqlen, "has_cache_seqlen", "cache_seqlen", a.cache_seqlen);
-    p->keys_are_values = rapt_given(&a.rope_cache);
-    if (p->keys_are_values && !c.status)
-        c.status = rapt_split_rows(&a, &options);
-    rapt_lower_key_ratio(&c, p, a.key_ratio, rapt_given(&a.cache_seqlens) || a.has_cache_seqlen);
-    if (p->key_ratio)
-        rapt_refuse_with_key_ratio(&c, &a, &options);
-    const bool paged = rapt_given(&a.block_table);
-    p->append = rapt_given(&a.k) || rapt_given(&a.v);
-    if (!rapt_lower_queries(&c, p, &a.q, rapt_given(&a.cu_seqlens_q) ? &a.cu_seqlens_q : NULL,
-                            a.max_seqlen_q) ||
-        !lower_keys(
-            &c, p, &a.q, (rapt_named){p->keys_are_values ? "rope_cache" : "k_cache", &a.k_cache},
-            (rapt_named){p->keys_are_values ? "k_cache" : "v_cache", &a.v_cache},
-            (rapt_shape){paged ? PAGED_LAYOUT : "[rows, capacity, Hk, D]", 4, {RAPT_ANY, RAPT_ANY, RAPT_ANY}},
-            &options, rapt_write_flags(&a.k, &a.v) | (paged ? RAPT_PAGED : 0)))
-        return c.status;
-    rapt_lower_table(&c, p, &a.block_table, "k_cache");
-    p->row_of = rapt_optional_indices(&c, "cache_batch_idx", &a.cache_batch_idx, "[B]", p->batch);
-    p->leftpad = rapt_optional_indices(&c, "cache_leftpad", &a.cache_leftpad, "[B]", p->batch);
-    if (!p->row_of.width)
-        rapt_require_rows(&c, p, paged ? "block_table" : "k_cache");
-    if (p->append)
-        lower_append(&c, p, &a);
-    rapt_require(&c, p->append || !rapt_given(&a.cu_seqlens_k_new),
-                 "cu_seqlens_k_new is given without k and v");
-
-    rapt_lower_layer(&c, p, &a);
-    rapt_lower_cache_lengths(&c, p, &a.cache_seqlens, a.has_cache_seqlen ? &a.cache_seqlen : NULL,
-                             &a.block_table);
-    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, &options, exec);
+    if (rapt_has_window_cache(&a))
+        return attend_with_window(&c, &problem, &a, &options, exec);
+    return lower_kvcache(&c, &problem.attention, &a, &options)
+               ? rapt_dispatch(&c, &rapt_softmax_operator, &problem, exec)
+               : c.status;
 }
 
 rapt_status rapt_kvcache_basic(const rapt_tensor *q, const rapt_tensor *k_cache, const rapt_tensor *v_cache,
@@ -210,7 +236,9 @@ rapt_status rapt_varlen(const rapt_varlen_args *args, const rapt_softmax *softma
                      "cu_seqlens_k is absent, expected it unless block_table and seqused_k are given");
         p->key_offsets = offsets;
     }
-    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, &options, exec);
+    return lower_results(&c, p, &a.q, &a.out, &a.softmax_lse, &options)
+               ? rapt_dispatch(&c, &rapt_softmax_operator, &problem, exec)
+               : c.status;
 }
 
 rapt_status rapt_dense(const rapt_dense_args *args, const rapt_softmax *softmax, const rapt_exec *exec) {
@@ -225,13 +253,17 @@ rapt_status rapt_dense(const rapt_dense_args *args, const rapt_softmax *softmax,
         !lower_keys(&c, p, &a.q, (rapt_named){"k", &a.k}, (rapt_named){"v", &a.v},
                     (rapt_shape){"[B, Lk, Hk, D]", 4, {p->batch, RAPT_ANY, RAPT_ANY}}, &options, 0))
         return c.status;
-    return finish(&c, &problem, &a.q, &a.out, &a.softmax_lse, &options, exec);
+    return lower_results(&c, p, &a.q, &a.out, &a.softmax_lse, &options)
+               ? rapt_dispatch(&c, &rapt_softmax_operator, &problem, exec)
+               : c.status;
 }
 
 static rapt_needs needs_of(const rapt_problem *problem) {
     const rapt_attention *p = &problem->attention;
     rapt_needs needs = rapt_sized_needs(p->out.dtype, p->cache.dim, p->cache.dim_v, p->heads, p->cache.kv_heads,
                                         rapt_features_of(p));
+    if (problem->window)
+        needs.features |= RAPT_FEATURE_WINDOW_CACHE | rapt_features_of(&problem->window->attention);
     needs.page_size = p->table.width ? p->cache.page_size : 0;
     return needs;
 }

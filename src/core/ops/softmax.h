@@ -40,6 +40,12 @@ void rapt_lower_prior(rapt_checker *c, rapt_attention *p, const rapt_softmax *so
 /* Rewrites a call with a rope_cache as one with qv: that cache is K, and the rows' first channels are V. */
 rapt_status rapt_split_rows(rapt_kvcache_args *a, rapt_softmax *softmax);
 
+bool rapt_has_window_cache(const rapt_kvcache_args *a);
+
+/* Rewrites a call with a window cache as two: one over that, and one that has its result as a prior. */
+bool rapt_part_with_window(rapt_checker *c, const rapt_kvcache_args *a, rapt_softmax *softmax,
+                           rapt_kvcache_args *window_args, rapt_softmax *window_options);
+
 rapt_status rapt_check_sequences(const rapt_problem *problem);
 void rapt_fetch_sequences(rapt_job_builder *b);
 void rapt_describe_attention(rapt_job_builder *b);

@@ -1,4 +1,5 @@
-/* The options of attention over compressed keys, checked and lowered: key_ratio, the prior and rope_cache. */
+/* The options of attention over compressed keys, checked and lowered: key_ratio, the prior, rope_cache and the
+ * window cache. */
 #include "core/ops/softmax.h"
 
 #include "core/operands.h"
@@ -103,4 +104,63 @@ rapt_status rapt_split_rows(rapt_kvcache_args *a, rapt_softmax *softmax) {
     a->k_cache = a->rope_cache;
     softmax->v_scales = softmax->k_scales, softmax->k_scales = (rapt_tensor){0};
     return RAPT_OK;
+}
+
+bool rapt_has_window_cache(const rapt_kvcache_args *a) {
+    return rapt_given(&a->window_k_cache) || rapt_given(&a->window_k_scales) ||
+           rapt_given(&a->window_rope_cache) || rapt_given(&a->window_block_table) ||
+           rapt_given(&a->window_cache_seqlens);
+}
+
+static const char *at_odds_with_window(const rapt_kvcache_args *a, const rapt_softmax *softmax) {
+    const rapt_named others[] = {{"an append", &a->k},
+                                 {"an append", &a->v},
+                                 {"a prior", &softmax->prior_out},
+                                 {"a prior", &softmax->prior_lse},
+                                 {"qv", &softmax->qv},
+                                 {"q_norm", &a->q_norm},
+                                 {"bias", &softmax->bias},
+                                 {"tree_mask", &softmax->tree_mask},
+                                 {"alibi_slopes", &softmax->alibi_slopes},
+                                 {"cache_leftpad", &a->cache_leftpad}};
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+        if (rapt_given(others[i].tensor))
+            return others[i].name;
+    return softmax->attention_chunk               ? "attention_chunk"
+           : a->q.dtype == RAPT_QUANTISED_QUERIES ? "FP8 queries"
+                                                  : NULL;
+}
+
+bool rapt_part_with_window(rapt_checker *c, const rapt_kvcache_args *a, rapt_softmax *softmax,
+                           rapt_kvcache_args *window_args, rapt_softmax *window_options) {
+    const char *other = at_odds_with_window(a, softmax);
+    const bool has_lengths = rapt_given(&a->window_cache_seqlens);
+    *window_args =
+        (rapt_kvcache_args){.q = a->q,
+                            .k_cache = a->window_k_cache,
+                            .v_cache = a->window_k_cache,
+                            .out = a->out,
+                            .softmax_lse = a->softmax_lse,
+                            .cache_seqlens = has_lengths ? a->window_cache_seqlens : a->cache_seqlens,
+                            .has_cache_seqlen = has_lengths ? 0 : a->has_cache_seqlen,
+                            .cache_seqlen = has_lengths ? 0 : a->cache_seqlen,
+                            .block_table = a->window_block_table,
+                            .cache_batch_idx = a->cache_batch_idx,
+                            .cu_seqlens_q = a->cu_seqlens_q,
+                            .max_seqlen_q = a->max_seqlen_q,
+                            .rope_cache = a->window_rope_cache};
+    *window_options = (rapt_softmax){.has_scale = softmax->has_scale,
+                                     .scale = softmax->scale,
+                                     .causal = softmax->causal,
+                                     .has_window = softmax->has_window,
+                                     .window_left = softmax->window_left,
+                                     .window_right = softmax->window_right,
+                                     .softcap = softmax->softcap,
+                                     .batch_invariant = softmax->batch_invariant,
+                                     .k_scales = a->window_k_scales};
+    softmax->has_window = softmax->window_left = softmax->window_right = 0;
+    softmax->prior_out = a->out, softmax->prior_lse = a->softmax_lse;
+    rapt_require(c, !other, "window_cache is given with %s, expected one of the two", other);
+    return rapt_require(c, rapt_given(&a->softmax_lse),
+                        "window_cache is given without softmax_lse, expected both");
 }

@@ -2,9 +2,12 @@
 #include "cuda/runtime/launch.cuh"
 #include "plan/append.h"
 
-static cudaError_t launch_attention(attention_params a, const rapt_launch &l, const launch_site &site) {
+static cudaError_t launch_attention(attention_params a, const rapt_problem &problem, const rapt_launch &l,
+                                    const launch_site &site) {
     rapt_fit_to_launch(&a, &site.route, &l);
     if constexpr (RAPT_HOPPER) {
+        if (l.kernel == RAPT_SM90_COMPRESSED)
+            return launch_compressed_sm90(a, site.route.takes_window ? problem.window : nullptr, site);
         if (l.kernel == RAPT_SM90_DECODE)
             return launch_decode_sm90(a, site);
         if (l.kernel == RAPT_SM90_WIDE)
@@ -38,12 +41,12 @@ cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, c
         a.p.cache.dim_v = rapt_out_dim(&p);
     a.fills_empty_rows = !combines && !r.prefill.kernel;
     if (!error && r.decode.kernel)
-        error = launch_attention(a, r.decode, site);
+        error = launch_attention(a, problem, r.decode, site);
     a.fills_empty_rows = !combines;
     if (!error && r.prefill.kernel)
-        error = launch_attention(a, r.prefill, site);
-    a.fills_empty_rows = true;
+        error = launch_attention(a, problem, r.prefill, site);
+    a.fills_empty_rows = r.decode.kernel != RAPT_SM90_COMPRESSED; // which takes them as any others
     if (!error && combines)
-        error = p.prior_out.dtype ? launch_combine_with_prior(a, site) : launch_combine(a, site);
+        error = a.p.prior_out.dtype ? launch_combine_with_prior(a, site) : launch_combine(a, site);
     return error || !r.prefix_bytes ? error : launch_prefix_merge(a, site);
 }

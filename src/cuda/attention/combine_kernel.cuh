@@ -20,11 +20,15 @@ static __global__ void __maxnreg__(RAPT_COMBINING_REGISTERS(NARROW))
     if (!SPARSE)
         pdl_wait();
 #pragma unroll 1
-    for (int i = (int)blockIdx.x * c.each; i < rapt_min((int)(blockIdx.x + 1) * c.each, c.records); i++) {
-        const rapt_split_record record = SPARSE ? rapt_sparse_record(&a.p, &grid, i) : split_records(a)[i];
+    for (int own = (int)blockIdx.x >> c.parts_log2, i = own * c.each;
+         i < rapt_min((own + 1) * c.each, c.records); i++) {
+        rapt_split_record record = SPARSE ? rapt_sparse_record(&a.p, &grid, i) : split_records(a)[i];
         if (SPARSE)
             pdl_wait();
-        if (record.items.end)
+        if constexpr (NARROW)
+            record.items =
+                rapt_part_of_items(record.items, (int)blockIdx.x - (own << c.parts_log2), c.parts_log2);
+        if (record.items.begin < record.items.end)
             combine_work_tile<NARROW, !SPARSE && !PRIOR>(a, record);
     }
 }

@@ -76,6 +76,16 @@ DEVICE void clear(float (&x)[N][4]) {
         x[i / 4][i % 4] = 0;
 }
 
+// By a warp. `holes` has a bit for each of 64 keys.
+DEVICE void mask_holes(float (&s)[8][4], uint64_t holes) {
+    if (!__any_sync(FULL_WARP, holes != 0))
+        return;
+#pragma unroll
+    for (int i = 0; i < 32; i++)
+        if (holes >> lane_column() >> (i / 4 * 8 + i % 2) & 1)
+            s[i / 4][i % 4] = -INFINITY;
+}
+
 // A weight is exp2(factor * (score - row_max)). A row's reference maximum moves only when a score passes it by
 // more than `headroom`: with 0 no weight is above 1, and with more the output is seldom rescaled.
 struct softmax_rule {

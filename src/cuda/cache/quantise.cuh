@@ -46,7 +46,7 @@ DEVICE void quantise_in_registers(const rapt_kv &kv, const float *row, int dim, 
 }
 
 // Whether each 128 channels hold whole groups and whole blocks of the rotation.
-DEVICE bool quantises_by_quads(const rapt_kv &kv) {
+RAPT_SHARED bool quantises_by_quads(const rapt_kv &kv) {
     const int width = kv.scales.width;
     return width >= 4 && !(width & (width - 1)) && rapt_max(width, kv.format.rotation) <= 128;
 }

@@ -13,7 +13,7 @@
 
 // Four warps take a tile of keys, as two products that share their columns and weights.
 constexpr int WARPS = 8, TILE_KEYS = 128, STEP_COLUMNS = 64;
-static_assert(RAPT_SELECT_ROWS == 32 * WARPS);
+static_assert(RAPT_SELECT_ROWS % (32 * WARPS) == 0);
 
 // What changing to other queries costs a block, in tiles.
 constexpr int START_TILES = 3;
@@ -328,28 +328,39 @@ DEVICE void score_pass(const select_params &d) {
               tile_queries = Product::COLUMNS >> heads_log2;
     extern __shared__ __align__(1024) char columns[];
     __shared__ pass_memory shared;
-    const int r = (int)threadIdx.x;
     if (d.first_token || d.first_key)
         see_finished_kernels();
     else
         pdl_wait();
-    const rapt_select_row row = shared.rows[r] = rapt_select_row_at(&d.a.p, &d, r);
-    __syncthreads(); // all wait for their neighbours' rows
+#pragma unroll 1
+    for (int first = 0; first < d.tokens; first += 32 * WARPS)
+        shared.rows[first + threadIdx.x] = rapt_select_row_at(&d.a.p, &d, first + (int)threadIdx.x);
     const auto queries_through = [&](int last) {
         return (rapt_min(shared.rows[last].query, last) & (tile_queries - 1)) + 1;
     };
-    const int tiles = rapt_keeps_all(&d, &row) ? 0 : rapt_ceil_div(row.reach, TILE_KEYS);
-    const bool counts = tiles > 0 && (r + 1 == d.tokens || queries_through(r) == tile_queries ||
-                                      shared.rows[r + 1].sequence != row.sequence);
-    int total;
-    bool unused = false;
-    const int through = shared.through[r] =
-        block_scan(counts ? START_TILES + tiles : 0, shared.warp_tiles, total, unused);
+    int total = 0;
+#pragma unroll 1
+    for (int first = 0; first < d.tokens; first += 32 * WARPS) {
+        const int r = first + (int)threadIdx.x;
+        __syncthreads(); // all wait for their neighbours' rows, and the warps' sums for their readers
+        const rapt_select_row &row = shared.rows[r];
+        const int tiles = rapt_keeps_all(&d, &row) ? 0 : rapt_ceil_div(row.reach, TILE_KEYS);
+        const bool counts = tiles > 0 && (r + 1 == d.tokens || queries_through(r) == tile_queries ||
+                                          shared.rows[r + 1].sequence != row.sequence);
+        int added;
+        bool unused = false;
+        shared.through[r] =
+            total + block_scan(counts ? START_TILES + tiles : 0, shared.warp_tiles, added, unused);
+        total += added;
+    }
     const rapt_share share = rapt_share_of((unsigned)rapt_max(recomputed_uniform(total) - START_TILES, 0),
                                            START_TILES, 1, (int)gridDim.x, (int)blockIdx.x);
 #pragma unroll 1
     for (int at = (int)share.begin; at < share.end;) {
-        const int last = __syncthreads_count(through <= at); // all wait for the sums too
+        int last = 0;
+#pragma unroll 1
+        for (int first = 0; first < d.tokens; first += 32 * WARPS)
+            last += __syncthreads_count(shared.through[first + threadIdx.x] <= at); // all wait for the sums too
         const int before = recomputed_uniform(last ? shared.through[last - 1] : 0),
                   stop = recomputed_uniform(shared.through[last]),
                   queries = recomputed_uniform(queries_through(last));
@@ -369,7 +380,7 @@ DEVICE void score_pass(const select_params &d) {
 
 template <auto KERNEL>
 static cudaError_t launch_scores(const select_params &d, const launch_site &site) {
-    return launch<KERNEL>(site, site.gpu.usable, 32 * WARPS, site.route.decode.shared_bytes, d);
+    return launch<KERNEL>(site, d.tiling.score_blocks, 32 * WARPS, site.route.decode.shared_bytes, d);
 }
 
 // Calls launch_form(a select_form) for a call that the route has given to these kernels.

@@ -64,6 +64,15 @@ DEVICE uint32_t load_byte(const void *from, bool wanted) {
     return bits;
 }
 
+DEVICE uint32_t load_word(const void *from, bool wanted) {
+    uint32_t bits = 0;
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %2, 0;\n@wanted ld.global.b32 %0, [%1];\n}"
+                 : "+r"(bits)
+                 : "l"(from), "r"((int)wanted)
+                 : "memory");
+    return bits;
+}
+
 DEVICE int64_t join_words(int low, int high, int bytes) {
     return bytes == 8 ? (int64_t)((uint64_t)high << 32 | (unsigned)low) : low;
 }
@@ -92,9 +101,25 @@ DEVICE void store_shared(uint32_t address, uint2 x) {
     asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(x.x), "r"(x.y) : "memory");
 }
 
+// Without a branch.
+DEVICE void store_shared(uint32_t address, uint2 x, bool wanted) {
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %3, 0;\n@wanted st.shared.v2.b32 [%0], {%1, %2};\n}" ::"r"(
+            address),
+        "r"(x.x), "r"(x.y), "r"((int)wanted)
+        : "memory");
+}
+
 DEVICE void store_shared(uint32_t address, uint4 x) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y), "r"(x.z),
                  "r"(x.w)
+                 : "memory");
+}
+
+DEVICE void store_shared(uint32_t address, uint4 x, bool wanted) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %5, 0;\n@wanted st.shared.v4.b32 [%0], {%1, %2, "
+                 "%3, %4};\n}" ::"r"(address),
+                 "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"((int)wanted)
                  : "memory");
 }
 

@@ -27,19 +27,22 @@ static rapt_partial_layout prefill_partials(int dim_v, const rapt_route *r) {
 
 rapt_gpu_attention rapt_gpu_attention_of(const rapt_attention *p, const rapt_route *r) {
     const int dim_v = rapt_out_dim(p);
-    const int narrow_columns = r->decode.kernel == RAPT_SM90_WIDE ? r->decode.dim / 128 * 64 : r->decode.dim;
-    rapt_gpu_attention a = {.p = r->decode.kernel && rapt_gathers_keys(p) ? rapt_as_sparse(p) : *p,
-                            .page_size = rapt_divisor_of(rapt_max(p->cache.page_size, 1)),
-                            .group = rapt_divisor_of(p->group),
-                            .octets = rapt_divisor_of(rapt_ceil_div(dim_v, 8)),
-                            .short_len = r->short_len,
-                            .side_by_side = r->side_by_side_percent,
-                            .scale = (float)p->scale,
-                            .softcap = (float)p->softcap,
-                            .value_columns = p->cache.dim_v,
-                            .qv_descale = p->cache.v.descale,
-                            .partials = decode_partials(dim_v, &r->decode),
-                            .narrow_quads = rapt_is_narrow(&r->decode) ? narrow_columns / 4 : 0};
+    const int narrow_columns = r->decode.kernel == RAPT_SM90_DECODE ? r->decode.dim : r->decode.dim / 128 * 64;
+    rapt_gpu_attention a = {
+        .p = r->decode.kernel && (rapt_gathers_keys(p) || r->takes_window) ? rapt_as_sparse(p) : *p,
+        .page_size = rapt_divisor_of(rapt_max(p->cache.page_size, 1)),
+        .group = rapt_divisor_of(p->group),
+        .octets = rapt_divisor_of(rapt_ceil_div(dim_v, 8)),
+        .short_len = r->short_len,
+        .side_by_side = r->side_by_side_percent,
+        .scale = (float)p->scale,
+        .softcap = (float)p->softcap,
+        .value_columns = p->cache.dim_v,
+        .qv_descale = p->cache.v.descale,
+        .partials = decode_partials(dim_v, &r->decode),
+        .narrow_quads = rapt_is_narrow(&r->decode) ? narrow_columns / 4 : 0};
+    if (r->takes_window)
+        a.p.prior_out.dtype = RAPT_ABSENT;
     fold_scale(&a);
     return a;
 }
@@ -64,14 +67,21 @@ void rapt_fit_to_launch(rapt_gpu_attention *a, const rapt_route *r, const rapt_l
     if (l == &r->prefill)
         a->partials = prefill_partials(a->p.cache.dim_v, r);
     if (r->features & RAPT_TRAIT_LATENT && !a->p.qv.dtype && l->kernel != RAPT_FALLBACK &&
-        !rapt_is_small_decode(l))
+        l->kernel != RAPT_SM90_COMPRESSED && !rapt_is_small_decode(l))
         see_as_qv(a, l->dim - RAPT_LATENT_ROPE_DIM);
 }
 
 /* A block wants enough threads for one pass over its items, with two splits for each. But its time is a few
  * round trips, which a second wave would pay again, so all blocks must be resident. */
 rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *r, const rapt_gpu *gpu) {
-    enum { WARP = 32, MOST_WARPS = 16, THREAD_COLUMNS = 16, SCHEDULERS = 4, SCHEDULER_REGISTERS = 16384 };
+    enum {
+        MOST_PARTS_LOG2 = 3,
+        WARP = 32,
+        MOST_WARPS = 16,
+        THREAD_COLUMNS = 16,
+        SCHEDULERS = 4,
+        SCHEDULER_REGISTERS = 16384
+    };
     const bool is_wide = r->decode.kernel == RAPT_SM90_WIDE;
     const rapt_decode_schedule *d = is_wide ? &r->wide_schedule : &r->schedule;
     const int rows = r->prefix_bytes ? INT32_MAX : rapt_min(a->p.max_q_len, d->short_len) * a->p.group;
@@ -87,7 +97,10 @@ rapt_combining rapt_combining_of(const rapt_gpu_attention *a, const rapt_route *
         c.each = rapt_ceil_div(c.records, gpu->usable);
     else if (rapt_ceil_div(c.records, gpu->usable) * warps > room) /* one of a writer's two is often empty */
         c.each = own;
-    c.blocks = rapt_ceil_div(c.records, c.each);
+    while (a->narrow_quads && c.parts_log2 < MOST_PARTS_LOG2 &&
+           c.records << (c.parts_log2 + 1) <= gpu->usable - writers)
+        c.parts_log2++;
+    c.blocks = rapt_ceil_div(c.records, c.each) << c.parts_log2;
     c.threads = WARP * rapt_max(rapt_min(warps, room / rapt_ceil_div(c.blocks, gpu->usable)), 1);
     return c;
 }

@@ -66,7 +66,7 @@ const rapt_kernel_spec rapt_kernel_table[] = {
      .dims = {512, RAPT_LATENT_DIM}},
     {"sparse_hopper", RAPT_SM90_WIDE, RAPT_ROLE_WIDE_SPARSE, .needs_wgmma = true,
      .features = (ALIGNED & ~SCORE_MOD) | CHOSEN | RAPT_TRAIT_FINE_SCALES, .dims = {RAPT_LATENT_DIM}},
-    {"sparse_hopper, expanding", RAPT_SM90_WIDE, RAPT_ROLE_EXPANDING, .needs_wgmma = true,
+    {"compressed", RAPT_SM90_COMPRESSED, RAPT_ROLE_COMPRESSED, .needs_wgmma = true,
      .features = (ALIGNED & ~SCORE_MOD) | CHOSEN | RAPT_TRAIT_FINE_SCALES | RAPT_FEATURE_ROPE_CACHE |
                  RAPT_FEATURE_FP4_CACHE | RAPT_FEATURE_BYTE_SCALES | RAPT_TRAIT_UNUSUAL_CACHE,
      .dims = {RAPT_LATENT_DIM}},

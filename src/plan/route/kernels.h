@@ -26,7 +26,7 @@ enum {
     RAPT_ROLE_LONG_CHUNKS = 1 << 20,    /* in bfloat16, with a gate for each head */
     RAPT_ROLE_ORDERED_DECODE = 1 << 21, /* with the bits of Hopper's prefill */
     RAPT_ROLE_ORDERED_LAYER = 1 << 22,  /* in bfloat16, with values up to the keys' size */
-    RAPT_ROLE_EXPANDING = 1 << 23,      /* for rows of 512 that bfloat16 holds exactly */
+    RAPT_ROLE_COMPRESSED = 1 << 23,     /* for rows of 512 that bfloat16 holds exactly */
     RAPT_ROLE_TALL_DECODE = 1 << 24,    /* in bfloat16 */
     /* Each operator's last resort, and the only role of the family `plain`. */
     RAPT_ROLE_PLAIN = 1 << 13,

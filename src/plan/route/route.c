@@ -16,7 +16,8 @@ rapt_route rapt_route_of(const rapt_problem *problem, const rapt_gpu *gpu) {
     const rapt_recurrent *recurrent = &problem->recurrent;
     switch (problem->op) {
     case RAPT_OP_SOFTMAX:
-        return rapt_route_softmax(&problem->attention, gpu);
+        return problem->window ? rapt_route_with_window(&problem->attention, &problem->window->attention, gpu)
+                               : rapt_route_softmax(&problem->attention, gpu);
     case RAPT_OP_SELECT_KEYS:
         return rapt_route_select(&problem->selecting, gpu);
     case RAPT_OP_LIGHTNING:

@@ -1,7 +1,7 @@
 #include "plan/features.h"
 #include "plan/route/kernels.h"
 
-enum { ROW_STEP = 8, KEY_STEP = 128, SMALLEST_TOP_K = 4, WARP_KEYS = 32 };
+enum { ROW_STEP = 8, KEY_STEP = 128, SMALLEST_TOP_K = 4, WARP_KEYS = 32, WAITING_SHARE = 8 };
 
 /* Few queries take several chunks each, as far as the workspace and the lists of one block allow. */
 static rapt_select_tiling tiling_of(const rapt_selecting *s, const rapt_gpu *gpu) {
@@ -28,6 +28,10 @@ static rapt_select_tiling tiling_of(const rapt_selecting *s, const rapt_gpu *gpu
                         2 * share * (int64_t)capacity <= RAPT_TOP_K_SCORES;
          share *= 2)
         tiling.threads /= 2;
+    /* A few blocks that find the best start early, on multiprocessors of their own. */
+    const int waiting = tiling.rows * tiling.choosers * tiling.chunks;
+    tiling.score_blocks =
+        gpu->usable - (tokens == tiling.rows && waiting <= gpu->usable / WAITING_SHARE ? waiting : 0);
     return tiling;
 }
 

@@ -211,9 +211,10 @@ static bool route_biased(rapt_route *r, int dim, const rapt_gpu *gpu) {
 rapt_route rapt_route_softmax(const rapt_attention *p, const rapt_gpu *gpu) {
     rapt_route r = {.features = rapt_softmax_features(p)};
     const int dim = r.features & RAPT_TRAIT_LATENT ? RAPT_LATENT_DIM : rapt_max(p->cache.dim, p->cache.dim_v);
-    const bool is_routed = p->bias.rows.dtype     ? route_biased(&r, dim, gpu)
-                           : rapt_gathers_keys(p) ? rapt_route_sparse(&r, p, dim, gpu)
-                                                  : route_dense(&r, p, dim, gpu);
+    const bool is_routed = p->bias.rows.dtype ? route_biased(&r, dim, gpu)
+                           : rapt_gathers_keys(p)
+                               ? rapt_route_compressed(&r, p, gpu) || rapt_route_sparse(&r, p, dim, gpu)
+                               : route_dense(&r, p, dim, gpu);
     if (!is_routed) {
         r.decode.kernel = RAPT_NO_KERNEL;
         r.prefill = rapt_choose_kernel(RAPT_ROLE_PLAIN, r.features, rapt_out_dim(p), gpu);

@@ -60,6 +60,9 @@ static inline bool rapt_fits(rapt_launch l, const rapt_attention *p, const rapt_
     return l.kernel != RAPT_SMALL_DECODE || rapt_size_small_block(&l, p, 1 << rapt_least_rows_log2(&l), 1, gpu);
 }
 
+/* False unless the rows are for Hopper's kernel for compressed keys. */
+bool rapt_route_compressed(rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu);
+
 /* False if no kernel for chosen keys has the route's features. */
 bool rapt_route_sparse(rapt_route *r, const rapt_attention *p, int dim, const rapt_gpu *gpu);
 

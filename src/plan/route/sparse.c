@@ -71,25 +71,6 @@ static int splits_of(const rapt_attention *p, const block_shape *b, int work_til
                     1);
 }
 
-/* Rows of 512 that are both key and value, and that bfloat16 holds exactly: DeepSeek-V4's and V4.1's. */
-static bool has_exact_rows(const rapt_attention *p) {
-    const rapt_cache *c = &p->cache;
-    const rapt_scales *scales = &c->v.scales;
-    const bool is_whole = rapt_keys_hold_values(c) && !p->qv.dtype && c->dim == c->dim_v,
-               has_tail = p->keys_are_values && c->dim == RAPT_LATENT_ROPE_DIM,
-               has_powers = scales->rows.dtype == RAPT_FLOAT8_E8M0 && scales->width == RAPT_LATENT_GROUP &&
-                            c->v.format.bits == 8,
-               has_pairs = rapt_holds_scales(&c->v) && scales->step == 1 && rapt_is_aligned(&scales->rows, 2);
-    return p->q.dtype == RAPT_BFLOAT16 && rapt_out_dim(p) == RAPT_LATENT_DIM_V &&
-           (is_whole ? has_powers || has_pairs : has_tail && has_powers);
-}
-
-static int roles_for(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
-    if (has_exact_rows(p))
-        return p->keys_are_values || p->group > 1 << RAPT_MMA_ROWS_LOG2 ? RAPT_ROLE_EXPANDING : 0;
-    return RAPT_ROLE_SPARSE | (prefers_wide(r, p, gpu) ? RAPT_ROLE_WIDE_SPARSE : 0);
-}
-
 rapt_attention rapt_as_sparse(const rapt_attention *p) {
     rapt_attention sparse = *p;
     const int64_t window = (int64_t)p->mask.left + p->mask.right + 1;
@@ -103,7 +84,7 @@ rapt_attention rapt_as_sparse(const rapt_attention *p) {
 
 bool rapt_route_sparse(rapt_route *r, const rapt_attention *given, int dim, const rapt_gpu *gpu) {
     const rapt_attention sparse = rapt_as_sparse(given), *p = &sparse;
-    const int roles = roles_for(r, p, gpu);
+    const int roles = RAPT_ROLE_SPARSE | (prefers_wide(r, p, gpu) ? RAPT_ROLE_WIDE_SPARSE : 0);
     r->decode = rapt_choose_kernel(roles, r->features, dim, gpu);
     if (!r->decode.kernel)
         r->decode = rapt_choose_kernel(RAPT_ROLE_ANY_DECODE, r->features, dim, gpu);
@@ -121,7 +102,7 @@ bool rapt_route_sparse(rapt_route *r, const rapt_attention *given, int dim, cons
                                                             .splits = splits,
                                                             .area_rows = 1 << b.rows_log2};
     /* Two blocks of one query share the widening of its keys. */
-    const bool pairs = is_wide && p->cache.v.format.is_quantised && roles != RAPT_ROLE_EXPANDING &&
+    const bool pairs = is_wide && p->cache.v.format.is_quantised &&
                        rapt_ceil_div(p->group, RAPT_WIDE_ROWS) % 2 == 0 && gpu->usable > 1;
     const int size = r->wide_schedule.worker_blocks = pairs ? 2 : 1;
     r->wide_blocks = rapt_max(rapt_min(r->schedule.workers, gpu->usable) / size, 1) * size;

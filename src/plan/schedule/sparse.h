@@ -13,7 +13,7 @@ typedef struct rapt_sparse_grid {
 
 static inline rapt_sparse_grid rapt_sparse_grid_of(const rapt_attention *p, const rapt_route *r) {
     rapt_sparse_grid g = {0};
-    if (!p->chosen.block || r->decode.kernel == RAPT_SM90_WIDE)
+    if (!p->chosen.block || rapt_is_narrow(&r->decode))
         return g;
     g.tokens = (int32_t)rapt_total_tokens(&p->queries, p->batch);
     g.rows = 1 << r->schedule.rows_log2, g.row_tiles = rapt_ceil_div(p->group, g.rows),

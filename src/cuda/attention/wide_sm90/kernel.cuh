@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/attention/empty_rows.cuh"
-#include "cuda/attention/wide_sm90/expand.cuh"
+#include "cuda/attention/wide_sm90/loader.cuh"
 #include "cuda/attention/wide_sm90/scores.cuh"
 #include "cuda/attention/wide_sm90/values.cuh"
 #include "cuda/ptx/tensor_map.cuh"
@@ -56,10 +56,7 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
         setmaxnreg_dec<F::LOADER_REGISTERS>();
         if (!F::SPARSE && warp == 0)
             start_cursor(w, shared.costs, shared.cursor);
-        if constexpr (F::EXPANDS)
-            expanding_warp<F>{{w, shared, fresh_warp()}}.run();
-        else
-            loader_warp<F>{w, shared, fresh_warp()}.run();
+        loader_warp<F>{w, shared, fresh_warp()}.run();
     }
 }
 

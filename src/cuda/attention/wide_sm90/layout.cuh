@@ -20,10 +20,8 @@ constexpr int PANEL_BYTES = 8 * PANEL_ROW_BYTES, ROPE_BYTES = 8 * PANEL_BYTES;
 
 // In a LATENT form the scores are qv.v + q.k: V's tile serves both products, and K has one panel, its rope
 // part. In a SPARSE one a job has one query, and its tiles are of indices.
-template <typename Format, int D, bool IS_SPARSE, typename Codes = Format>
+template <typename Format, int D, bool IS_SPARSE>
 struct form : Format {
-    using codes = Codes; // of the cache, where expand.cuh takes them to the tiles' format
-    static constexpr bool EXPANDS = !is_same<Codes, Format>;
     static constexpr bool SPARSE = IS_SPARSE, LATENT = D % 128 != 0;
     // A tile of 512 columns comes in two parts, each in a slot of its own. The queries' first part is in
     // registers.

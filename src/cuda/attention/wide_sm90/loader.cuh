@@ -408,8 +408,7 @@ struct loader_warp {
         }
     }
 
-    template <typename Load>
-    METHOD void for_each_job(Load load_job) {
+    METHOD void run() {
 #pragma unroll 1
         for (int tile = 0; tile < 3 - F::LATENT; tile++) // the warm-up job's, as they are
             fill(false, [](int) { return false; });
@@ -426,15 +425,11 @@ struct loader_warp {
             job_at.wait_until_full(shared.job_pipeline);
             if (!__any_sync(FULL_WARP, j.tiles))
                 break;
-            load_job(j);
+            F::SPARSE ? load_chosen(j) : load(j);
         }
         // A block must outlive the arrivals that the other one makes at its barriers.
 #pragma unroll 1
         for (int i = 0; i < F::SLOTS && w.schedule.worker_blocks > 1; i++, at.advance())
             at.wait_until_empty(shared.slot_pipeline);
-    }
-
-    METHOD void run() {
-        for_each_job([&](job &j) { F::SPARSE ? load_chosen(j) : load(j); });
     }
 };

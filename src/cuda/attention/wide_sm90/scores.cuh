@@ -4,7 +4,6 @@
 #include "cuda/attention/wide_sm90/layout.cuh"
 #include "cuda/cache/dequantise_tile.cuh"
 #include "cuda/cache/token_scales.cuh"
-#include "cuda/cache/unpack.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 template <typename F>
@@ -89,11 +88,7 @@ struct score_warp {
                     shared.row_scales[row_index(half)] = {main_scale[half], rope_scale[half]};
             }
         }
-        if constexpr (F::codes::BITS == 4) {
-            if (lane_column() == 0)
-                shared.row_scales[row_index(0)].x = CODE_UNIT * descale_of(j, w.a.qv_descale, 0);
-        }
-        if constexpr (F::LATENT && !F::EXPANDS)
+        if constexpr (F::LATENT)
             keep_queries<PANEL_COLUMNS>(shared.ropes[rope], shared.rope_queries(), rope_scaler, converts_rope);
         if constexpr (F::PARTS > 1)
             keep_queries<F::PART_COLUMNS>(second, shared.kept_queries(), scaler, F::IS_QUANTISED);
@@ -151,7 +146,7 @@ struct score_warp {
         wgmma_fence();
         start_part<PART>(smem_descriptor(shared.kept_queries(), F::GROUP_BYTES),
                          smem_descriptor(shared_address(shared.slots[slot]), F::GROUP_BYTES));
-        constexpr bool HAS_ROPE = F::LATENT && !F::IS_QUANTISED && !F::EXPANDS && PART == F::PARTS - 1;
+        constexpr bool HAS_ROPE = F::LATENT && !F::IS_QUANTISED && PART == F::PARTS - 1;
         if constexpr (HAS_ROPE && !F::SPARSE)
             start_rope<T>();
         wgmma_commit();
@@ -204,8 +199,6 @@ struct score_warp {
             if ((F::LATENT ? c.v.scales : c.k.scales).width)
                 units_of_keys().apply(s);
         }
-        if constexpr (F::codes::BITS == 4)
-            scale_scores(shared.row_scales[row_index(0)].x, shared.row_scales[row_index(0)].x);
         if constexpr (F::IS_QUANTISED && F::LATENT) {
             if (c.k.scales.width)
                 shared.rope_units[rope].template apply<true>(s);
@@ -244,20 +237,10 @@ struct score_warp {
         weights_at.advance();
     }
 
-    METHOD void mask_holes() {
-        const uint64_t holes = *(const uint64_t *)shared.holes[at.index];
-        if (!__any_sync(FULL_WARP, holes != 0))
-            return;
-#pragma unroll
-        for (int i = 0; i < KEYS / 2; i++)
-            if (holes >> lane_column() >> (i / 4 * 8 + i % 2) & 1)
-                s[i / 4][i % 4] = -INFINITY;
-    }
-
     METHOD void take_tile(const job &j, int tile, bool is_masked) {
         compute_scores(tile > 0);
         if constexpr (F::SPARSE)
-            mask_holes();
+            mask_holes(s, *(const uint64_t *)shared.holes[at.index]);
         else if (is_masked)
             mask_scores(s, w.a, w.a.score_mod, j.common, j.e.keys.end,
                         rapt_key_past_hole(&j.e, j.first_key + tile * KEYS), [&](int half) {
@@ -315,10 +298,9 @@ struct score_warp {
         }
         if ((has_prior(w.a.p) || target.gate) && j.partial_at < 0)
             target.out = named_row(w.a.p, row, shares.prior);
-        const float unit = F::IS_QUANTISED ? (half ? units.from_units(1) : units.from_units(0)) : CODE_UNIT,
-                    descale = F::IS_QUANTISED || F::codes::BITS == 4
-                                  ? rapt_descale(&w.a.p.cache.v.descale, row.s.index, j.kv_head) * unit
-                                  : 1;
+        const float descale = F::IS_QUANTISED ? rapt_descale(&w.a.p.cache.v.descale, row.s.index, j.kv_head) *
+                                                    (half ? units.from_units(1) : units.from_units(0))
+                                              : 1;
         weights_at.wait_until_empty(shared.weight_pipeline);
         if (thread % 4 < 2)
             shared.out[index] = exists ? target.out : nullptr,

@@ -93,7 +93,7 @@ DEVICE void store_with_prior(const rapt_attention &p, const char *name, int firs
 template <typename F>
 DEVICE void multiply_values(const wide_params &w, shared_memory<F> &shared, int group) {
     constexpr int WIDTH = F::COLUMNS / 2, STEP = 128;
-    const int kept = thread_id() % WARPGROUP;
+    const int own = thread_id() % WARPGROUP;
     float o[WIDTH / 8][4];
     clear(o);
 #pragma unroll 1
@@ -101,7 +101,6 @@ DEVICE void multiply_values(const wide_params &w, shared_memory<F> &shared, int 
         mbarrier_wait(F::STAGGERS && group ? &shared.late_weights[at.index]
                                            : &shared.weight_pipeline.full[at.index],
                       at.lap);
-        const int own = F::EXPANDS ? thread_id() % WARPGROUP : kept;
         const handover &handed = shared.handovers[at.index];
         const int slots = recomputed_uniform(handed.slots);
         const float2 factors = handed.factors[own / 4];
