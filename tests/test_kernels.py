@@ -237,6 +237,9 @@ def _compress(dtype=0, is_sliced=None):
     for shape, gates, size in itertools.product(sliced if is_sliced else whole, GATES, (1e-20, 1e20)):
         case = Compression(((9, 1), (2, 300), (1, 1)), gates=gates, size=size, dtype=C_DTYPES[dtype or 3], **shape)
         yield functools.partial(check_compression, case)
+    span = case.ratio * (1 + case.overlap)  # a ring so large that several blocks write it
+    steps = ((2 * span + 3, 1), (span + 1, 3 * span + 9), (4 * span + 1, span + 2), (span, span))
+    yield functools.partial(check_compression, dataclasses.replace(case, steps=steps, taken_back=3 * span + 5, size=1))
     if is_sliced:  # so many keys that a block takes several slices
         for count in (40, 140):
             yield functools.partial(check_compression, dataclasses.replace(case, steps=((130,) * count,), size=1))

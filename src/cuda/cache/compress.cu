@@ -27,27 +27,41 @@ DEVICE bool has_own_slot(const compress_params &d, const rapt_groups &g) {
     return !__syncthreads_or(is_shared);
 }
 
+// Of a step's tokens, those that a block keeps: `count` from `first` on, passing over `gap` at `gap_at`.
+struct kept_tokens {
+    int first, count, gap_at, gap;
+};
+
+// A large ring has rows that no key reads. The later tiles keep their own tokens where they go to those.
+DEVICE kept_tokens tokens_of_tile(const compress_params &d, const rapt_groups &g, int tile) {
+    const rapt_compressing &p = d.p;
+    const int oldest = rapt_max(g.length - p.ring, 0), unread = rapt_min(g.length, p.ring - p.span),
+              begin = rapt_max(oldest, (tile ? tile : d.readers) * p.ratio), rest = rapt_max(unread - begin, 0);
+    return tile ? kept_tokens{begin, rapt_min(rest, p.ratio - (begin - tile * p.ratio)), 0, 0}
+                : kept_tokens{oldest, g.length - oldest - rest, begin, rest};
+}
+
 // By the threads that do not finish a key, if there are any. Each has several pieces under way at once.
 template <typename Piece>
-DEVICE void keep_tokens(const compress_params &d, const rapt_groups &g) {
+DEVICE void keep_tokens(const compress_params &d, const rapt_groups &g, kept_tokens kept) {
     constexpr int AHEAD = 2;
     const rapt_compressing &p = d.p;
     const int skipped = (int)blockDim.x > d.row_threads && g.keys.begin < g.keys.end ? d.row_threads : 0,
-              threads = (int)blockDim.x - skipped, planes = p.gates.dtype ? 2 : 1,
-              first = g.before + rapt_max(g.length - p.ring, 0);
-    const int64_t count = (int64_t)(g.before + g.length - first) * d.token_pieces;
+              threads = (int)blockDim.x - skipped, planes = p.gates.dtype ? 2 : 1;
+    const int64_t count = (int64_t)kept.count * d.token_pieces;
 #pragma unroll 1
     for (int begin = (int)threadIdx.x - skipped; begin >= 0 && begin < count; begin += AHEAD * threads) {
         Piece pieces[AHEAD][2], *to[AHEAD];
 #pragma unroll
         for (int n = 0; n < AHEAD; n++) {
             const int i = rapt_min(begin + n * threads, (int)count - 1),
-                      token = rapt_divide(i, d.by_token_pieces), at = i - token * d.token_pieces;
+                      token = rapt_divide(i, d.by_token_pieces), at = i - token * d.token_pieces,
+                      position =
+                          g.before + kept.first + token + (kept.first + token >= kept.gap_at ? kept.gap : 0);
 #pragma unroll
             for (int plane = 0; plane < 2 && plane < planes; plane++)
-                pieces[n][plane] =
-                    __ldg((const Piece *)rapt_token_in(&p, &g, first + token, plane, false) + at);
-            to[n] = (Piece *)rapt_kept_token(&p, &g, first + token, false) + at;
+                pieces[n][plane] = __ldg((const Piece *)rapt_token_in(&p, &g, position, plane, false) + at);
+            to[n] = (Piece *)rapt_kept_token(&p, &g, position, false) + at;
         }
 #pragma unroll
         for (int i = 0; i < 2 * AHEAD; i++)
@@ -92,8 +106,11 @@ static __global__ void __launch_bounds__(MOST_THREADS, 1)
             if (finishes)
                 finisher.finish(x, row, squares);
         }
-        if (!tile && !rank && p.ring)
-            keep_tokens<std::conditional_t<KNOWN != RAPT_ABSENT, uint4, uint16_t>>(d, g);
+        if (!HAS_ROOM)
+            rapt_resolve_groups(&p, recomputed_uniform(b), &g, &fault);
+        if (const kept_tokens kept = tokens_of_tile(d, g, tile);
+            !rank && kept.count > 0 && (!tile || has_own_slot(d, g)))
+            keep_tokens<std::conditional_t<KNOWN != RAPT_ABSENT, uint4, uint16_t>>(d, g, kept);
     }
     if (number < p.batch && !rank && threadIdx.x == blockDim.x - 1 &&
         !rapt_resolve_groups(&p, number, &g, &fault))
