@@ -839,6 +839,18 @@ def test_every_kernel_has_a_recipe():
     assert KERNELS and all(calls_for(name) for _, name in KERNELS)
 
 
+@pytest.fixture
+def dirty_workspaces(monkeypatch):
+    """A new workspace is whatever its allocator gives: here NaN, or -1."""
+    find = rapt._native._find_workspace
+
+    def find_dirty(allocate, like):
+        find(lambda *size: allocate(*size).view(torch.int32).fill_(-1).view(torch.float32), like)
+
+    monkeypatch.setattr(rapt._native, "_find_workspace", find_dirty)
+
+
+@pytest.mark.usefixtures("dirty_workspaces")
 @pytest.mark.parametrize(
     ("provider", "name"), [pytest.param(*k, marks=[needs_gpu] * (k[0] == "cuda")) for k in KERNELS]
 )
@@ -849,5 +861,6 @@ def test_kernel(provider, name):
         pytest.skip("needs Hopper")
     for call in calls_for(name):
         before = rapt.kernels()[provider, name]
-        call(Target(provider, provider.partition(":")[0]))
+        with rapt._native.passing_workspaces():
+            call(Target(provider, provider.partition(":")[0]))
         assert rapt.kernels()[provider, name] > before, f"it was not reached by {call}"

@@ -25,10 +25,12 @@ static __global__ void __maxnreg__(RAPT_COMBINING_REGISTERS(NARROW))
         rapt_split_record record = SPARSE ? rapt_sparse_record(&a.p, &grid, i) : split_records(a)[i];
         if (SPARSE)
             pdl_wait();
+        if (!record.items.end) // the rest of such a record may be anything
+            continue;
         if constexpr (NARROW)
             record.items =
                 rapt_part_of_items(record.items, (int)blockIdx.x - (own << c.parts_log2), c.parts_log2);
-        if (record.items.begin < record.items.end)
+        if (!NARROW || record.items.begin < record.items.end)
             combine_work_tile<NARROW, !SPARSE && !PRIOR>(a, record);
     }
 }
