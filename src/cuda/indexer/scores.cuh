@@ -331,7 +331,7 @@ DEVICE void score_pass(const select_params &d) {
     if (d.first_token || d.first_key)
         see_finished_kernels();
     else
-        pdl_wait();
+        pdl_wait_and_launch_dependents();
 #pragma unroll 1
     for (int first = 0; first < d.tokens; first += 32 * WARPS)
         shared.rows[first + threadIdx.x] = rapt_select_row_at(&d.a.p, &d, first + (int)threadIdx.x);

@@ -120,6 +120,7 @@ DEVICE void end_row(const select_params &d, const rapt_top_k_job &j, int first, 
         j.to.keys[i] = is_faulted || i > end ? -1 : i < end ? j.keys_seen - end + i : j.open_group;
 }
 
+// It waits for the kernel ahead.
 template <int THREADS>
 DEVICE void keep_best(top_k_memory &shared, int count) {
     const rapt_score_list &a = shared.carried, &b = shared.from, &to = shared.to;
@@ -127,11 +128,14 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
               rounds = recomputed_uniform(rapt_ceil_div(length, 4 * THREADS));
     const int first = 4 * (int)threadIdx.x;
     const int to_a = a.length ? (int)(a.scores - b.scores) : 0;
+    const uint32_t *scores = b.scores;
+    const int carried = a.length;
     uint32_t x[QUADS][4];
+    pdl_wait_and_launch_dependents();
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
         const int at = first + 4 * THREADS * i;
-        const uint4 quad = load_vector(b.scores + (at + (at < a.length ? to_a : -a.length)), at < length);
+        const uint4 quad = load_vector(scores + (at + (at < carried ? to_a : -carried)), at < length);
         x[i][0] = quad.x, x[i][1] = quad.y, x[i][2] = quad.z, x[i][3] = quad.w;
     }
 #pragma unroll
@@ -167,6 +171,18 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
     }
 }
 
+// By so many threads of each block.
+DEVICE void check_sequences(const select_params &d, int thread, int threads) {
+#pragma unroll 1
+    for (int b = (int)blockIdx.x * threads + thread; b < d.a.p.batch; b += (int)gridDim.x * threads) {
+        rapt_sequence s;
+        rapt_fault fault;
+        see_finished_kernels();
+        if (!rapt_resolve(&d.a.p, b, &s, &fault))
+            report(d.a.faults, fault);
+    }
+}
+
 // The kernel ahead is the same call's, so only the scores must be waited for.
 template <int THREADS>
 static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
@@ -176,23 +192,18 @@ static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
     if (threadIdx.x == 0)
         see_finished_kernels(),
             (rapt_top_k_job &)shared = rapt_top_k_job_of(&p, &d, (int)blockIdx.x, takes_chunks);
+    if (threadIdx.x >= 32 && !takes_chunks && !d.first_token && !d.first_key)
+        check_sequences(d, (int)threadIdx.x - 32, THREADS - 32);
     ((bin_group<THREADS> *)shared.bins)[threadIdx.x] = {};
     __syncthreads(); // all wait for the lists and the bins
-    pdl_wait_and_launch_dependents();
-    if (__any_sync(FULL_WARP, !shared.has_work))
-        return;
-    const bool keeps_all = __any_sync(FULL_WARP, shared.keeps_all);
-    if (!keeps_all)
+    const bool has_work = __any_sync(FULL_WARP, shared.has_work),
+               keeps_all = __any_sync(FULL_WARP, shared.keeps_all);
+    if (has_work && !keeps_all)
         keep_best<THREADS>(shared, d.count);
-    if (!shared.to.scores)
+    else
+        pdl_wait_and_launch_dependents();
+    if (has_work && !shared.to.scores)
         end_row(d, shared, keeps_all ? 0 : d.count, !keeps_all && shared.is_faulted);
-    if (takes_chunks || d.first_token || d.first_key)
-        return;
-    rapt_sequence s;
-    rapt_fault fault;
-    for (int b = (int)(blockIdx.x * THREADS + threadIdx.x); b < p.batch; b += (int)gridDim.x * THREADS)
-        if (!rapt_resolve(&p, b, &s, &fault))
-            report(d.a.faults, fault);
 }
 
 cudaError_t launch_top_k(const select_params &d, const launch_site &site) {
