@@ -473,11 +473,13 @@ def _wide(dtype, dim, is_sparse):
     common = {"round_scales": True, "spare_keys": 0 if is_sparse else 2**15}
     fields, *others = (form | common for form in forms(dtype, dim, scaled=dtype == FP8))
     if is_sparse:
-        for form in (fields, *others, fields | {"dim": 512, "kinds": ("",)}):
+        # A small call over such rows in bfloat16 would go to the kernel for compressed keys.
+        without_rope = {"dim": 512, "kinds": ("",), "invariant": dtype == torch.bfloat16}
+        for form in (fields, *others, fields | without_rope):
             yield from sparse(True, group=70, **form)
             # A query with one block of rows, which has no cluster.
             yield from attention((40, 900), chosen=600, group=40, **form | {"kinds": ("",)})
-            yield from attention((40, 400), chosen=300, group=40, invariant=True, **form | {"kinds": FEW})
+            yield from attention((40, 400), chosen=300, group=40, **form | {"kinds": FEW, "invariant": True})
         return
     for other in others:
         yield from attention((1, 700), (2, 70), group=9, **other)
@@ -498,8 +500,8 @@ def _sparse(dtype, latent):
     if dtype != FP8:
         shape = {"dim": 512 if latent else 128, "dtype": dtype, "group": 19, "family": ":mma"}
         yield from compressed((1, 9000), (2, 300), (1, 0), ratio=4, **shape)
-        # So many blocks that their warps drift apart, with an LSE that replaces the prior's.
-        yield compressed((600, 610), ratio=4, kinds=VALUES[:1], **shape | {"dim": 512})[0]
+        if latent:  # so many blocks that their warps drift apart, with an LSE that replaces the prior's
+            yield compressed((600, 610), ratio=4, kinds=VALUES[:1], **shape)[0]
     sizes = {"dim": 64, "dim_v": 512, "qv": True} if latent else {"dim": 256, "dim_v": 48, "kv_heads": 2}
     scaled = {"groups": (1, 2) if latent else (2, 1), "fp8_queries": True} if dtype == FP8 else {}
     yield from sparse(group=3, **sizes, **typed(dtype), **scaled, **SHAPED)

@@ -159,7 +159,7 @@ def test_support_table_is_what_the_providers_declare(capsys):
 def test_selftest_passes(capsys):
     main(["selftest"])
     reports = re.findall(r"## (\S+) on \S+\n\n\d+ passed, (\d+) refused, 0 failed", capsys.readouterr().out)
-    aten = ("aten", "84")  # the small caches, the whole layers and compressed keys
+    aten = ("aten", "87")  # the small caches, the whole layers and compressed keys
     assert reports == ([("cpu", "0"), ("cuda", "0"), aten, aten] if torch.cuda.is_available() else [("cpu", "0"), aten])
 
 

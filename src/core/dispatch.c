@@ -235,7 +235,9 @@ rapt_status rapt_dispatch(rapt_checker *c, const rapt_operator *op, rapt_problem
     }
     rapt_call window;
     const bool has_two_calls = problem->window && !call.route.takes_window;
-    if (!provider || (has_two_calls && (c->status = plan_window(op, provider, &call, &window, &plan))))
+    if (provider && has_two_calls)
+        c->status = plan_window(op, provider, &call, &window, &plan);
+    if (!provider || c->status)
         return c->status;
     if (call.exec.query) {
         rapt_give_struct(c, "exec.query", &plan, sizeof plan, call.exec.query);
