@@ -1,4 +1,4 @@
-"""Runs attention with key_ratio, a prior, a rope cache or a window cache, and checks it against the formula in float64."""
+"""Checks attention with key_ratio, a prior, a rope cache or a window cache against the formula in float64."""
 
 import dataclasses
 import math
