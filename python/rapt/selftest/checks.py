@@ -228,8 +228,8 @@ def _compressed_keys(dtype: torch.dtype) -> Iterator[Check]:
     yield Check("compressed keys", attend, call | {"near": randn(2, 5, HEADS, 80), "lse": torch.randn(2, HEADS, 5) + 3})
 
     def attend_both(k_cache: Tensor, near: Tensor, **rest: Any) -> Any:
-        both = {"window_cache": {"k_cache": near}, "window_size": (99, 0), "causal": True}
-        return rapt.flash_attn_with_kvcache(k_cache=k_cache, v_cache=k_cache, **both, **rest)
+        rest |= {"window_cache": {"k_cache": near}, "window_size": (99, 0), "causal": True}
+        return rapt.flash_attn_with_kvcache(k_cache=k_cache, v_cache=k_cache, **rest)
 
     call = {"q": randn(2, 1, 64, 512), "k_cache": randn(2, 80, 1, 512), "near": randn(2, 304, 1, 512)}
     yield Check("a window cache", attend_both, call | {"cache_seqlens": lengths, "key_ratio": 4})
