@@ -39,6 +39,16 @@ KIMI = HYBRID | {
         "kda_layers": [1, 2, 3], "full_attn_layers": [4], "head_dim": 128, "num_heads": 32, "short_conv_kernel_size": 4,
     },
 }  # fmt: skip
+# It has no dense layers. These choose among small experts by the token's id, so rounding cannot change their choice.
+DEEPSEEK_V4: dict[str, Any] = {
+    "hidden_size": 4096, "num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "num_attention_heads": 64,
+    "num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 1024, "o_lora_rank": 1024,
+    "o_groups": 8, "sliding_window": 128, "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512,
+    "n_routed_experts": 64, "num_experts_per_tok": 6, "n_shared_experts": 1, "moe_intermediate_size": 256,
+    "num_hash_layers": 4, "norm_topk_prob": True, "hidden_act": "silu", "swiglu_limit": 10.0,
+    "hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "rms_norm_eps": 1e-6, "num_nextn_predict_layers": 0,
+    "rope_theta": 10000.0, "compress_rope_theta": 160000.0, "rope_parameters": {"rope_type": "default"},
+}  # fmt: skip
 # Transformers' model type, vLLM's architecture, and what differs from the type's defaults.
 MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "qwen3": ("qwen3", "Qwen3ForCausalLM", {
@@ -47,6 +57,7 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "qwen3.5": ("qwen3_5_text", "Qwen3_5ForCausalLM", {"num_hidden_layers": 8, "num_key_value_heads": 2}),
     "deepseek-v3": ("deepseek_v3", "DeepseekV3ForCausalLM", DEEPSEEK),
     "deepseek-v3.2": ("deepseek_v32", "DeepseekV32ForCausalLM", DEEPSEEK),
+    "deepseek-v4": ("deepseek_v4", "DeepseekV4ForCausalLM", DEEPSEEK_V4),
     "gemma4": ("gemma4_text", "Gemma4ForCausalLM", {
         "num_hidden_layers": 6, "hidden_size_per_layer_input": 0,
         "tie_word_embeddings": False,  # or it only ever repeats the last token
@@ -58,7 +69,7 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "ling-2.5": ("bailing_hybrid", "BailingMoeV2_5ForCausalLM", LING),
     "ling-3": ("bailing_hybrid", "BailingMoeV3ForCausalLM", LING),
 }  # fmt: skip
-GPU_ONLY = ("deepseek-v3.2", "kimi-linear", "nemotron-h", "ling-2.5", "ling-3")
+GPU_ONLY = ("deepseek-v3.2", "deepseek-v4", "kimi-linear", "nemotron-h", "ling-2.5", "ling-3")
 # What gives a model one more dense layer, which drafts.
 MTP = {
     "deepseek-v3": {"num_nextn_predict_layers": 1, "first_k_dense_replace": 4},
@@ -73,6 +84,7 @@ SMALL: dict[str, Any] = {
     "num_attention_heads": 16,
     "num_key_value_heads": 16,
     "q_lora_rank": 256,
+    "o_lora_rank": 128,
 }
 VOCABULARY, NEW_TOKENS, CHECKED_TOKENS = 8192, 64, 12
 # Of the differences between the log-probabilities of the same tokens, in bfloat16.
@@ -94,6 +106,8 @@ def write_config(name: str, is_small: bool, has_mtp: bool, folder: str) -> None:
     fields = changes | {"vocab_size": VOCABULARY, "max_position_embeddings": 40960, "architectures": [architecture]}
     fields |= MTP[name] if has_mtp else {}
     if "head_dim" in changes:  # these are spelled out, in the words of vLLM's own classes
+        if is_small and model_type == "deepseek_v4":
+            fields |= {key: min(fields[key], most) for key, most in SMALL.items() if key in fields}
         if model_type == "bailing_hybrid":
             AutoConfig.register(model_type, type("Config", (PreTrainedConfig,), {"model_type": model_type}))
         Path(folder, "config.json").write_text(json.dumps(fields | {"model_type": model_type}))
@@ -111,6 +125,7 @@ def register_seeded_weights() -> None:
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
     def load_weights(_: Any, model: Any, model_config: Any) -> None:
+        is_v4 = model_config.hf_config.model_type == "deepseek_v4"
         for name, weight in model.named_parameters():
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             if name.endswith("A_log"):  # states that last from a few tokens to thousands
@@ -121,6 +136,11 @@ def register_seeded_weights() -> None:
                 weight.data.normal_(0, 0.1, generator=seeded)
             elif name.endswith("o_norm.weight"):  # vLLM leaves it empty
                 weight.data.fill_(1)
+            elif name.endswith((".attn_sink", "_base", "_scale")) and is_v4:
+                weight.data.normal_(generator=seeded)
+            elif name.endswith("tid2eid"):
+                experts = torch.rand(len(weight), DEEPSEEK_V4["n_routed_experts"], generator=seeded, device=weight.device)
+                weight.data.copy_(experts.topk(weight.shape[1]).indices)
             elif name.endswith("dt_bias"):
                 weight.data.uniform_(-4, 0, generator=seeded)
             elif name.endswith("q_norm.weight") and model_config.hf_config.model_type == "gemma4_text":
@@ -162,6 +182,7 @@ class Engine:
         from vllm import LLM
 
         register_seeded_weights()
+        self.long_prefix = 4000 if name == "deepseek-v4" else 1300  # up to 2048 tokens it chooses every row
         gigabytes = 8 if args.many else 2 if name != "qwen3" or args.small else 20 if args.long else 11
         options: dict[str, Any] = {
             "load_format": "seeded", "skip_tokenizer_init": True, "dtype": "bfloat16", "enable_prefix_caching": True,
@@ -198,7 +219,7 @@ class Engine:
         batches = [
             prompts(0, [9, 300, 2100], 1300),
             [*prompts(0, [40, 41, 700], 1300), {"prompt_token_ids": [5, 6, 7] * 9}],
-            prompts(0, [*range(1, 41)], 1300),
+            prompts(0, [*range(1, 41)], self.long_prefix),
             prompts(1, [700, 2040, 2300, 30, 2100]),
         ]
         outputs = [x.outputs[0] for batch in batches for x in self.generate(batch, CHECKED_TOKENS, logprobs=20)]

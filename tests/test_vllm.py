@@ -1,6 +1,7 @@
 """The vLLM plug-in's layers, on tensors laid out as vLLM's. The scripts vllm_*.py run them inside vLLM."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -13,7 +14,7 @@ import rapt
 import torch
 from rapt.integrations import vllm
 from rapt.integrations.vllm import delta, faults, indexer, interfaces, kinds, pages, refusals, requests, runs, shards
-from rapt.integrations.vllm.layer import LatentLayer, Layer, Step
+from rapt.integrations.vllm.layer import CompressedLayer, LatentLayer, Layer, Step
 
 PAGE, DIM = 16, 64
 
@@ -174,6 +175,66 @@ def test_sparse_step(here):
         assert chosen[i].tolist() == best.tolist()
         keys = rows[seen][best, None]
         oracle.assert_attention(out[i : i + 1], queries[i : i + 1], keys, keys[..., :512], scale=0.05)
+
+
+def in_blocks(here, codes, scales, lengths, page, freed=0):
+    """Each request's rows of bytes, in shuffled blocks that other layers share. The rest is NaN."""
+    columns, width = -(-codes.shape[1] // page), codes.shape[2] + scales.shape[2]
+    table, size = torch.randperm(len(codes) * columns).view(-1, columns) + 1, page * width
+    pool = torch.full((table.numel() + 1, 2, -(-size // 576) * 576), 255, dtype=torch.uint8)
+    for part, x in zip(pool[:, 1, :size].tensor_split([page * codes.shape[2]], 1), (codes, scales), strict=True):
+        for b, length in enumerate(lengths):
+            rows = torch.arange(length)
+            part.unflatten(1, (page, -1))[table[b, rows // page], rows % page] = x[b, :length]
+    table[0, :freed] = 0
+    return here.to(pool)[:, 1, :size].unflatten(1, (page, width)), here.tensor([*table.tolist(), [0] * columns])
+
+
+def deepseek_v4_rows(here, lengths, page, freed=0):
+    codes = torch.randn(2, max(lengths), 448).to(torch.float8_e4m3fn)
+    powers, rope = torch.randint(-3, 2, (2, max(lengths), 8)), torch.randn(2, max(lengths), 64).bfloat16()
+    values = torch.cat([(codes.float() * 2.0 ** powers[..., :7].repeat_interleave(64, 2)).bfloat16(), rope], 2)
+    rows = torch.cat([codes.view(torch.uint8), rope.view(torch.uint8)], 2)
+    return values, *in_blocks(here, rows, (powers + 127).byte(), lengths, page, freed)
+
+
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("ratio", [1, 4, 128])
+def test_compressed_step(here, ratio, heads):
+    """A chunk that completes rows, a decode and padding, in 64 heads of which a rank may use fewer."""
+    lengths, ends, page, count = [770, 131], [5, 6], 256 // ratio, 40
+    tokens, window, table = deepseek_v4_rows(here, lengths, 64, freed=9)
+    rows, cache, row_table = deepseek_v4_rows(here, [n // ratio for n in lengths], page)
+    step = Step(7, 5, here.tensor([0, *ends, 6]), 770, here.tensor([*lengths, 0]), table, None, True)
+    q, out, sinks = here.randn(8, 64, 512), here.randn(8, 64, 512), here.to(torch.randn(64) + 3)
+    index_q, index_k = (torch.randint(-2, 3, shape).float() for shape in ((8, 64, 128), (2, rows.shape[1], 128)))
+    weights, scales = torch.randint(-2, 3, (8, 64)).float(), 2.0 ** torch.randint(-2, 3, (2, rows.shape[1], 1))
+    codes = index_k.to(torch.float8_e4m3fn).view(torch.uint8)
+    index_cache, index_table = in_blocks(here, codes, scales.view(torch.uint8), [n // ratio for n in lengths], page)
+    chosen = here.to(torch.full((8, count), 2**30).int()) if ratio == 4 else None
+    choosing = here.to(index_q.to(torch.float8_e4m3fn)), here.to(weights), index_cache
+
+    def run():
+        if ratio == 4:
+            indexer.choose(*choosing, dataclasses.replace(step, block_table=index_table), chosen, ratio)
+        far = (cache, dataclasses.replace(step, block_table=row_table)) if ratio > 1 else None
+        layer = CompressedLayer(0.06, 128, ratio)
+        layer.attend(q[:, :heads], sinks[:heads], out[:, :heads], (window, step), far, chosen)
+
+    if here.device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run()
+        run = graph.replay
+    run()
+    for i, (b, end) in enumerate([*((0, n) for n in range(766, 771)), (1, 131)]):
+        seen = torch.arange(end // ratio if ratio > 1 else 0)
+        if ratio == 4:
+            scores = weights[i] @ (index_q[i] @ (index_k * scales)[b, seen].T).relu()
+            seen = scores.sort(descending=True, stable=True).indices[:count].sort().values
+            assert chosen[i].tolist() == seen.tolist() + [-1] * (count - len(seen))
+        keys = torch.cat([tokens[b, end - 128 : end], rows[b, seen]])[:, None]
+        oracle.assert_attention(out[None, i, :heads], q[None, i, :heads], keys, keys, scale=0.06, sinks=sinks[:heads])
+    assert not out[6, :heads].any()
 
 
 def test_runs_give_the_result_of_the_whole_step(here):

@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2's indexer on vLLM's tensors. It does not import vLLM."""
+"""The indexer of DeepSeek-V3.2 and V4 on vLLM's tensors. It does not import vLLM."""
 
 from typing import Any
 
@@ -30,13 +30,13 @@ def store(k: Tensor, cache: Tensor, step: Step) -> None:
     rapt.write_cache(keys, keys, k, k, step.slot_mapping, k_scales=scales, v_scales=scales)
 
 
-def choose(q: Tensor, weights: Tensor, cache: Tensor, step: Step, out: Tensor) -> None:
+def choose(q: Tensor, weights: Tensor, cache: Tensor, step: Step, out: Tensor, ratio: int = 1) -> None:
     """Writes the chosen keys to the first rows of `out`. The sums are as short as in vLLM's own indexer."""
     (keys, scales), count, table = _parts(cache), step.num_actual_tokens, step.block_table
     if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):  # the narrower, the more queries fit in a slab
-        table = table[:, : -(-step.max_seq_len // cache.shape[1])]
+        table = table[:, : -(-step.max_seq_len // (cache.shape[1] * ratio))]
     rapt.select_keys(
         q[:count], weights[:count], keys, out.shape[1], cache_seqlens=step.seq_lens, block_table=table,
         cu_seqlens_q=step.query_start_loc, max_seqlen_q=step.max_query_len, k_scales=scales, fast_accum=True,
-        out=out[:count, None],
+        key_ratio=ratio, out=out[:count, None],
     )  # fmt: skip

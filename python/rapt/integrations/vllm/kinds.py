@@ -13,6 +13,7 @@ NOT_INVARIANT = "VLLM_BATCH_INVARIANT is set, which needs Qwen3.5's, Kimi's or M
 _KINDS = {
     "QwenGatedDeltaNet": DELTA, "Kimi": KDA, "GatedDeltaNet": "other delta rule", "LinearAttention": LIGHTNING,
     "MambaMixer2": MAMBA, "Mamba": "state space", "Indexer": INDEXER, "CrossAttention": "cross",
+    "CompressorState": "pooling", "SWACache": "",  # which is part of a sparse layer
 }  # fmt: skip
 
 

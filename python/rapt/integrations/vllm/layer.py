@@ -8,7 +8,7 @@ from torch import Tensor
 
 import rapt
 from rapt.cache import features_of
-from rapt.integrations.vllm.pages import planes
+from rapt.integrations.vllm.pages import deepseek_v4_planes, planes
 
 PAGE_STEP = 16  # keeps prefill on its fast path
 
@@ -145,4 +145,36 @@ class LatentLayer:
             rotated, *caches, step.query_start_loc, None, step.max_query_len, None, softmax_scale=self.scale,
             causal=step.causal, block_table=step.block_table, seqused_k=step.seq_lens, qv=absorbed, key_indices=indices,
             shared_prefix=step.shared_prefix, batch_invariant=self.is_invariant, **descales,
+        )  # fmt: skip
+
+
+@dataclass
+class CompressedLayer:
+    """DeepSeek-V4's: a window of tokens, and in most layers a row for every `ratio` tokens, each in pages of its own."""
+
+    scale: float
+    window: int
+    ratio: int
+    is_invariant: bool = False
+
+    def attend(
+        self,
+        q: Tensor,
+        sinks: Tensor,
+        out: Tensor,
+        tokens: tuple[Tensor, Step],
+        rows: tuple[Tensor, Step] | None = None,
+        chosen: Tensor | None = None,
+    ) -> None:
+        """Each cache comes with its step. Without `chosen`, a query sees every complete row."""
+        step, count = tokens[1], tokens[1].num_actual_tokens
+        keys: dict[str, Any] = deepseek_v4_planes(tokens[0]) | {"block_table": step.block_table}
+        if rows:
+            keys = {"window_cache": keys, "block_table": rows[1].block_table, "key_ratio": self.ratio}
+            keys |= deepseek_v4_planes(rows[0])
+        rapt.flash_attn_with_kvcache(
+            q[:count], v_cache=keys["k_cache"], cache_seqlens=step.seq_lens, cu_seqlens_q=step.query_start_loc,
+            max_seqlen_q=step.max_query_len, softmax_scale=self.scale, causal=True, window_size=(self.window - 1, 0),
+            sinks=sinks, key_indices=None if chosen is None else chosen[:count, None], out=out[:count],
+            batch_invariant=self.is_invariant, **keys,
         )  # fmt: skip

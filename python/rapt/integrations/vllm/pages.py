@@ -33,3 +33,14 @@ def planes(cache: Tensor, format: str, head_size: int, value_size: int) -> dict[
         name: piece.view(dtype).view(blocks, heads, page, -1).transpose(1, 2)
         for (name, (dtype, _)), piece in zip(parts.items(), pieces, strict=True)
     }
+
+
+def deepseek_v4_planes(cache: Tensor) -> dict[str, Tensor]:
+    """The cache is [blocks, page, 584] bytes. A block has its rows of 448 FP8 and 64 bf16, and then their scales."""
+    blocks, page, _ = cache.shape
+    rows, scales = (x.view(blocks, page, 1, -1) for x in cache.view(blocks, -1).split([page * 576, page * 8], 1))
+    return {
+        "k_cache": rows[..., :448].view(torch.float8_e4m3fn),
+        "k_scales": scales[..., :7].view(torch.float8_e8m0fnu),
+        "rope_cache": rows[..., 448:].view(torch.bfloat16),
+    }

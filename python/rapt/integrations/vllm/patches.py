@@ -138,6 +138,10 @@ def _make_room_for_recent(vllm_config: Any, layers: list[Any]) -> None:
 def _start(stock: Any, vllm_config: Any) -> None:
     """Each worker calls this once its model is built."""
     layers = vllm_config.compilation_config.static_forward_context.values()
+    if "vllm.models.deepseek_v4.attention" in sys.modules:
+        from rapt.integrations.vllm import compressed
+
+        compressed.adopt(vllm_config)
     _logger.info_once("%s", kinds.summary(layers, _reasons, current_platform.is_cpu(), rapt.__version__))
     if any(f"vllm.model_executor.models.{module}" in sys.modules for module in FUSED_LAYERS):
         from rapt.integrations.vllm import fused
