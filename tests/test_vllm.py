@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import itertools
 import logging
 import math
@@ -475,12 +476,18 @@ def test_a_later_version_starts_unless_an_interface_has_moved(tmp_path, old, new
 
 
 @pytest.mark.parametrize(
-    ("ranks", "kv_heads", "has_window", "cause"),
-    [(8, 4, False, None), (8, 4, True, "a window"), (4, 4, False, "span KV heads"), (2, 4, False, "span KV heads")],
+    ("ranks", "is_latent", "has_window", "cause"),
+    [
+        (8, False, False, None),
+        (8, False, True, "a window"),
+        (4, False, False, "span KV heads"),
+        (2, False, False, "span KV heads"),
+        (2, True, False, None),
+    ],
 )
-def test_a_context_is_spread_only_where_positions_do_not_matter(ranks, kv_heads, has_window, cause):
+def test_a_context_is_spread_only_where_positions_do_not_matter(ranks, is_latent, has_window, cause):
     sizes = {"tensor_parallel_size": ranks, "decode_context_parallel_size": 2, "prefill_context_parallel_size": 1}
-    model = types.SimpleNamespace(uses_alibi=False, get_total_num_kv_heads=lambda: kv_heads)
+    model = types.SimpleNamespace(uses_alibi=False, use_mla=is_latent, get_total_num_kv_heads=lambda: 4)
     config = types.SimpleNamespace(
         parallel_config=types.SimpleNamespace(**sizes), model_config=model, speculative_config=None
     )
@@ -488,10 +495,30 @@ def test_a_context_is_spread_only_where_positions_do_not_matter(ranks, kv_heads,
     assert cause in found if cause else found is None
 
 
+def test_the_platform_is_rapts_whether_or_not_vllm_asked_for_it(monkeypatch):
+    stock = type("Cuda", (), {})
+    platforms = types.SimpleNamespace(cuda_platform_plugin=lambda: "cuda", current_platform=stock())
+    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(platforms=platforms))
+    utilities = types.SimpleNamespace(resolve_obj_by_qualname={"cuda": stock}.get)
+    monkeypatch.setitem(sys.modules, "vllm.utils.import_utils", utilities)
+    monkeypatch.setenv("RAPT_VLLM", "1")
+    (entry,) = importlib.metadata.entry_points(group="vllm.platform_plugins", name="rapt")
+    module, name = entry.load()().rsplit(".", 1)
+    platform = sys.modules.pop(module)
+    ours = getattr(platform, name)
+    for _ in range(2):
+        platform.adopt_current()
+        assert type(platforms.current_platform) is ours
+    assert ours.__bases__ == (stock,)
+    monkeypatch.setattr(vllm, "entry_points", lambda group: [entry, "another vendor's"])
+    assert vllm.platform_class() is None
+
+
 def test_plug_in_is_off_until_asked_for(monkeypatch):
     monkeypatch.delenv("RAPT_VLLM", raising=False)
     monkeypatch.setitem(sys.modules, "vllm", None)  # importing it now raises
     vllm.register()
+    assert vllm.platform_class() is None
     monkeypatch.setenv("RAPT_VLLM", "1")
     with pytest.raises(ImportError):
         vllm.register()

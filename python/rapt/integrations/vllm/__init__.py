@@ -2,12 +2,14 @@
 
 import os
 import re
+from importlib.metadata import entry_points
 from pathlib import Path
 
 VERSIONS = ((0, 32), (0, 36))  # the first and last that the backend has been checked against
 FUSED_LAYERS = {"qwen3": "Qwen3Attention", "qwen3_next": "Qwen3NextAttention"}  # by their modules in vLLM
 CUDA_LAYERS_VERSION = (0, 35)  # the first for recurrent and sparse layers on CUDA, which follow vLLM's insides closely
 K8V4_VERSION = (0, 35)  # the first that takes a cache type of a plug-in's
+PLATFORM = "rapt.integrations.vllm.platform.RaptPlatform"
 BACKEND = "rapt.integrations.vllm.backend.RaptBackend"
 LATENT_BACKEND = "rapt.integrations.vllm.latent.LatentBackend"
 LATENT_PREFILL = "rapt.integrations.vllm.latent.LatentPrefill"
@@ -37,6 +39,15 @@ def _checked_version(name: str, root: Path) -> tuple[int, ...]:
     return version
 
 
+def platform_class() -> str | None:
+    """vLLM only logs what this raises, so `register` does the checking. It allows one platform of a plug-in's."""
+    if os.environ.get("RAPT_VLLM") != "1" or len(entry_points(group="vllm.platform_plugins")) > 1:
+        return None
+    from rapt.integrations.vllm.platform import stock_name
+
+    return stock_name() and PLATFORM
+
+
 def register() -> None:
     asked = os.environ.get("RAPT_VLLM", "")
     if asked in ("", "0"):
@@ -49,11 +60,11 @@ def register() -> None:
     from vllm import envs
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from rapt.integrations.vllm import patches
+    from rapt.integrations.vllm import startup
 
     # Only the names listed there enter the compile cache's key and reach Ray's actors.
     envs.environment_variables["RAPT_VLLM"] = lambda: asked
     register_backend(AttentionBackendEnum.CUSTOM, BACKEND)
     if version >= K8V4_VERSION:
         _register_k8v4()
-    patches.apply(version >= CUDA_LAYERS_VERSION)
+    startup.register_layers(version >= CUDA_LAYERS_VERSION)

@@ -48,6 +48,10 @@ class RaptBuilder(AttentionMetadataBuilder[Step]):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = vllm_config.compilation_config.static_forward_context
         self.heeds_spans = any(getattr(layers[name], "use_mm_prefix", True) for name in layer_names)
+        self.supports_draft_decode_metadata_update = vllm_config.parallel_config.decode_context_parallel_size == 1
+
+    def update_draft_decode_metadata(self, metadata: Step) -> None:
+        """A step holds only the buffers that a drafter advances, so all its tokens can be drafted in one graph."""
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         m = common_attn_metadata
@@ -70,10 +74,9 @@ def objection_to_shards(has_window: bool) -> str | None:
     return shards.objection(get_current_vllm_config(), has_window)
 
 
-def _shard(has_window: bool, shares_keys: bool) -> shards.Shard:
+def require_shards(has_window: bool, shares_keys: bool) -> None:
     if reason := "its keys are another layer's" if shares_keys else objection_to_shards(has_window):
         raise NotImplementedError(f"Rapt cannot spread a layer's cache over ranks: {reason}; unset RAPT_VLLM")
-    return shards.Shard(get_dcp_group().device_group, get_current_vllm_config().parallel_config)
 
 
 class RaptImpl(AttentionImpl[Step]):
@@ -111,7 +114,10 @@ class RaptImpl(AttentionImpl[Step]):
         if warning := self.layer.check(device, torch.get_default_dtype(), num_heads, num_kv_heads or num_heads):
             _logger.warning_once("%s.", warning)
         is_spread = self.dcp_world_size > 1 and not self.is_encoder
-        self.shard = _shard(bool(sliding_window), bool(kv_sharing_target_layer_name)) if is_spread else None
+        self.shard = None
+        if is_spread:
+            require_shards(bool(sliding_window), bool(kv_sharing_target_layer_name))
+            self.shard = shards.Shard(get_dcp_group().device_group, get_current_vllm_config().parallel_config)
         self.supports_quant_query_input = (
             current_platform.is_cuda() and format == "fp8" and not (is_invariant or is_spread)
         )

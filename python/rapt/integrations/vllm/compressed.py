@@ -13,7 +13,7 @@ from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.compressor_utils import get_compressed_slot_mapping
 
-from rapt.integrations.vllm import indexer
+from rapt.integrations.vllm import patches
 from rapt.integrations.vllm.backend import RaptBuilder
 from rapt.integrations.vllm.layer import CompressedLayer, Step
 
@@ -31,6 +31,7 @@ class CacheBuilder(RaptBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)  # a drafter's layers count on the order
+        self.supports_draft_decode_metadata_update = False  # the slots are its own
         self.slots = torch.empty(vllm_config.scheduler_config.max_num_batched_tokens, dtype=torch.int64, device=device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> CacheStep:
@@ -59,12 +60,6 @@ def _backend(stock: Any) -> type:
 
     CacheBackend.__qualname__ = f"Rapt{stock.__name__}"  # by which vLLM tells backends apart
     return CacheBackend
-
-
-def _choose(stock: Any, hidden_states: Tensor, q: Tensor, k: None, weights: Tensor) -> None:
-    cache, steps = stock.k_cache, get_forward_context().attn_metadata
-    if isinstance(steps, dict):  # or vLLM is measuring its memory
-        indexer.choose(q, weights, cache.kv_cache, steps[cache.prefix], stock.topk_indices_buffer, stock.compress_ratio)
 
 
 def _attend(stock: Any, layer: CompressedLayer, q: Tensor, kv: Tensor, positions: Tensor, output: Tensor) -> None:
@@ -106,8 +101,6 @@ def adopt(vllm_config: Any) -> None:
                 owner.left_by_rapt = reason
             continue
         for owner in owners:
-            owner.get_attn_backend = functools.partial(_backend, type(owner).get_attn_backend(owner))
+            patches.take_cache(owner, _backend(type(owner).get_attn_backend(owner)))
         ours = CompressedLayer(layer.scale, layer.window_size, layer.compress_ratio, bool(envs.VLLM_BATCH_INVARIANT))
         layer.forward_mqa = functools.partial(_attend, layer, ours)
-        if layer.indexer:
-            layer.indexer.indexer_op.forward = functools.partial(_choose, layer.indexer)

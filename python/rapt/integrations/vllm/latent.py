@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionType, Multipl
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 import rapt
-from rapt.integrations.vllm.backend import RaptBackend, shares_prefixes
+from rapt.integrations.vllm.backend import RaptBackend, RaptBuilder, require_shards, shares_prefixes
 from rapt.integrations.vllm.layer import PAGE_STEP, LatentLayer, Step
 from rapt.integrations.vllm.pages import PLAIN
 
@@ -29,6 +29,12 @@ class LatentBuilder(mla.MLACommonMetadataBuilder[Any]):
     # Over a long history, expanding the keys takes fewer products from about 170 queries on, and from about twice
     # that it also makes up for writing them. But it rounds differently.
     reorder_batch_threshold = _EVERY_REQUEST if envs.VLLM_BATCH_INVARIANT else 320
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.supports_draft_decode_metadata_update = self.dcp_world_size == 1
+
+    update_draft_decode_metadata = RaptBuilder.update_draft_decode_metadata
 
     def _build_decode(
         self,
@@ -49,6 +55,8 @@ class LatentBuilder(mla.MLACommonMetadataBuilder[Any]):
 
 
 class LatentImpl(mla.MLACommonImpl[Any]):
+    supports_dcp = can_return_lse_for_decode = True  # vLLM gathers the queries, and merges the results
+
     def __init__(
         self,
         num_heads: int,
@@ -72,6 +80,8 @@ class LatentImpl(mla.MLACommonImpl[Any]):
             num_heads, head_size, scale, num_kv_heads, None, None, kv_cache_dtype, None, attn_type,
             kv_sharing_target_layer_name, **sizes,
         )  # fmt: skip
+        if self.dcp_world_size > 1:
+            require_shards(has_window=False, shares_keys=False)
         self.supports_quant_query_input = False  # the kernel would only widen them again
         self.layer = LatentLayer(
             sizes["kv_lora_rank"], scale, PLAIN[kv_cache_dtype] == "fp8", bool(envs.VLLM_BATCH_INVARIANT)
@@ -90,10 +100,13 @@ class LatentImpl(mla.MLACommonImpl[Any]):
         if kv_cache.numel():
             self.layer.store(kv_c_normed, k_pe, kv_cache, slot_mapping.flatten(), k_scale)
 
-    def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any) -> tuple[Tensor, None]:
+    def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any) -> Any:
         absorbed, rotated = q if isinstance(q, tuple) else q.tensor_split([self.layer.rank], -1)
-        step = attn_metadata.decode.step
-        return self.layer.attend(absorbed, rotated, kv_c_and_k_pe_cache, step, layer._k_scale), None
+        given = absorbed, rotated, kv_c_and_k_pe_cache, attn_metadata.decode.step, layer._k_scale
+        if self.dcp_world_size <= 1:
+            return self.layer.attend(*given), None
+        out, lse = self.layer.attend(*given, wants_lse=True)
+        return out, lse.T.contiguous()
 
 
 class LatentPrefill(MLAPrefillBackend):

@@ -138,13 +138,15 @@ class LatentLayer:
         rapt.write_cache(*caches, rotated[: len(slots)], latent[: len(slots), None], slots, **descales)
 
     def attend(
-        self, absorbed: Tensor, rotated: Tensor, cache: Tensor, step: Step, scale: Tensor, indices: Tensor | None = None
+        self, absorbed: Tensor, rotated: Tensor, cache: Tensor, step: Step, scale: Tensor, indices: Tensor | None = None,
+        wants_lse: bool = False,
     ) -> Any:
         caches, descales = self._parts(cache, scale)
         return rapt.flash_attn_varlen_func(
             rotated, *caches, step.query_start_loc, None, step.max_query_len, None, softmax_scale=self.scale,
             causal=step.causal, block_table=step.block_table, seqused_k=step.seq_lens, qv=absorbed, key_indices=indices,
-            shared_prefix=step.shared_prefix, batch_invariant=self.is_invariant, **descales,
+            shared_prefix=step.shared_prefix, batch_invariant=self.is_invariant, return_softmax_lse=wants_lse,
+            **descales,
         )  # fmt: skip
 
 

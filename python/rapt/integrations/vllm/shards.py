@@ -17,7 +17,7 @@ from rapt.integrations.vllm.layer import Layer, Step
 
 def objection(vllm_config: Any, has_window: bool) -> str | None:
     parallel, model = vllm_config.parallel_config, vllm_config.model_config
-    replicas = parallel.tensor_parallel_size // model.get_total_num_kv_heads()
+    replicas = parallel.tensor_parallel_size // (1 if model.use_mla else model.get_total_num_kv_heads())
     lacks = {
         "a window": has_window,
         "ALiBi": model.uses_alibi,

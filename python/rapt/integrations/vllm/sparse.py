@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import mla_attention as mla
 from vllm.model_executor.layers.attention import sparse_mla_attention as sparse
 from vllm.platforms import current_platform
 
 import rapt
-from rapt.integrations.vllm import indexer, patches, runs
+from rapt.integrations.vllm import patches, runs
 from rapt.integrations.vllm.backend import RaptBackend, RaptBuilder
 from rapt.integrations.vllm.latent import LatentBackend, LatentBuilder, LatentImpl
 from rapt.integrations.vllm.layer import Step
@@ -77,33 +76,13 @@ class SparseBuilder(RaptBuilder):
         return SparseStep(**vars(step), num_reqs=m.num_reqs, prefill=SimpleNamespace(route=route), parts=parts)
 
 
-def _choose(name: str, q: Tensor, k: Tensor | None, weights: Tensor, out: Tensor, reader: str = "") -> None:
-    """`reader` names the layer that reads the result, if vLLM lets it do without."""
-    context = get_forward_context()
-    steps = context.attn_metadata
-    if not isinstance(steps, dict):  # vLLM is measuring its memory
-        return
-    cache, step = context.no_compile_layers[name].kv_cache, steps[name]
-    if k is not None:
-        indexer.store(k, cache, step)
-    if not reader or steps[reader].num_decodes:
-        indexer.choose(q, weights, cache, step, out)
-    for run, _ in getattr(steps.get(reader), "parts", ()):
-        if not run.is_dense:
-            indexer.choose(q[run.rows], weights[run.rows], cache, run.of(step), out[run.rows])
-
-
-# So that torch.compile does not capture one step's metadata.
-_operator = torch.library.custom_op("rapt::vllm_indexer", _choose, mutates_args=["out"])
-
-
 class SparseImpl(LatentImpl, sparse.SharedTopkIndicesBuffer):
     is_sparse, supports_dense_mha_prefill = True, current_platform.is_cuda()
-    supports_pcp = False  # the indexer would see only its own rank's keys
+    supports_pcp = supports_dcp = can_return_lse_for_decode = False  # the indexer would see only its own rank's keys
 
     def __init__(self, topk_indices_buffer: Tensor | None, index_group_builder: Any = None, **layer: Any) -> None:
         if layer["indexer"] is not None:  # or the layer takes an earlier one's indices
-            patches.take_indexer(layer["indexer"], _operator, RaptBackend)
+            patches.take_indexer(layer["indexer"], RaptBackend)
         super().__init__(**layer)
         self.init_topk_indices_buffer(layer["indexer"], topk_indices_buffer)
 
