@@ -12,7 +12,7 @@ from rapt.integrations.vllm import BACKEND, LATENT_BACKEND, LATENT_PREFILL, SPAR
 
 SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
-reasons: dict[str, str] = {}  # why a kind of layer was left
+reasons = {kinds.POOLING: "its states are paged for the prefix cache"}  # why a kind of layer was left
 _latent_taken: set[bool] = set()  # whether Rapt took each latent or sparse layer that asked for a backend
 
 

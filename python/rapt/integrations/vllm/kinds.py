@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 SOFTMAX, LATENT, SPARSE, INDEXER, DELTA = "softmax", "latent", "sparse", "indexer", "delta rule"
-KDA, LIGHTNING, MAMBA = "KDA", "lightning", "Mamba-2"
+KDA, LIGHTNING, MAMBA, POOLING = "KDA", "lightning", "Mamba-2", "pooling"
 NO_BACKEND = "the plug-in has no backend for it"
 NOT_INVARIANT = "VLLM_BATCH_INVARIANT is set, which needs Qwen3.5's, Kimi's or Mamba-2's on CUDA, and no KV connector"
 
@@ -13,7 +13,7 @@ NOT_INVARIANT = "VLLM_BATCH_INVARIANT is set, which needs Qwen3.5's, Kimi's or M
 _KINDS = {
     "QwenGatedDeltaNet": DELTA, "Kimi": KDA, "GatedDeltaNet": "other delta rule", "LinearAttention": LIGHTNING,
     "MambaMixer2": MAMBA, "Mamba": "state space", "Indexer": INDEXER, "CrossAttention": "cross",
-    "CompressorState": "pooling", "SWACache": "",  # which is part of a sparse layer
+    "CompressorState": POOLING, "SWACache": "",  # which is part of a sparse layer
 }  # fmt: skip
 
 
