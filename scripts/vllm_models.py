@@ -103,7 +103,7 @@ def write_config(name: str, is_small: bool, has_mtp: bool, folder: str) -> None:
     from transformers import AutoConfig, PreTrainedConfig
 
     model_type, architecture, changes = MODELS[name]
-    fields = changes | {"vocab_size": VOCABULARY, "max_position_embeddings": 40960, "architectures": [architecture]}
+    fields = dict(changes, vocab_size=VOCABULARY, max_position_embeddings=40960, architectures=[architecture])
     fields |= MTP[name] if has_mtp else {}
     if "head_dim" in changes:  # these are spelled out, in the words of vLLM's own classes
         if is_small and model_type == "deepseek_v4":
@@ -139,7 +139,9 @@ def register_seeded_weights() -> None:
             elif name.endswith((".attn_sink", "_base", "_scale")) and is_v4:
                 weight.data.normal_(generator=seeded)
             elif name.endswith("tid2eid"):
-                experts = torch.rand(len(weight), DEEPSEEK_V4["n_routed_experts"], generator=seeded, device=weight.device)
+                experts = torch.rand(
+                    len(weight), DEEPSEEK_V4["n_routed_experts"], generator=seeded, device=weight.device
+                )
                 weight.data.copy_(experts.topk(weight.shape[1]).indices)
             elif name.endswith("dt_bias"):
                 weight.data.uniform_(-4, 0, generator=seeded)

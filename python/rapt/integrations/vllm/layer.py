@@ -138,7 +138,13 @@ class LatentLayer:
         rapt.write_cache(*caches, rotated[: len(slots)], latent[: len(slots), None], slots, **descales)
 
     def attend(
-        self, absorbed: Tensor, rotated: Tensor, cache: Tensor, step: Step, scale: Tensor, indices: Tensor | None = None,
+        self,
+        absorbed: Tensor,
+        rotated: Tensor,
+        cache: Tensor,
+        step: Step,
+        scale: Tensor,
+        indices: Tensor | None = None,
         wants_lse: bool = False,
     ) -> Any:
         caches, descales = self._parts(cache, scale)
@@ -152,7 +158,7 @@ class LatentLayer:
 
 @dataclass
 class CompressedLayer:
-    """DeepSeek-V4's: a window of tokens, and in most layers a row for every `ratio` tokens, each in pages of its own."""
+    """DeepSeek-V4's: a window of tokens, and in most layers a row for every `ratio` tokens, in separate pages."""
 
     scale: float
     window: int

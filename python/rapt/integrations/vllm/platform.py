@@ -1,4 +1,4 @@
-"""vLLM's platform with Rapt's choices. vLLM imports this while it finds its platform, before most of itself can load."""
+"""vLLM's platform with Rapt's choices. vLLM imports this while it finds its platform, before most of it can load."""
 
 import functools
 from typing import Any
@@ -30,7 +30,9 @@ def _on_rapt(stock: Any) -> type:
         def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **keywords: Any) -> Any:
             from rapt.integrations.vllm import choice
 
-            stock = functools.partial(super().get_attn_backend_cls, attn_selector_config=attn_selector_config, **keywords)
+            stock = functools.partial(
+                super().get_attn_backend_cls, attn_selector_config=attn_selector_config, **keywords
+            )
             return choice.backend(stock, selected_backend, attn_selector_config)
 
         @classmethod
@@ -53,6 +55,7 @@ def __getattr__(name: str) -> type:
 
 
 def adopt_current() -> None:
-    """vLLM has not asked for Rapt's platform if it was imported before RAPT_VLLM was set, or under VLLM_TARGET_DEVICE."""
-    if not hasattr(type(platforms.current_platform), "is_rapts"):
-        platforms.current_platform.__class__ = _on_rapt(type(platforms.current_platform))
+    """vLLM asks for no platform of Rapt's under VLLM_TARGET_DEVICE, or if imported before RAPT_VLLM was set."""
+    current: Any = type(platforms.current_platform)
+    if not hasattr(current, "is_rapts"):
+        platforms.current_platform.__class__ = _on_rapt(current)
