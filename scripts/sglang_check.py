@@ -51,13 +51,14 @@ MODELS: dict[str, dict[str, Any]] = {
 DEVICE, DTYPE, MEAN_TOLERANCE = ("cuda", "bfloat16", 0.05) if torch.cuda.is_available() else ("cpu", "float32", 1e-4)
 SMALL_TOLERANCE = 0.005  # a last bit of a key can change its code, and then the later layers' codes
 NEW_TOKENS = 12
+CHAIN = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4}
 DRAFTS: dict[str, dict[str, Any]] = {
     "ngram": {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 8},
-    "itself": {
-        "speculative_algorithm": "STANDALONE", "speculative_num_steps": 3, "speculative_eagle_topk": 1,
-        "speculative_num_draft_tokens": 4,
-    },
-}  # fmt: skip
+    "itself": {"speculative_algorithm": "STANDALONE", **CHAIN},
+    "mtp": {"speculative_algorithm": "EAGLE", **CHAIN},
+}
+# A random drafter is never right, so SGLang is told to accept some of its tokens.
+FORCED_DRAFTS = {"SGLANG_SIMULATE_ACC_LEN": "2.5", "SGLANG_SIMULATE_ACC_TOKEN_MODE": "real-draft-token"}
 
 
 def seeded_model(model_type: str) -> Any:
@@ -72,6 +73,15 @@ def seeded_model(model_type: str) -> Any:
         elif weight.ndim > 1:
             weight.data.normal_(0, weight.shape[-1] ** -0.5)
     return model.eval()
+
+
+def mtp_weights(model: Any) -> dict[str, torch.Tensor]:
+    """Qwen3.5's drafter, as a copy of the model's last layer."""
+    size, last = COMMON["hidden_size"], model.model.layers[-1].state_dict()
+    weights = {f"mtp.layers.0.{name}": x.clone() for name, x in last.items()}
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        weights[f"mtp.{norm}.weight"] = torch.zeros(size)
+    return weights | {"mtp.fc.weight": torch.randn(size, 2 * size) * size**-0.5}
 
 
 def batches() -> list[list[list[int]]]:
@@ -95,11 +105,10 @@ def differences(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", choices=MODELS, default="qwen3")
-    parser.add_argument("--drafts", choices=DRAFTS, help="trees of n-grams, or chains by the model itself")
+    parser.add_argument("--drafts", choices=DRAFTS, help="trees of n-grams, or chains by the model or Qwen3.5's MTP")
     parser.add_argument("--cache", choices=SMALL.values(), help="a small cache, in SGLang and in Transformers")
     parser.add_argument("--options", type=json.loads, default={}, help="more keywords of sglang.Engine, as JSON")
     args = parser.parse_args()
-    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = DTYPE
     import sglang
 
     if args.options.get("attention_backend") == "fa3":
@@ -109,12 +118,16 @@ def main() -> None:
             parser.error("SGLang has its own flash-attn; start this script with `rapt run`")
     options = {
         "attention_backend": "rapt", "skip_tokenizer_init": True, "dtype": DTYPE, "chunked_prefill_size": 512,
-        "max_total_tokens": 16384, "max_running_requests": 16, "device": DEVICE,
+        "max_total_tokens": 16384, "max_running_requests": 16, "device": DEVICE, "mamba_track_interval": 64,
         "kv_cache_dtype": f"rapt_{args.cache}" if args.cache else "auto",
     }  # fmt: skip
     model, found, cached = seeded_model(args.model), [], 0
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        weights = model.state_dict()
+        if args.drafts == "mtp":
+            os.environ.update(FORCED_DRAFTS)
+            weights |= mtp_weights(model)
+        model.save_pretrained(folder, state_dict=weights)
         if args.drafts == "itself":
             options["speculative_draft_model_path"] = folder
         engine = sglang.Engine(model_path=folder, **options | DRAFTS.get(args.drafts, {}) | args.options)

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import rapt
 import torch
-from rapt.integrations.sglang import rows, step
+from rapt.integrations.sglang import rows, states, step
 
 DIM = 64
 
@@ -75,6 +75,37 @@ def test_padding_names_no_state_and_tracked_requests_get_checkpoints():
     offsets, is_tracked = torch.tensor([0, 3, 5, 8]), torch.tensor([True, False, True])
     found = step.checkpoints_of(offsets, 8, is_tracked, torch.tensor([2, -1, 3]), torch.tensor([7, 8, 9]))
     assert found.tolist() == [-1, 7, -1, -1, -1, -1, -1, 9]
+
+
+def test_trees_are_read_only_to_verify_and_padding_gets_a_chain():
+    trees, mask = step.Trees(4, 3, "cpu", True), torch.tensor([1, 0, 0, 1, 1, 0, 1, 0, 1] + [0] * 9, dtype=torch.bool)
+    for verifies, first in ((False, [1, 3, 7]), (True, [1, 3, 5])):
+        mode, drafts = SimpleNamespace(is_target_verify=verifies.__bool__), SimpleNamespace(custom_mask=mask)
+        trees.read(SimpleNamespace(forward_mode=mode, seq_lens=torch.tensor([9, 1]), batch_size=2, spec_info=drafts))
+        assert trees.of(torch.tensor([5, -1])).tolist() == [first, [1, 3, 7]]
+
+
+@pytest.mark.parametrize("state_type", [torch.float32, torch.bfloat16])
+def test_a_copy_of_a_slot_keeps_a_path_of_its_own(here, state_type):
+    slots, width = states.Slots(4, 2, DIM, DIM, torch.bfloat16, 4, 3), 8 * DIM
+    weights = {"A_log": here.randn(4) - 4, "dt_bias": here.randn(4), "conv_weights": here.randn(width, 4), "bias": None}
+    own = SimpleNamespace(q_dim=2 * DIM, k_dim=2 * DIM, v_dim=4 * DIM, **weights)
+    pool, inputs = here.to(torch.zeros(4, *slots.shape(state_type), dtype=state_type)), here.randn(35, width + 8)
+
+    def run(tokens, source, destination, **options):
+        indices = here.tensor([source]), here.tensor([destination])
+        return slots.run(own, *inputs[None, tokens].split([width, 4, 4], -1), pool, *indices, **options)[0, -1]
+
+    tree = here.tensor([[0b1, 0b11, 0b101, 0b1101]], torch.int64)
+    run(slice(30), -1, 1)
+    run(slice(30, 34), 1, 1, tree_mask=tree)
+    pool[2] = pool[1]
+    states.keep(pool, here.tensor([1, 2, 1, -1]), tree.expand(4, -1), here.tensor([3, 1, -1, 0]))
+    for slot, path in ((1, [30, 32, 33]), (2, [30, 31])):
+        out = run([34], slot, slot, kept=states.kept_of(pool)[[slot]])
+        expected = run([*range(30), *path, 34], -1, -1)
+        torch.testing.assert_close(out, expected, atol=2**-6 * expected.abs().max().item(), rtol=0)
+    assert not pool[3].any()
 
 
 def test_what_rapt_lacks_is_refused():

@@ -1,6 +1,7 @@
 """The SGLang plug-in. SGLang loads it in every process, and it changes nothing until `--attention-backend rapt`."""
 
 import functools
+import logging
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,9 @@ import rapt
 NAME = "rapt"
 _STREAM_OUTPUT = "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer.stream_output"
 _LINEAR_BACKEND = "sglang.srt.layers.attention.attention_registry._create_linear_attention_backend"
+_ACCEPT = (
+    "sglang.srt.layers.attention.hybrid_linear_attn_backend.HybridLinearAttnBackend.update_mamba_state_after_mtp_verify"
+)
 _DRAFT_BACKEND = "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend"
 
 
@@ -22,9 +26,30 @@ def _stop_at_fault(*_arguments: Any, **_keywords: Any) -> None:
 
 
 def _linear_backend(create: Callable[..., Any], runner: Any, stock: type) -> Any:
+    from rapt.integrations.sglang import delta, recent
+
+    if reason := recent.objection():
+        logging.getLogger(__name__).info("Rapt leaves the recurrent layers to SGLang, since %s.", reason)
+    return create(runner, stock) if reason else delta.DeltaBackend(runner)
+
+
+def _accept(
+    stock: Callable[..., None],
+    hybrid: Any,
+    last_correct_step_indices: Any,
+    mamba_track_indices: Any,
+    mamba_steps_to_track: Any,
+    model: Any,
+    req_pool_indices: Any = None,
+    state_slots: Any = None,
+) -> None:
     from rapt.integrations.sglang.delta import DeltaBackend
 
-    return DeltaBackend(runner) if stock.__name__ == "GDNAttnBackend" else create(runner, stock)
+    backend, last, tracks = hybrid.linear_attn_backend, last_correct_step_indices, mamba_track_indices
+    if not isinstance(backend, DeltaBackend):
+        return stock(hybrid, last, tracks, mamba_steps_to_track, model, req_pool_indices, state_slots)
+    slots = state_slots or backend.forward_state_slots(len(last), tracks)
+    return backend.accept(hybrid, last, None if tracks is None else mamba_steps_to_track, slots)
 
 
 def _draft_backend(
@@ -51,6 +76,7 @@ def _add_hooks() -> None:
     hooks = {
         _STREAM_OUTPUT: (_stop_at_fault, HookType.BEFORE),
         _LINEAR_BACKEND: (_linear_backend, HookType.AROUND),
+        _ACCEPT: (_accept, HookType.AROUND),
         _DRAFT_BACKEND: (_draft_backend, HookType.AROUND),
     }
     for target, (hook, kind) in hooks.items():
@@ -77,9 +103,10 @@ def register() -> None:
     from sglang.srt.arg_groups import choices
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-    from rapt.integrations.sglang import small
+    from rapt.integrations.sglang import recent, small
 
     small.register()
+    recent.register()
     register_attention_backend(NAME)(_create)
     choices.add_attention_backend_choices([NAME])
     choices.add_deterministic_attention_backend_choices([NAME])

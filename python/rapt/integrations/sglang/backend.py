@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rapt.integrations.prefixes import pays_to_share
 from rapt.integrations.sglang.rows import SMALL
-from rapt.integrations.sglang.step import Step, check_batch, offsets_of, options_of, refuse, trees_of
+from rapt.integrations.sglang.step import Step, Trees, check_batch, offsets_of, options_of, refuse
 
 _WINDOW = IdSpaceKind.SLIDING_WINDOW
 _CHAIN_DRAFTERS = ("EAGLE", "EAGLE3", "STANDALONE")
@@ -64,7 +64,7 @@ class RaptBackend(AttentionBackend):
         self.window_slots, self.drafted, self.trees = None, drafted, None
         if runner.spec_algorithm.is_ngram():
             size = len(self.req_to_token_pool.req_to_token), get_spec().speculative_num_draft_tokens
-            self.trees = torch.zeros(size, dtype=torch.int64, device=runner.device)
+            self.trees = Trees(*size, runner.device, is_cpu())
 
     def _pages(self, batch: Any, in_window_pool: bool, longest: int | None) -> tuple[Tensor, Tensor | None]:
         slots, rows = self.req_to_token_pool.req_to_token[:, :longest], batch.req_pool_indices
@@ -80,7 +80,7 @@ class RaptBackend(AttentionBackend):
             offsets = offsets_of(batch.extend_seq_lens)
         added = batch.spec_info.draft_token_num if verifies else self.drafted
         lengths = batch.seq_lens + added if added else batch.seq_lens
-        trees = self.trees[: len(lengths)] if verifies and self.trees is not None else None
+        trees = self.trees.masks[: len(lengths)] if verifies and self.trees else None
         shares = self.may_share and pays_to_share(lengths)
         for pool in {False, self.has_window_pool}:
             table, rows = self._pages(batch, pool, None if longest is None else longest + added)
@@ -98,10 +98,8 @@ class RaptBackend(AttentionBackend):
             self._prepare(forward_batch, int(forward_batch.seq_lens_cpu.max()))
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        if self.trees is not None and forward_batch.forward_mode.is_target_verify():
-            lengths = forward_batch.seq_lens[: forward_batch.batch_size]
-            masked = 0 * lengths if is_cpu() else lengths  # its CPU engine's mask has the drafts alone
-            self.trees[: len(lengths)] = trees_of(forward_batch.spec_info.custom_mask, masked, self.trees.shape[1])
+        if self.trees:
+            self.trees.read(forward_batch)
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: int | None) -> None:
         """A chain does not depend on what was drafted."""

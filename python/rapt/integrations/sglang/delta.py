@@ -1,67 +1,87 @@
-"""The convolution and the delta rule of Qwen3.5 and Qwen3-Next, on SGLang's pools. The norm stays SGLang's."""
+"""The convolution and the delta rule of Qwen3.5 and Qwen3-Next as one call with `recent`. The norm stays SGLang's."""
 
 from typing import Any
 
+import torch
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import MambaAttnBackendBase
 from sglang.srt.runtime_context import get_exec
+from sglang.srt.utils import is_cpu
 from torch import Tensor
 
-import rapt
-from rapt.integrations.sglang.step import checkpoints_of, refuse, used_slots
+from rapt.integrations.sglang import recent, states
+from rapt.integrations.sglang.step import Trees, checkpoints_of, refuse, used_slots
 
 
 class DeltaBackend(MambaAttnBackendBase):
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
-        if self.state_pool.enable_linear_replayssm:
-            raise refuse("ReplaySSM")
-        if not runner.spec_algorithm.is_none():
-            raise refuse("drafts with recurrent layers")
-        if get_exec().deterministic.enable_deterministic_inference:
-            raise refuse("the deterministic mode with recurrent layers")
-        histories, dtype = self.state_pool.mamba_cache.conv[0], runner.model_config.dtype
-        if histories.dtype != dtype:
-            raise ValueError(f"the model is in {dtype} and its convolution's pool is not; set SGLANG_MAMBA_CONV_DTYPE")
-        self.conv_states_shape = histories.shape
+        cache, self.slots = (
+            self.state_pool.mamba_cache,
+            recent.slots_of(runner.model_config.hf_text_config.mamba2_cache_params.shape),
+        )
+        if cache.temporal.shape[2:] != self.slots.shape(cache.temporal.dtype):
+            raise RuntimeError("SGLang did not take Rapt's hook on the shape of its states")
+        self.conv_states_shape, self.pools = cache.conv[0].shape, cache.temporal
+        self.is_invariant = get_exec().deterministic.enable_deterministic_inference
+        self.has_trees = runner.spec_algorithm.is_ngram()
+        self.trees = Trees(len(self.req_to_token_pool.req_to_token), self.slots.drafts + 1, runner.device, is_cpu())
+        self.requests: dict[str, Any] = {}
 
-    def _run(self, layer: Any, x: Tensor, a: Tensor, b: Tensor, resumes: Tensor | None, **requests: Any) -> Tensor:
-        """Without `resumes`, every request has a state to start from."""
-        pools, slots = self.state_layer_cache(layer.layer_id), used_slots(self.forward_metadata.mamba_cache_indices)
-        sources = slots if resumes is None else slots.where(resumes, -1)
-        x = rapt.causal_conv(
-            x, layer.conv_weights, pools.conv[0], sources, slots, bias=layer.bias, activation=layer.activation,
-            **requests,
-        )  # fmt: skip
-        q, k, v = x.split([layer.q_dim, layer.k_dim, layer.v_dim], -1)
-        q, k = (y.unflatten(-1, (-1, layer.head_k_dim)) for y in (q, k))
-        out: Tensor = rapt.gated_delta_rule(
-            q, k, v.unflatten(-1, (-1, layer.head_v_dim)), a, b, pools.temporal.mT, sources, slots, normalize_qk=True,
-            beta_sigmoid=True, A_log=layer.A_log.float(), dt_bias=layer.dt_bias.float(), **requests,
-        )  # fmt: skip
-        return out.view(1, -1, *out.shape[-2:])
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)
+        if self.has_trees:
+            self.trees.read(forward_batch)
 
-    def forward_decode(
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        super().init_forward_metadata_out_graph(forward_batch, in_capture)
+        if self.has_trees:
+            self.trees.read(forward_batch)
+
+    def _requests(self, batch: Any, tokens: int) -> dict[str, Any]:
+        """The keywords that all layers of a step share."""
+        m, verifies = self.forward_metadata, batch.forward_mode.is_target_verify()
+        slots = used_slots(m.mamba_cache_indices)
+        options: dict[str, Any] = {"sources": slots, "slots": slots, "batch_invariant": self.is_invariant}
+        if self.slots.drafts:
+            options["kept"] = states.kept_of(self.pools[0])[slots]
+            options["provisional"] = None if verifies else torch.zeros_like(slots, dtype=torch.bool)
+        if verifies:
+            options["tree_mask"] = self.trees.of(slots) if self.has_trees else None
+        elif not batch.forward_mode.is_decode_or_idle():
+            options |= {"sources": slots.where(batch.extend_prefix_lens > 0, -1), "cu_seqlens": m.query_start_loc}
+            if m.has_mamba_track_mask:
+                tracks = batch.mamba_track_mask, batch.mamba_track_aligned_lens(), m.mamba_track_indices
+                options["checkpoint_indices"] = checkpoints_of(m.query_start_loc, tokens, *tracks)
+        elif batch.mamba_track_mask is not None:
+            tracked = m.mamba_track_indices[:tokens] * batch.mamba_track_mask[:tokens]
+            options["checkpoint_indices"] = used_slots(tracked)[:, None]
+        return options
+
+    def forward_extend(
         self, layer: Any, forward_batch: Any, mixed_qkv: Tensor | tuple[Tensor, Tensor], a: Tensor, b: Tensor, **_: Any
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Given its two projections whole, it hands the norm's gate back."""
-        m, gate, checkpoints = self.forward_metadata, None, None
+        if self.is_draft_worker or layer.activation not in ("silu", "swish"):
+            raise refuse("a draft model with recurrent layers" if self.is_draft_worker else layer.activation)
+        pool, gate = self.state_layer_cache(layer.layer_id).temporal, None
         if isinstance(mixed_qkv, tuple):
             projections, (b, a) = mixed_qkv[0], mixed_qkv[1].chunk(2, -1)
             mixed_qkv, gate = projections[:, : -layer.v_dim], projections[:, -layer.v_dim :]
-        if forward_batch.mamba_track_mask is not None:
-            count = len(mixed_qkv)
-            checkpoints = used_slots(m.mamba_track_indices[:count] * forward_batch.mamba_track_mask[:count])[:, None]
-        x, a, b = (y.reshape(len(mixed_qkv), 1, -1) for y in (mixed_qkv, a, b))
-        out = self._run(layer, x, a, b, None, checkpoint_indices=checkpoints)
+        if pool.data_ptr() == self.pools.data_ptr():  # the first layer, so that a graph records it
+            self.requests = self._requests(forward_batch, len(mixed_qkv))
+        tokens = (-1,) if "cu_seqlens" in self.requests else (len(self.requests["slots"]), -1)
+        x, a, b = (y.reshape(*tokens, y.shape[-1]) for y in (mixed_qkv, a, b))
+        out = self.slots.run(layer, x, a, b, pool, **self.requests)
         return out if gate is None else (out, gate.unflatten(1, (-1, layer.head_v_dim)))
 
-    def forward_extend(
-        self, layer: Any, forward_batch: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, **_: Any
-    ) -> Tensor:
-        m, checkpoints = self.forward_metadata, None
-        if m.has_mamba_track_mask:
-            counts, is_tracked = forward_batch.mamba_track_aligned_lens(), forward_batch.mamba_track_mask
-            checkpoints = checkpoints_of(m.query_start_loc, len(mixed_qkv), is_tracked, counts, m.mamba_track_indices)
-        resumes = forward_batch.extend_prefix_lens > 0
-        a, b = (x.reshape(len(mixed_qkv), -1) for x in (a, b))
-        return self._run(layer, mixed_qkv, a, b, resumes, cu_seqlens=m.query_start_loc, checkpoint_indices=checkpoints)
+    forward_decode = forward_extend
+
+    def accept(self, hybrid: Any, last: Tensor, tracked_last: Tensor | None, slots: Any) -> None:
+        """Each request keeps its drafts' path to `last`, and the radix cache that to `tracked_last`, unless -1."""
+        working, track, trees = slots.working[: len(last)], None, self.trees.masks[: len(last)]
+        states.keep(self.pools[0], working, trees, last)
+        if tracked_last is not None:
+            track, steps = slots.track[: len(last)], tracked_last.clamp(max=0)
+            hybrid._scatter_speculative_state_with_mask(self.pools, self.pools[:, :, None], track, steps, working)
+            states.keep(self.pools[0], track, trees, tracked_last)
+        hybrid._update_ple_state_after_mtp_verify(working, last, track, tracked_last)

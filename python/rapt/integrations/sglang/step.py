@@ -88,6 +88,25 @@ def trees_of(mask: Tensor, lengths: Tensor, drafts: int) -> Tensor:
     return (mask[cells.clamp(max=len(mask) - 1)].long() << nodes).sum(-1)
 
 
+class Trees:
+    """The masks of each request's drafts, in a buffer that a graph may hold. They start as chains."""
+
+    def __init__(self, requests: int, tokens: int, device: Any, masks_drafts_alone: bool) -> None:
+        """The mask of SGLang's CPU engine has the drafts alone."""
+        self.chain = 2 * 2 ** torch.arange(tokens, device=device) - 1
+        self.masks, self.masks_drafts_alone = self.chain.repeat(requests, 1), masks_drafts_alone
+
+    def read(self, batch: Any) -> None:
+        if batch.forward_mode.is_target_verify():
+            lengths = batch.seq_lens[: batch.batch_size]
+            masked = 0 * lengths if self.masks_drafts_alone else lengths
+            self.masks[: len(lengths)] = trees_of(batch.spec_info.custom_mask, masked, len(self.chain))
+
+    def of(self, slots: Tensor) -> Tensor:
+        """What was read for padding may be no tree."""
+        return self.masks[: len(slots)].where(slots[:, None] >= 0, self.chain)
+
+
 def used_slots(slots: Tensor) -> Tensor:
     """SGLang pads a batch with slot 0 or -1 of a state pool."""
     return slots.where(slots > 0, -1)
