@@ -108,8 +108,9 @@ def write_config(name: str, is_small: bool, has_mtp: bool, folder: str) -> None:
     if "head_dim" in changes:  # these are spelled out, in the words of vLLM's own classes
         if is_small and model_type == "deepseek_v4":
             fields |= {key: min(fields[key], most) for key, most in SMALL.items() if key in fields}
-        if model_type == "bailing_hybrid":
-            AutoConfig.register(model_type, type("Config", (PreTrainedConfig,), {"model_type": model_type}))
+        if model_type == "bailing_hybrid":  # as a checkpoint's own code would; Transformers' class is Ling 3's alone
+            plain = type("Config", (PreTrainedConfig,), {"model_type": model_type})
+            AutoConfig.register(model_type, plain, exist_ok=True)
         Path(folder, "config.json").write_text(json.dumps(fields | {"model_type": model_type}))
         return
     config = AutoConfig.for_model(model_type, **fields)
