@@ -3,6 +3,7 @@
 #include "core/recurrent.h"
 #include "plan/features.h"
 #include "plan/host_layer.h"
+#include "plan/host_rows.h"
 
 #include <inttypes.h>
 
@@ -153,8 +154,13 @@ rapt_status rapt_check_layer(const rapt_recurrent *p) {
     for (int head = 0; head < p->heads && p->steps.rates.data; head++)
         if (!rapt_rate_is_sound(p, head, &fault))
             return rapt_fail_fault(&fault);
-    for (int i = 0; i < p->batch * p->heads && rapt_has_recent(p); i++)
-        if (!rapt_read_layer_request(p, i / p->heads, i % p->heads, &x, &layout, &fault))
-            return rapt_fail_fault(&fault);
+    for (int b = 0; b < p->batch && rapt_has_recent(p); b++) {
+        const int source = rapt_request_at(p, b).source;
+        for (int head = 0; head < p->heads && source >= 0; head++)
+            __builtin_prefetch(rapt_record_at(p, source, head));
+        for (int head = 0; head < p->heads; head++)
+            if (!rapt_read_layer_request(p, b, head, &x, &layout, &fault))
+                return rapt_fail_fault(&fault);
+    }
     return RAPT_OK;
 }

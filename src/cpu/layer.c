@@ -1,4 +1,4 @@
-/* A whole recurrent layer, of any rule. An item is one head of one request.
+/* A whole recurrent layer, of any rule. An item is one head of one request, or in a step of decodes of several.
  *
  * A query is pulled back through its chunk's rows to the state with which that began, so a decode step reads
  * the state once, where it lies. Folding a chunk does the same for its keys. */
@@ -13,7 +13,7 @@
 
 #include <stdlib.h>
 
-enum { TOKENS = RAPT_FOLDED_TOKENS };
+enum { TOKENS = RAPT_FOLDED_TOKENS, MOST_REQUESTS = 16, LEAST_ITEMS = 8 }; /* in an item; for a worker */
 
 typedef struct head {
     rapt_host_head host;
@@ -23,6 +23,8 @@ typedef struct head {
     int dim, dim_v;        /* in whole panels */
     int prefetched;        /* lines of the state */
     int widened_first;     /* names the chunk that `rows` has */
+    int next;              /* the item's next request until that is prefetched, or 0 */
+    bool has_weights;      /* of the item's head */
     _Alignas(64) rapt_layer_row rows[RAPT_MAX_RECORD_ROWS];
     rapt_filter filters[RAPT_TOKEN_PARTS];
     rapt_vector queries[TOKENS], keys[TOKENS], sums[TOKENS], inputs[RAPT_TOKEN_PARTS][RAPT_MAX_CONV_WIDTH];
@@ -69,6 +71,25 @@ static void prefetch_state(head *w) {
                           w->state.size * (int)sizeof(float));
 }
 
+/* What the next request reads before its state, each part of which would otherwise wait for memory in turn. */
+static void prefetch_next(head *w) {
+    const rapt_recurrent *p = w->host.p;
+    const rapt_record_layout *l = w->host.layout;
+    if (!w->next)
+        return;
+    const rapt_request r = rapt_request_at(p, w->next);
+    w->next = 0;
+    for (rapt_part part = 0; part < RAPT_TOKEN_PARTS && r.length; part++)
+        rapt_prefetch_row(rapt_part_at(p, &r, 0, w->host.head, part),
+                          part == RAPT_VALUE_PART ? l->value_bytes : l->key_bytes);
+    if (r.source < 0 || !rapt_has_recent(p))
+        return;
+    const char *record = rapt_record_at(p, r.source, w->host.head.of_values);
+    const rapt_record_header *header = (const rapt_record_header *)record;
+    rapt_prefetch_row(record,
+                      l->rows_at + rapt_min(header->final + header->provisional + 1, l->rows) * l->row_bytes);
+}
+
 static void begin(rapt_host_head *h) {
     const rapt_recurrent *p = h->p;
     head *w = (head *)h;
@@ -78,13 +99,17 @@ static void begin(rapt_host_head *h) {
     load_state(w);
     if (!h->x.r.length)
         return;
+    for (rapt_part part = 0; part < RAPT_TOKEN_PARTS; part++)
+        for (int i = 0; i < RAPT_MAX_CONV_WIDTH; i++)
+            w->input_tokens[part][i] = INT32_MIN;
+    if (w->has_weights)
+        return;
+    w->has_weights = true;
     w->gates = rapt_head_gates_of(p, h->head.of_values);
     for (int d = 0; d < w->dim && p->gates.per_channel; d++)
         w->gate_biases[d] = d < p->dim ? w->gates.bias + rapt_dt_bias(&p->gates, h->head.of_values, d) : 0;
     for (rapt_part part = 0; part < RAPT_TOKEN_PARTS && p->conv.width; part++) {
         prefetch_state(w);
-        for (int i = 0; i < RAPT_MAX_CONV_WIDTH; i++)
-            w->input_tokens[part][i] = INT32_MIN;
         rapt_load_filter(w->simd, &w->filters[part], &p->conv, rapt_first_channel(p, h->head, part),
                          rapt_part_size(p, part));
     }
@@ -217,6 +242,7 @@ static void attend(rapt_host_head *h, rapt_range tokens, int folded) {
             w->simd->pull_back(w->queries[first + i], w->sums[i], w->rows, unfolded, false, w->dim, w->dim_v);
     }
     w->simd->apply_state(w->sums, (const rapt_vector *)w->queries + first, count, &w->state);
+    prefetch_next(w);
     for (int i = 0; i < count; i++)
         write_output(w, tokens.begin + i, w->sums[i]);
 }
@@ -271,26 +297,41 @@ static void fold(rapt_host_head *h, int rows) {
 typedef struct job {
     const rapt_recurrent *p;
     const rapt_simd *simd;
-    head *heads; /* one for each worker */
+    head *heads;  /* one for each worker */
+    int requests; /* in an item */
 } job;
+
+static int requests_in_item(const rapt_recurrent *p, int workers) {
+    const int64_t tokens = p->tokens.offsets.width ? p->tokens.count : (int64_t)p->tokens.count * p->batch,
+                  most = (int64_t)p->batch * p->heads / ((int64_t)workers * LEAST_ITEMS);
+    if (tokens > (int64_t)p->batch * (p->recent.layout.sizes.drafts + 1) || most < 1)
+        return 1;
+    return most < MOST_REQUESTS ? (int)most : MOST_REQUESTS;
+}
 
 static void run_item(const void *data, int64_t item, int worker) {
     static const rapt_host_math math = {begin, take_token, attend, fold, store};
     const job *j = data;
-    j->heads[worker].simd = j->simd;
-    rapt_run_host_head(j->p, (int)(item / j->p->heads), (int)(item % j->p->heads), &math,
-                       &j->heads[worker].host);
+    const int first = (int)(item / j->p->heads) * j->requests,
+              end = first + rapt_min(j->requests, j->p->batch - first);
+    head *w = &j->heads[worker];
+    w->simd = j->simd, w->has_weights = false;
+    for (int b = first; b < end; b++) {
+        w->next = b + 1 < end ? b + 1 : 0;
+        rapt_run_host_head(j->p, b, (int)(item % j->p->heads), &math, &w->host);
+    }
 }
 
 rapt_status rapt_cpu_layer(const rapt_recurrent *p, const rapt_isa *isa, const rapt_exec *exec) {
     const int workers = rapt_worker_count(exec);
-    const job j = {p, isa->simd, aligned_alloc(_Alignof(head), (size_t)workers * sizeof(head))};
+    const job j = {p, isa->simd, aligned_alloc(_Alignof(head), (size_t)workers * sizeof(head)),
+                   requests_in_item(p, workers)};
     if (!j.heads)
         return rapt_fail(RAPT_ERROR_RUNTIME, "could not allocate %zu bytes of scratch memory",
                          (size_t)workers * sizeof(head));
     rapt_count_launch(&isa->kernels->layer);
     rapt_clear_unowned_tokens(p);
-    rapt_run_tasks(exec, workers, (int64_t)p->batch * p->heads, run_item, &j);
+    rapt_run_tasks(exec, workers, (int64_t)rapt_ceil_div(p->batch, j.requests) * p->heads, run_item, &j);
     rapt_cpu_store_histories(p, exec);
     free(j.heads);
     return RAPT_OK;
