@@ -1,5 +1,6 @@
 """The plug-ins: built by `rapt plugin` against stand-ins, and then put through the suite."""
 
+import functools
 import os
 import re
 import shutil
@@ -37,27 +38,29 @@ def kit(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def built(kit):
-    versions = (*VERSIONS, "ascend")
-    return dict(zip(versions, in_parallel(kit.build, versions), strict=True))
+def build(kit):
+    """Builds each version's plug-in once, and gives what the command printed for each."""
+    return functools.partial(in_parallel, functools.cache(kit.build))
 
 
 @pytest.mark.timeout(1200)
-def test_contract(kit, built):
+def test_contract(kit, build):
     """The other vendors share NVIDIA's adapter, and `aten` takes the whole suite on the CPU."""
+    build(["ascend", "nvidia", "metax", "cambricon"])
     assert min(in_parallel(lambda version: run_suite(kit, version, SUITE), ("ascend", "nvidia"))) > 90
     assert min(in_parallel(lambda version: run_suite(kit, version, *OWN), ("aten", "metax", "cambricon"))) > 10
 
 
-def test_every_signature(kit, built):
-    for version, (_, _, form) in VERSIONS.items():
-        assert f"mha_varlen_fwd: the form {form!r}" in built[version]
+@pytest.mark.timeout(1200)
+def test_every_signature(kit, build):
+    for printed, (_, _, form) in zip(build(VERSIONS), VERSIONS.values(), strict=True):
+        assert f"mha_varlen_fwd: the form {form!r}" in printed
     older = [version for version, (vendor, _, _) in VERSIONS.items() if version != vendor]
     assert min(in_parallel(lambda version: run_suite(kit, version, ["on_stand_in"], "and how_it_runs"), older)) == 10
 
 
-def test_a_library_without_softcap_or_paged_prefill(kit, built):
-    assert "calls with softcap will be refused" in built["metax-2.5.3"]
+def test_a_library_without_softcap_or_paged_prefill(kit, build):
+    assert "calls with softcap will be refused" in build(["metax-2.5.3"])[0]
     assert run_suite(kit, "metax-2.5.3", OWN[0], "and (test_any_case or lacks or alibi)") >= 3
 
 
@@ -78,7 +81,8 @@ def test_form_that_cannot_work(kit, tmp_path, monkeypatch, old, new, message):
         main(["plugin", str(toml.parent), "--output", str(tmp_path / "plugin.so")])
 
 
-def test_library_swapped_after_the_build(kit, built):
+def test_library_swapped_after_the_build(kit, build):
+    build(["metax-base"])
     library, program = kit.lib / "libmetax-base.so", "import torch, rapt.cli; rapt.cli.main(['info'])"
     kept = library.replace(kit.folder / "kept")
     try:
