@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Installs the C library, moves it, and builds against it as users do. Arguments go to cmake; without any, CUDA is off.
+# Installs the C library, moves it, and builds against it as users do. Arguments go to cmake; without any, it is a debug build without CUDA.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-[ $# -gt 0 ] || set -- -DRAPT_CUDA=OFF
+[ $# -gt 0 ] || set -- -DRAPT_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
