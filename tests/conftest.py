@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -18,6 +19,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@contextlib.contextmanager
+def cpu_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @dataclass(frozen=True)

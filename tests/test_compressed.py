@@ -10,7 +10,7 @@ import torch
 from cases import FP8
 from compress_cases import GATES, Compression, check_compression
 from compressed_attention import V4_ROWS, VALUES, Attending, check_attending, draw_rows
-from conftest import needs_gpu
+from conftest import cpu_threads, needs_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from select_cases import SCORES, Selection, check_selection
@@ -107,12 +107,8 @@ def test_any_way_of_selecting(own, data):
 
 @pytest.mark.parametrize("block", [1, 5, 1000, 9002])
 def test_blocks_of_a_sequence_that_threads_share(own, block):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
+    with cpu_threads(3):
         check_selection(Selection(((2, 9001),), 7, 3, 16, block=block, by_head=True, keep_last=2), own)
-    finally:
-        torch.set_num_threads(threads)
 
 
 @a_third

@@ -17,7 +17,7 @@ import torch
 from cases import Case, Sequence, check_case
 from compress_cases import GATES, Compression, check_compression
 from compressed_attention import V4_ROWS, VALUES, Attending, check_attending
-from conftest import Target, needs_gpu
+from conftest import Target, cpu_threads, needs_gpu
 from recurrent_cases import HARD, Delta, check_requests
 from recurrent_layers import Layer, Request, check_conv, check_layer
 from select_cases import SCORES, Selection, check_selection
@@ -280,12 +280,8 @@ def _cpu_prefill(dtype):
 @recipe(r"combine")
 def _cpu_combine():
     def with_threads(call, target):
-        threads = torch.get_num_threads()
-        torch.set_num_threads(4)
-        try:
+        with cpu_threads(4):
             call(target)
-        finally:
-            torch.set_num_threads(threads)
 
     return [functools.partial(with_threads, call) for call in attention((1, 2100), (9, 1100), **SHAPED)]
 

@@ -1,7 +1,6 @@
 """A whole recurrent layer: the convolution, `recent`, drafts and the gated norm, for the delta rule and Mamba-2."""
 
 import dataclasses
-import functools
 import itertools
 import math
 
@@ -9,7 +8,7 @@ import oracle
 import pytest
 import rapt
 import torch
-from conftest import Target
+from conftest import Target, cpu_threads
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from recurrent_cases import HARD, Delta
@@ -137,16 +136,15 @@ def test_a_decode_seldom_writes_the_state(own, layer):
 
 @rules
 @pytest.mark.parametrize("drafts", [None, 0, 2])
-def test_many_decodes_in_a_step(own, layer, drafts, request):
+def test_many_decodes_in_a_step(own, layer, drafts):
     """A thread of the CPU takes several requests of a head at a time, with padding, forks and new ones among them."""
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(1)
     engine, most = Engine(own, dataclasses.replace(layer, key_heads=2, drafts=drafts, slots=24)), (drafts or 0) + 1
     for step in range(7):
         requests = [Request(most - slot % most, slot, slot) for slot in range(23)]
         requests[step], requests[step + 5] = Request(0, -1, -1), Request(1, -1, step + 5)
         requests[step + 9], requests[22 - step] = Request(most, 23, step + 9), Request(1, 23, 22 - step)
-        engine.step(*requests)
+        with cpu_threads(1):
+            engine.step(*requests)
     engine.assert_pools(dict.fromkeys(range(23), -1))
 
 

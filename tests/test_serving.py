@@ -9,6 +9,7 @@ import pytest
 import rapt
 import torch
 from cases import Case, Sequence, check_case, offsets
+from conftest import cpu_threads
 
 sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 short_and_long_queries = pytest.mark.parametrize("q_len", [1, 70])
@@ -256,11 +257,6 @@ def test_batch_invariance(target, q_len, k_len, dim, dtype, window):
     assert bits_of(target, [mine], 0, 256, spare=8, window_size=window) == alone
     for page in (0, 1, 16):
         assert bits_of(target, [others[0], mine], 1, page, window_size=window) == alone
-    threads = torch.get_num_threads()
-    try:
-        for count in (1, 5):
-            torch.set_num_threads(count)
-            with rapt.sm_margin(25 * count):
-                assert bits_of(target, [mine], 0, 256, window_size=window) == alone
-    finally:
-        torch.set_num_threads(threads)
+    for count in (1, 5):
+        with cpu_threads(count), rapt.sm_margin(25 * count):
+            assert bits_of(target, [mine], 0, 256, window_size=window) == alone

@@ -302,7 +302,7 @@ typedef struct job {
 } job;
 
 static int requests_in_item(const rapt_recurrent *p, int workers) {
-    const int64_t tokens = p->tokens.offsets.width ? p->tokens.count : (int64_t)p->tokens.count * p->batch,
+    const int64_t tokens = rapt_total_tokens(&p->tokens, p->batch),
                   most = (int64_t)p->batch * p->heads / ((int64_t)workers * LEAST_ITEMS);
     if (tokens > (int64_t)p->batch * (p->recent.layout.sizes.drafts + 1) || most < 1)
         return 1;
