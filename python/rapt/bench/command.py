@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import rapt
 from rapt._native import LIB
-from rapt.bench import compressed, delta, layer, lightning, report, select, softmax, timing, workloads
+from rapt.bench import blocks, compressed, delta, layer, lightning, report, select, softmax, timing, workloads
 from rapt.bench.floors import FLOORS
 from rapt.bench.workloads import AnyWorkload, DeltaWorkload, LayerWorkload, LightningWorkload, SelectWorkload, Workload
 
@@ -59,7 +59,8 @@ def _recorded(w: AnyWorkload, measured: dict[str, float]) -> dict[str, float]:
 
 def operator_of(w: AnyWorkload) -> Any:
     recurrent = {LightningWorkload: lightning, DeltaWorkload: delta, LayerWorkload: layer}
-    return {Workload: softmax, SelectWorkload: select, workloads.CompressedWorkload: compressed, **recurrent}[type(w)]
+    choosing = {SelectWorkload: select, workloads.BlocksWorkload: blocks, workloads.CompressedWorkload: compressed}
+    return {Workload: softmax, **choosing, **recurrent}[type(w)]
 
 
 def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:

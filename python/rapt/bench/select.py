@@ -1,7 +1,7 @@
 """The inputs and contenders of choosing keys."""
 
 import functools
-import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +13,7 @@ from rapt.bench.floors import Call, floors
 from rapt.bench.workloads import SelectWorkload
 
 NEAR_TIE = 1e-3  # of the scores' spread
+FLASHINFER_DECODE_TOKENS = 4  # at most
 
 
 def _of_blocks(scores: Tensor, block: int) -> Tensor:
@@ -41,7 +42,7 @@ class Inputs:
             randn(len(order), w.page, 1, w.dim).to(dtype),
         )
         self.weights = randn(self.q.shape[:2])
-        self.scales = (randn(*self.k.shape[:3], 1) / 8 * w.fp8).exp()
+        self.scales = (randn(*self.k.shape[:3], 1) / 8 * w.has_scales).exp()
 
     def keys(self, b: int) -> tuple[Tensor, Tensor]:
         """A sequence's, as [Lk, D], and their scales."""
@@ -72,7 +73,8 @@ def rapt_call(x: Inputs, provider: str | None, fast_accum: bool = False) -> Call
     return functools.partial(
         rapt.select_keys, x.q, None if w.block else x.weights, x.k, w.chosen, cache_seqlens=x.k_lens,
         block_table=x.table, cu_seqlens_q=x.offsets, max_seqlen_q=max(s[1] for s in w.seqs), provider=provider,
-        k_scales=x.scales if w.fp8 else None, fast_accum=fast_accum, key_block=w.block or 1, keep_last=int(w.block > 0),
+        k_scales=x.scales if w.has_scales else None, fast_accum=fast_accum, key_block=w.block or 1,
+        keep_last=int(w.block > 0),
     )  # fmt: skip
 
 
@@ -138,10 +140,33 @@ def _deepgemm(x: Inputs) -> Call | None:
     return deepgemm_prefill(x.q, x.weights, x.keys(0), ends, out) if len(x.k_lens) == 1 else None
 
 
+def flashinfer_blocks(x: Inputs, out: Tensor | None = None) -> Call | None:
+    """Its scores of blocks, and its top-k. Each query's count of blocks is not timed."""
+    w, longest = x.workload, max(s[1] for s in x.workload.seqs)
+    has_type = w.fp8 or (w.dtype == "bfloat16" and longest <= FLASHINFER_DECODE_TOKENS)
+    if (w.dim, w.page, w.block, w.chosen) != (128, 128, 128, 16) or w.indexer_heads not in (1, 2, 4) or not has_type:
+        return None
+    ops, keys = importlib.import_module("flashinfer.msa_ops"), x.k.view(len(x.k), 1, w.page, w.dim)
+    positions = (x.k_lens - x.offsets[1:]).repeat_interleave(x.q_lens) + torch.arange(len(x.q), device=w.device)
+    blocks = (positions // w.block + 1).int()
+
+    def call() -> Any:
+        scores = ops.msa_proxy_score(
+            x.q, keys, x.offsets, page_table=x.table, seqused_k=x.k_lens, max_seqlen_q=longest,
+            max_k_tiles=x.table.shape[1],
+        )  # fmt: skip
+        return ops.msa_topk_select(scores, w.chosen, num_valid_pages=blocks, force_end_blocks=1, output=out)
+
+    return call
+
+
 def installed_peers(device: str) -> dict[str, Callable[[Inputs], Call | None]]:
     peers: dict[str, Callable[[Inputs], Call | None]] = dict(floors(device))
     if device == "cpu":
         peers["torch"] = _torch
-    elif vllm_deep_gemm():
+        return peers
+    if vllm_deep_gemm():
         peers["deepgemm"] = _deepgemm
+    if importlib.util.find_spec("flashinfer"):
+        peers["flashinfer"] = flashinfer_blocks
     return peers

@@ -115,7 +115,7 @@ class LayerWorkload(Named):
 
 @dataclass(frozen=True)
 class SelectWorkload(Named):
-    """Queries and keys in FP8, with a scale for each key; or with `fp8` false in the type."""
+    """Queries and keys in FP8, or with `fp8` false in the type."""
 
     seqs: list[list[int]]
     indexer_heads: int
@@ -127,8 +127,13 @@ class SelectWorkload(Named):
     block: int = 0  # each head chooses blocks of so many keys, and keeps its last
 
     @property
+    def has_scales(self) -> bool:
+        """One for each key, as DeepSeek has and MiniMax does not."""
+        return self.fp8 and not self.block
+
+    @property
     def bytes_moved(self) -> int:
-        row = self.dim * (1 if self.fp8 else BYTES[self.dtype]) + 4
+        row = self.dim * (1 if self.fp8 else BYTES[self.dtype]) + 4 * self.has_scales
         return sum(
             count * (k_len + q_len * self.indexer_heads) * row + count * q_len * self.chosen * 4
             for count, q_len, k_len in self.seqs
@@ -141,6 +146,28 @@ class SelectWorkload(Named):
             * self.indexer_heads
             * self.dim
         )
+
+
+@dataclass(frozen=True)
+class BlocksWorkload(SelectWorkload):
+    """MiniMax-M3's layer. Each head of the indexer chooses for one KV head, whose cache is in FP8."""
+
+    group: int = 1  # query heads of a KV head
+
+    @property
+    def bytes_moved(self) -> int:
+        rows = sum(
+            count * (q_len * self.group * BYTES[self.dtype] + min(k_len, q_len * self.chosen * self.block))
+            for count, q_len, k_len in self.seqs
+        )
+        return super().bytes_moved + 2 * rows * self.indexer_heads * self.dim
+
+    @property
+    def flops(self) -> int:
+        pairs = sum(
+            count * min(k_len - i, self.chosen * self.block) for count, q_len, k_len in self.seqs for i in range(q_len)
+        )
+        return super().flops + 4 * pairs * self.indexer_heads * self.group * self.dim
 
 
 @dataclass(frozen=True)
@@ -318,7 +345,8 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
         table = {"dim": 576, "dim_v": 512, "latent": True} | table | {"heads": [table["heads"], 1]}
     is_recurrent = isinstance(table, dict) and "tokens" in table
     kind: Any = (DeltaWorkload if "gate" in table else LightningWorkload) if is_recurrent else Workload
-    kind = SelectWorkload if isinstance(table, dict) and "indexer_heads" in table else kind
+    if isinstance(table, dict) and "indexer_heads" in table:
+        kind = BlocksWorkload if "group" in table else SelectWorkload
     if isinstance(table, dict) and "batch" in table and ("rule" in table or not is_recurrent):
         kind = LayerWorkload
     kind = CompressedWorkload if isinstance(table, dict) and "ratio" in table else kind
@@ -361,6 +389,7 @@ def _parse(suite: str, name: str, table: Any) -> list[AnyWorkload]:
             _whole([w.indexer_heads, w.chosen, w.dim, w.page], 4) and _whole([w.capacity, w.block], 2, least=0),
             "positive integers",
         )
+        require(not isinstance(w, BlocksWorkload) or _whole([w.group, w.block], 2), "a positive group, and a block")
         return shapes
     require(
         _whole(w.heads, 2) and not w.heads[not isinstance(w, Workload)] % w.heads[isinstance(w, Workload)],

@@ -41,6 +41,7 @@ def _on_rapt(stock: Any) -> type:
 
             return choice.latent_prefill() or super().get_mla_prefill_backend_cls(*arguments)
 
+    RaptPlatform.__qualname__ = "RaptPlatform"  # by which pickle finds it
     return RaptPlatform
 
 
