@@ -101,9 +101,11 @@ template <typename F>
 DEVICE void help(const ordered_params &d, control &pipeline, char *memory) {
     unsigned laps = ~0u;
 #pragma unroll 1
-    while (pass_on_item<F>(pipeline), pipeline.items[0].length >= 0)
+    while (pass_on_item<F>(pipeline), pipeline.items[0].length >= 0) {
         if (fresh_warp() < d.stages)
             preparer_of<F>(d, pipeline, memory, d.stages).run(fresh_warp(), laps);
+        cluster_sync(); // see take_run()
+    }
 }
 
 // By a warp of the first block, in place of the preparers: tells each when its stage is free.
@@ -140,6 +142,11 @@ DEVICE void take_run(const ordered_params &d, ordered_control<F> &c, char *memor
     const bool pairs = C::MAY_PAIR && c.pipeline.pairs;
     const int stages = pairs ? d.stages : rapt_min(d.stages, RAPT_DELTA_PREPARERS);
     if constexpr (C::MAY_PAIR) {
+        // Racecheck does not order another block's stores after cp_async(), but it does after these.
+#pragma unroll 1
+        for (int i = thread_id(); d.is_checked && i < stages * sizeof(stage<C>) / sizeof(uint4);
+             i += MOST_THREADS)
+            ((uint4 *)memory)[i] = {};
         if (pairs)
             pass_on_item<C>(c.pipeline);
         if (pairs && fresh_warp() == RAPT_LAYER_WARPS)
@@ -157,6 +164,8 @@ DEVICE void take_run(const ordered_params &d, ordered_control<F> &c, char *memor
         if (thread_id() == 0)
             c.laps = laps;
     }
+    if (C::MAY_PAIR && c.pipeline.pairs)
+        cluster_sync(); // the rows that replace the stages wait for the helper's stores
     move_chunk(c, w.length);
     take_out();
 }
