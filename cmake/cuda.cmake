@@ -69,7 +69,7 @@ foreach(source IN LISTS sources)
   if(source MATCHES "/(prefill_[a-z0-9]*|decode_mma|decode_sm90|wide_sm90|prefix|append).cu$") # see plan/sequence.h
     list(APPEND options -DRAPT_HAS_KEY_RATIO=0)
   endif()
-  if(source MATCHES "/(prefill_sm90|wide_sm90|combine|prefix).cu$") # see cuda/attention/prior.cuh
+  if(source MATCHES "/(prefill_sm90|wide_sm90|sparse_blocks_sm90|combine|prefix).cu$") # see cuda/attention/prior.cuh
     list(APPEND options -DRAPT_HAS_PRIOR=0)
   endif()
   if(source MATCHES "/layer_ordered.cu$") # an expression must round alike wherever it is inlined

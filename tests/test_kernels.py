@@ -20,7 +20,7 @@ from compressed_attention import V4_ROWS, VALUES, Attending, check_attending
 from conftest import Target, cpu_threads, needs_gpu
 from recurrent_cases import HARD, Delta, check_requests
 from recurrent_layers import Layer, Request, check_conv, check_layer
-from select_cases import SCORES, Selection, check_selection
+from select_cases import SCORES, WHOLE, Selection, check_selection
 from small_formats import FORMATS, check_round_trip
 
 FP8 = torch.float8_e4m3fn
@@ -505,8 +505,8 @@ def _sparse(dtype, latent):
 
 
 @recipe(r"rapt_sm90_scores_kernel<")
-def _scores(dtype, keys, size, operand=None, family=""):
-    common = {"dtype": dtype, "family": family, "fast_accum": operand == FP8, "dim": size}
+def _scores(dtype, keys, size, family=""):
+    common = {"dtype": dtype, "family": family, "dim": size}
     if keys != dtype:
         common |= {"keys": {FP8: "fp8"}.get(keys, keys), "groups": {"nvfp4": 8, "mxfp4": 4}.get(keys, 1)}
         common |= {"kinds": ("whole", "ties", "normal")}
@@ -519,6 +519,53 @@ def _scores(dtype, keys, size, operand=None, family=""):
     for heads, dim in shapes if keys == dtype else ((3, 128), (256, 128)):
         fields = common | {"heads": heads, "dim": dim, "kinds": ("whole", "infinite")[: 1 + (keys == dtype)]}
         yield from selections((21, 400), (2, 1), (1, 3000), **fields)
+
+
+@recipe(r"rapt_sm90_fp8_scores_kernel<")
+def _fp8_scores(by_head):
+    common = {"dtype": FP8, "fast_accum": True, "by_head": by_head}
+    common |= {"heads": 4, "block": 128, "count": 16, "keep_last": 1} if by_head else {}
+    whole = common | {"kinds": WHOLE[:1]}
+    yield from selections((1, 9000), (70, 2700), **common)
+    yield from selections((2, 19001), (70, 9702), ratio=4, groups=0, open_group=not by_head, **whole)
+    # Several passes; and so many work tiles for a block that it laps its buffers.
+    yield from selections((1100, 2400), (3, 2600), (260, 260), **whole | {"heads": 3 if by_head else 20})
+    yield from selections(*((1, 300 + b) for b in range(700)), **whole | {"count": 2, "dim": 16})
+    yield from selections((1, 400000), page=0, **whole | {"heads": 2, "dim": 16})
+    for page, heads, dim, block in (
+        (1, 1, 16, 32),
+        (24, 16, 128, 64),
+        (16, 20, 64, 96),
+        (0, 100, 112, 256),
+        (256, 256, 128, 128),
+    ):
+        fields = whole | {"page": page, "heads": heads, "dim": dim, "count": 7, "block": block if by_head else 1}
+        yield from selections((21, 2400), (2, 1), (1, 3000), (0, 500), (2, 2500), **fields)
+        yield from selections(
+            (3, 2400), (3, -1), (3, 3000), packed=False, causal=False, index_dtype=torch.int64, **fields
+        )
+
+
+@recipe(r"rapt_warp_top_k_kernel")
+def _warp_top_k():
+    small = {"heads": 2, "dim": 16}
+    yield from selections((3, 1000), (140, 145), (1, 700), (2, 0), count=32, keep_last=3, **small)
+    yield from selections((30, 31), (1, 130), count=1, **small)
+    yield from selections((600, 1900), (9, 2000), count=20, ratio=2, page=16, open_group=True, **small)
+
+
+@recipe(r"rapt_sm90_blocks_kernel<")
+def _sparse_blocks(dtype):
+    """In clusters of each size, with more than 32 tiles for a warp, and after an append."""
+    fields = {"dim": 128, "page": 64, "block": 128, **typed(dtype)}
+    yield from attention((1, 5000), (2, 300), (1, 0), (1, 5), chosen=16, group=16, kv_heads=2, **fields)
+    yield from attention((150, 2400), chosen=40, group=19, spare_queries=2, **fields | {"kinds": FEW})
+    for tokens, dim in ((30, 48), (70, 112)):
+        shape = {"dim": dim, "block": 32, "kinds": FEW[:2], "sinks": "float32", "gate": True}
+        yield from attention((tokens, 900), chosen=33, group=3, kv_heads=2, **fields | shape)
+    yield from attention((2, 700, 2), (1, 300, 1), chosen=4, group=4, append=True, **fields | {"kinds": FEW[:1]})
+    shape = {"entry": "kvcache", "page": 0, "block": 96, "kinds": FEW[:1], "causal": False}
+    yield from attention((2, 1000), (2, 97), chosen=5, group=8, **fields | shape)
 
 
 RECIPES["rapt_sm80_scores_kernel<"] = functools.partial(_scores, family=":mma")

@@ -72,7 +72,7 @@ def cases(draw, target):
     chosen = rarely("key_indices", [0, 1, 5, 33, 150], None, 4) if sequences else None
     return Case(
         chosen=chosen,
-        block=draw(one_of([1, 1, 3, 16, 100, 10**6] if (chosen or 0) < 30 else [1, 1, 2])),
+        block=draw(one_of([1, 1, 3, 16, 64, 100, 10**6] if (chosen or 0) < 30 else [1, 1, 2])),
         heads_choose=draw(st.booleans()),
         fp8_queries=fp8_queries,
         fp8_sides=sides,

@@ -144,6 +144,60 @@ def test_a_bad_value_in_one_split_of_the_wide_kernel(dtype, heads, name, at, val
     assert oracle.same_bits(out, good)
 
 
+def fp8_step(gpu, by_head, tokens):
+    """Over pages of 128, one of which sequence 1 is sure to attend to."""
+    shared = {"block_table": gpu.to(torch.randperm(90).view(3, 30)), "cache_seqlens": gpu.tensor([3800, 3000, 2600])}
+    index_k, k, v = gpu.randn(3, 90, 128, 1, 128, dtype=FP8)
+    choosing = {"q": gpu.randn(3, tokens, 4, 128, dtype=FP8), "k_cache": index_k, "fast_accum": True, **shared}
+    if by_head:
+        choosing |= {"weights": None, "count": 16, "key_block": 128, "keep_last": 1}
+    else:
+        choosing |= {"weights": gpu.randn(3, tokens, 4, dtype=torch.float32), "count": 100}
+    entries = gpu.tensor(range(16)).repeat(3, tokens, 1, 1)
+    attending = {"q": gpu.randn(3, tokens, 16, 128), "k_cache": k, "v_cache": v, "causal": True, **shared}
+    return choosing | {"provider": gpu.provider}, attending | {
+        "key_indices": entries,
+        "key_block": 128,
+        "provider": gpu.provider,
+    }
+
+
+@pytest.mark.parametrize("by_head", [False, True])
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize(("name", "at", "value"), [("block_table", (1, 13), 90), ("cache_seqlens", 1, 3841)])
+def test_a_bad_value_spoils_one_sequence_of_a_step_in_fp8(gpu, by_head, tokens, name, at, value):
+    choosing, attending = fp8_step(gpu, by_head, tokens)
+    calls = [
+        (functools.partial(rapt.select_keys, **choosing), lambda x: x == -1),
+        (functools.partial(rapt.flash_attn_with_kvcache, **attending), torch.isnan),
+    ]
+    good = [call() for call, _ in calls]
+    choosing[name][at] = value
+    for (call, is_spoiled), wanted in zip(calls, good, strict=True):
+        out = assert_fault(gpu, call, f"{name}: sequence 1 has .* {value}", 1, is_spoiled)
+        assert torch.equal(out[::2], wanted[::2])
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_a_bad_block_in_one_split_spoils_one_query(gpu, tokens):
+    _, call = fp8_step(gpu, True, tokens)
+    attend = functools.partial(rapt.flash_attn_with_kvcache, **call)
+    good = attend()
+    call["key_indices"][1, 0, 0, 13] = 24
+    out = assert_fault(gpu, attend, "key_indices: sequence 1 has entry 24, expected 0 to 23", (1, 0), torch.isnan)
+    out[1, 0] = good[1, 0]
+    assert oracle.same_bits(out, good)
+
+
+@pytest.mark.parametrize("by_head", [False, True])
+def test_a_decode_chooses_as_its_prompt_does_in_fp8(gpu, by_head):
+    call, _ = fp8_step(gpu, by_head, 70)
+    whole = rapt.select_keys(**call)
+    for tokens in (1, 2, 3):
+        last = {name: call[name][:, -tokens:] for name in ("q", "weights") if call[name] is not None}
+        assert torch.equal(rapt.select_keys(**call | last), whole[:, -tokens:])
+
+
 def test_a_block_longer_than_the_cache_names_every_key(target):
     """Walking 2**28 places for each of these queries would take hours."""
     q, k, v = target.randn(3, 1, 200, 4, 64)

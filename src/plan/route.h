@@ -78,6 +78,7 @@ typedef enum rapt_kernel_id {
     RAPT_SM90_PREFILL,
     RAPT_SM90_PREFILL_FP8,
     RAPT_SM90_WIDE,
+    RAPT_SM90_BLOCKS,
     RAPT_SM90_COMPRESSED,
     RAPT_SM80_PREFILL,
     RAPT_SM80_BIASED,
@@ -129,11 +130,24 @@ enum {
     RAPT_SM90_BYTES = 227 * RAPT_KIB,
     RAPT_LEAST_SHARED_BYTES = 99 * RAPT_KIB, /* of any GPU */
     RAPT_SPARSE_CHANNELS = 128,              /* of a warp */
+    RAPT_BLOCKS_WARPS = 4,                   /* of a block that attends to chosen blocks of keys */
+    RAPT_BLOCKS_WARP_BYTES = 16 * RAPT_KIB,
+    RAPT_BLOCKS_BYTES = 74 * RAPT_KIB,
+    RAPT_BLOCKS_RESIDENT = 3, /* on a multiprocessor */
     RAPT_SELECT_DIM = 128,
     RAPT_SELECT_COLUMNS = 256, /* queries times heads, of a block; twice that for products in FP8 */
     RAPT_SELECT_ROWS = 1024,   /* of a pass */
-    RAPT_TOP_K_THREADS = 1024, /* at most */
-    RAPT_TOP_K_SCORES = 32768, /* that so many hold */
+    RAPT_SELECT_TILE_KEYS = 128,
+    RAPT_SELECT_STEP_COLUMNS = 64,
+    /* Of the kernel whose products are in FP8. */
+    RAPT_SELECT_STAGE_BYTES = RAPT_SELECT_TILE_KEYS * RAPT_SELECT_DIM,
+    RAPT_SELECT_GROUPS = 3,                      /* warpgroups that score */
+    RAPT_SELECT_STAGES = 2 * RAPT_SELECT_GROUPS, /* or half as many */
+    RAPT_SELECT_STATIC_BYTES = 25 * RAPT_KIB,
+    RAPT_WARP_TOP_K_SCORES = 1024, /* that one warp holds */
+    RAPT_TOP_K_WARPS = 4,          /* of a block in which each has a row */
+    RAPT_TOP_K_THREADS = 1024,     /* at most */
+    RAPT_TOP_K_SCORES = 32768,     /* that so many hold */
     RAPT_MOST_CHOOSERS = 64,
     RAPT_QUAD = 4,                  /* elements of a state that are moved at once */
     RAPT_LIGHTNING_COLUMNS = 32,    /* of a block that takes a few tokens */
@@ -240,8 +254,10 @@ typedef struct rapt_select_tiling {
                           windows */
     int32_t lists;
     int32_t choosers; /* heads of a query that choose for themselves, each with a row of scores; or 1 */
-    int32_t threads;  /* of a block that finds the best */
+    int32_t threads;  /* that find a row's best */
     int32_t score_blocks;
+    int32_t columns; /* queries times heads, of a block whose products are in FP8 */
+    bool reads_once; /* each key, which L2 then need not keep */
 } rapt_select_tiling;
 
 /* A recurrent kernel that goes token by token has a block for each tile of columns of each head's state. */
@@ -289,6 +305,12 @@ typedef struct rapt_route {
     rapt_launch trees; /* takes those that an ordered layer's kernel leaves */
     bool norms_apart;  /* a recurrent layer's norm is a kernel of its own */
 } rapt_route;
+
+/* Whether a kernel of its own merges the splits. */
+static inline bool rapt_combines(const rapt_route *r) {
+    return r->decode.kernel && r->decode.kernel != RAPT_SM90_BLOCKS && r->schedule.splits != 1 &&
+           !r->schedule.merger;
+}
 
 /* With placed trees decode takes every tree, and to the prefill kernel the other sequences are simply causal.
  */

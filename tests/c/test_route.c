@@ -219,10 +219,15 @@ static void check_softmax(const rapt_gpu *gpu) {
     check_launch(&r, &r.decode, gpu, dim);
     check_launch(&r, &r.prefill, gpu, r.prefill.kernel == RAPT_FALLBACK ? p.cache.dim_v : dim);
     CHECK(r.prefill.kernel != RAPT_FALLBACK || r.untuned);
-    if (r.decode.kernel && r.schedule.splits != 1 && !r.schedule.merger)
+    if (rapt_combines(&r))
         check_combining(&p, &r, gpu);
     if (r.decode.kernel == RAPT_SM90_COMPRESSED)
         return;
+    if (r.decode.kernel == RAPT_SM90_BLOCKS) {
+        const int cluster = r.schedule.splits;
+        CHECK(cluster <= 8 && !(cluster & (cluster - 1)) && r.schedule.workers % cluster == 0);
+        return;
+    }
     if (p.chosen.block && r.decode.kernel) {
         const rapt_decode_schedule *d = &r.schedule;
         const bool is_mma = r.decode.kernel != RAPT_SM90_WIDE;
@@ -281,6 +286,10 @@ static void check_select(const rapt_gpu *gpu) {
     CHECK(carried + (b->chunks > 1 ? b->chunks * b->list_size : keys) <= RAPT_TOP_K_SCORES);
     CHECK(b->threads == RAPT_TOP_K_THREADS ||
           (!b->lists && keys * RAPT_TOP_K_THREADS <= RAPT_TOP_K_SCORES * b->threads));
+    CHECK(b->threads > 32 || s.count <= 32);
+    CHECK(r.decode.kernel != RAPT_SM90_FP8_SELECT ||
+          (r.decode.stages % RAPT_SELECT_GROUPS == 0 &&
+           r.decode.shared_bytes + RAPT_SELECT_STATIC_BYTES <= gpu->shared_bytes));
     CHECK(b->lists == (b->chunks > 1 ? b->chunks : 0) + (carried ? 2 : 0));
 }
 

@@ -71,6 +71,7 @@ def graph_clock(calls: Calls) -> Callable[[], float]:
     graph, foreign = _graph_of(calls, count), _graph_of([lambda: None], count)
 
     def measure() -> float:
+        _evictor("cuda").sum()  # a kernel that asks L2 to drop its lines first never displaces inputs left there
         time.sleep(PAUSE_S)
         return (_replay_microseconds(graph) - _replay_microseconds(foreign)) / count
 
@@ -79,13 +80,13 @@ def graph_clock(calls: Calls) -> Callable[[], float]:
 
 
 @functools.cache
-def _evictor() -> torch.Tensor:
-    return torch.rand(COLD_BYTES // 4)
+def _evictor(device: str) -> torch.Tensor:
+    return torch.rand(COLD_BYTES // 4, device=device)
 
 
 def cpu_clock(calls: Calls) -> Callable[[], float]:
     def once(call: Callable[[], object]) -> float:
-        _evictor().sum()
+        _evictor("cpu").sum()
         start = time.perf_counter()
         call()
         return 1e6 * (time.perf_counter() - start)

@@ -8,6 +8,8 @@ static cudaError_t launch_attention(attention_params a, const rapt_problem &prob
     if constexpr (RAPT_HOPPER) {
         if (l.kernel == RAPT_SM90_COMPRESSED)
             return launch_compressed_sm90(a, site.route.takes_window ? problem.window : nullptr, site);
+        if (l.kernel == RAPT_SM90_BLOCKS)
+            return launch_sparse_blocks_sm90(a, site);
         if (l.kernel == RAPT_SM90_DECODE)
             return launch_decode_sm90(a, site);
         if (l.kernel == RAPT_SM90_WIDE)
@@ -31,7 +33,7 @@ cudaError_t rapt_cuda_softmax(const rapt_problem &problem, workspace *scratch, c
     // result.
     const bool changes_queries =
         rapt_changes_queries(&p) && r.prefill.kernel != RAPT_FALLBACK && !r.decode.appends;
-    const bool combines = r.decode.kernel && r.schedule.splits != 1 && !r.schedule.merger;
+    const bool combines = rapt_combines(&r);
     cudaError_t error = r.prefix_bytes ? launch_prefix_search(a, site) : cudaSuccess;
     if (!error && (p.append || changes_queries) && p.batch && !r.decode.appends)
         error = launch_append(a, changes_queries, site);

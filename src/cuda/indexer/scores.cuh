@@ -1,69 +1,33 @@
-// The scores for choosing keys, on tensor cores. Keys are a product's rows, and go from memory straight to
-// registers. Its columns are the heads of a few queries, which stay in shared memory.
-//
-// A step is 64 columns, of which a lane gets 16: heads of one query. Lanes share a query only where there are
-// few. Where each head chooses, the columns are all the queries' heads in order, padded to a power of two.
+// The scores for choosing keys in any format, on tensor cores. Keys go from memory straight to registers. Where
+// each head chooses, a product's columns are all the queries' heads in order, padded to a power of two.
 #pragma once
 
-#include "cuda/attention/softmax.cuh"
-#include "cuda/indexer/row_quad.cuh"
-#include "cuda/indexer/select.cuh"
-#include "cuda/ptx/tile.cuh"
+#include "cuda/indexer/weighted_heads.cuh"
 #include "plan/records.h"
 
-// Four warps take a tile of keys, as two products that share their columns and weights.
-constexpr int WARPS = 8, TILE_KEYS = 128, STEP_COLUMNS = 64;
+constexpr int WARPS = 8;
 static_assert(RAPT_SELECT_ROWS % (32 * WARPS) == 0);
 
 // What changing to other queries costs a block, in tiles.
 constexpr int START_TILES = 3;
 
-using step_sums = float[2][STEP_COLUMNS / 8][4];
-
-// A product derives from this. After its start(s, a, tile) and finish<half>(s, a, tile), that half of s is
-// the warp's keys times a step's columns. Its publish() comes between the writes of the columns and a barrier.
-template <int OPERAND_BYTES, int DIM>
-struct product_shape {
-    static constexpr int SLICES = DIM * OPERAND_BYTES / 32;
-    static constexpr int COLUMNS = 2 * RAPT_SELECT_COLUMNS * RAPT_SELECT_DIM / (OPERAND_BYTES * DIM),
-                         STEP_BYTES = 32 * SLICES * STEP_COLUMNS;
-    using operand = uint32_t[2][SLICES][4];
-};
-
-struct column_layout {
-    int lanes_log2, head_steps; // of a query
-    int heads_log2;             // where each head chooses
-
-    METHOD int step_queries() const { return 4 >> lanes_log2; }
-    METHOD int query_of(int first_step, int lane) const {
-        return first_step * step_queries() + (lane >> lanes_log2);
-    }
-    METHOD int first_head(int head_step, int lane) const {
-        return 16 * ((head_step << lanes_log2) + (lane & ((1 << lanes_log2) - 1)));
-    }
-};
-
 struct pass_memory {
     rapt_select_row rows[RAPT_SELECT_ROWS];
     int through[RAPT_SELECT_ROWS]; // tiles of keys, summed up to a tile of queries' last row
     int warp_tiles[WARPS];
-    float4 weights[2 * RAPT_SELECT_COLUMNS / STEP_COLUMNS][4][4]; // by step, and innermost by lane
+    step_weights weights[RAPT_SELECT_COLUMNS / STEP_COLUMNS];
 };
 
 template <typename F, typename Product>
-struct score_block {
+struct score_block : weighted_heads<F, Product> {
+    using base = weighted_heads<F, Product>;
+    using base::d, base::layout, base::columns, base::first_row, base::queries;
     static constexpr int SLICES = Product::SLICES, STEP_BYTES = Product::STEP_BYTES;
     using operand = typename Product::operand;
-    const select_params &d;
-    const column_layout layout;
     pass_memory &shared;
-    const uint32_t columns;
-    int first_row, queries; // of the pass
 
     METHOD int steps() const {
-        if (d.by_head)
-            return rapt_ceil_div(queries << layout.heads_log2, STEP_COLUMNS);
-        return ((queries + layout.step_queries() - 1) >> (2 - layout.lanes_log2)) * layout.head_steps;
+        return d.by_head ? rapt_ceil_div(queries << d.heads_log2, STEP_COLUMNS) : layout.steps(queries);
     }
 
     // A warp takes half a step at a time. All its loads are in flight during `meanwhile`.
@@ -81,9 +45,9 @@ struct score_block {
         for (int i = 0; i < ROUNDS; i++) {
             const unsigned step = (i * WARPS + warp) / 2;
             const int flat = (int)step * STEP_COLUMNS + 16 * lane + index;
-            const int query = d.by_head ? flat >> layout.heads_log2
+            const int query = d.by_head ? flat >> d.heads_log2
                                         : layout.query_of((int)(step / layout.head_steps), lane),
-                      head = d.by_head ? flat - (query << layout.heads_log2)
+                      head = d.by_head ? flat - (query << d.heads_log2)
                                        : layout.first_head((int)(step % layout.head_steps), lane) + index;
             const bool exists = query < queries && head < p.heads;
             q[i].load(exists ? rapt_at(&p.q, row.sequence, row.token + query, head) : (const char *)absent.row,
@@ -112,84 +76,6 @@ struct score_block {
         __syncthreads(); // all wait for the queries
     }
 
-    DEVICE void add_heads(float *sums, const float (&s)[STEP_COLUMNS / 8][4], const float4 (&weights)[4]) {
-#pragma unroll
-        for (int n = 0; n < STEP_COLUMNS / 8; n++) {
-            const float4 &w = weights[n / 2];
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                sums[half] = fmaf(n % 2 ? w.z : w.x, rectified(s[n][2 * half]), sums[half]);
-                sums[half] = fmaf(n % 2 ? w.w : w.y, rectified(s[n][2 * half + 1]), sums[half]);
-            }
-        }
-    }
-
-    // A column past the last head holds zeros, whose product with an infinite key is NaN.
-    DEVICE void clear_absent_heads(float (&s)[STEP_COLUMNS / 8][4], int heads) {
-#pragma unroll
-        for (int i = 0; i < STEP_COLUMNS / 2; i++)
-            s[i / 4][i % 4] = i / 4 * 2 + i % 2 < heads ? s[i / 4][i % 4] : 0;
-    }
-
-    // With CLEARS, the lane has only that many `heads` in this step. A query's first lane adds up its heads by
-    // sixteens and in order, so that a score does not depend on how many lanes share the query.
-    template <bool CLEARS>
-    METHOD void add_step(float (&sums)[4], operand &keys, int step, int heads = 0) const {
-        step_sums s;
-        float4 weights[4];
-        float own[4] = {};
-        const uint32_t tile = columns + step * STEP_BYTES;
-        Product::start(s, keys, tile);
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            weights[i] = shared.weights[step][i][lane_id() % 4];
-        Product::template finish<0>(s, keys, tile);
-        if constexpr (CLEARS)
-            clear_absent_heads(s[0], heads);
-        add_heads(own, s[0], weights);
-        Product::template finish<1>(s, keys, tile);
-        if constexpr (CLEARS)
-            clear_absent_heads(s[1], heads);
-        add_heads(own + 2, s[1], weights);
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            sums[i] += own[i];
-        if (layout.lanes_log2) {
-#pragma unroll
-            for (int i = 0; i < 12; i++) {
-                const float other = __shfl_down_sync(FULL_WARP, own[i % 4], 1 + i / 4);
-                sums[i % 4] += i < 4 || layout.lanes_log2 == 2 ? other : 0;
-            }
-        }
-    }
-
-    // Each lane gives the scale of its own key. Bit r of `bad` is for the quad's key r.
-    METHOD void score_keys(operand &keys, int key, float scale, unsigned bad) const {
-        const bool clears =
-            !F::HAS_SCALE && d.a.p.heads < layout.first_head(layout.head_steps, 0); // no code is infinite
-#pragma unroll 1
-        for (int step = 0, query = layout.query_of(0, lane_id() % 4), count = steps(); step < count;
-             query += layout.step_queries()) {
-            float sums[4] = {};
-#pragma unroll 1
-            for (const int end = step + layout.head_steps - clears; step < end; step++)
-                add_step<false>(sums, keys, step);
-            if (clears)
-                add_step<true>(sums, keys, step++,
-                               d.a.p.heads - layout.first_head(layout.head_steps - 1, lane_id()));
-            uint32_t scores[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const uint32_t score =
-                    rapt_ordered_score(sums[i] * (F::HAS_SCALE ? __shfl_sync(FULL_WARP, scale, i, 4) : 1));
-                scores[i] = bad >> i & 1 ? RAPT_SCORE_FAULT : score;
-            }
-            if (query < queries && !layout.first_head(0, lane_id()))
-                ((uint4 *)d.scores)[((first_row + query) * d.keys + key) >> 2] = {scores[0], scores[1],
-                                                                                  scores[2], scores[3]};
-        }
-    }
-
     // Each lane gives the scales of its own key, or null.
     METHOD void load_held_scales(uint32_t (&held)[4][2], const char *mine) const {
         const rapt_cache &c = d.a.p.cache;
@@ -205,16 +91,14 @@ struct score_block {
 
     // Where each head chooses: raises the score of the block that has the warp's keys. NaN ranks last, so it
     // stands for a key that a query does not see.
-    METHOD void score_blocks(operand &keys, int key, float scale, unsigned bad) const {
+    METHOD void score_blocks(operand &keys, int key, const float (&scales)[4], unsigned bad) const {
         const int lane = fresh_lane(), first_key = key - lane % 4, to_column = 16 * (lane % 4);
         const bool is_masked = __any_sync(FULL_WARP, key >= shared.rows[first_row].reach || bad & 15);
         uint32_t *to = d.scores + first_row * d.tiling.choosers * d.keys + (unsigned)(key - lane) / d.block;
         const int first_bad = __reduce_min_sync(FULL_WARP, bad >> lane % 4 & 1 ? key : INT32_MAX);
 #pragma unroll 1
         for (int step = 0, count = steps(); step < count; step++) {
-            const auto query_of = [&](int i) {
-                return (step * STEP_COLUMNS + to_column + i) >> layout.heads_log2;
-            };
+            const auto query_of = [&](int i) { return (step * STEP_COLUMNS + to_column + i) >> d.heads_log2; };
             const auto reach_of = [&](int i) {
                 return query_of(i) < queries ? shared.rows[first_row + query_of(i)].reach : 0;
             };
@@ -224,12 +108,8 @@ struct score_block {
             Product::template finish<0>(s, keys, tile), Product::template finish<1>(s, keys, tile);
             const auto score = [&](int r, int i) -> float & { return s[r / 2][i / 2][r % 2 * 2 + i % 2]; };
 #pragma unroll
-            for (int r = 0; r < 4 && F::HAS_SCALE; r++) {
-                const float by = __shfl_sync(FULL_WARP, scale, r, 4);
-#pragma unroll
-                for (int i = 0; i < 16; i++)
-                    score(r, i) *= by;
-            }
+            for (int i = 0; i < 64 && F::HAS_SCALE; i++)
+                score(i / 16, i % 16) *= scales[i / 16];
 #pragma unroll
             for (int i = 0; i < 16 && is_masked; i++) {
                 const int left = reach_of(i) - first_key;
@@ -249,7 +129,7 @@ struct score_block {
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 const int own = lane / 4 * 2 + i, query = query_of(own), reach = reach_of(own),
-                          head = (step * STEP_COLUMNS + to_column + own) - (query << layout.heads_log2);
+                          head = (step * STEP_COLUMNS + to_column + own) - (query << d.heads_log2);
                 if (key - lane < reach && head < d.tiling.choosers)
                     atomicMax(to + (query * d.tiling.choosers + head) * d.keys,
                               first_bad < reach ? RAPT_SCORE_FAULT : rapt_ordered_score(most[i]));
@@ -267,7 +147,7 @@ struct score_block {
         const int end = rapt_min(last.reach, end_tile * TILE_KEYS);
         int key = first_tile * TILE_KEYS + (int)threadIdx.x;
         const auto find = [&](int ahead) {
-            return find_slot(d.a, last.table_row, d.first_key * d.block + key + ahead, key + ahead < end);
+            return find_slot(d.a, last.sequence, d.first_key * d.block + key + ahead, key + ahead < end);
         };
         cache_slot next = find(0), further = find(STRIDE);
         row_quad<F, true> loading;
@@ -310,12 +190,14 @@ struct score_block {
                 pairs[r] =
                     holds_pairs<F> ? operand_scales(held[r][0] | held[r][1] << 8) : power_pair(held[r][0]);
             loading.arrange(keys, c.dim, F::HAS_SCALE ? of_quad(scale < 0) : 0, pairs);
-            const float loaded_scale = fabsf(scale);
+            float scales[4];
+#pragma unroll
+            for (int r = 0; r < 4 && F::HAS_SCALE; r++)
+                scales[r] = __shfl_sync(FULL_WARP, fabsf(scale), r, 4);
             const unsigned was_bad = bad;
             if (LOADS_AHEAD)
                 load_keys(STRIDE);
-            d.by_head ? score_blocks(keys, key, loaded_scale, was_bad)
-                      : score_keys(keys, key, loaded_scale, was_bad);
+            d.by_head ? score_blocks(keys, key, scales, was_bad) : this->score_keys(keys, key, scales, was_bad);
         }
     }
 };
@@ -324,8 +206,7 @@ struct score_block {
 // first launch the kernel ahead is its own top-k, which only the stores of the scores must wait for.
 template <typename F, typename Product>
 DEVICE void score_pass(const select_params &d) {
-    const int heads = d.a.p.heads, heads_log2 = 32 - __clz(rapt_max(heads, d.by_head ? 1 : 16) - 1),
-              tile_queries = Product::COLUMNS >> heads_log2;
+    const int heads_log2 = d.heads_log2, tile_queries = Product::COLUMNS >> heads_log2;
     extern __shared__ __align__(1024) char columns[];
     __shared__ pass_memory shared;
     if (d.first_token || d.first_key)
@@ -334,9 +215,9 @@ DEVICE void score_pass(const select_params &d) {
         pdl_wait_and_launch_dependents();
 #pragma unroll 1
     for (int first = 0; first < d.tokens; first += 32 * WARPS)
-        shared.rows[first + threadIdx.x] = rapt_select_row_at(&d.a.p, &d, first + (int)threadIdx.x);
+        shared.rows[first + threadIdx.x] = row_at(d, first + (int)threadIdx.x);
     const auto queries_through = [&](int last) {
-        return (rapt_min(shared.rows[last].query, last) & (tile_queries - 1)) + 1;
+        return rapt_queries_through(last, shared.rows[last].query, tile_queries);
     };
     int total = 0;
 #pragma unroll 1
@@ -365,14 +246,12 @@ DEVICE void score_pass(const select_params &d) {
                   stop = recomputed_uniform(shared.through[last]),
                   queries = recomputed_uniform(queries_through(last));
         const rapt_range own = rapt_split_at(&share, before, 0, stop - before - START_TILES, START_TILES).tiles;
-        const int lanes_log2 =
-            d.by_head ? 2 * (queries << heads_log2 <= STEP_COLUMNS) : (queries < 3) + (queries < 2);
-        const column_layout layout = {lanes_log2, (heads + (16 << lanes_log2) - 1) >> (4 + lanes_log2),
-                                      heads_log2};
+        const column_layout layout =
+            layout_of(d, d.by_head ? 2 * (queries << heads_log2 <= STEP_COLUMNS) : sharing_log2(queries));
         const uint32_t address = recomputed_uniform((int)shared_address(columns));
         if (own.begin < own.end)
-            score_block<F, Product>{d, layout, shared, address, last + 1 - queries, queries}.run(own.begin,
-                                                                                                 own.end);
+            score_block<F, Product>{{d, layout, shared.weights, address, last + 1 - queries, queries}, shared}
+                .run(own.begin, own.end);
         at = stop;
     }
     pdl_wait();

@@ -1,55 +1,14 @@
 // The scores for choosing keys, with wgmma.
 #include "cuda/indexer/scores.cuh"
+#include "cuda/indexer/wgmma_product.cuh"
 
-#include "cuda/ptx/wgmma.cuh"
-
-template <typename T, int DIM>
-struct wgmma_product : product_shape<sizeof(T), DIM> {
-    static constexpr int SLICES = product_shape<sizeof(T), DIM>::SLICES;
-    using operand = typename product_shape<sizeof(T), DIM>::operand;
-
-    DEVICE void publish() { fence_async_proxy(); }
-
-    template <bool ADD>
-    DEVICE void multiply(float (*s)[4], const uint32_t (&keys)[4], uint64_t columns) {
-        if constexpr (sizeof(T) == 1)
-            wgmma_fp8<STEP_COLUMNS, ADD>(s, keys, columns);
-        else
-            wgmma<T, STEP_COLUMNS, ADD, false>(s, keys, columns);
-    }
-
-    DEVICE void start(step_sums &s, operand &keys, uint32_t tile) {
-        const smem_descriptor columns(tile);
-        pin(keys[0]), pin(keys[1]);
-        wgmma_fence();
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            multiply<false>(s[half], keys[half][0], columns.at(0));
-#pragma unroll
-            for (int i = 1; i < SLICES; i++)
-                multiply<true>(s[half], keys[half][i],
-                               columns.at(i / 4 * STEP_COLUMNS * PANEL_ROW_BYTES + i % 4 * 32));
-            wgmma_commit();
-        }
-    }
-
-    template <int HALF>
-    DEVICE void finish(step_sums &s, operand &keys, uint32_t) {
-        wgmma_wait<1 - HALF>();
-        pin(s[HALF]), pin(keys[HALF]);
-    }
-};
-
-template <typename F, typename T = typename F::operand>
+template <typename F>
 static __global__ void __launch_bounds__(32 * WARPS, 1)
     rapt_sm90_scores_kernel(const __grid_constant__ select_params d) {
-    score_pass<F, wgmma_product<T, F::DIM>>(d);
+    score_pass<F, wgmma_product<typename F::operand, F::DIM>>(d);
 }
 
 cudaError_t launch_sm90_scores(const select_params &d, const launch_site &site) {
-    if (site.route.decode.kernel == RAPT_SM90_FP8_SELECT)
-        return launch_scores<rapt_sm90_scores_kernel<usual_select_form<quantised_queries>, __nv_fp8_e4m3>>(
-            d, site);
     return for_form(d.a.p,
                     [&](auto form) { return launch_scores<rapt_sm90_scores_kernel<decltype(form)>>(d, site); });
 }

@@ -19,10 +19,10 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS)
     for (int64_t item = first_row_of_warp(); item < (int64_t)d.tokens * choosers * warps;
          item += row_stride()) {
         const int r = (int)(item / warps), key = (int)(item % warps) * 32 + lane_id();
-        const rapt_select_row row = rapt_select_row_at(&p, &d, r / choosers);
+        const rapt_select_row row = row_at(d, r / choosers);
         if (key >= row.reach)
             continue;
-        cache_slot slot = find_slot(d.a, row.table_row, d.first_key * d.block + key, true);
+        cache_slot slot = find_slot(d.a, row.sequence, d.first_key * d.block + key, true);
         const bool is_legal = check_slot(d.a, row.sequence, slot);
         float sum = d.by_head ? product(p, row, r % choosers, slot) : 0;
         for (int head = 0; !d.by_head && head < p.heads; head++)
@@ -39,7 +39,9 @@ static __global__ void __launch_bounds__(32 * ROW_WARPS)
 
 static cudaError_t launch_scores(const select_params &d, const launch_site &site) {
     if constexpr (RAPT_HOPPER) {
-        if (site.route.decode.kernel == RAPT_SM90_SELECT || site.route.decode.kernel == RAPT_SM90_FP8_SELECT)
+        if (site.route.decode.kernel == RAPT_SM90_FP8_SELECT)
+            return launch_sm90_fp8_scores(d, site);
+        if (site.route.decode.kernel == RAPT_SM90_SELECT)
             return launch_sm90_scores(d, site);
     }
     const int64_t keys = (int64_t)d.keys * d.block;
@@ -50,13 +52,11 @@ static cudaError_t launch_scores(const select_params &d, const launch_site &site
                                                           d, warps);
 }
 
-// A block's score is the largest of its keys', so those begin at RAPT_SCORE_NONE.
 static cudaError_t launch_pass(const select_params &d, const launch_site &site) {
     const size_t bytes = sizeof *d.scores * d.tokens * d.tiling.choosers * d.keys;
-    cudaError_t error =
-        d.block > 1 ? cudaMemsetAsync(d.scores, RAPT_SCORE_NONE, bytes, site.stream) : cudaSuccess;
+    cudaError_t error = d.raises ? cudaMemsetAsync(d.scores, RAPT_SCORE_NONE, bytes, site.stream) : cudaSuccess;
     error = error ? error : launch_scores(d, site);
-    return error ? error : launch_top_k(d, site);
+    return error ? error : d.tiling.threads == 32 ? launch_warp_top_k(d, site) : launch_top_k(d, site);
 }
 
 static cudaError_t launch_passes(select_params d, const launch_site &site) {
@@ -66,8 +66,8 @@ static cudaError_t launch_passes(select_params d, const launch_site &site) {
     cudaError_t error = cudaSuccess;
     for (; d.first_token < tokens && !error; d.first_token += d.tiling.rows) {
         d.tokens = rapt_min(d.tiling.rows, tokens - d.first_token);
-        for (d.first_key = 0; (!d.first_key || (int64_t)d.first_key * d.block < longest) && !error;
-             d.first_key += d.keys)
+        for (d.window = d.first_key = 0; (!d.first_key || (int64_t)d.first_key * d.block < longest) && !error;
+             d.first_key += d.keys, d.window++)
             error = launch_pass(d, site);
     }
     return error;
@@ -76,16 +76,21 @@ static cudaError_t launch_passes(select_params d, const launch_site &site) {
 cudaError_t rapt_cuda_select_keys(const rapt_problem &problem, workspace *scratch, const launch_site &site) {
     const rapt_selecting &s = problem.selecting;
     const rapt_attention &p = s.attention;
-    select_params d = {
-        {s.count - s.keep_last, s.keep_last, s.block, s.open_group, !s.weights.dtype, site.route.tiling},
-        params_of(p, scratch, site),
-        s.weights};
+    const bool holds_blocks =
+        site.route.decode.kernel == RAPT_SM90_FP8_SELECT && RAPT_SELECT_TILE_KEYS % s.block == 0;
+    select_params d = {{s.count - s.keep_last, s.keep_last, s.block, s.open_group, !s.weights.dtype,
+                        s.block > 1 && !holds_blocks, rapt_select_heads_log2(p.heads, false),
+                        rapt_divisor_of(s.block), site.route.tiling},
+                       query_finder::of(p),
+                       s.weights,
+                       params_of(p, scratch, site)};
     d.a.p = p, d.keys = d.tiling.chunks * d.tiling.chunk_keys, d.scores = (uint32_t *)scratch->partials;
     if (!d.by_head)
         return launch_passes(d, site);
     cudaError_t error = cudaSuccess;
     for (int first = 0; first < p.heads && !error; first += RAPT_MOST_CHOOSERS) {
         d.a.p.heads = d.tiling.choosers = rapt_min(p.heads - first, RAPT_MOST_CHOOSERS);
+        d.heads_log2 = rapt_select_heads_log2(d.a.p.heads, true);
         d.a.p.q.data = rapt_at(&p.q, 0, 0, first), d.a.p.out.data = rapt_at(&p.out, 0, 0, first);
         error = launch_passes(d, site);
     }

@@ -1,6 +1,6 @@
 // The best of a row's scores, in their order. A block holds them in registers, and finds the lowest that it
 // keeps by a radix select.
-#include "cuda/indexer/select.cuh"
+#include "cuda/indexer/top_k.cuh"
 
 constexpr int MOST_THREADS = RAPT_TOP_K_THREADS, QUADS = RAPT_TOP_K_SCORES / 4 / MOST_THREADS, DIGIT_BITS = 11,
               BINS = 1 << DIGIT_BITS;
@@ -27,11 +27,6 @@ DEVICE unsigned before_warp(unsigned *sums, unsigned total) {
     __syncthreads(); // all wait for every warp's total
     return __reduce_add_sync(FULL_WARP, lane_id() < (int)threadIdx.x / 32 ? sums[lane_id()] : 0);
 }
-
-// All scores above it are kept, and the first `ties` that equal it.
-struct threshold {
-    uint32_t score, ties;
-};
 
 // The bins begin at 0. Only RAPT_SCORE_FAULT has the highest first digit.
 template <int THREADS>
@@ -87,7 +82,12 @@ DEVICE threshold find_threshold(top_k_memory &shared, const uint32_t (&x)[QUADS]
     }
 }
 
-// Of 32 neighbouring scores for each thread, the bits of those that pass the test.
+// A thread lists so many neighbouring quads: as few as cover the row.
+DEVICE int listed_log2(int rounds) {
+    return rapt_ceil_log2(rounds);
+}
+
+// Of a thread's neighbouring scores, the bits of those that pass the test.
 template <int THREADS, typename Test>
 DEVICE uint32_t find_all(uint8_t *flags, const uint32_t (&x)[QUADS][4], int rounds, Test test) {
 #pragma unroll
@@ -101,23 +101,16 @@ DEVICE uint32_t find_all(uint8_t *flags, const uint32_t (&x)[QUADS][4], int roun
         flags[i * THREADS + threadIdx.x] = (uint8_t)bits;
     }
     __syncthreads(); // all wait for the flags
-    const uint2 own =
-        QUADS * (int)threadIdx.x < rounds * THREADS ? ((const uint2 *)flags)[threadIdx.x] : uint2{};
-    return __byte_perm(own.x | own.x >> 4, own.y | own.y >> 4, 0x6420);
+    const unsigned first = threadIdx.x << listed_log2(rounds);
+    const uint2 own = first < rounds * THREADS ? ((const uint2 *)flags)[first / QUADS] : uint2{};
+    return __byte_perm(own.x | own.x >> 4, own.y | own.y >> 4, 0x6420) >> first % QUADS * 4 &
+           ~0u >> (32 - (4 << listed_log2(rounds)));
 }
 
 // The bits that the earlier threads have.
 DEVICE unsigned count_earlier(unsigned *sums, uint32_t bits) {
     const unsigned through = warp_scan(__popc(bits));
     return through - __popc(bits) + before_warp(sums, through);
-}
-
-// Of a row of the output, the entries from `first` on: the last keys, the open group, and -1.
-DEVICE void end_row(const select_params &d, const rapt_top_k_job &j, int first, bool is_faulted) {
-    const int end = rapt_min(j.keys_seen, d.count + d.keep_last);
-#pragma unroll 1
-    for (int i = first + (int)threadIdx.x; i < d.count + d.keep_last + d.open_group; i += (int)blockDim.x)
-        j.to.keys[i] = is_faulted || i > end ? -1 : i < end ? j.keys_seen - end + i : j.open_group;
 }
 
 // It waits for the kernel ahead.
@@ -134,14 +127,18 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
     pdl_wait_and_launch_dependents();
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
+        if (i >= rounds)
+            break;
         const int at = first + 4 * THREADS * i;
         const uint4 quad = load_vector(scores + (at + (at < carried ? to_a : -carried)), at < length);
         x[i][0] = quad.x, x[i][1] = quad.y, x[i][2] = quad.z, x[i][3] = quad.w;
     }
+    if (length % 4 && (int)threadIdx.x == length / 4 % THREADS) {
 #pragma unroll
-    for (int i = 0; i < 4 * QUADS; i++)
-        if (i % 4 && 4 * THREADS * (i / 4) + i % 4 >= length - first)
-            x[i / 4][i % 4] = RAPT_SCORE_NONE;
+        for (int i = 0; i < 4 * QUADS; i++)
+            if (i % 4 && 4 * THREADS * (i / 4) + i % 4 >= length - first)
+                x[i / 4][i % 4] = RAPT_SCORE_NONE;
+    }
     const threshold bar = find_threshold<THREADS>(shared, x, rounds, rapt_min(count, length));
 
     uint32_t bits =
@@ -158,8 +155,15 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
     const int total = shared.is_faulted && !to.scores ? 0 : (int)__reduce_add_sync(FULL_WARP, of_warp);
 #pragma unroll 1
     for (int bit; bits; bits ^= 1u << bit)
-        bit = 31 - __clz((int)bits), *--next = (uint16_t)(32 * threadIdx.x + bit);
+        bit = 31 - __clz((int)bits), *--next = (uint16_t)((4 * threadIdx.x << listed_log2(rounds)) + bit);
     __syncthreads(); // all wait for the list of what is kept
+    if (!carried && !b.keys && !to.scores) {
+        int32_t *const out = to.keys, first_key = b.first_key;
+#pragma unroll 1
+        for (int i = (int)threadIdx.x; i < count; i += THREADS)
+            __stwb(out + i, i < total ? first_key + shared.kept[i] : -1);
+        return;
+    }
 #pragma unroll 1
     for (int i = (int)threadIdx.x; i < to.length; i += THREADS) {
         const int kept_at = i < total ? shared.kept[i] : 0,
@@ -171,29 +175,18 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
     }
 }
 
-// By so many threads of each block.
-DEVICE void check_sequences(const select_params &d, int thread, int threads) {
-#pragma unroll 1
-    for (int b = (int)blockIdx.x * threads + thread; b < d.a.p.batch; b += (int)gridDim.x * threads) {
-        rapt_sequence s;
-        rapt_fault fault;
-        see_finished_kernels();
-        if (!rapt_resolve(&d.a.p, b, &s, &fault))
-            report(d.a.faults, fault);
-    }
-}
-
 // The kernel ahead is the same call's, so only the scores must be waited for.
 template <int THREADS>
 static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
     rapt_top_k_kernel(const __grid_constant__ select_params d, bool takes_chunks) {
-    const rapt_attention &p = d.a.p;
     __shared__ top_k_memory shared;
-    if (threadIdx.x == 0)
-        see_finished_kernels(),
-            (rapt_top_k_job &)shared = rapt_top_k_job_of(&p, &d, (int)blockIdx.x, takes_chunks);
+    if (threadIdx.x == 0) {
+        const int r = (int)(takes_chunks ? blockIdx.x / d.tiling.chunks : blockIdx.x);
+        (rapt_top_k_job &)shared = job_at(d, r, takes_chunks ? (int)blockIdx.x - r * d.tiling.chunks : -1);
+    }
     if (threadIdx.x >= 32 && !takes_chunks && !d.first_token && !d.first_key)
-        check_sequences(d, (int)threadIdx.x - 32, THREADS - 32);
+        check_sequences(d, (int)(blockIdx.x * (THREADS - 32) + threadIdx.x - 32),
+                        (int)gridDim.x * (THREADS - 32));
     ((bin_group<THREADS> *)shared.bins)[threadIdx.x] = {};
     __syncthreads(); // all wait for the lists and the bins
     const bool has_work = __any_sync(FULL_WARP, shared.has_work),
@@ -203,7 +196,8 @@ static __global__ void __launch_bounds__(THREADS, MOST_THREADS / THREADS)
     else
         pdl_wait_and_launch_dependents();
     if (has_work && !shared.to.scores)
-        end_row(d, shared, keeps_all ? 0 : d.count, !keeps_all && shared.is_faulted);
+        end_row(d, shared, (keeps_all ? 0 : d.count) + (int)threadIdx.x, THREADS,
+                !keeps_all && shared.is_faulted);
 }
 
 cudaError_t launch_top_k(const select_params &d, const launch_site &site) {

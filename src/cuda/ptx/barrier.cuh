@@ -97,6 +97,18 @@ DEVICE void cluster_sync() {
 #endif
 }
 
+// Its two halves. Arriving does not publish this thread's stores unless it RELEASES.
+template <bool RELEASES = true>
+DEVICE void cluster_arrive() {
+    if constexpr (RELEASES)
+        asm volatile("barrier.cluster.arrive;" ::: "memory");
+    else
+        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+DEVICE void cluster_wait() {
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
 // The phase also waits for this thread's cp_async() calls so far.
 DEVICE void cp_async_mbarrier_arrive(uint64_t *barrier) {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");

@@ -4,12 +4,18 @@
 #include "cuda/ptx/warp.cuh"
 
 // Loads 4 bytes into `low`, 8 into both, or nothing, without a branch and without using the result.
+template <bool PAST_L1 = false>
 DEVICE void load_words(int &low, int &high, const void *from, int bytes) {
-    asm volatile("{\n.reg .pred any, both;\nsetp.ne.s32 any, %3, 0;\nsetp.eq.s32 both, %3, 8;\n"
-                 "@any ld.global.b32 %0, [%2];\n@both ld.global.b32 %1, [%2 + 4];\n}"
-                 : "+r"(low), "+r"(high)
-                 : "l"(from), "r"(bytes)
-                 : "memory");
+#define RAPT_LOAD_WORDS(load)                                                                                  \
+    asm volatile("{\n.reg .pred any, both;\nsetp.ne.s32 any, %3, 0;\nsetp.eq.s32 both, %3, 8;\n"               \
+                 "@any " load " %0, [%2];\n@both " load " %1, [%2 + 4];\n}"                                    \
+                 : "+r"(low), "+r"(high)                                                                       \
+                 : "l"(from), "r"(bytes)                                                                       \
+                 : "memory")
+    if constexpr (PAST_L1)
+        RAPT_LOAD_WORDS("ld.global.cg.b32");
+    else
+        RAPT_LOAD_WORDS("ld.global.b32");
 }
 
 // Likewise 16 bytes, past L1; or gives zeros.
@@ -163,6 +169,21 @@ DEVICE void cp_async(uint32_t to, const void *from, unsigned read) {
         RAPT_CP_ASYNC("");
     else
         RAPT_CP_ASYNC(".L2::128B");
+}
+
+// The same EXACTLY. L2 drops these lines before others if the policy says so.
+DEVICE void cp_async_under(uint64_t policy, uint32_t to, const void *from, unsigned read) {
+    asm volatile("{\n.reg .pred zeros;\nsetp.eq.u32 zeros, %2, 0;\n"
+                 "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, zeros, %3;\n}" ::"r"(to),
+                 "l"(from), "r"(read), "l"(policy)
+                 : "memory");
+}
+
+DEVICE uint64_t l2_policy(bool is_read_once) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return is_read_once ? first : normal;
 }
 
 // The same as cp_async() for 8 bytes.

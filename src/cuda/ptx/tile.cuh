@@ -44,8 +44,8 @@ DEVICE Pointer pointer_of_lane(Pointer pointer, int lane, int width = 32) {
 // A warp starts copying COUNT rows into the tile, from its row `first`, a multiple of 4. Lane l gives the
 // address of row l. A null row, and the columns from `dim` on, become zeros. Elements of one byte fill half of
 // each chunk. A loader is bound by its count of instructions, so every offset in the loop is a constant.
-template <int ROWS, int D, int COUNT, int SIZE = 2, int GROUP_BYTES = 8 * PANEL_ROW_BYTES>
-DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
+template <int ROWS, int D, int COUNT, int SIZE = 2, int GROUP_BYTES = 8 * PANEL_ROW_BYTES, typename Copy>
+DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim, Copy copy) {
     const int lane = fresh_lane(), chunk = lane % 8;
     const unsigned rows = __ballot_sync(FULL_WARP, mine != nullptr) >> lane / 8;
     const uint32_t even = tile + chunk_offset<ROWS>(first + lane / 8, chunk),
@@ -59,10 +59,17 @@ DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
         const char *from = pointer_of_lane(mine, i + lane / 8) + chunk * 8 * SIZE;
 #pragma unroll
         for (int panel = 0; panel < PANELS<D>; panel++)
-            (SIZE == 1 ? cp_async_8
-                       : cp_async<true>)(to[i / 4 % 2] + i / 8 * GROUP_BYTES + panel * ROWS * PANEL_ROW_BYTES,
-                                         from + panel * PANEL_COLUMNS * SIZE, reads[panel] & 1u << i);
+            copy(to[i / 4 % 2] + i / 8 * GROUP_BYTES + panel * ROWS * PANEL_ROW_BYTES,
+                 from + panel * PANEL_COLUMNS * SIZE, reads[panel] & 1u << i);
     }
+}
+
+template <int ROWS, int D, int COUNT, int SIZE = 2, int GROUP_BYTES = 8 * PANEL_ROW_BYTES>
+DEVICE void gather_rows(uint32_t tile, int first, const char *mine, int dim) {
+    gather_rows<ROWS, D, COUNT, SIZE, GROUP_BYTES>(
+        tile, first, mine, dim, [](uint32_t to, const char *from, unsigned read) {
+            (SIZE == 1 ? cp_async_8 : cp_async<true>)(to, from, read);
+        });
 }
 
 // The reverse of gather_rows(), at once; null rows are skipped.

@@ -118,8 +118,12 @@ DEVICE void wgmma_fp8(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
 // The same with a in shared memory.
 template <int N, bool ADD>
 DEVICE void wgmma_fp8(float (*c)[4], uint64_t a, uint64_t b) {
-    static_assert(N == 64);
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" RAPT_R64 "}, %32, %33, %34, 1, 1;"
-                 : RAPT_C64 : "l"(a), "l"(b), "n"((int)ADD));
+    static_assert(N == 64 || N == 128);
+#define RAPT_WGMMA_FP8_SHARED(n, operands)                                                               \
+    if constexpr (N == (n))                                                                              \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" RAPT_R##n "}, " operands ", 1, 1;" \
+                     : RAPT_C##n : "l"(a), "l"(b), "n"((int)ADD))
+    RAPT_WGMMA_FP8_SHARED(64, "%32, %33, %34");
+    RAPT_WGMMA_FP8_SHARED(128, "%64, %65, %66");
 }
 // clang-format on

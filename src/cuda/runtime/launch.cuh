@@ -62,6 +62,7 @@ cudaError_t launch_wide_sparse_sm90(const attention_params &a, const launch_site
 cudaError_t launch_compressed_sm90(const attention_params &a, const rapt_problem *window,
                                    const launch_site &site);
 cudaError_t launch_sparse(const attention_params &a, const launch_site &site);
+cudaError_t launch_sparse_blocks_sm90(const attention_params &a, const launch_site &site);
 cudaError_t launch_plain(const attention_params &a, const launch_site &site);
 cudaError_t launch_combine(const attention_params &a, const launch_site &site);
 cudaError_t launch_combine_with_prior(const attention_params &a, const launch_site &site);

@@ -70,6 +70,10 @@ const rapt_kernel_spec rapt_kernel_table[] = {
      .features = (ALIGNED & ~SCORE_MOD) | CHOSEN | RAPT_TRAIT_FINE_SCALES | RAPT_FEATURE_ROPE_CACHE |
                  RAPT_FEATURE_FP4_CACHE | RAPT_FEATURE_BYTE_SCALES | RAPT_TRAIT_UNUSUAL_CACHE,
      .dims = {RAPT_LATENT_DIM}},
+    {"sparse_blocks", RAPT_SM90_BLOCKS, RAPT_ROLE_BLOCKS, .needs_wgmma = true,
+     .features = (LEAN & ~(RAPT_FEATURE_WINDOW | RAPT_FEATURE_VALUE_SIZE)) | RAPT_FEATURE_FP8_CACHE |
+                 RAPT_TRAIT_NO_TMA | CHOSEN | RAPT_FEATURE_BATCH_IDX,
+     .dims = {RAPT_SPARSE_CHANNELS}},
     {"sparse", RAPT_SPARSE, RAPT_ROLE_SPARSE, .features = ALIGNED | CHOSEN | RAPT_TRAIT_PLACED_TREE,
      .dims = {128, 256, 512, RAPT_LATENT_DIM}},
     {"plain", RAPT_FALLBACK, RAPT_ROLE_PLAIN,

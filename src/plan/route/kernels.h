@@ -28,6 +28,7 @@ enum {
     RAPT_ROLE_ORDERED_LAYER = 1 << 22,  /* in bfloat16, with values up to the keys' size */
     RAPT_ROLE_COMPRESSED = 1 << 23,     /* for rows of 512 that bfloat16 holds exactly */
     RAPT_ROLE_TALL_DECODE = 1 << 24,    /* in bfloat16 */
+    RAPT_ROLE_BLOCKS = 1 << 25,         /* whose blocks of keys and pages are whole tiles */
     /* Each operator's last resort, and the only role of the family `plain`. */
     RAPT_ROLE_PLAIN = 1 << 13,
     RAPT_ROLE_PLAIN_LIGHTNING = 1 << 14,

@@ -6,8 +6,11 @@ enum {
     BUSY_WARPS = 8,        /* on a multiprocessor, keep memory busy */
     WIDE_START_KEYS = 512, /* on each multiprocessor, make up for the wide kernel's later start */
     LEAST_SPLIT_TILES = 2,
-    SMALL_BLOCKS = 2, /* over a small cache, on a multiprocessor */
-    SCORE_BUFFERS = 2 /* through which the warps of a block add up their scores */
+    MOST_CLUSTER_BLOCKS = 8,
+    BUSY_PERCENT = 50,          /* of the multiprocessors, past which larger clusters gain nothing */
+    LONGEST_WHOLE_BLOCK = 1024, /* of keys; a longer one may need cutting short */
+    SMALL_BLOCKS = 2,           /* over a small cache, on a multiprocessor */
+    SCORE_BUFFERS = 2           /* through which the warps of a block add up their scores */
 };
 
 static int64_t work_tiles_of(const rapt_attention *p, int rows_log2) {
@@ -23,10 +26,19 @@ static bool prefers_wide(const rapt_route *r, const rapt_attention *p, const rap
            ((p->group > 1 << RAPT_MMA_ROWS_LOG2 && !is_small) || r->features & RAPT_TRAIT_FINE_SCALES);
 }
 
+/* Whether a tile of keys is rows of one page, a short stride apart. */
+static bool has_whole_tiles(const rapt_attention *p) {
+    const rapt_cache *c = &p->cache;
+    const int keys = RAPT_SPARSE_KEYS(c->v.format.bits, false);
+    return p->chosen.block % keys == 0 && p->chosen.block <= LONGEST_WHOLE_BLOCK &&
+           (!p->table.width || c->page_size % keys == 0) &&
+           (uint64_t)(c->k.rows.token | c->v.rows.token) <= INT32_MAX / RAPT_SMALL_TILE_KEYS;
+}
+
 typedef struct block_shape {
-    int rows_log2, keys; /* of a tile */
-    int resident;        /* on a multiprocessor */
-    int partial_row_bytes;
+    int rows_log2, keys;   /* of a tile */
+    int resident;          /* on a multiprocessor */
+    int partial_row_bytes; /* 0 if the splits are a cluster, and merge by themselves */
 } block_shape;
 
 static block_shape size_block(rapt_launch *l, const rapt_attention *p, const rapt_gpu *gpu) {
@@ -39,6 +51,11 @@ static block_shape size_block(rapt_launch *l, const rapt_attention *p, const rap
             b.rows_log2--;
         b.keys *= l->warps * l->rows / RAPT_SMALL_PARTS(l->dim) >> b.rows_log2;
         return b;
+    }
+    if (l->kernel == RAPT_SM90_BLOCKS) {
+        l->warps = RAPT_BLOCKS_WARPS, l->shared_bytes = RAPT_BLOCKS_BYTES;
+        return (block_shape){.rows_log2 = RAPT_MMA_ROWS_LOG2,
+                             .keys = RAPT_BLOCKS_WARPS * RAPT_SPARSE_KEYS(p->cache.v.format.bits, false)};
     }
     l->warps = l->dim / RAPT_SPARSE_CHANNELS;
     if (l->kernel == RAPT_SM90_WIDE) {
@@ -65,10 +82,16 @@ static block_shape size_block(rapt_launch *l, const rapt_attention *p, const rap
 static int splits_of(const rapt_attention *p, const block_shape *b, int work_tiles, const rapt_gpu *gpu) {
     if (p->batch_invariant || !work_tiles)
         return 1;
+    const int most = rapt_ceil_div(p->chosen.count * p->chosen.block, b->keys) / LEAST_SPLIT_TILES;
+    if (!b->partial_row_bytes) {
+        int size = 1;
+        while (size < MOST_CLUSTER_BLOCKS && 2 * size <= most &&
+               (int64_t)work_tiles * size < gpu->usable * BUSY_PERCENT / 100)
+            size *= 2;
+        return size;
+    }
     const int room = RAPT_PARTIAL_BYTES / b->partial_row_bytes >> b->rows_log2;
-    const int tiles = rapt_ceil_div(p->chosen.count * p->chosen.block, b->keys);
-    return rapt_max(rapt_min(rapt_min(b->resident * gpu->usable, room) / work_tiles, tiles / LEAST_SPLIT_TILES),
-                    1);
+    return rapt_max(rapt_min(rapt_min(b->resident * gpu->usable, room) / work_tiles, most), 1);
 }
 
 rapt_attention rapt_as_sparse(const rapt_attention *p) {
@@ -84,7 +107,8 @@ rapt_attention rapt_as_sparse(const rapt_attention *p) {
 
 bool rapt_route_sparse(rapt_route *r, const rapt_attention *given, int dim, const rapt_gpu *gpu) {
     const rapt_attention sparse = rapt_as_sparse(given), *p = &sparse;
-    const int roles = RAPT_ROLE_SPARSE | (prefers_wide(r, p, gpu) ? RAPT_ROLE_WIDE_SPARSE : 0);
+    const int roles = RAPT_ROLE_SPARSE | (prefers_wide(r, p, gpu) ? RAPT_ROLE_WIDE_SPARSE : 0) |
+                      (has_whole_tiles(p) ? RAPT_ROLE_BLOCKS : 0);
     r->decode = rapt_choose_kernel(roles, r->features, dim, gpu);
     if (!r->decode.kernel)
         r->decode = rapt_choose_kernel(RAPT_ROLE_ANY_DECODE, r->features, dim, gpu);
@@ -106,6 +130,6 @@ bool rapt_route_sparse(rapt_route *r, const rapt_attention *given, int dim, cons
                        rapt_ceil_div(p->group, RAPT_WIDE_ROWS) % 2 == 0 && gpu->usable > 1;
     const int size = r->wide_schedule.worker_blocks = pairs ? 2 : 1;
     r->wide_blocks = rapt_max(rapt_min(r->schedule.workers, gpu->usable) / size, 1) * size;
-    r->name = is_wide ? "sparse_hopper" : "sparse";
+    r->name = is_wide ? "sparse_hopper" : r->decode.kernel == RAPT_SM90_BLOCKS ? "sparse_blocks" : "sparse";
     return true;
 }
