@@ -58,7 +58,7 @@ racecheck() {
     sanitize racecheck 100 "test_any_case and not plain and not mma" "test_any_case and mma" \
         "split_keys and not plain and not mma" "bad_values and not plain" "any_requests and not plain" \
         "shared_prefix and not more_sequences" "test_fp8 and not 128k and not plain" "test_bias and not plain" \
-        "any_selection and not plain" "test_token_scales and not plain" "any_small_cache" \
+        "(any_selection or in_fp8 or bad_block) and not plain" "test_token_scales and not plain" "any_small_cache" \
         "test_small_caches and not compiled and not plain" "any_layer and not plain" \
         "(others_append or bytes_of_a_prompt) and not plain" "test_invariance and (usual or int8 or 64) and not plain" \
         "any_steps and not mma" "test_recurrent_layer and not any_steps and not compiled and not mma and not plain" \
@@ -67,8 +67,8 @@ racecheck() {
 
 bench() {
     unset OMP_NUM_THREADS
-    "$python" -m rapt bench {random_,}{decode,prefix,latent,wide,sparse,select} decode_{bounds,features} layer prefill{,_more,_features} \
-        trees bias scales low_bits {sparse,select}_more compressed{,_fp4} lightning delta{,_pool,_layer,_layer_more} host model --batch-invariant --json "$results/bench.json"
+    "$python" -m rapt bench {random_,}{decode,prefix,latent,wide,sparse,select,blocks} decode_{bounds,features} layer prefill{,_more,_features} \
+        trees bias scales low_bits {sparse,select}_more select_prompts compressed{,_fp4} lightning delta{,_pool,_layer,_layer_more} host model --batch-invariant --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- kernels tests memcheck racecheck bench

@@ -30,7 +30,7 @@ class Inputs:
         random = torch.Generator(w.device).manual_seed(seed)
         randn = functools.partial(torch.randn, device=w.device, generator=random)
         lengths = torch.tensor([s[1:] for s in w.seqs for _ in range(s[0])], dtype=torch.int32, device=w.device)
-        self.q_lens, self.k_lens = lengths.T.contiguous()
+        self.q_lens, self.k_lens = lengths.T.clone(memory_format=torch.contiguous_format)  # a stride of 1, always
         self.offsets = torch.nn.functional.pad(self.q_lens.cumsum(0, dtype=torch.int32), (1, 0))
         dtype = torch.float8_e4m3fn if w.fp8 else getattr(torch, w.dtype)
         counts = -(-self.k_lens // w.page)

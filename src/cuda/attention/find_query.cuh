@@ -1,4 +1,4 @@
-// From a token to its query and sequence, for calls with no more than lengths and offsets of queries.
+// From a token to its query and sequence, quickly where a call has no more than lengths and offsets of queries.
 //
 // It finds what rapt_find_query() and rapt_visible() do, and leaves reporting a fault to others. A small call's
 // time is this chain of instructions and loads: it has no branch, and one round trip if all sequences have
@@ -21,7 +21,7 @@ struct query_finder {
     rapt_indices offsets, lengths;
     rapt_divisor by_share, by_ratio;
     int32_t batch, count, max_q_len, length, most_tokens;
-    bool is_causal;
+    bool is_causal, is_enough; // the call has nothing else that a sequence depends on
 
     static query_finder of(const rapt_attention &p) {
         const int share = p.queries.count / (p.queries.offsets.width ? rapt_max(p.batch, 1) : 1);
@@ -34,7 +34,8 @@ struct query_finder {
                           p.max_q_len,
                           p.length,
                           rapt_most_tokens(&p),
-                          !p.mask.right};
+                          !p.mask.right,
+                          !p.append && !p.row_of.width && !p.leftpad.width && !p.key_offsets.width};
         if (!p.batch)
             f.lengths.width = f.offsets.width = f.count = 0;
         return f;
@@ -72,10 +73,23 @@ struct query_finder {
                 has_keys & is_causal ? rapt_max(stored - (s.end - 1 - token), 0) : stored};
     }
 
-    // Of the index-th of the batch's tokens.
+    // Of the index-th of the batch's tokens. It may be wrong only in finding no query.
+    METHOD found_query guess(int index) const {
+        const int b = rapt_max(rapt_min(rapt_divide(index, by_share), batch - 1), 0);
+        return try_sequence(b, offsets.width ? index : index - b * count);
+    }
+
+    // rapt_find_query() for any call.
+    METHOD bool find(const rapt_attention &p, int index, rapt_sequence &s, int &query) const {
+        const found_query x = is_enough ? guess(index) : found_query{};
+        s = {x.sequence, x.token - x.query, x.q_len, x.sequence, 0, rapt_divide(x.stored, by_ratio), 0,
+             0,          x.stored};
+        query = x.query;
+        return s.k_len || rapt_find_query(&p, index, &s, &query);
+    }
+
     METHOD found_query find(int index) const {
-        const int guess = rapt_max(rapt_min(rapt_divide(index, by_share), batch - 1), 0);
-        const found_query found = try_sequence(guess, offsets.width ? index : index - guess * count);
+        const found_query found = guess(index);
         if (found.q_len || !offsets.width)
             return found;
         see_finished_kernels();

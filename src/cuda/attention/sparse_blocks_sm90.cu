@@ -53,7 +53,7 @@ DEVICE work_tile find_work(const blocks_params &d, const rapt_sparse_block &own)
                    own.kv_head,
                    own.kv_head * p.group + own.first_row,
                    rapt_min(p.group - own.first_row, 16)};
-    if (!p.append && !p.row_of.width) {
+    if (d.finder.is_enough) {
         const found_query found = d.finder.find(own.token);
         w.sequence = w.table_row = found.sequence, w.token = found.token;
         w.keys = rapt_divide(found.stored, d.finder.by_ratio),

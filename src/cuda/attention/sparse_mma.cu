@@ -6,6 +6,7 @@
 #include "cuda/attention/chosen.cuh"
 #include "cuda/attention/combine.cuh"
 #include "cuda/attention/empty_rows.cuh"
+#include "cuda/attention/find_query.cuh"
 #include "cuda/attention/mask.cuh"
 #include "cuda/cache/dequantise_fragment.cuh"
 #include "cuda/cache/query_scaler.cuh"
@@ -33,6 +34,7 @@ struct form : Format {
 struct sparse_params {
     attention_params a;
     rapt_sparse_grid grid;
+    query_finder finder;
     float scale_over_softcap;
 };
 
@@ -368,7 +370,7 @@ static __global__ void __launch_bounds__(32 * MAX_WARPS, 2)
 
     rapt_sequence s;
     int query = 0;
-    const bool exists = d.grid.tokens && rapt_find_query(&p, own.token, &s, &query);
+    const bool exists = d.grid.tokens && d.finder.find(p, own.token, s, query);
     if (__any_sync(FULL_WARP, exists)) {
         const rapt_choice choice = rapt_choice_of(&p, &s, query, kv_head);
         sparse_warp<F> w(d, s, choice, query, kv_head, kv_head * p.group + own.first_row, warp);
@@ -421,7 +423,8 @@ struct sparse_launcher {
 
 cudaError_t launch_sparse(const attention_params &a, const launch_site &site) {
     const rapt_attention &p = a.p;
-    const sparse_params d = {a, rapt_sparse_grid_of(&p, &site.route), a.softcap > 0 ? a.scale / a.softcap : 0};
+    const sparse_params d = {a, rapt_sparse_grid_of(&p, &site.route), query_finder::of(p),
+                             a.softcap > 0 ? a.scale / a.softcap : 0};
     return specialise<sparse_launcher, 512, RAPT_LATENT_DIM>(p.cache.v.rows.dtype, site.route.decode.dim, d,
                                                              site);
 }

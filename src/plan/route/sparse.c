@@ -3,8 +3,9 @@
 #include "plan/route/softmax.h"
 
 enum {
-    BUSY_WARPS = 8,        /* on a multiprocessor, keep memory busy */
-    WIDE_START_KEYS = 512, /* on each multiprocessor, make up for the wide kernel's later start */
+    BUSY_WARPS = 8, /* on a multiprocessor, keep memory busy */
+    WIDE_START_KEYS =
+        1024, /* on each multiprocessor, times their gathers, make up for the wide kernel's start */
     LEAST_SPLIT_TILES = 2,
     MOST_CLUSTER_BLOCKS = 8,
     BUSY_PERCENT = 50,          /* of the multiprocessors, past which larger clusters gain nothing */
@@ -21,7 +22,8 @@ static int64_t work_tiles_of(const rapt_attention *p, int rows_log2) {
 /* The wide kernel gathers each key once for 64 rows, and the other for 16. But that one starts sooner. */
 static bool prefers_wide(const rapt_route *r, const rapt_attention *p, const rapt_gpu *gpu) {
     const double gathered = (double)work_tiles_of(p, RAPT_MMA_ROWS_LOG2) * p->chosen.count * p->chosen.block;
-    const bool is_small = !p->batch_invariant && gathered <= (double)WIDE_START_KEYS * gpu->usable;
+    const int gathers = rapt_ceil_div(rapt_min(p->group, RAPT_WIDE_ROWS), 1 << RAPT_MMA_ROWS_LOG2);
+    const bool is_small = !p->batch_invariant && gathered * gathers <= (double)WIDE_START_KEYS * gpu->usable;
     return r->features & RAPT_TRAIT_LATENT &&
            ((p->group > 1 << RAPT_MMA_ROWS_LOG2 && !is_small) || r->features & RAPT_TRAIT_FINE_SCALES);
 }

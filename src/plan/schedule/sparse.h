@@ -11,16 +11,20 @@ typedef struct rapt_sparse_grid {
     rapt_divisor by_tokens, by_row_tiles, by_splits;
 } rapt_sparse_grid;
 
-static inline rapt_sparse_grid rapt_sparse_grid_of(const rapt_attention *p, const rapt_route *r) {
+static inline rapt_sparse_grid rapt_work_tile_grid(const rapt_attention *p, const rapt_route *r) {
     rapt_sparse_grid g = {0};
-    if (!p->chosen.block || rapt_is_narrow(&r->decode))
-        return g;
     g.tokens = (int32_t)rapt_total_tokens(&p->queries, p->batch);
     g.rows = 1 << r->schedule.rows_log2, g.row_tiles = rapt_ceil_div(p->group, g.rows),
     g.splits = r->schedule.splits;
     g.by_tokens = rapt_divisor_of(rapt_max(g.tokens, 1)), g.by_row_tiles = rapt_divisor_of(g.row_tiles);
     g.by_splits = rapt_divisor_of(g.splits);
     return g;
+}
+
+/* The wide kernels keep their own records of the splits. */
+static inline rapt_sparse_grid rapt_sparse_grid_of(const rapt_attention *p, const rapt_route *r) {
+    const rapt_sparse_grid none = {0};
+    return p->chosen.block && !rapt_is_narrow(&r->decode) ? rapt_work_tile_grid(p, r) : none;
 }
 
 typedef struct rapt_sparse_block {

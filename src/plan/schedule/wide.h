@@ -153,21 +153,4 @@ RAPT_SHARED void rapt_find_unmasked(const rapt_block *b, rapt_wide_job *j) {
     j->unmasked.end = b->a->score_mod ? 0 : end >> RAPT_WIDE_KEYS_LOG2;
 }
 
-/* In sparse attention a job has one query. The work tiles go by KV head, token and tile of rows. It is left
- * without rows if the token is no query. */
-RAPT_SHARED void rapt_take_query(const rapt_attention *p, unsigned work_tile, rapt_wide_job *j) {
-    const unsigned row_tiles = rapt_ceil_div(p->group, RAPT_WIDE_ROWS), index = work_tile / row_tiles,
-                   tokens = (unsigned)rapt_total_tokens(&p->queries, p->batch);
-    const int first_head = (int)(work_tile % row_tiles) * RAPT_WIDE_ROWS;
-    const rapt_entry none = {0};
-    int query = 0;
-    j->e = none, j->poisoned = 0, j->partial_at = -1, j->kv_head = (int)(index / tokens);
-    j->rows = rapt_find_query(p, (int)(index % tokens), &j->e.s, &query)
-                  ? rapt_min(p->group - first_head, RAPT_WIDE_ROWS)
-                  : 0;
-    j->e.work.rows = j->e.s.q_len * p->group, j->first_row = query * p->group + first_head;
-    if (j->rows)
-        j->choice = rapt_choice_of(p, &j->e.s, query, j->kv_head);
-}
-
 #endif

@@ -24,9 +24,10 @@ static __global__ void __launch_bounds__(32 * WARPS, 1)
             mbarrier_init(&barrier, 4 * warp);
         for (uint64_t &barrier : shared.landed)
             mbarrier_init(&barrier, warp);
-        shared.jobs[0] = warm_up_job();
+        if (F::WARMS_UP)
+            shared.jobs[0] = warm_up_job();
 #pragma unroll 1
-        for (int i = 0; i < warp; i++)
+        for (int i = 0; i < warp && F::WARMS_UP; i++)
             mbarrier_arrive(&shared.job_pipeline.full[0]);
         fence_async_proxy();
         if (w.has_maps)
@@ -95,6 +96,8 @@ static cudaError_t launch_form(const attention_params &a, const launch_site &sit
     w.prefix = prefix_memory_of(a, r);
     w.stretch = rapt_round_up(
         rapt_ceil_div(p.batch + (w.prefix.plan ? rapt_min(p.batch, RAPT_MAX_PREFIX_BATCH) / 2 : 0), WARPS), 32);
+    if (F::SPARSE)
+        w.grid = rapt_work_tile_grid(&p, &r), w.finder = query_finder::of(p);
     w.has_maps =
         !F::SPARSE && !(r.features & RAPT_TRAIT_NO_TMA) && (!p.table.width || p.cache.page_size % 8 == 0) &&
         describe_boxes(&w.v, p.cache, site, p.cache.v, a.value_columns, F::PART_COLUMNS) &&

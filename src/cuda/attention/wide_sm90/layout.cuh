@@ -2,11 +2,13 @@
 #pragma once
 
 #include "cuda/attention/chosen.cuh"
+#include "cuda/attention/find_query.cuh"
 #include "cuda/attention/mask.cuh"
 #include "cuda/attention/prefix.cuh"
 #include "cuda/cache/formats.cuh"
 #include "cuda/ptx/pipeline.cuh"
 #include "cuda/ptx/tile.cuh"
+#include "plan/schedule/sparse.h"
 #include "plan/schedule/wide.h"
 
 using job = rapt_wide_job;
@@ -33,6 +35,8 @@ struct form : Format {
     // Half of the second product waits for the next tile's first, so that it runs under that tile's softmax.
     // Other forms have too few slots, or no need.
     static constexpr bool STAGGERS = LATENT && PARTS > 1;
+    // See warm_up_job(). A job of chosen keys is mostly too short to gain from it.
+    static constexpr bool WARMS_UP = !SPARSE;
     // Every warp starts with 128.
     static constexpr int SCORE_REGISTERS = SPARSE      ? 136
                                            : PARTS > 1 ? 144
@@ -50,8 +54,10 @@ struct wide_params {
     int stretch;         // of the entries, that each warp adds up
     int most_iterations; // of a flat entry
     bool has_maps, every_lane_arrives;
-    bool has_usual_prior; // it and the output are contiguous and in bfloat16, and there is no gate
-    bool takes_long;      // the decode kernel has the short sequences, and nothing is split
+    bool has_usual_prior;  // it and the output are contiguous and in bfloat16, and there is no gate
+    bool takes_long;       // the decode kernel has the short sequences, and nothing is split
+    rapt_sparse_grid grid; // in a sparse form, as is the next
+    query_finder finder;
 };
 
 // What the scores' warpgroup tells the other two, with a tile of weights or after a job's last.

@@ -410,10 +410,11 @@ struct loader_warp {
 
     METHOD void run() {
 #pragma unroll 1
-        for (int tile = 0; tile < 3 - F::LATENT; tile++) // the warm-up job's, as they are
+        for (int tile = 0; tile < 3 - F::LATENT && F::WARMS_UP; tile++) // the warm-up job's, as they are
             fill(false, [](int) { return false; });
         pipeline_state<JOB_SLOTS> job_at;
-        warp_releases(w, job_at, shared.job_pipeline);
+        if (F::WARMS_UP)
+            warp_releases(w, job_at, shared.job_pipeline);
 #pragma unroll 1
         for (;; warp_releases(w, job_at, shared.job_pipeline)) {
             job &j = shared.jobs[job_at.index];

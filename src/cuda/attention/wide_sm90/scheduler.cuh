@@ -101,26 +101,37 @@ DEVICE bool try_job(const wide_params &w, const rapt_wide_cost *costs, rapt_wide
     return true;
 }
 
-// The same in sparse attention, where all work tiles are alike and are assigned in order, with their splits. A
-// cluster's blocks take neighbouring tiles of rows.
+// By a lane. A job of sparse attention has one query, and is left without rows if its token is none.
+DEVICE void take_query(const wide_params &w, const rapt_sparse_block &own, job &j) {
+    const rapt_attention &p = w.a.p;
+    rapt_sequence s;
+    int query;
+    const bool exists = w.finder.find(p, own.token, s, query);
+    j.e = {}, j.e.s = s, j.poisoned = 0, j.partial_at = -1, j.kv_head = own.kv_head;
+    j.rows = exists ? rapt_min(p.group - own.first_row, ROWS) : 0;
+    j.e.work.rows = s.q_len * p.group, j.first_row = query * p.group + own.first_row;
+    if (exists)
+        j.choice = rapt_choice_of(&p, &s, query, own.kv_head);
+}
+
+// As try_job() in sparse attention, where all work tiles are alike and are assigned in order, with their
+// splits. A cluster's blocks take neighbouring tiles of rows.
 DEVICE bool try_sparse_job(const wide_params &w, rapt_wide_cursor &cursor, job &j) {
     const rapt_attention &p = w.a.p;
     const rapt_block b = block_of(w);
-    const unsigned splits = w.schedule.splits, at = recomputed_uniform(cursor.round) * w.clusters + b.worker,
-                   work_tile = at / splits * w.schedule.worker_blocks + b.member;
-    if (__any_sync(FULL_WARP,
-                   j.tiles || work_tile / rapt_ceil_div(p.group, ROWS) >=
-                                  (unsigned)rapt_total_tokens(&p.queries, p.batch) * p.cache.kv_heads))
+    const int splits = w.grid.splits, at = recomputed_uniform(cursor.round) * w.clusters + b.worker,
+              first = rapt_divide(at, w.grid.by_splits), split = at - first * splits,
+              area = (first * w.schedule.worker_blocks + b.member) * splits + split;
+    if (__any_sync(FULL_WARP, j.tiles || !w.grid.tokens || area >= w.schedule.workers))
         return false;
     __syncwarp(); // lane 0 waits for the others' reads of the cursor and the job
     if (fresh_lane() == 0)
-        cursor.round++, rapt_take_query(&p, work_tile, &j);
+        cursor.round++, take_query(w, rapt_sparse_block_of(&w.grid, area), j);
     __syncwarp(); // all wait for what lane 0 has found
     if (__any_sync(FULL_WARP, j.rows)) {
-        const int tiles = rapt_max(rapt_ceil_div(used_count(p, j.choice), KEYS), 1);
+        const int tiles = rapt_max((int)((used_count(p, j.choice) + KEYS - 1u) / KEYS), 1);
         if (fresh_lane() == 0)
-            rapt_take_part(&b, &cursor, 0, tiles, splits, at % splits, (int)(work_tile * splits + at % splits),
-                           1, &j);
+            rapt_take_part(&b, &cursor, 0, tiles, splits, split, area, 1, &j);
     }
     return true;
 }

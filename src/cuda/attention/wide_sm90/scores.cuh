@@ -45,21 +45,30 @@ struct score_warp {
     METHOD void for_each_fragment(const char *tile, Visit visit) const {
         const tile_cursor<8> from =
             cursor_in(shared_address(tile), TILE_BYTES<8, COLUMNS>, thread_id() % WARPGROUP);
-#pragma unroll 4
-        for (int i = 0; i < COLUMNS / 16; i++) {
-            uint32_t x[4];
-            ldmatrix(x, from.at(0, 2 * i));
-            visit(x, from.at(0, 2 * i) - shared_address(tile));
+#pragma unroll 1
+        for (int panel = 0; panel < COLUMNS / PANEL_COLUMNS; panel++) {
+            uint32_t x[4][4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                ldmatrix(x[i], from.at(0, 2 * i) + panel * PANEL_BYTES);
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                visit(x[i], from.at(0, 2 * i) + panel * PANEL_BYTES - shared_address(tile));
         }
     }
 
+    // Each type has a loop of its own, since one for both would issue the instructions of both.
     template <int COLUMNS>
-    METHOD void keep_queries(const char *tile, uint32_t to, const query_scaler &scaler, bool converts) const {
-        for_each_fragment<COLUMNS>(tile, [&](uint32_t (&x)[4], uint32_t offset) {
-            if (converts)
-                scaler.convert(x);
-            stmatrix(to + offset, x);
-        });
+    METHOD void keep_queries(const char *tile, uint32_t to, query_scaler scaler, bool converts) const {
+        const auto keep = [&](bool is_bfloat) {
+            scaler.is_bfloat = is_bfloat;
+            for_each_fragment<COLUMNS>(tile, [&](uint32_t (&x)[4], uint32_t offset) {
+                if (converts)
+                    scaler.convert(x);
+                stmatrix(to + offset, x);
+            });
+        };
+        F::IS_QUANTISED &&scaler.is_bfloat ? keep(true) : keep(false);
     }
 
     METHOD void take_queries(const job &j) {
@@ -309,7 +318,16 @@ struct score_warp {
         hand_over(j.partial_at >= 0 ? handover::ENDS_SPLIT : handover::ENDS_WORK_TILE);
     }
 
+    // Makes the other two warpgroups fetch their instructions for writing rows.
+    METHOD void finish_no_rows() {
+        if (own() < ROWS)
+            shared.out[own()] = nullptr, (&shared.handovers[0].factors[0].x)[own()] = 0;
+        hand_over(w.schedule.splits > 1 ? handover::ENDS_SPLIT : handover::ENDS_WORK_TILE);
+    }
+
     METHOD void run() {
+        if (!F::WARMS_UP)
+            finish_no_rows();
 #pragma unroll 1
         for (pipeline_state<JOB_SLOTS> job_at;; warp_releases(w, job_at, shared.job_pipeline)) {
             job_at.wait_until_full(shared.job_pipeline);
