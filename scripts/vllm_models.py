@@ -199,6 +199,10 @@ class Engine:
             options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
         if args.mtp and args.small:  # on a CPU vLLM cannot cut a latent prompt, and would never schedule a longer one
             options["max_num_batched_tokens"] = 4608
+        if name == "deepseek-v4" and not args.small:  # or it downloads its experts' kernels, and compiles for minutes
+            options["kernel_config"] = {
+                "moe_backend": "triton", "enable_flashinfer_autotune": False, "enable_jit_warmup": False,
+            }  # fmt: skip
         if args.many or args.invariant:  # as Qwen3.5's own config asks
             options["mamba_ssm_cache_dtype"] = "float32"
         if args.small:  # see docs/guides/vllm.md

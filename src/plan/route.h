@@ -284,7 +284,9 @@ static inline rapt_state_tiling rapt_state_tiling_of(const rapt_recurrent *p, in
 typedef struct rapt_route {
     rapt_features features; /* the problem's, with its traits */
     rapt_launch decode, prefill;
+    rapt_launch trees; /* takes those that an ordered layer's kernel leaves */
     int32_t short_len;
+    bool norms_apart;    /* a recurrent layer's norm is a kernel of its own */
     const char *name;    /* null if no kernel declares the features */
     const char *untuned; /* null, or why the kernels are slow */
 
@@ -302,8 +304,6 @@ typedef struct rapt_route {
     int32_t wide_percent;         /* the time of one of its wide items, over a narrow one's */
     rapt_state_tiling state_tiling;
     rapt_select_tiling tiling;
-    rapt_launch trees; /* takes those that an ordered layer's kernel leaves */
-    bool norms_apart;  /* a recurrent layer's norm is a kernel of its own */
 } rapt_route;
 
 /* Whether a kernel of its own merges the splits. */

@@ -25,7 +25,8 @@ enum {
     FP16 = 4096,
     CONV = 8192,
     UNERASED = 16384,
-    CHANNELS = 32768
+    CHANNELS = 32768,
+    BLOCKS = 65536
 };
 
 typedef struct shape {
@@ -106,6 +107,12 @@ static const shape shapes[] = {
     {&H100, 64, 1, 32768, 128, 1, 576, CHOSEN | FP8 | SCALES, "sparse_hopper 576, split by 1"},
     {&H100, 1, 1, 32768, 128, 1, 576, CHOSEN, "sparse 576, split by 32"},
     {&A100, 64, 1, 32768, 128, 1, 576, CHOSEN, "sparse 576, split by 1"},
+    /* MiniMax-M3 */
+    {&H100, 1, 1, 32768, 64, 4, 128, BLOCKS | FP8, "sparse_blocks 128, split by 8"},
+    {&H100, 8, 1, 32768, 64, 4, 128, BLOCKS | FP8, "sparse_blocks 128, split by 4"},
+    {&H100, 1, 2048, 32768, 64, 4, 128, BLOCKS, "sparse_blocks 128, split by 1"},
+    {&H100, 64, 1, 32768, 64, 4, 128, BLOCKS | INVARIANT, "sparse 128, split by 1"},
+    {&A100, 1, 2048, 32768, 64, 4, 128, BLOCKS, "sparse 128, split by 1"},
 };
 
 /* The same for recurrent prompts, with states of 128 x 128. */
@@ -166,6 +173,7 @@ static rapt_attention problem_of(const shape *s) {
         cached.format.rotation = (int16_t)(is_int4 ? s->dim & -s->dim : 0);
     }
     const bool is_latent = s->dim == RAPT_LATENT_DIM;
+    const int block = s->options & BLOCKS ? 128 : s->options & CHOSEN ? 1 : 0;
     return (rapt_attention){.batch = s->batch,
                             .heads = s->heads,
                             .group = s->heads / s->kv_heads,
@@ -174,9 +182,9 @@ static rapt_attention problem_of(const shape *s) {
                             .queries = {s->options & RAGGED ? indices : none,
                                         s->queries + (s->options & RAGGED ? s->batch - 1 : 0)},
                             .max_q_len = s->queries,
-                            .cache = {cached, cached, .pages = 1000, .page_size = 16, .kv_heads = s->kv_heads,
-                                      .dim = s->dim, .dim_v = is_latent ? RAPT_LATENT_DIM_V : s->dim,
-                                      .latent = is_latent},
+                            .cache = {cached, cached, .pages = 1000, .page_size = rapt_max(block, 16),
+                                      .kv_heads = s->kv_heads, .dim = s->dim,
+                                      .dim_v = is_latent ? RAPT_LATENT_DIM_V : s->dim, .latent = is_latent},
                             .table = indices,
                             .capacity = s->keys,
                             .mask = {RAPT_MAX_SIZE, 0},
@@ -184,7 +192,7 @@ static rapt_attention problem_of(const shape *s) {
                             .softcap = s->options & SOFTCAP ? 50 : 0,
                             .batch_invariant = s->options & INVARIANT,
                             .shared_prefix = s->options & PREFIX,
-                            .chosen = {.count = 2048, .block = s->options & CHOSEN ? 1 : 0},
+                            .chosen = {.count = 2048 / rapt_max(block, 1), .block = block},
                             .bias.rows.dtype = s->options & BIAS ? RAPT_BOOL : RAPT_ABSENT};
 }
 

@@ -158,7 +158,8 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
         bit = 31 - __clz((int)bits), *--next = (uint16_t)((4 * threadIdx.x << listed_log2(rounds)) + bit);
     __syncthreads(); // all wait for the list of what is kept
     if (!carried && !b.keys && !to.scores) {
-        int32_t *const out = to.keys, first_key = b.first_key;
+        int32_t *const out = to.keys;
+        const int first_key = b.first_key;
 #pragma unroll 1
         for (int i = (int)threadIdx.x; i < count; i += THREADS)
             __stwb(out + i, i < total ? first_key + shared.kept[i] : -1);

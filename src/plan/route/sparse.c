@@ -4,8 +4,8 @@
 
 enum {
     BUSY_WARPS = 8, /* on a multiprocessor, keep memory busy */
-    WIDE_START_KEYS =
-        1024, /* on each multiprocessor, times their gathers, make up for the wide kernel's start */
+    /* Keys on each multiprocessor, times how often each is gathered, that repay the wide kernel's start. */
+    WIDE_START_KEYS = 1024,
     LEAST_SPLIT_TILES = 2,
     MOST_CLUSTER_BLOCKS = 8,
     BUSY_PERCENT = 50,          /* of the multiprocessors, past which larger clusters gain nothing */

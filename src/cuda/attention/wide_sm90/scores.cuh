@@ -68,7 +68,10 @@ struct score_warp {
                 stmatrix(to + offset, x);
             });
         };
-        F::IS_QUANTISED &&scaler.is_bfloat ? keep(true) : keep(false);
+        if (F::IS_QUANTISED && scaler.is_bfloat)
+            keep(true);
+        else
+            keep(false);
     }
 
     METHOD void take_queries(const job &j) {
