@@ -52,7 +52,7 @@ memcheck() {
         "test_compressed and not compiles"
 }
 
-# Under RAPT_RACECHECK three kernels keep to barriers that the tool can follow; see where src/cuda reads it.
+# Under RAPT_RACECHECK some kernels keep to barriers that the tool can follow; see where src/cuda reads it.
 racecheck() {
     export RAPT_RACECHECK=1
     sanitize racecheck 100 "test_any_case and not plain and not mma" "test_any_case and mma" \
