@@ -24,7 +24,7 @@ extern "C" {
 #define RAPT_API
 #endif
 
-#define RAPT_VERSION "0.1.0"
+#define RAPT_VERSION "0.2.0"
 
 #define RAPT_MAX_DIMS 4
 #define RAPT_MAX_HEAD_SIZE 576

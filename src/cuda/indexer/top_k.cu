@@ -82,12 +82,8 @@ DEVICE threshold find_threshold(top_k_memory &shared, const uint32_t (&x)[QUADS]
     }
 }
 
-// A thread lists so many neighbouring quads: as few as cover the row.
-DEVICE int listed_log2(int rounds) {
-    return rapt_ceil_log2(rounds);
-}
-
-// Of a thread's neighbouring scores, the bits of those that pass the test.
+// Of a thread's neighbouring scores, the bits of those that pass the test. It has the least power of two of
+// quads with which the threads cover the row.
 template <int THREADS, typename Test>
 DEVICE uint32_t find_all(uint8_t *flags, const uint32_t (&x)[QUADS][4], int rounds, Test test) {
 #pragma unroll
@@ -101,10 +97,10 @@ DEVICE uint32_t find_all(uint8_t *flags, const uint32_t (&x)[QUADS][4], int roun
         flags[i * THREADS + threadIdx.x] = (uint8_t)bits;
     }
     __syncthreads(); // all wait for the flags
-    const unsigned first = threadIdx.x << listed_log2(rounds);
+    const unsigned first = threadIdx.x << rapt_ceil_log2(rounds);
     const uint2 own = first < rounds * THREADS ? ((const uint2 *)flags)[first / QUADS] : uint2{};
     return __byte_perm(own.x | own.x >> 4, own.y | own.y >> 4, 0x6420) >> first % QUADS * 4 &
-           ~0u >> (32 - (4 << listed_log2(rounds)));
+           ~0u >> (32 - (4 << rapt_ceil_log2(rounds)));
 }
 
 // The bits that the earlier threads have.
@@ -155,7 +151,7 @@ DEVICE void keep_best(top_k_memory &shared, int count) {
     const int total = shared.is_faulted && !to.scores ? 0 : (int)__reduce_add_sync(FULL_WARP, of_warp);
 #pragma unroll 1
     for (int bit; bits; bits ^= 1u << bit)
-        bit = 31 - __clz((int)bits), *--next = (uint16_t)((4 * threadIdx.x << listed_log2(rounds)) + bit);
+        bit = 31 - __clz((int)bits), *--next = (uint16_t)((4 * threadIdx.x << rapt_ceil_log2(rounds)) + bit);
     __syncthreads(); // all wait for the list of what is kept
     if (!carried && !b.keys && !to.scores) {
         int32_t *const out = to.keys;
