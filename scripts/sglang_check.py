@@ -119,7 +119,7 @@ def main() -> None:
     options = {
         "attention_backend": "rapt", "skip_tokenizer_init": True, "dtype": DTYPE, "chunked_prefill_size": 512,
         "max_total_tokens": 16384, "max_running_requests": 16, "device": DEVICE, "mamba_track_interval": 64,
-        "kv_cache_dtype": f"rapt_{args.cache}" if args.cache else "auto",
+        "kv_cache_dtype": f"rapt_{args.cache}" if args.cache else "auto", "max_mamba_cache_size": 128,
     }  # fmt: skip
     model, found, cached = seeded_model(args.model), [], 0
     with tempfile.TemporaryDirectory() as folder:
