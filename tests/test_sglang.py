@@ -33,7 +33,9 @@ def test_a_step_attends_to_its_requests_slots(here, page, counts, changes, expec
     (k, v), q = here.randn(2, 624, 2, DIM), here.randn(sum(counts or (1, 1)), 4, DIM)
     offsets = counts and step.offsets_of(here.tensor(counts))
     own = step.Step(here.to(table), here.tensor(requests, torch.int64), page, here.tensor(lengths), offsets, True)
-    out = own.attend(q, {"k_cache": k, "v_cache": v}, **step.options_of(layer(**changes), 50))
+    given = q.new_empty(len(q), 4 * DIM) if page > 1 else None
+    out = own.attend(q, {"k_cache": k, "v_cache": v}, given, **step.options_of(layer(**changes), 50))
+    assert given is None or out.data_ptr() == given.data_ptr()
     for row, length, queries, result in zip(
         requests, lengths, *(x.cpu().split(counts or 1) for x in (q, out.view_as(q))), strict=True
     ):

@@ -48,6 +48,8 @@ def _check_settings(runner: Any) -> None:
 class RaptBackend(AttentionBackend):
     """Operators that a graph records make a step of the batch's own tensors, so a replay needs only its trees."""
 
+    needs_cpu_seq_lens = False  # with drafts, SGLang would wait for them
+
     def __init__(self, runner: Any, drafted: int = 0) -> None:
         """A drafter's step has `drafted` keys beyond the batch's lengths."""
         _check_settings(runner)
@@ -95,7 +97,8 @@ class RaptBackend(AttentionBackend):
             raise refuse("Gemma's images, whose tokens see each other")
         if not forward_batch.forward_mode.is_idle():
             self.init_forward_metadata_out_graph(forward_batch)
-            self._prepare(forward_batch, int(forward_batch.seq_lens_cpu.max()))
+            lengths = forward_batch.seq_lens_cpu
+            self._prepare(forward_batch, None if lengths is None else int(lengths.max()))
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         if self.trees:
@@ -134,6 +137,7 @@ class RaptBackend(AttentionBackend):
             if value is not None and value is not False:
                 raise refuse(f"a layer that passes {name}")
         options = options_of(layer, self.attention_chunk) | {"sinks": sinks, "batch_invariant": self.is_invariant}
+        options["out"] = forward_batch._attn_output  # which the next piece of a prefill's graph reads
         descales = {"k_descale": layer.k_scale, "v_descale": layer.v_scale} if self.is_fp8 else {}
         if save_kv_cache and k is not None:
             slots = KVWriteLoc.for_batch(forward_batch, window_locs=self.window_slots)
@@ -158,6 +162,8 @@ class RaptBackend(AttentionBackend):
 
 class DraftSteps(AttentionBackend):
     """A backend for each decode of a draft model's chain."""
+
+    needs_cpu_seq_lens = False
 
     def __init__(self, runner: Any, steps: int) -> None:
         self.attn_backends = self.attn_backend_list = [RaptBackend(runner, drafted) for drafted in range(1, steps)]

@@ -13,6 +13,8 @@ from rapt.integrations.sglang.step import Trees, checkpoints_of, refuse, used_sl
 
 
 class DeltaBackend(MambaAttnBackendBase):
+    needs_cpu_seq_lens = False
+
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
         cache, self.slots = (
@@ -58,8 +60,9 @@ class DeltaBackend(MambaAttnBackendBase):
         return options
 
     def forward_extend(
-        self, layer: Any, forward_batch: Any, mixed_qkv: Tensor | tuple[Tensor, Tensor], a: Tensor, b: Tensor, **_: Any
-    ) -> Tensor | tuple[Tensor, Tensor]:
+        self, layer: Any, forward_batch: Any, mixed_qkv: Tensor | tuple[Tensor, Tensor], a: Tensor, b: Tensor,
+        linear_attn_output: Tensor | None = None, **_: Any,
+    ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
         """Given its two projections whole, it hands the norm's gate back."""
         if self.is_draft_worker or layer.activation not in ("silu", "swish"):
             raise refuse("a draft model with recurrent layers" if self.is_draft_worker else layer.activation)
@@ -71,7 +74,7 @@ class DeltaBackend(MambaAttnBackendBase):
             self.requests = self._requests(forward_batch, len(mixed_qkv))
         tokens = (-1,) if "cu_seqlens" in self.requests else (len(self.requests["slots"]), -1)
         x, a, b = (y.reshape(*tokens, y.shape[-1]) for y in (mixed_qkv, a, b))
-        out = self.slots.run(layer, x, a, b, pool, **self.requests)
+        out = self.slots.run(layer, x, a, b, pool, out=linear_attn_output, **self.requests)
         return out if gate is None else (out, gate.unflatten(1, (-1, layer.head_v_dim)))
 
     forward_decode = forward_extend

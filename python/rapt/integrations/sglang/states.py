@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt.integrations.sglang.step import heads_of
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,22 @@ class Slots:
         return self.heads, self.value_size - (self.recent_bytes + 8) // -row, self.key_size
 
     def run(
-        self, layer: Any, x: Tensor, a: Tensor, b: Tensor, pool: Tensor, sources: Tensor, slots: Tensor, **options: Any
-    ) -> Tensor:
+        self, layer: Any, x: Tensor, a: Tensor, b: Tensor, pool: Tensor, sources: Tensor, slots: Tensor,
+        out: Tensor | None = None, **options: Any,
+    ) -> Tensor:  # fmt: skip
+        for gate in (layer.A_log, layer.dt_bias):  # once, before any graph
+            gate.data = gate.data.float()
         size = self.heads * self.value_size * self.key_size
         state, rest = pool.flatten(1).tensor_split([size], 1)
         q, k, v = x.split([layer.q_dim, layer.k_dim, layer.v_dim], -1)
-        q, k = (y.unflatten(-1, (self.key_heads, -1)) for y in (q, k))
-        out: Tensor = rapt.gated_delta_rule(
-            q, k, v.unflatten(-1, (self.heads, -1)), a, b, state.unflatten(1, (self.heads, -1, self.key_size)).mT,
-            sources, slots, normalize_qk=True, beta_sigmoid=True,
-            A_log=layer.A_log.float(), dt_bias=layer.dt_bias.float(), conv_weight=layer.conv_weights,
+        q, k, v = *(y.unflatten(-1, (self.key_heads, -1)) for y in (q, k)), v.unflatten(-1, (self.heads, -1))
+        result: Tensor = rapt.gated_delta_rule(
+            q, k, v, a, b, state.unflatten(1, (self.heads, -1, self.key_size)).mT,
+            sources, slots, normalize_qk=True, beta_sigmoid=True, out=heads_of(out, v),
+            A_log=layer.A_log.data, dt_bias=layer.dt_bias.data, conv_weight=layer.conv_weights,
             conv_bias=layer.bias, recent=rest.view(torch.uint8)[:, : self.recent_bytes], drafts=self.drafts, **options,
         )  # fmt: skip
-        return out.view(1, -1, *out.shape[-2:])
+        return result.view(1, -1, *result.shape[-2:])
 
 
 def kept_of(pool: Tensor) -> Tensor:

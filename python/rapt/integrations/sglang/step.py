@@ -59,20 +59,28 @@ class Step:
     shared_prefix: bool
     trees: Tensor | None = None
 
-    def attend(self, q: Tensor, planes: dict[str, Tensor], **options: Any) -> Tensor:
+    def attend(self, q: Tensor, planes: dict[str, Tensor], out: Tensor | None = None, **options: Any) -> Tensor:
         """The caches and their scales are [slots, Hk, D]."""
         cache = {name: x.unflatten(0, (-1, self.page_size)) for name, x in planes.items()}
-        out: Tensor = rapt.flash_attn_with_kvcache(
-            q.unflatten(0, (len(self.lengths), -1)) if self.offsets is None else q, **cache, cache_seqlens=self.lengths,
+        queries = q.unflatten(0, (len(self.lengths), -1)) if self.offsets is None else q
+        result: Tensor = rapt.flash_attn_with_kvcache(
+            queries, **cache, cache_seqlens=self.lengths, out=heads_of(out, queries),
             cache_batch_idx=self.rows, block_table=self.table, cu_seqlens_q=self.offsets, tree_mask=self.trees,
             shared_prefix=self.shared_prefix, **options,
         )  # fmt: skip
-        return out.view(len(q), -1)
+        return result.view(len(q), -1)
 
-    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def attend_prompts(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **options: Any) -> Tensor:
         """Whole prompts, whose keys a latent layer has expanded."""
-        out: Tensor = rapt.flash_attn_varlen_func(q, k, v, self.offsets, self.offsets, len(q), len(q), **options)
-        return out.flatten(1)
+        result: Tensor = rapt.flash_attn_varlen_func(
+            q, k, v, self.offsets, self.offsets, len(q), len(q), out=heads_of(out, q), **options
+        )
+        return result.flatten(1)
+
+
+def heads_of(out: Tensor | None, like: Tensor) -> Tensor | None:
+    """SGLang's buffer for a result, if Rapt can write it, with all but the last axis of `like`."""
+    return None if out is None or out.dtype != like.dtype else out.view(*like.shape[:-1], -1)
 
 
 def offsets_of(counts: Tensor) -> Tensor:
