@@ -24,17 +24,25 @@ tests() {
         "$c_test" 300
 }
 
+# Runs a command into a log of its own, and prints its last lines.
+logged() {
+    local log=$results/$1.${2//[^a-z0-9]/_}.log status=0
+    "${@:3}" >"$log" 2>&1 || status=$?
+    printf '%s: status %s\n%s\n' "$2" $status "$(tail -n 2 "$log")"
+    return $status
+}
+
 # The C test and slices of the suite, each under a sanitizer of its own: one sanitizer runs its processes in turn.
 # Without torch's caching allocator every tensor is an allocation of its own, so that an overrun shows.
 # A graph cannot capture such allocations.
 sanitize() {
-    local tool=$1 calls=$2 failed=0 jobs=()
+    local tool=$1 calls=$2 failed=0 jobs=() slice
     local sanitizer=(compute-sanitizer --tool "$tool" --kernel-name kns=rapt_ --error-exitcode 1 --print-limit 10)
     shift 2
-    "${sanitizer[@]}" "$c_test" "$calls" &
+    logged "$tool" "C test" "${sanitizer[@]}" "$c_test" "$calls" &
     jobs+=($!)
     for slice in "$@"; do
-        PYTORCH_NO_CUDA_MEMORY_CACHING=1 RAPT_TEST_EXAMPLES=40 "${sanitizer[@]}" "${pytest[@]}" \
+        PYTORCH_NO_CUDA_MEMORY_CACHING=1 RAPT_TEST_EXAMPLES=40 logged "$tool" "$slice" "${sanitizer[@]}" "${pytest[@]}" \
             -k "cuda and not graph and not replay and $slice" tests/test_{property,known_traps,bad_values,merge_and_write,lightning,delta_rule,fp8,serving,bias,shared_prefix,sparse,token_scales,small_caches,layer,invariance,recurrent_layer,compressed}.py &
         jobs+=($!)
     done
@@ -67,8 +75,9 @@ racecheck() {
 
 bench() {
     unset OMP_NUM_THREADS
-    "$python" -m rapt bench {random_,}{decode,prefix,latent,wide,sparse,select,blocks} decode_{bounds,features} layer prefill{,_more,_features} \
-        trees bias scales low_bits {sparse,select}_more select_prompts compressed{,_fp4} lightning delta{,_pool,_layer,_layer_more} host model --batch-invariant --json "$results/bench.json"
+    "$python" -m rapt bench {random_,}{decode,prefix,latent,wide,sparse,select,blocks} {decode,prefill}_features decode_bounds \
+        {prefill,layer,low_bits,compressed,delta_layer}{,_more} {sparse,select}_more select_prompts compressed_fp4 \
+        trees bias scales lightning delta{,_pool} host model --batch-invariant --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- kernels tests memcheck racecheck bench

@@ -18,6 +18,7 @@ from rapt.bench.floors import FLOORS
 from rapt.bench.workloads import AnyWorkload, DeltaWorkload, LayerWorkload, LightningWorkload, SelectWorkload, Workload
 
 MAX_COPIES = 64
+INPUTS_SHARE = 1 / 8  # of the GPU's memory; each contender adds its own layout
 PEERS = (
     *FLOORS, "torch", "vllm", "ggml", "cudnn", "fa2", "fa3", "fa3_unpaged", "fa4", "flashmla", "fla", "flashkda",
     "sdpa", "eager", "deepgemm", "vllm_chain", "vllm_replay", "flashinfer",
@@ -63,6 +64,16 @@ def operator_of(w: AnyWorkload) -> Any:
     return {Workload: softmax, **choosing, **recurrent}[type(w)]
 
 
+def _copies(w: AnyWorkload) -> list[Any]:
+    """Enough to keep L2 cold, if they fit: sparse attention reads little of a large cache."""
+    make = functools.partial(operator_of(w).Inputs, w)
+    if w.device == "cpu":
+        return [make(0)]
+    before, first = torch.cuda.memory_allocated(), make(0)
+    room = INPUTS_SHARE * torch.cuda.mem_get_info()[1] / max(torch.cuda.memory_allocated() - before, 1)
+    return [first, *map(make, range(1, min(-(-timing.COLD_BYTES // w.bytes_moved), MAX_COPIES, int(room))))]
+
+
 def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
     operator = operator_of(w)
     entrants = {"rapt": functools.partial(operator.rapt_call, provider=args.provider)}
@@ -82,8 +93,7 @@ def _measure(w: AnyWorkload, args: argparse.Namespace) -> report.Result:
         entrants["attention"] = functools.partial(softmax.attention_alone, provider=args.provider)
     if w.device == "cuda" and ((isinstance(w, SelectWorkload) and w.fp8) or getattr(w, "rows", False)):
         entrants["fast_accum"] = functools.partial(operator.rapt_call, provider=args.provider, fast_accum=True)
-    count = 1 if w.device == "cpu" else min(-(-timing.COLD_BYTES // w.bytes_moved), MAX_COPIES)
-    copies = [operator.Inputs(w, seed) for seed in range(count)]
+    copies = _copies(w)
     clocks = {}
     for name, prepare in entrants.items():
         calls = [call for call in map(prepare, copies) if call]

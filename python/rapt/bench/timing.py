@@ -46,11 +46,17 @@ def _foreign_data() -> torch.Tensor:
     return torch.zeros(FOREIGN_ELEMENTS, device="cuda").add_(1)
 
 
+@functools.cache
+def _capturing_stream() -> torch.cuda.Stream:
+    """Libraries keep a workspace for each stream."""
+    return torch.cuda.Stream()
+
+
 def _graph_of(calls: Calls, count: int) -> torch.cuda.CUDAGraph:
     """As in a model, a foreign kernel stands before each call. Back to back, calls would overlap each other."""
     graph, data = torch.cuda.CUDAGraph(), _foreign_data()
     # torch.cuda.graph would collect garbage and empty the allocator's cache for every graph.
-    stream = torch.cuda.Stream()
+    stream = _capturing_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         graph.capture_begin()
