@@ -39,7 +39,7 @@ MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
         "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8,
     }),
     "qwen3.5": ("qwen3_5_text", "Qwen3_5ForCausalLM", {
-        "num_hidden_layers": 8, "num_key_value_heads": 2, "full_attention_interval": 4,
+        "num_hidden_layers": 8, "num_key_value_heads": 2, "full_attention_interval": 4, "mamba_ssm_dtype": "float32",
     }),
     "deepseek-v3": ("deepseek_v3", "DeepseekV3ForCausalLM", DEEPSEEK),
     "deepseek-v3.2": ("deepseek_v32", "DeepseekV32ForCausalLM", DEEPSEEK),

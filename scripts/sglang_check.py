@@ -1,6 +1,6 @@
 """Runs SGLang on Rapt with seeded random models, and compares its log-probabilities with Transformers' in fp32.
 
-    python scripts/sglang_check.py [MODEL] [--drafts KIND] [--cache FORMAT] [--options JSON]
+    python scripts/sglang_check.py [MODEL] [--drafts KIND] [--cache FORMAT] [--deterministic] [--options JSON]
     rapt run scripts/sglang_check.py [MODEL] --options '{"attention_backend": "fa3"}'
 
 It needs no network, and takes a GPU if there is one. The prompts share a prefix, the longer ones are prefilled
@@ -102,11 +102,28 @@ def differences(
     return [abs(given - x) for (given, _, _), x in zip(chosen, wanted, strict=True)]
 
 
+def is_deterministic(engine: Any, batch: list[list[int]], sampling: dict[str, Any]) -> bool:
+    """In a batch that finds its prefix in the cache, and each alone with none."""
+
+    def sample(prompts: list[list[int]]) -> list[Any]:
+        answers = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True)
+        return [x for answer in answers for x in answer["meta_info"]["output_token_logprobs"]]
+
+    together, alone = sample(batch), []
+    for prompt in batch:
+        engine.flush_cache()
+        alone += sample([prompt])
+    count = sum(a != b for a, b in zip(together, alone, strict=True))
+    print(f"Of {len(alone)} log-probabilities, {count} differ alone.")
+    return not count
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", choices=MODELS, default="qwen3")
     parser.add_argument("--drafts", choices=DRAFTS, help="trees of n-grams, or chains by the model or Qwen3.5's MTP")
     parser.add_argument("--cache", choices=SMALL.values(), help="a small cache, in SGLang and in Transformers")
+    parser.add_argument("--deterministic", action="store_true", help="and compare a batch with its requests alone")
     parser.add_argument("--options", type=json.loads, default={}, help="more keywords of sglang.Engine, as JSON")
     args = parser.parse_args()
     import sglang
@@ -120,6 +137,7 @@ def main() -> None:
         "attention_backend": "rapt", "skip_tokenizer_init": True, "dtype": DTYPE, "chunked_prefill_size": 512,
         "max_total_tokens": 16384, "max_running_requests": 16, "device": DEVICE, "mamba_track_interval": 64,
         "kv_cache_dtype": f"rapt_{args.cache}" if args.cache else "auto", "max_mamba_cache_size": 128,
+        "enable_deterministic_inference": args.deterministic,
     }  # fmt: skip
     model, found, cached = seeded_model(args.model), [], 0
     with tempfile.TemporaryDirectory() as folder:
@@ -149,9 +167,10 @@ def main() -> None:
         f"{cached} tokens came from the radix cache.",
         f"A step gave {(NEW_TOKENS - 1) / statistics.mean(steps):.2f} tokens.",
     )
+    has_same_bits = not args.deterministic or is_deterministic(engine, first + second[:3], sampling)
     sys.stdout.flush()
     engine.shutdown()
-    sys.exit(not mean <= MEAN_TOLERANCE + SMALL_TOLERANCE * bool(args.cache))
+    sys.exit(not (has_same_bits and mean <= MEAN_TOLERANCE + SMALL_TOLERANCE * bool(args.cache)))
 
 
 if __name__ == "__main__":

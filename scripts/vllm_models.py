@@ -89,7 +89,7 @@ class Engine(engine_pairs.Engine):
             options["kernel_config"] = {
                 "moe_backend": "triton", "enable_flashinfer_autotune": False, "enable_jit_warmup": False,
             }  # fmt: skip
-        if args.many or args.invariant:  # as Qwen3.5's own config asks
+        if args.invariant:
             options["mamba_ssm_cache_dtype"] = "float32"
         if args.small:  # see docs/guides/vllm.md
             options["compilation_config"]["custom_ops"] = ["all", "-rotary_embedding"]

@@ -9,6 +9,7 @@ from typing import Any
 import rapt
 
 NAME = "rapt"
+PAGE_SIZE = 16
 _STREAM_OUTPUT = "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer.stream_output"
 _LINEAR_BACKEND = "sglang.srt.layers.attention.attention_registry._create_linear_attention_backend"
 _ACCEPT = (
@@ -95,12 +96,27 @@ def _create(runner: Any) -> Any:
     return backend
 
 
+def _default_pages(arguments: Any, stock: Callable[[Any], None]) -> None:
+    """SGLang's own default is one token, which TMA cannot copy and for which a decode takes the general body."""
+    from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+
+    stock(arguments)
+    settings = resolving_view(arguments)
+    if settings.attention_backend != NAME or settings.page_size is not None or settings.device != "cuda":
+        return
+    counts = max(settings.chunked_prefill_size, 0), settings.mamba_track_interval
+    needs_tokens = settings.speculative_algorithm or settings.mamba_radix_cache_strategy == "no_buffer"
+    if not needs_tokens and not any(count % PAGE_SIZE for count in counts):
+        declare_resolution(arguments, NAME, page_size=PAGE_SIZE)
+
+
 def register() -> None:
     import sglang
 
     if sglang.__version__.startswith("0."):  # which has only `rapt run`
         return
     from sglang.srt.arg_groups import choices
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
     from rapt.integrations.sglang import recent, small
@@ -108,6 +124,7 @@ def register() -> None:
     small.register()
     recent.register()
     register_attention_backend(NAME)(_create)
+    register_resolution_hook("handle_attention_backend_compatibility")(_default_pages)
     choices.add_attention_backend_choices([NAME])
     choices.add_deterministic_attention_backend_choices([NAME])
     choices.add_radix_supported_deterministic_attention_backend_choices([NAME])

@@ -113,8 +113,8 @@ class RaptBackend(AttentionBackend):
         self._prepare(forward_batch, None)
 
     def shared_read_ends(self, fm: Any) -> Any:
-        """Every layer reads the scheduler's table in place."""
-        return SharedReadEnds.UNKNOWN
+        """With pages of one token, every layer reads the scheduler's table in place."""
+        return SharedReadEnds.UNKNOWN if self.page_size == 1 else super().shared_read_ends(fm)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         pass
