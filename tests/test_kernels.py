@@ -815,11 +815,12 @@ def _cpu_layer():
 
 
 @recipe(r"rapt_layer_kernel<")
-def _layer(dtype, dim):
-    options = {"dtype": C_DTYPES[dtype or 3]}
+def _layer(dtype, dim, packed=False):
+    options = {"dtype": C_DTYPES[dtype or 3], "narrow_pool": packed}
     yield from layers(dims=(dim, 128), **options)
-    yield from layers(kinds=(), dims=(dim - 8, 200), invariant=True, **options)
-    yield from layers(kinds=(), dims=(dim - 56, 24), narrow_pool=True, width=3, **options)
+    yield from layers(kinds=(), dims=(dim - 8, 200), invariant=not packed, **options)
+    is_narrow = packed or options["dtype"] != torch.bfloat16
+    yield from layers(kinds=(), dims=(dim - 56, 24), width=3, **options | {"narrow_pool": is_narrow})
     yield from layers([[Request(16, checkpoints={3: 1}), Request(0, 2, 3)]], (), dims=(dim, 64), drafts=None, **options)
     if not dtype:  # the first is too large for shared memory
         yield from layers(kinds=(), dims=(dim, 256), drafts=15, family=":mma", **options)

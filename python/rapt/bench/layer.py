@@ -38,7 +38,7 @@ class Inputs:
         self.g, self.dt_bias, self.A_log = randn(*tokens, *gate, dtype=dtype), randn(gate) - 3, randn(heads) / 2
         self.beta, self.z = randn(*tokens, heads, dtype=dtype), randn(*tokens, heads, w.dim_v, dtype=dtype)
         self.norm, self.skip = randn(w.dim_v, dtype=dtype), randn(heads)
-        self.states = randn(w.batch + 1, heads, w.dim_v, w.dim).mT
+        self.states = randn(w.batch + 1, heads, w.dim_v, w.dim, dtype=dtype if w.narrow_states else None).mT
 
     def parts(self, x: Tensor) -> list[Tensor]:
         """q, k and v. Mamba-2 has them the other way round."""
@@ -123,6 +123,8 @@ def rapt_call(x: Inputs, provider: str | None, invariant: bool = False, has_rece
     if w.rule == "conv":
         call = functools.partial(rapt.causal_conv, x.x, x.weight, x.history.clone(), **slots, provider=provider)
         return None if invariant else call
+    if invariant and w.narrow_states:
+        return None
     q, k, v = x.parts(x.x)
     options: dict[str, Any] = _pools(x, has_recent) | slots
     options |= {"conv_weight": x.weight, "dt_bias": x.dt_bias, "provider": provider}

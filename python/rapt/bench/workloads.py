@@ -83,6 +83,7 @@ class LayerWorkload(Named):
     dim: int = 128
     dim_v: int = 128
     tree: bool = False  # a binary one
+    narrow_states: bool = False  # in the type, and not in fp32
 
     @property
     def widths(self) -> list[int]:
@@ -100,12 +101,13 @@ class LayerWorkload(Named):
 
     @property
     def bytes_moved(self) -> int:
-        """The inputs and the output once, and the fp32 state in."""
+        """The inputs and the output once, and the state in."""
         if self.rule == "conv":
             return self.batch * self.tokens * 2 * sum(self.widths) * BYTES[self.dtype]
         gates = {"head": self.widths[2], "channel": self.widths[2] + self.heads[1] * self.dim}.get(self.rule, 0)
         per_token = (sum(self.widths) + self.widths[2] + gates) * BYTES[self.dtype]
-        return self.batch * (self.tokens * per_token + 4 * self.dim * self.widths[2])
+        state = (BYTES[self.dtype] if self.narrow_states else 4) * self.dim * self.widths[2]
+        return self.batch * (self.tokens * per_token + state)
 
     @property
     def flops(self) -> int:

@@ -11,6 +11,7 @@
 
 template <typename F>
 DEVICE void fold_stored_rows(const chunk_products<F> &own, held_state<F> &state) {
+    state.widen();
     __syncthreads(); // the keys wait for the readers of the inputs
     own.template pull_back_all<2>({0, RAPT_FOLDED_TOKENS}, true, 0, [&](int i) { return own.rows_of_key(i); });
     state.locate(fresh_warp(), fresh_lane());
@@ -37,6 +38,8 @@ DEVICE void attend_step(chunk_products<F> own, held_state<F> &state) {
     raw_norm<F> norm = token < count ? own.load_norm(x.r.index, x.r.start + token, head) : raw_norm<F>{};
     state.locate(own.warp, own.lane);
     __syncthreads(); // the products wait for the pull-backs
+    if (!(x.past.count & RAPT_FOLDED_TOKENS))
+        state.widen();
     state.apply(own.sum(0), own.d.columns, own.query(0), count);
     __syncthreads(); // and the outputs for the products
 #pragma unroll 1
@@ -55,7 +58,7 @@ DEVICE bool run_step(const layer_block<F> &block) {
         return false;
     held_state<F> state = {block.p};
     state.locate(block.warp, block.lane);
-    state.load(step.x.r.source, step.head.of_values, 0);
+    state.start_load(step.x.r.source, step.head.of_values, 0);
     if (!step.commit())
         return false;
     if (block.c.x.past.count & RAPT_FOLDED_TOKENS)
@@ -121,7 +124,7 @@ DEVICE void run_head(const layer_block<F> &block) {
         prefetch_tokens(block.afresh(), c.chunk.tokens.end);
         state.locate(fresh_warp(), fresh_lane());
         if (!c.chunk.first)
-            state.load(c.x.r.source, c.head.of_values, first_column);
+            state.start_load(c.x.r.source, c.head.of_values, first_column), state.widen();
         __syncthreads(); // the pull-backs wait for the rows
         run_chunk<F>(block, first_column, state);
         const int first = c.chunk.is_last ? 0 : c.chunk.first + c.chunk.rows;
@@ -172,6 +175,8 @@ cudaError_t launch_layer(const recurrent_params &a, const rapt_launch &l, const 
                                         : launch<rapt_layer_kernel<layer_form<RAPT_ABSENT, 128>>, layer_params>)
                      : a.p.q.dtype == RAPT_FLOAT16
                          ? launch<rapt_layer_kernel<layer_form<RAPT_FLOAT16, 128>>, layer_params>
+                     : a.p.pool.state.dtype == RAPT_BFLOAT16
+                         ? launch<rapt_layer_kernel<layer_form<RAPT_BFLOAT16, 128, true>>, layer_params>
                          : launch<rapt_layer_kernel<layer_form<RAPT_BFLOAT16, 128>>, layer_params>;
     return run(site, d.in_workspace ? rapt_min(heads, RAPT_PARTIAL_BYTES / d.memory.bytes) : heads,
                32 * l.warps, l.shared_bytes, d);

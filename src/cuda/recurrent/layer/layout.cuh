@@ -7,10 +7,12 @@
 #include "plan/schedule/layer.h"
 
 // A lean form KNOWS the tokens' type, and has aligned rows. Forms of one size have the same bits.
-template <int KNOWN, int D>
+// A state of 16 bits may stay PACKED until it is used, so that nothing waits for it. That costs one in fp32 up
+// to a tenth, and would spill in fp16.
+template <int KNOWN, int D, bool PACKED = false>
 struct layer_form {
     static constexpr int DTYPE = KNOWN, DIM = D, QUADS = D / 128; // of a vector, for each lane
-    static constexpr bool IS_LEAN = KNOWN != RAPT_ABSENT, IS_ORDERED = false;
+    static constexpr bool IS_LEAN = KNOWN != RAPT_ABSENT, IS_ORDERED = false, STAYS_PACKED = PACKED;
     static constexpr int WARP_COLUMNS = RAPT_WARP_ELEMENTS / D;
 };
 

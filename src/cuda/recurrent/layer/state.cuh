@@ -59,7 +59,8 @@ struct held_state {
         }
     }
 
-    METHOD void load(int slot, int head, int first_column) {
+    // widen() ends it.
+    METHOD void start_load(int slot, int head, int first_column) {
         const int dtype = p.pool.state.dtype;
         if constexpr (!F::IS_LEAN) {
             for_each_in_turn(slot, head, first_column, [&](const char *from, int count, float4 &to) {
@@ -72,8 +73,22 @@ struct held_state {
             });
         } else {
             for_each_quad(slot, head, first_column, [](const char *from, bool exists, float4 &to) {
-                to = exists ? load_quad<F::DTYPE>(from) : float4{};
+                if constexpr (F::STAYS_PACKED) {
+                    const float2 packed = exists ? __ldcs((const float2 *)from) : float2{};
+                    to = {packed.x, packed.y};
+                } else
+                    to = exists ? load_quad<F::DTYPE>(from) : float4{};
             });
+        }
+    }
+
+    METHOD void widen() {
+        if (F::STAYS_PACKED && p.pool.state.dtype != RAPT_FLOAT32) {
+#pragma unroll
+            for (int i = 0; i < BLOCKS * QUAD; i++) {
+                float4 &x = s[i / QUAD][i % QUAD];
+                x = unpack_quad<F::DTYPE>({__float_as_uint(x.x), __float_as_uint(x.y)});
+            }
         }
     }
 
