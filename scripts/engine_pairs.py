@@ -98,8 +98,9 @@ def _serve(kind: type[Engine], name: str, on_rapt: bool, args: argparse.Namespac
         answers = engine.answers()
         log.with_suffix(".json").write_text(json.dumps(answers))
         pipe.send(answers)
-        while work := pipe.recv():
-            pipe.send(getattr(engine, work[0])(*work[1:]))
+        while True:
+            method, *arguments = pipe.recv()
+            pipe.send(getattr(engine, method)(*arguments))
     except BaseException:  # a plain exit would wait for the engine's own processes
         traceback.print_exc()
         os.killpg(0, signal.SIGKILL)
