@@ -32,7 +32,7 @@ WORKLOADS: dict[str, Workload] = {
 
 
 class Engine(abc.ABC):
-    """It lives in a process of its own, whose output goes to a log. Static methods run in the script's."""
+    """It lives in a process of its own, whose output goes to a log. Methods of the class run in the script's."""
 
     title: str
     long_prefix = 1300
@@ -57,8 +57,12 @@ class Engine(abc.ABC):
     def accepts(difference: float, stock: "Contender", ours: "Contender", args: argparse.Namespace) -> bool: ...
 
     @staticmethod
-    def report(name: str, pair: list["Contender"], args: argparse.Namespace) -> None:
-        print_times(name, pair, WORKLOADS, args)
+    def workloads(contender: "Contender", args: argparse.Namespace) -> dict[str, Workload]:
+        return WORKLOADS
+
+    @classmethod
+    def report(cls, name: str, pair: list["Contender"], args: argparse.Namespace) -> None:
+        print_times(name, pair, cls.workloads(pair[0], args), args.rounds)
 
     def answers(self) -> list[list[Choice]]:
         """The middle batches find their prefix in the cache. A prompt that repeats itself is for a drafter."""
@@ -150,22 +154,26 @@ def differences(stock: list[list[Choice]], ours: list[list[Choice]]) -> list[flo
     return found
 
 
-def print_times(name: str, pair: list[Contender], workloads: dict[str, Workload], args: argparse.Namespace) -> None:
+def fastest(pair: list[Contender], works: list[Workload], seeds: Iterable[int]) -> list[list[float]]:
+    """Each side's least times for its own workload. They take turns in a round for each seed."""
+    rounds = [[c.call("measure", "milliseconds", seed, *w) for c, w in zip(pair, works, strict=True)] for seed in seeds]
+    return [[min(phase) for phase in zip(*own, strict=True)] for own in zip(*rounds, strict=True)]
+
+
+def print_times(name: str, pair: list[Contender], workloads: dict[str, Workload], rounds: int) -> None:
     seeds = itertools.count(1)
     for work, sizes in workloads.items():
-        rounds = [
-            [c.call("measure", "milliseconds", seed, *sizes) for c in pair]
-            for seed in itertools.islice(seeds, args.rounds)
-        ]
-        stock, ours = ([min(times[i] for times in own) for i in (0, 1)] for own in zip(*rounds, strict=True))
+        stock, ours = fastest(pair, [sizes, sizes], itertools.islice(seeds, rounds))
         cells = (f"{a:.2f} | {b:.2f} | {b / a:.2f}x" for a, b in zip(ours, stock, strict=True))
         print(f"| {name} | {work} | {' | '.join(cells)} |", flush=True)
-    for contender in pair if args.profile else ():
-        profiles = [
-            f"{work}\n{contender.call('measure', 'profile', -1000 * i, *sizes)}"
-            for i, (work, sizes) in enumerate(workloads.items(), 1)
-        ]
-        contender.log.with_suffix(".profile").write_text("\n".join(profiles))
+
+
+def _write_profiles(contender: Contender, workloads: dict[str, Workload]) -> None:
+    profiles = [
+        f"{work}\n{contender.call('measure', 'profile', -1000 * i, *sizes)}"
+        for i, (work, sizes) in enumerate(workloads.items(), 1)
+    ]
+    contender.log.with_suffix(".profile").write_text("\n".join(profiles))
 
 
 def _agrees(kind: type[Engine], name: str, stock: Contender, ours: Contender, args: argparse.Namespace) -> bool:
@@ -173,6 +181,8 @@ def _agrees(kind: type[Engine], name: str, stock: Contender, ours: Contender, ar
         found = differences(stock.receive(), ours.receive())
     except RuntimeError as error:
         print(error, flush=True)
+        for contender in (stock, ours):  # the other may still be starting
+            _kill(contender.process)
         return False
     mean = statistics.mean(found)
     print(f"{name}: {len(found)} log-probabilities differ by {mean:.3f} on average, and {max(found):.3f} at most.")
@@ -189,6 +199,9 @@ def _run_together(kind: type[Engine], names: list[str], args: argparse.Namespace
             print(f"\n| Model | Requests | {' | '.join(columns)} |\n|---|---|{'---:|' * 6}", flush=True)
             for name in passed:
                 kind.report(name, pairs[name], args)
+        for name in passed if args.profile else ():
+            for contender in pairs[name]:
+                _write_profiles(contender, kind.workloads(contender, args))
         return passed == names
     finally:
         for process in multiprocessing.active_children():

@@ -47,14 +47,15 @@ def capacity(contender: Contender) -> int:
     return int(re.findall(r"KV cache size: (\S+) tokens", contender.logged())[0].replace(",", ""))
 
 
-def print_throughput(name: str, pair: list[Contender], args: argparse.Namespace) -> None:
-    """Each side takes as many long requests as its cache holds."""
-    counts = [capacity(contender) // (LONG_PROMPT + 2 * NEW_TOKENS) for contender in pair]
-    rounds = [
-        [c.call("measure", "milliseconds", seed, [LONG_PROMPT] * n, 0) for c, n in zip(pair, counts, strict=True)]
-        for seed in range(1, args.rounds + 1)
-    ]
-    stock, ours = ([min(r[side][i] for r in rounds) for i in (0, 1)] for side in (0, 1))
+def full_cache(contender: Contender) -> Workload:
+    """As many long requests as it holds."""
+    return [LONG_PROMPT] * (capacity(contender) // (LONG_PROMPT + 2 * NEW_TOKENS)), 0
+
+
+def print_throughput(name: str, pair: list[Contender], rounds: int) -> None:
+    works = [full_cache(contender) for contender in pair]
+    stock, ours = engine_pairs.fastest(pair, works, range(1, rounds + 1))
+    counts = [len(lengths) for lengths, _ in works]
     cells = (f"{a:.2f} | {b:.2f} | {counts[1] / a * b / counts[0]:.2f}x" for a, b in zip(ours, stock, strict=True))
     print(f"| {name} | {counts[1]} and {counts[0]} of 16k; in tokens a second | {' | '.join(cells)} |", flush=True)
 
@@ -185,11 +186,14 @@ class Engine(engine_pairs.Engine):
         return difference <= (MEAN_TOLERANCE if is_fine else COARSE_TOLERANCE) and bool(layers)
 
     @staticmethod
-    def report(name: str, pair: list[Contender], args: argparse.Namespace) -> None:
+    def workloads(contender: Contender, args: argparse.Namespace) -> dict[str, Workload]:
         if args.long:
-            return print_throughput(name, pair, args)
-        workloads = MANY if args.many else FOR_A_CPU if args.small else engine_pairs.WORKLOADS
-        return engine_pairs.print_times(name, pair, workloads, args)
+            return {"a full cache of 16k each": full_cache(contender)}
+        return MANY if args.many else FOR_A_CPU if args.small else engine_pairs.WORKLOADS
+
+    @classmethod
+    def report(cls, name: str, pair: list[Contender], args: argparse.Namespace) -> None:
+        return print_throughput(name, pair, args.rounds) if args.long else super().report(name, pair, args)
 
 
 def greedy(count: int, **sampling: Any) -> Any:
