@@ -38,7 +38,8 @@ class Slots:
         out: Tensor | None = None, **options: Any,
     ) -> Tensor:  # fmt: skip
         for gate in (layer.A_log, layer.dt_bias):  # once, before any graph
-            gate.data = gate.data.float()
+            if gate.dtype != torch.float32:
+                gate.data = gate.data.float()
         size = self.heads * self.value_size * self.key_size
         state, rest = pool.flatten(1).tensor_split([size], 1)
         q, k, v = x.split([layer.q_dim, layer.k_dim, layer.v_dim], -1)
