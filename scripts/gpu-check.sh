@@ -26,7 +26,7 @@ tests() {
 
 # Runs a command into a log of its own, and prints its last lines.
 logged() {
-    local log=$results/$1.${2//[^a-z0-9]/_}.log status=0
+    local log=$results/$1.${2//[^A-Za-z0-9]/_}.log status=0
     "${@:3}" >"$log" 2>&1 || status=$?
     printf '%s: status %s\n%s\n' "$2" $status "$(tail -n 2 "$log")"
     return $status
