@@ -96,20 +96,17 @@ DEVICE void clear_unowned(const rapt_recurrent &p, int b, int head, int first, i
     fill_output(p, 0, {owned.end, p.tokens.count}, head, first, count, 0);
 }
 
-template <int STATE>
-DEVICE float4 unpack_quad(uint2 x) {
-    const float2 low = STATE == RAPT_FLOAT16 ? unpack<__half>(x.x) : unpack<__nv_bfloat16>(x.x);
-    const float2 high = STATE == RAPT_FLOAT16 ? unpack<__half>(x.y) : unpack<__nv_bfloat16>(x.y);
-    return {low.x, low.y, high.x, high.y};
-}
-
 // Aligned, and past the caches: a state is used once in a step.
 template <int STATE>
 DEVICE float4 load_quad(const char *from) {
     if constexpr (STATE == RAPT_FLOAT32)
         return __ldcs((const float4 *)from);
-    else
-        return unpack_quad<STATE>(__ldcs((const uint2 *)from));
+    else {
+        const uint2 x = __ldcs((const uint2 *)from);
+        const float2 low = STATE == RAPT_FLOAT16 ? unpack<__half>(x.x) : unpack<__nv_bfloat16>(x.x);
+        const float2 high = STATE == RAPT_FLOAT16 ? unpack<__half>(x.y) : unpack<__nv_bfloat16>(x.y);
+        return {low.x, low.y, high.x, high.y};
+    }
 }
 
 template <int STATE>

@@ -67,7 +67,7 @@ struct held_state {
                 raw_quad<false> x;
                 x.load_from(from, dtype, 0, count), to = x.value(dtype);
             });
-        } else if (dtype == RAPT_FLOAT32) {
+        } else if (!F::STAYS_PACKED && dtype == RAPT_FLOAT32) {
             for_each_quad(slot, head, first_column, [](const char *from, bool exists, float4 &to) {
                 to = exists ? __ldcs((const float4 *)from) : float4{}; // L2 then keeps the records and the code
             });
@@ -83,11 +83,11 @@ struct held_state {
     }
 
     METHOD void widen() {
-        if (F::STAYS_PACKED && p.pool.state.dtype != RAPT_FLOAT32) {
+        if constexpr (F::STAYS_PACKED) {
 #pragma unroll
             for (int i = 0; i < BLOCKS * QUAD; i++) {
                 float4 &x = s[i / QUAD][i % QUAD];
-                x = unpack_quad<F::DTYPE>({__float_as_uint(x.x), __float_as_uint(x.y)});
+                x = widen_quad({__float_as_uint(x.x), __float_as_uint(x.y)}, F::DTYPE);
             }
         }
     }
@@ -100,7 +100,8 @@ struct held_state {
         else
             for_each_quad(slot, head, first_column, [&](char *to, bool exists, float4 x) {
                 if (exists)
-                    dtype == RAPT_FLOAT32 ? store_quad<RAPT_FLOAT32>(to, x) : store_quad<F::DTYPE>(to, x);
+                    dtype == RAPT_FLOAT32 && !F::STAYS_PACKED ? store_quad<RAPT_FLOAT32>(to, x)
+                                                              : store_quad<F::DTYPE>(to, x);
             });
     }
 
