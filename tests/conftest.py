@@ -151,3 +151,10 @@ def _seeded_and_faultless():
     torch.manual_seed(0)
     yield
     rapt.check()
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    """torch compiles a function only 8 times, and tests share functions, as all of Transformers' models do."""
+    if "torch._dynamo" in sys.modules:  # its import takes seconds
+        torch.compiler.reset()

@@ -11,11 +11,6 @@ from rapt import fa2, fa3
 from torch._inductor.utils import run_and_get_code
 
 
-@pytest.fixture(autouse=True)
-def _fresh():
-    torch.compiler.reset()
-
-
 def engine_step(q, pool, k, v, lengths, table, cos):
     return rapt.flash_attn_with_kvcache(
         q, *pool.unbind(), k, v, cos, cos, lengths, block_table=table, causal=True, return_softmax_lse=True

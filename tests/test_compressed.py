@@ -244,7 +244,6 @@ def a_layer(x, gates, q, near, cache, state, lengths):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_layer_compiles(here, backend):
-    torch.compiler.reset()
     compiled = torch.compile(a_layer, backend=backend, fullgraph=True, dynamic=True)
     for b, n in ((2, 7), (3, 9)):
         shapes = ((b, n, 32), (b, n, 32), (b, n, 5, 16), (b, 6, 1, 16), (b, 11, 1, 16), (b, 8, 64))

@@ -249,7 +249,6 @@ def test_compiled(here, format, backend):
         rapt.copy_slots(sources=slots, destinations=slots + 8, **cache)
         return out, *rapt.read_cache(slots=slots + 8, dtype=x.dtype, **cache)
 
-    torch.compiler.reset()
     x, slots, results = here.randn(1, 5, 2, 64), here.tensor([*range(5)]), []
     for function in (step, torch.compile(step, backend=backend, fullgraph=True)):
         cache = rapt.allocate_cache(1, 16, 2, 64, format, like=x)

@@ -14,8 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 
 @pytest.fixture(autouse=True)
-def _fresh():
-    torch.compiler.reset()
+def _uncached():
     with torch._inductor.config.patch(fx_graph_cache=False):
         yield
 

@@ -110,7 +110,6 @@ def test_caches_are_reordered_and_rolled_back(here, model_type, options):
 
 
 def test_one_graph(here, model_type):
-    torch.compiler.reset()  # all models share Transformers' wrappers, and torch compiles a function only 8 times
     (ours, stock), inputs = pair(model_type, here.device), padded("left", here.device) | {"use_cache": False}
     compiled, is_valid = torch.compile(ours, backend="eager", fullgraph=True), inputs["attention_mask"] == 1
     assert_close(compiled(**inputs).logits[is_valid], stock(**inputs).logits[is_valid])
