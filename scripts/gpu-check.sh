@@ -76,8 +76,9 @@ racecheck() {
 bench() {
     unset OMP_NUM_THREADS
     "$python" -m rapt bench {random_,}{decode,prefix,latent,wide,sparse,select,blocks} {decode,prefill}_features decode_bounds \
-        {prefill,layer,low_bits,compressed,delta_layer}{,_more} {sparse,select}_more select_prompts compressed_fp4 \
-        trees bias scales lightning delta{,_pool} host model --batch-invariant --json "$results/bench.json"
+        {prefill,layer,low_bits,compressed,delta_layer}{,_more} {sparse,select,prefix}_more {select,delta_layer}_prompts \
+        compressed_{fp4,decodes} low_bits_append trees bias scales lightning delta{,_pool} host model \
+        --batch-invariant --json "$results/bench.json"
 }
 
 [ $# -gt 0 ] || set -- kernels tests memcheck racecheck bench
