@@ -270,14 +270,14 @@ def test_a_layer_replays_in_a_graph():
 
 @pytest.mark.parametrize("rows", [V4_ROWS, {"cache": "nvfp4"}, {}], ids=["v4", "nvfp4", "bf16"])
 @pytest.mark.parametrize("spoiled", ["key_indices", "block_table", "window's block_table"])
-@pytest.mark.parametrize("batch", [2, 150], ids=["split", "whole"])
-def test_a_bad_entry_or_page_spoils_its_sequence_alone(gpu, rows, spoiled, batch):
+@pytest.mark.parametrize("batch, entries", [(2, 2048), (150, 192)], ids=["split", "whole"])
+def test_a_bad_entry_or_page_spoils_its_sequence_alone(gpu, rows, spoiled, batch, entries):
     _, planes = draw_rows(Attending((), **rows), 2048)
     call = {name: gpu.to(x.unflatten(0, (-1, 64))) for name, x in planes.items()}
     call |= {
         "q": gpu.randn(batch, 1, 128, 512), "v_cache": call["k_cache"], "cache_seqlens": 8192, "key_ratio": 4,
-        "block_table": gpu.tensor([range(32)] * batch), "key_indices": gpu.tensor([[[range(2048)]]] * batch),
-        "provider": gpu.provider,
+        "block_table": gpu.tensor([range(32)] * batch), "provider": gpu.provider,
+        "key_indices": gpu.tensor([[[range(2048 - entries, 2048)]]] * batch),
     }  # fmt: skip
     holder = call
     if spoiled.startswith("window"):
