@@ -61,6 +61,7 @@ memcheck() {
 }
 
 # Under RAPT_RACECHECK some kernels keep to barriers that the tool can follow; see where src/cuda reads it.
+# test_compressed's `whole` cases take it minutes each, so `few_keys` stands in for them.
 racecheck() {
     export RAPT_RACECHECK=1
     sanitize racecheck 100 "test_any_case and not plain and not mma" "test_any_case and mma" \
@@ -70,7 +71,7 @@ racecheck() {
         "test_small_caches and not compiled and not plain" "any_layer and not plain" \
         "(others_append or bytes_of_a_prompt) and not plain" "test_invariance and (usual or int8 or 64) and not plain" \
         "any_steps and not mma" "test_recurrent_layer and not any_steps and not compiled and not mma and not plain" \
-        "test_compressed and not compiles and not plain"
+        "test_compressed and not compiles and not plain and not whole"
 }
 
 bench() {

@@ -270,7 +270,7 @@ def test_a_layer_replays_in_a_graph():
 
 @pytest.mark.parametrize("rows", [V4_ROWS, {"cache": "nvfp4"}, {}], ids=["v4", "nvfp4", "bf16"])
 @pytest.mark.parametrize("spoiled", ["key_indices", "block_table", "window's block_table"])
-@pytest.mark.parametrize("batch, entries", [(2, 2048), (150, 192)], ids=["split", "whole"])
+@pytest.mark.parametrize("batch, entries", [(2, 2048), (150, 2048), (150, 192)], ids=["split", "whole", "few_keys"])
 def test_a_bad_entry_or_page_spoils_its_sequence_alone(gpu, rows, spoiled, batch, entries):
     _, planes = draw_rows(Attending((), **rows), 2048)
     call = {name: gpu.to(x.unflatten(0, (-1, 64))) for name, x in planes.items()}
